@@ -1,0 +1,1 @@
+"""The exit head and its files."""

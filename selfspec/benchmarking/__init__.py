@@ -1,0 +1,1 @@
+"""Timing selfspec beside its peers."""

@@ -1,0 +1,1 @@
+"""The round, and its bridge to transformers' generate."""

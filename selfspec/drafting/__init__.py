@@ -1,0 +1,1 @@
+"""Proposing a tree of likely next tokens."""

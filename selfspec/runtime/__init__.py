@@ -1,0 +1,1 @@
+"""Running slices of a model's layers fast, over one cache."""

@@ -1,0 +1,1 @@
+"""Distilling an exit head from the frozen model."""
