@@ -1,0 +1,138 @@
+"""CSV and TSV. The header is found by its column names, and tells the delimiter."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from pathlib import Path
+
+from selfspec.data.columns import KNOWN, fold, no_prompt_column, prompt_names
+from selfspec.data.decoding import at_line, numbered_lines, open_text
+from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, Row, SkippedRow, fault
+from selfspec.errors import SelfSpecError
+
+_HEADER_WITHIN = 50  # rows
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # in a table of one column, commas belong to the prompt
+_NAME = re.compile(r"(?!\d)[^?!]{0,30}(?<!\w{4}\.)")  # unlike a number or a sentence
+_QUOTING = 'Put cells that hold a delimiter, a quote or a line break in quotes, and write a quote inside as "".'
+
+
+@dataclass(frozen=True)
+class _Record:
+    line: int
+    cells: list[str]
+    delimiter: str
+
+    @property
+    def width(self) -> int:
+        """The number of cells, without the empty ones at the end."""
+        return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
+
+    @property
+    def names(self) -> list[str]:
+        return [fold(cell) for cell in self.cells[: self.width]]
+
+
+def read_table(path: Path, column: str | None) -> Iterator[Row]:
+    header = _find_header(path, column)
+    width, names = header.width, header.names
+    for name in {*KNOWN, *prompt_names(column)}:
+        if names.count(name) > 1:
+            raise fault(at_line(path, header.line), f"there are several columns {name!r}. Rename all but one.")
+
+    for title in takewhile(lambda record: record.line < header.line, _records(path, header.delimiter, strict=False)):
+        yield Row(at_line(path, title.line), SkippedRow("above the header"))
+    delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
+    for record in islice(_records(path, delimiter, first_line=header.line), 1, None):
+        place = at_line(path, record.line)
+        if width > 1 and record.names == names:  # as in files that were joined end to end
+            yield Row(place, SkippedRow("repeating the header"))
+        elif record.width > width or len(record.cells) < width:
+            raise fault(place, f"the header has {width} cells, but this row has {len(record.cells)}. {_QUOTING}")
+        else:
+            yield Row(place, dict(zip(header.cells[:width], record.cells, strict=False)))
+
+
+def looks_like_header(line: str, column: str | None) -> bool:
+    names = [fold(cell).strip('"') for cell in re.split(f"[{_DELIMITERS}]", line)]
+    # A sentence may have "question" between two commas; it will not be all single words as well.
+    return any(name in prompt_names(column) for name in names) and ("\t" in line or " " not in line.strip())
+
+
+def _find_header(path: Path, column: str | None) -> _Record:
+    records: list[_Record] = []
+    for delimiter in _DELIMITERS:
+        # A wrong delimiter may trip over the text. True faults come up again when the table is read.
+        with suppress(SelfSpecError):
+            for record in islice(_records(path, delimiter, strict=False), _HEADER_WITHIN):
+                records.append(record)
+    records.sort(key=lambda record: (record.line, -len(record.cells)))
+    wanted = set(prompt_names(column))
+    headers = [record for record in records if wanted.intersection(record.names) and not _is_data(record, records)]
+    if not headers:
+        raise _no_header(path, column, records)
+
+    first = headers[0]
+    if first.width == 1:
+        # A lone "Prompt" is only a title if a wider header comes next.
+        following = next((record.line for record in records if record.line > first.line), None)
+        for wider in headers:
+            if wider.line == following and wider.width > 1 and _fits_rows_below(wider, records):
+                return wider
+    return first
+
+
+def _is_data(candidate: _Record, records: list[_Record]) -> bool:
+    """Whether this is a row like `7,Why is that?,question` under a header whose names are not known."""
+    above = [r for r in records if r.delimiter == candidate.delimiter and r.line < candidate.line]
+    continues_table = bool(above) and above[-1].width >= candidate.width > 1
+    return continues_table and not all(_NAME.fullmatch(cell.strip()) for cell in candidate.cells)
+
+
+def _fits_rows_below(header: _Record, records: list[_Record]) -> bool:
+    below = [r for r in records if r.delimiter == header.delimiter and r.line > header.line]
+    return 2 * sum(len(record.cells) == len(header.cells) for record in below) > len(below)
+
+
+def _no_header(path: Path, column: str | None, records: list[_Record]) -> SelfSpecError:
+    # A fault of the text itself, such as its encoding, may be what hid the header: let it be raised.
+    if not list(islice(_records(path, ",", strict=False), _HEADER_WITHIN)):
+        return fault(path, "the table is empty. Add a header with a 'prompt' column, and rows below it.")
+    likeliest = max(records[: 5 * len(_DELIMITERS)], key=lambda record: record.width)
+    cause = no_prompt_column(likeliest.cells, column)
+    return fault(at_line(path, likeliest.line), f"{cause} If the table has no header, add one.")
+
+
+def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int = 1) -> Iterator[_Record]:
+    """The rows that are not blank, each with the line on which it starts."""
+    start, size = first_line, 0
+
+    def bounded(lines: Iterator[tuple[int, str]]) -> Iterator[str]:
+        nonlocal size
+        for _, line in lines:
+            size += len(line)
+            if size > MAX_CHARACTERS + 1:
+                raise fault(at_line(path, start), f"{TOO_LONG} A quote that is never closed has the same effect.")
+            yield line
+
+    with open_text(path) as file:
+        lines = bounded(islice(numbered_lines(file, path), first_line - 1, None))
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        while (cells := _next_cells(reader, at_line(path, start))) is not None:
+            if any(cell.strip() for cell in cells):
+                yield _Record(start, cells, delimiter)
+            start, size = first_line + reader.line_num, 0
+
+
+def _next_cells(reader: Iterator[list[str]], place: str) -> list[str] | None:
+    # The limit is global to the csv module, so it is only borrowed.
+    previous = csv.field_size_limit(MAX_CHARACTERS + 1)
+    try:
+        return next(reader, None)
+    except csv.Error:
+        raise fault(place, f"a quoted cell is never closed, or goes on after its closing quote. {_QUOTING}") from None
+    finally:
+        csv.field_size_limit(previous)
