@@ -1,0 +1,149 @@
+import csv
+import gzip
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from selfspec.data import open_prompts
+from selfspec.data.rows import MAX_CHARACTERS, MAX_DEPTH
+
+TEXTS = ['Café, or "tea"?', "Two\nlines; here"]
+ROWS = [{"id": index, "prompt": text} for index, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,prompt\n0,"Café, or ""tea""?"\n1,"Two\nlines; here"\n'
+BODY = CSV.removeprefix("id,prompt\n")
+ONE_COLUMN = 'prompt\nCafé, or "tea"?\n"Two\nlines; here"\n'
+
+SAME_PROMPTS = {
+    "clean.csv": CSV,
+    "semicolons.csv": 'sep=;\nid;prompt\n0;"Café, or ""tea""?"\n1;"Two\nlines; here"\n',
+    "tabs.tsv": 'id\tprompt\n0\tCafé, or "tea"?\n1\t"Two\nlines; here"\n',
+    "blank-rows.csv": "\n,\n" + CSV.replace("\n1", "\n\n , \n1") + ",\n\n",
+    "title.csv": '"Our" prompts, May\n\nExported,2024\n' + CSV,
+    "title-like-a-header.csv": "Prompt\n" + CSV,
+    "names.CSV": " ID , PROMPT ,,\n" + BODY,
+    "index.csv": ",prompt\n" + BODY,
+    "joined.csv": CSV.replace("\n1", "\nid,prompt\n1"),
+    "one-column.csv": ONE_COLUMN,
+    "one-column-title.csv": "Our prompts, May\n" + ONE_COLUMN,
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n\ufeff"),
+    "list.json": json.dumps(ROWS, indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"meta": {"v": [1]}, "data": ROWS, "count": 2}),
+    "lines.json": JSONL,
+    "list.jsonl": json.dumps(ROWS),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAME_PROMPTS)
+def test_messy_files_equal_the_clean_one(save, texts, name):
+    digest = open_prompts(save("reference.jsonl", JSONL)).digest
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+        for line_end in ("\n", "\r\n", "\r"):
+            path = save(name, SAME_PROMPTS[name].replace("\n", line_end).encode(encoding))
+            assert texts(path) == TEXTS
+            assert open_prompts(path).digest == digest
+
+
+def test_rows_around_the_header_are_counted(save):
+    source = open_prompts(save("a.csv", "Title\nMay\n" + CSV + CSV))
+    assert source.notes() == ["Skipped 2 rows above the header.", "Skipped 1 row repeating the header."]
+
+
+def test_a_prompt_is_not_taken_for_a_header(save, texts):
+    lines = ["Next, question, please", "Why?"]
+    assert texts(save("a.csv", "\n".join(["prompt", *lines]))) == lines
+    assert texts(save("a.txt", "\n".join(lines))) == lines
+
+
+def test_text_breaks_only_at_line_ends(save, texts):
+    assert texts(save("a.txt", "One\u2028still one\r\n\r\n Two".encode("utf-16"))) == ["One\u2028still one", "Two"]
+
+
+def test_gzip(save, texts, refusal):
+    packed = gzip.compress(CSV.encode("utf-16"))
+    assert texts(save("a.csv.gz", packed)) == TEXTS
+    assert "cannot be read" in refusal(save("a.csv.gz", packed[:-12]))
+
+
+def test_parquet(tmp_path, texts, refusal):
+    path = str(tmp_path / "a.parquet")
+    chats = [[{"role": "user", "content": text}] for text in TEXTS]
+    pyarrow.parquet.write_table(pyarrow.table({"Prompt ": TEXTS, "chat": chats, "image": [b"\0", b"\1"]}), path)
+    assert texts(path) == texts(path, column="chat") == TEXTS
+    assert "a.parquet, row 1: the column 'image' is a bytes" in refusal(path, column="image")
+    assert "among 'Prompt ', 'chat', 'image'" in refusal(path, column="body")
+
+
+BROKEN = [
+    ("a.jsonl", JSONL + '{"prompt": "x"\n' + JSONL, "line 3: not valid JSON: Expecting ',' delimiter on line 4"),
+    ("a.jsonl", JSONL + '{"prompt": "x', "line 3: not valid JSON: Unterminated string"),
+    ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' occurs more than once"),
+    ("a.jsonl", JSONL.encode("cp1252"), "line 1: the text is not valid UTF-8"),
+    ("a.jsonl", "", "no usable prompts"),
+    ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ("a.json", '[\n"a",\n"b"', "line 3: the file ends where ',' should follow"),
+    ("a.json", '["a"]\n["b"]', "line 2: expected the end of the file"),
+    ("a.json", '{"train": ["a"],\n"test": ["b"]}', "line 2: 'test' is a second list"),
+    ("a.json", '{"columns": ["id", "prompt"], "data": [[0, "a"]]}', "line 1: the prompt is a list"),
+    ("a.csv", CSV + "2,Tea, or coffee?\n", "line 5: the header has 2 cells, but this row has 3"),
+    ("a.csv", "Title\n" + CSV + "and so on\n", "line 6: the header has 2 cells, but this row has 1"),
+    ("a.csv", CSV + '2,"Open\n3,x\n', "line 5: a quoted cell is never closed"),
+    ("a.csv", "prompt,Prompt\na,b\n", "line 1: there are several columns 'prompt'"),
+    ("a.csv", "Title\nid;body\n1;a\n", "line 2: found no prompt column among 'id', 'body'"),
+    ("a.csv", "id,body,kind\n1,Why?,question\n2,How?,question\n", "line 1: found no prompt column among 'id'"),
+    ("a.csv", CSV.encode("cp1252"), "line 2: the text is not valid UTF-8"),
+    ("a.csv", CSV.encode("utf-16")[:-1], "line 4: the text is not valid UTF-16"),
+    ("a.csv", b"PK\x03\x04", "a workbook"),
+    ("a.csv", "\n\n", "the table is empty"),
+    ("a.txt", b"fine\n" * 5000 + b"caf\xe9\n", "line 5001: the text is not valid UTF-8"),
+    ("a.txt", "fine\nnot\0text\n", "line 2: found a NUL byte"),
+    ("a.txt", JSONL, "line 1: this looks like JSON"),
+    ("a.txt", SAME_PROMPTS["tabs.tsv"], "line 1: this looks like a table's header"),
+    ("a.parquet", "not Parquet at all", "cannot be read as Parquet"),
+    ("a.xlsx", "", "known format"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), BROKEN, ids=[cause for *_, cause in BROKEN])
+def test_broken_file_is_refused_on_opening(save, refusal, name, content, cause):
+    path = save(name, content)
+    message = refusal(path)
+    assert message.startswith(path)
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [("a.txt", "Hi\n%s\n"), ("a.csv", 'prompt\n"%s"\n'), ("a.jsonl", '"Hi"\n"%s"\n'), ("a.json", '[\n"%s"]')],
+)
+def test_size_limit(save, texts, refusal, name, template):
+    csv_limit = csv.field_size_limit()
+    longest = "x" * (MAX_CHARACTERS - 2)
+    assert texts(save(name, template % longest))[-1] == longest
+    for size in (MAX_CHARACTERS + 1, 5 * MAX_CHARACTERS):
+        assert "line 2: the row is longer than the limit of 1,000,000" in refusal(save(name, template % ("x" * size)))
+    assert csv.field_size_limit() == csv_limit
+
+
+def test_depth_limit(save, texts, refusal):
+    def nested(depth):
+        return save("a.jsonl", '{"prompt": "Hi", "meta": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}")
+
+    assert texts(nested(MAX_DEPTH)) == ["Hi"]
+    for depth in (MAX_DEPTH + 1, 200_000):
+        assert "line 1: the row is nested deeper than the limit of 32" in refusal(nested(depth))
+
+
+def test_large_json_is_read_in_flat_memory_and_keeps_its_line_numbers(save, refusal):
+    path = save("a.json", "[" + f'"{"x" * 100_000}",\n' * 300 + "oops]")
+    tracemalloc.start()
+    try:
+        assert "line 301: not valid JSON" in refusal(path)
+        assert tracemalloc.get_traced_memory()[1] < 15_000_000  # half of the file
+    finally:
+        tracemalloc.stop()

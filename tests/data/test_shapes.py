@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from selfspec.data import Prompt, open_prompts
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def jsonl(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+SYSTEM, HI, HELLO, WHY, SO = (
+    turn("system", "Be brief"),
+    turn("user", "Hi"),
+    turn("assistant", "Hello"),
+    turn("user", "Why?"),
+    turn("assistant", "So"),
+)
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ("Hi", Prompt((HI,))),
+        ({"prompt": " Hi\r\n", "completion": "Hello"}, Prompt((HI,), "Hello")),
+        ({" Question ": "Hi", "ANSWER": 42}, Prompt((HI,), "42")),
+        ({"text": "Hi", "answer": {"span": [1, 2]}}, Prompt((HI,))),
+        ({"turns": ["Hi", "Why?"], "category": "qa"}, Prompt((HI,), None, "qa")),
+        ({"instruction": "Hi", "input": "", "output": "Hello"}, Prompt((HI,), "Hello")),
+        ({"instruction": "Hi", "input": float("nan")}, Prompt((HI,))),
+        ({"instruction": "Add", "input": "1 2"}, Prompt((turn("user", "Add\n\n1 2"),))),
+        ({"instruction": "Add", "context": "1 2"}, Prompt((turn("user", "Add\n\n1 2"),))),
+        ({"System Prompt": "Be brief", "question": "Hi", "response": "Hello"}, Prompt((SYSTEM, HI), "Hello")),
+        ({"messages": [SYSTEM, HI, HELLO, WHY, SO]}, Prompt((SYSTEM, HI, HELLO, WHY), "So")),
+        ({"messages": [HI, HELLO, WHY]}, Prompt((HI, HELLO, WHY))),
+        ({"messages": [turn("system", ""), turn("User", [{"type": "text", "text": "Hi"}])]}, Prompt((HI,))),
+        ({"messages": json.dumps([HI, HELLO])}, Prompt((HI,), "Hello")),
+        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "So"}]}, Prompt((HI,), "So")),
+        ({"prompt": [HI], "completion": [HELLO]}, Prompt((HI,), "Hello")),
+        ({"prompt": "[1, 2]"}, Prompt((turn("user", "[1, 2]"),))),
+        ([HI, HELLO], Prompt((HI,), "Hello")),
+    ],
+)
+def test_shape(save, row, expected):
+    assert list(open_prompts(save("a.jsonl", jsonl(row)))) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"body": "Hi"}, "no prompt column among 'body'"),
+        ({"prompt": "Hi", "Prompt": "Ho"}, "'prompt', 'Prompt' mean the same column"),
+        ({"prompt": {"0": "Hi"}}, "is a dict, not text"),
+        ({"prompt": ["Hi", "Ho"]}, "several prompts or the turns of one"),
+        ({"prompt": "half \ud83d"}, "lone surrogate"),
+        ({"messages": [turn("narrator", "Hi")]}, "role 'narrator' is unknown"),
+        ({"messages": [{"content": "Hi"}]}, "no role"),
+        ({"messages": [{"role": "user", "body": "Hi"}]}, "no 'content'"),
+        ({"messages": "[{'role': 'user'}]"}, "not valid JSON"),
+    ],
+)
+def test_broken_row_is_named(save, refusal, row, cause):
+    message = refusal(save("a.jsonl", jsonl("Fine", row)))
+    assert "a.jsonl, line 2: " in message
+    assert cause in message
+
+
+def test_skipped_rows_are_counted_once_by_reason(save):
+    rows = [
+        {"prompt": "Hi", "answer": "Hello"},
+        {"prompt": "Hi"},
+        {"prompt": " "},
+        {"prompt": None},
+        {"messages": [HELLO]},
+        {"messages": [HI, turn("tool", "3"), WHY, SO]},
+        {"messages": [turn("user", [{"type": "image"}]), SO]},
+    ]
+    source = open_prompts(save("a.jsonl", jsonl(*rows)), need_answers=True)
+    assert list(source) == list(source) == [Prompt((HI,), "Hello")]
+    assert source.count == 1
+    assert source.notes() == [
+        "Skipped 1 row with no answer.",
+        "Skipped 2 rows with an empty prompt.",
+        "Skipped 1 row with no user turn.",
+        "Skipped 1 row with tool calls.",
+        "Skipped 1 row with images or other media.",
+    ]
+
+
+def test_a_choice_of_column_is_told_and_can_be_overruled(save, texts, refusal):
+    path = save("a.jsonl", jsonl({"text": "T", "instruction": "I", "input": "", "My Turns": ["M", "N"]}))
+    assert texts(path) == ["I"]
+    assert open_prompts(path).notes() == ["Took the prompts from 'instruction', not 'text'; --column picks another."]
+    assert texts(path, column="text") == ["T"]
+    assert texts(path, column="my_turns") == ["M"]
+    assert "no column 'body' among 'text'" in refusal(path, column="body")
+
+
+def test_needing_answers_where_there_are_none(save, refusal):
+    assert "leave out --keep-answers" in refusal(save("a.txt", "Hi\n"), need_answers=True)
+
+
+def test_digest_follows_what_a_run_would_use(save):
+    def digest(*rows, **options):
+        return open_prompts(save("a.jsonl", jsonl(*rows)), **options).digest
+
+    assert len({digest("a", "b"), digest("b", "a"), digest("ab"), digest("a")}) == 4
+    yes, no = {"prompt": "a", "answer": "yes"}, {"prompt": "a", "answer": "no"}
+    assert digest(yes) == digest(no) == digest("a")
+    assert digest(yes, need_answers=True) != digest(no, need_answers=True)
