@@ -1,0 +1,105 @@
+"""Where a model keeps its parts. Every difference between model families lives here."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+
+from selfspec.errors import SelfSpecError
+
+LAYER_TYPES = ("full_attention", "sliding_attention")
+REMEDY = "Use transformers' own generate for this model."
+
+
+def check_supported(config: PreTrainedConfig) -> None:
+    """Refuses what the config alone rules out, before any weights are read."""
+    if config.is_encoder_decoder:
+        raise SelfSpecError(f"{config.model_type} is an encoder-decoder model; selfspec needs a decoder. {REMEDY}")
+    text = config.get_text_config(decoder=True)
+    if others := sorted(set(getattr(text, "layer_types", None) or ()) - set(LAYER_TYPES)):
+        raise SelfSpecError(
+            f"{config.model_type} has layers of type {', '.join(others)}, whose state cannot be rolled back "
+            f"after a rejected draft. {REMEDY}"
+        )
+    if not hasattr(text, "num_attention_heads"):
+        raise SelfSpecError(f"{config.model_type} is a recurrent model, with no cache to roll back. {REMEDY}")
+
+
+class Anatomy:
+    """A causal language model taken apart: embed, then the layers, then `norm`, then the LM head."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        check_supported(model.config)
+        if getattr(model, "_is_stateful", False):
+            raise SelfSpecError(f"{type(model).__name__} has recurrent state that cannot be rolled back. {REMEDY}")
+        self.model = model
+        self.config = model.config.get_text_config(decoder=True)
+        self.decoder = model.get_decoder()
+        self.layers: Any = self._part("layers", "h")
+        self.norm = self._part("norm", "ln_f", "final_layernorm", "final_layer_norm")
+        self.embedding = model.get_input_embeddings()
+        self.lm_head = model.get_output_embeddings()
+        if self.lm_head is None:
+            raise SelfSpecError(f"{type(model).__name__} has no LM head. Load it with AutoModelForCausalLM.")
+        self.position_table = getattr(self.decoder, "wpe", None)
+        self.rotary: Any = getattr(self.decoder, "rotary_emb", None)
+        self._rotary_by_type = bool(self.rotary and "layer_type" in inspect.signature(self.rotary.forward).parameters)
+
+        cache_layers = DynamicCache(config=self.config).layers
+        self.windows: list[int | None] = [getattr(layer, "sliding_window", None) for layer in cache_layers]
+        self.cache_keyword = cache_keyword(self.layers[0])
+        self.rope_threshold = self._rope_threshold()
+        self.position_limit = self.position_table.num_embeddings if self.position_table else self.rope_threshold
+
+    def _part(self, *names: str) -> nn.Module:
+        for name in names:
+            if isinstance(part := getattr(self.decoder, name, None), nn.Module):
+                return part
+        raise SelfSpecError(f"{type(self.model).__name__} has no module named {' or '.join(names)}. {REMEDY}")
+
+    def _rope_threshold(self) -> int | None:
+        """The length past which rotary frequencies depend on how many tokens a call holds."""
+        parameters = getattr(self.config, "rope_parameters", None) or {}
+        for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+            if rope.get("rope_type") == "longrope":
+                return int(rope["original_max_position_embeddings"])
+            if rope.get("rope_type") == "dynamic":
+                return int(self.config.max_position_embeddings)
+        return None
+
+    def clamp(self, positions: Tensor) -> Tensor:
+        """Drafts may run past the last position. They are never kept, so any valid position will do."""
+        return positions if self.position_limit is None else positions.clamp(max=self.position_limit - 1)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        hidden = self.embedding(tokens)
+        if self.position_table:
+            hidden = hidden + self.position_table(self.clamp(positions)).to(hidden.device)
+        multiplier = getattr(self.decoder, "embedding_multiplier", None)
+        return hidden if multiplier is None else hidden * multiplier
+
+    def layer_arguments(self, hidden: Tensor, positions: Tensor, index: int) -> dict[str, Any]:
+        """What layer `index`, and any with the same window, needs besides its input, mask and cache."""
+        arguments: dict[str, Any] = {"position_ids": (positions := self.clamp(positions))}
+        if self.rotary:
+            layer_type = (self.config.layer_types[index],) if self._rotary_by_type else ()
+            arguments["position_embeddings"] = self.rotary(hidden, positions, *layer_type)
+        return arguments
+
+    def shape_logits(self, logits: Tensor) -> Tensor:
+        """What some families do to the LM head's output."""
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        if scale := getattr(self.config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(self.config, "logits_scaling", None):
+            logits = logits / divisor
+        return logits
+
+
+def cache_keyword(module: nn.Module) -> str:
+    """What a layer or model calls its cache. transformers has renamed it, and swallows unknown keywords."""
+    parameters = inspect.signature(type(module).forward).parameters
+    return next((name for name in ("cache", "past_key_values", "layer_past") if name in parameters), "cache")

@@ -1,0 +1,1 @@
+"""The CPU kernel: C sources, and the code that builds and calls them."""

@@ -1,0 +1,130 @@
+// Runs a stack of Llama-shaped layers in one call. The structs mirror those in library.py.
+#include "vectors.h"
+#include "matmul.h"
+#include "attention.h"
+
+typedef struct {
+    Matrix query, key, value, output, gate, up, down;
+    const float *attention_norm, *mlp_norm;
+    const float *query_norm, *key_norm;  // may be null
+    i64 head_size, window;               // a window of 0 sees everything
+    float epsilon, scaling;
+} Layer;
+
+typedef struct {
+    i64 batch, tokens, nodes, extent;
+    const i64 *positions, *slots, *prefix;  // [batch][tokens]
+    const uint8_t *branch;                  // [batch][tokens][nodes], or null
+    const i64 *first;                       // [batch], or null
+    const float *rotations;                 // [position][cos, sin][head_size / 2]
+    float *keys, *values;                   // the first layer's: [batch][head][slot][head_size]
+    i64 layer_stride, row_stride, head_stride;
+} Span;
+
+i64 panel_width(void) { return PANEL; }
+
+void linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads) {
+#pragma omp parallel num_threads(threads)
+    for (i64 first = 0; first < rows; first += 192)  // so many rows of x stay in cache
+        multiply(y + first * m->outputs, x + first * m->inputs, MIN(192, rows - first), m, NULL, ASSIGN);
+}
+
+void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon) {
+    for (i64 r = 0; r < rows; r++) rms_norm(y + r * size, x + r * size, weight, size, epsilon);
+}
+
+static void normalize_together(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon) {
+#pragma omp for schedule(static)
+    for (i64 r = 0; r < rows; r++) rms_norm(y + r * size, x + r * size, weight, size, epsilon);
+}
+
+static void rotate(float *out, float *head, const float *norm, const float *rotation, const Layer *layer, float scale) {
+    const i64 half = layer->head_size / 2;
+    if (norm) rms_norm(head, head, norm, layer->head_size, layer->epsilon);
+    for (i64 i = 0; i < half; i++) {
+        float a = head[i], b = head[half + i], cos = rotation[i], sin = rotation[half + i];
+        out[i] = (a * cos - b * sin) * scale, out[half + i] = (b * cos + a * sin) * scale;
+    }
+}
+
+// Rotates the queries in place, writes keys and values to the cache, and works out what each token sees.
+static void place(const Layer *layer, const Span *span, i64 index, float *q, float *k, const float *v, Sight *sights,
+                  i64 *ancestors) {
+    const i64 size = layer->head_size;
+#pragma omp for schedule(static)
+    for (i64 r = 0; r < span->batch * span->tokens; r++) {
+        const i64 row = r / span->tokens;
+        const float *rotation = span->rotations + span->positions[r] * size;
+        for (i64 i = 0; q && i < layer->query.outputs; i += size) {
+            float *head = q + r * layer->query.outputs + i;
+            rotate(head, head, layer->query_norm, rotation, layer, layer->scaling);
+        }
+        for (i64 h = 0; h < layer->key.outputs / size; h++) {
+            const i64 from = r * layer->key.outputs + h * size;
+            const i64 to = index * span->layer_stride + row * span->row_stride + h * span->head_stride + span->slots[r] * size;
+            rotate(span->keys + to, k + from, layer->key_norm, rotation, layer, 1);
+            memcpy(span->values + to, v + from, size * sizeof(float));
+        }
+        i64 *own = ancestors + r * span->nodes, depth = 0;
+        for (i64 node = 0; node < span->nodes; node++)
+            if (span->branch[r * span->nodes + node]) own[depth++] = span->prefix[r] + node;
+        const i64 end = span->prefix[r] + depth;
+        const i64 start = MAX(span->first ? span->first[row] : 0, layer->window ? end - layer->window : 0);
+        sights[r] = (Sight){MIN(start, end - 1), span->prefix[r], end, own};
+    }
+}
+
+// Each thread takes an equal run of the queries, ordered so that neighbours share keys.
+static void attention(const Layer *layer, const Span *span, i64 index, float *out, const float *q, const Sight *sights,
+                      float *scores) {
+    const i64 size = layer->head_size, heads = layer->key.outputs / size, group = layer->query.outputs / size / heads;
+    const i64 sharing = span->tokens * group, total = span->batch * heads * sharing;
+    const i64 thread = omp_get_thread_num(), threads = omp_get_num_threads(), stop = total * (thread + 1) / threads;
+    for (i64 next = total * thread / threads; next < stop;) {
+        const i64 row = next / sharing / heads, head = next / sharing % heads;
+        const int count = MIN(MIN(QUERY_TILE, stop - next), sharing - next % sharing);
+        Query queries[QUERY_TILE];
+        for (int n = 0; n < count; n++, next++) {
+            const i64 r = row * span->tokens + next % sharing / group;
+            const i64 at = r * layer->query.outputs + (head * group + next % group) * size;
+            queries[n] = (Query){q + at, out + at, scores + (thread * QUERY_TILE + n) * (span->extent + 8), sights + r};
+        }
+        const i64 at = index * span->layer_stride + row * span->row_stride + head * span->head_stride;
+        attend(queries, count, span->keys + at, span->values + at, size);
+    }
+#pragma omp barrier
+}
+
+// Updates `hidden` in place. With `keys_only`, one layer fills its cache and stops. Returns 0 if memory ran out.
+i64 run_layers(const Layer *layers, i64 count, float *hidden, const Span *span, i64 keys_only, i64 threads) {
+    const i64 rows = span->batch * span->tokens, width = layers->query.inputs;
+    const i64 q_size = rows * layers->query.outputs, k_size = rows * layers->key.outputs;
+    const i64 scores_size = threads * QUERY_TILE * (span->extent + 8);
+    float *normed = malloc(sizeof(float) * (rows * (width + layers->gate.outputs) + 2 * (q_size + k_size) + scores_size));
+    Sight *sights = malloc(rows * (sizeof(Sight) + span->nodes * sizeof(i64)));
+    if (!normed || !sights) return free(normed), free(sights), 0;
+    float *q = normed + rows * width, *mixed = q + q_size, *k = mixed + q_size, *v = k + k_size;
+    float *scores = v + k_size, *gated = scores + scores_size;
+
+#pragma omp parallel num_threads(threads)
+    for (i64 index = 0; index < count; index++) {
+        const Layer *layer = layers + index;
+        normalize_together(normed, hidden, layer->attention_norm, rows, width, layer->epsilon);
+        if (!keys_only) multiply(q, normed, rows, &layer->query, NULL, ASSIGN);
+        multiply(k, normed, rows, &layer->key, NULL, ASSIGN);
+        multiply(v, normed, rows, &layer->value, NULL, ASSIGN);
+#pragma omp barrier
+        place(layer, span, index, keys_only ? NULL : q, k, v, sights, (i64 *)(sights + rows));
+        if (keys_only) break;
+        attention(layer, span, index, mixed, q, sights, scores);
+        multiply(hidden, mixed, rows, &layer->output, NULL, ADD);
+#pragma omp barrier
+        normalize_together(normed, hidden, layer->mlp_norm, rows, width, layer->epsilon);
+        multiply(gated, normed, rows, &layer->gate, &layer->up, GATE);
+#pragma omp barrier
+        multiply(hidden, gated, rows, &layer->down, NULL, ADD);
+#pragma omp barrier
+    }
+    free(normed), free(sights);
+    return 1;
+}

@@ -1,0 +1,157 @@
+// Matrix products for few rows: narrow weights stream from memory once, and all sums are float32.
+// Each output is summed in input order, so a row gets the same bits in any batch.
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
+#define PANEL (2 * LANES)                 // outputs that are stored side by side
+#define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many rows as have registers for their sums
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+enum { BFLOAT16, FLOAT16, FLOAT32 };
+
+typedef struct {
+    const char *panels;  // [panel][input][PANEL], an even number of panels
+    const float *bias;   // may be null
+    i64 outputs, inputs, format;
+} Matrix;
+
+INLINE i64 step_bytes(i64 format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
+INLINE i64 panel_pairs(const Matrix *m) { return (m->outputs + 2 * PANEL - 1) / (2 * PANEL); }
+
+INLINE floats widen_float16(const char *halves) {
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)halves));
+#elif LANES == 8 && defined(__F16C__)
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
+#else
+    words bits;
+    for (int i = 0; i < LANES; i++) bits[i] = ((const uint16_t *)halves)[i];
+    return (floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+#endif
+}
+
+// A bfloat16 is the top half of a float32, so a shift gives the even outputs and a mask the odd ones.
+INLINE void widen(floats out[2], const char *weights, int format) {
+    if (format == BFLOAT16) {
+        words pairs = *(const words *)weights;
+        out[0] = (floats)(pairs << 16), out[1] = (floats)(pairs & 0xffff0000);
+    } else if (format == FLOAT16) {
+        out[0] = widen_float16(weights), out[1] = widen_float16(weights + 2 * LANES);
+    } else {
+        out[0] = ((const floats *)weights)[0], out[1] = ((const floats *)weights)[1];
+    }
+}
+
+typedef struct {
+    const float *x;
+    const char *panel[2];
+    i64 inputs;
+    i64 ahead, pace;  // prefetch from `ahead` bytes past each panel's start, moving `pace` bytes an input
+    float out[2][TILE_ROWS][PANEL];
+} Tile;
+
+INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int format) {
+    floats sums[2][TILE_ROWS][2];
+    UNROLLED for (int p = 0; p < panels; p++)
+        UNROLLED for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = (floats){0};
+    const float *x = tile->x;
+    const i64 inputs = tile->inputs, pace = tile->pace;
+    const char *weights = tile->panel[first], *ahead = weights + tile->ahead;
+    const i64 gap = (intptr_t)tile->panel[1] - (intptr_t)tile->panel[0];
+    _Pragma("GCC unroll 2") for (i64 k = 0; k < inputs; k++, weights += step_bytes(format), ahead += pace) {
+        UNROLLED for (int p = 0; p < panels; p++) {
+            floats w[2];
+            widen(w, weights + p * gap, format);
+            __builtin_prefetch(ahead + p * gap, 0, 2);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                sums[p][r][0] += w[0] * x[r * inputs + k];
+                sums[p][r][1] += w[1] * x[r * inputs + k];
+            }
+        }
+    }
+    UNROLLED for (int p = 0; p < panels; p++)
+        UNROLLED for (int r = 0; r < rows; r++) {
+            *(floats *)tile->out[first + p][r] = sums[p][r][0];
+            *(floats *)(tile->out[first + p][r] + LANES) = sums[p][r][1];
+        }
+}
+
+INLINE void multiply_rows(Tile *tile, int rows, int format) {
+    if (rows > TILE_ROWS) return;
+    if (rows <= TILE_ROWS / 3) {  // so few sums would wait on each other: take both panels at once
+        multiply_panels(tile, 0, 2, rows, format);
+    } else {
+        for (int p = 0; p < 2; p++) multiply_panels(tile, p, 1, rows, format);
+    }
+}
+
+// Constant rows and formats let the compiler keep every sum in a register.
+static void multiply_tile(Tile *tile, int rows, int format) {
+#define ROWS(n)                                                  \
+    case n:                                                      \
+        if (format == BFLOAT16) multiply_rows(tile, n, BFLOAT16);    \
+        else if (format == FLOAT16) multiply_rows(tile, n, FLOAT16); \
+        else multiply_rows(tile, n, FLOAT32);                        \
+        break;
+    switch (rows) {
+        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+    }
+}
+
+// One row of a panel in output order, with its bias.
+INLINE void finish(float *restrict out, const float *restrict sums, const Matrix *m, i64 column, i64 count) {
+    if (m->format == BFLOAT16) {
+        for (int i = 0; i < LANES; i++) out[2 * i] = sums[i], out[2 * i + 1] = sums[LANES + i];
+    } else {
+        memcpy(out, sums, PANEL * sizeof(float));
+    }
+    if (m->bias)
+        for (i64 i = 0; i < count; i++) out[i] += m->bias[column + i];
+}
+
+enum { ASSIGN, ADD, GATE };
+
+// ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.
+static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode) {
+    const i64 bytes = m->inputs * step_bytes(m->format), pairs = panel_pairs(m);
+    const i64 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, jobs = mode == GATE ? 2 * pairs : pairs;
+#pragma omp for schedule(static) nowait
+    for (i64 job = 0; job < jobs; job++) {
+        const i64 index[2] = {job, mode == GATE ? job : job + pairs};
+        const Matrix *matrix[2] = {m, mode == GATE ? up : m};
+        Tile tile;
+        tile.inputs = m->inputs, tile.pace = step_bytes(m->format) / tiles;
+        for (int p = 0; p < 2; p++) tile.panel[p] = matrix[p]->panels + index[p] * bytes;
+        for (i64 t = 0; t < tiles; t++) {
+            const i64 first = rows * t / tiles, count = rows * (t + 1) / tiles - first;
+            // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
+            tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? 2048 : bytes + bytes * t / tiles;
+            multiply_tile(&tile, count, m->format);
+            for (i64 r = 0; r < count; r++) {
+                float values[2][PANEL];
+                i64 width[2];
+                for (int p = 0; p < 2; p++) {
+                    width[p] = MIN(PANEL, m->outputs - index[p] * PANEL);
+                    finish(values[p], tile.out[p][r], matrix[p], index[p] * PANEL, width[p]);
+                }
+                if (mode == GATE)
+                    for (int i = 0; i < PANEL; i += 8)
+                        AT8(values[0] + i) *= AT8(values[1] + i) / (1 + exp8(-AT8(values[0] + i)));
+                for (int p = 0; p < (mode == GATE ? 1 : 2); p++) {
+                    float *out = y + (first + r) * m->outputs + index[p] * PANEL;
+                    for (i64 i = 0; i < width[p]; i++) out[i] = mode == ADD ? out[i] + values[p][i] : values[p][i];
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+"""Reads weights as plain tensors, whether they are packed, quantised, offloaded or wrapped by peft."""
+
+import copy
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from selfspec.runtime.native import NativeRunner, private_config
+from selfspec.runtime.packing import Packed
+
+
+@torch.no_grad()
+def read_rows(module: Any, like: Tensor, ids: Tensor | None = None) -> Tensor:
+    """A linear layer's weights, [outputs, inputs], or only rows `ids`. `like` has the activations' dtype and device."""
+    if isinstance(module, Packed):
+        return module.matrix.dense() if ids is None else module.matrix.rows(ids)
+    if type(module) in (nn.Linear, Conv1D):
+        with align_module_device(module):
+            weight = module.weight.detach()
+            weight = weight.T if isinstance(module, Conv1D) else weight
+    else:
+        # Any other format reveals its weights through what it does to the unit vectors.
+        units = torch.eye(module.in_features + 1, module.in_features, dtype=like.dtype, device=like.device)
+        images = torch.cat([module(part) for part in units.split(1024)])
+        weight = (images[:-1] - images[-1]).T
+    return (weight if ids is None else weight[ids.to(weight.device)]).to(like.device)
+
+
+def read_bias(module: Any) -> Tensor | None:
+    module = getattr(module, "base_layer", module)
+    with align_module_device(module):
+        return None if getattr(module, "bias", None) is None else module.bias.detach()
+
+
+def head_like(runner: NativeRunner) -> Tensor:
+    """An empty tensor with the dtype and device of the last layer, where the exit head lives."""
+    return torch.empty(0, dtype=runner.dtype, device=runner.layouts[-1].device)
+
+
+def copy_last_layer(runner: NativeRunner) -> nn.Module:
+    """New modules over the last layer's frozen weights. Plain weights are shared, so never change them in place."""
+    source, like = runner.anatomy.layers[-1], head_like(runner)
+    with torch.device("meta"):
+        layer = type(source)(private_config(runner.anatomy), layer_idx=runner.depth - 1)
+    for name, module in list(layer.named_modules()):
+        original = source.get_submodule(name)
+        if isinstance(module, nn.Linear | Conv1D):
+            layer.set_submodule(name, plain_linear(read_rows(original, like), read_bias(original)))
+        else:
+            _share_tensors(getattr(original, "base_layer", original), module, like)
+    return layer.eval()
+
+
+def copy_norm(runner: NativeRunner) -> nn.Module:
+    """The final norm without its hooks, over shared weights."""
+    source = runner.anatomy.norm
+    norm = copy.copy(source)
+    for hooked in ("forward", "_old_forward", "_hf_hook"):
+        vars(norm).pop(hooked, None)
+    norm._parameters, norm._buffers = dict(source._parameters), dict(source._buffers)
+    _share_tensors(source, norm, head_like(runner))
+    return norm
+
+
+def plain_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.to(weight.device), requires_grad=False)
+    return linear
+
+
+def _share_tensors(source: nn.Module, target: nn.Module, like: Tensor) -> None:
+    with align_module_device(source):
+        for name, weight in source.named_parameters(recurse=False):
+            setattr(target, name, nn.Parameter(weight.detach().to(like.device), requires_grad=False))
+        for name, buffer in source.named_buffers(recurse=False):
+            setattr(target, name, buffer.to(like.device))
