@@ -26,6 +26,7 @@ class NativeRunner:
     def __init__(self, anatomy: Anatomy, layouts: Sequence[Layout]) -> None:
         self.anatomy, self.layouts = anatomy, list(layouts)
         self.depth, self.device, self.dtype = len(layouts), layouts[0].device, layouts[-1].dtype
+        self.vocabulary_size: int = anatomy.config.vocab_size
         self.embed: Callable[[Tensor, Tensor], Tensor] = anatomy.embed
         self.norm = self.normalizer(anatomy.norm)
 

@@ -57,7 +57,10 @@ def is_packable(model: PreTrainedModel) -> bool:
     """Plain weights on the CPU. Stacked experts are no linear layers, and would double in size as float32."""
     plain = all(weight.is_cpu and weight.ndim <= 2 and weight.dtype in FORMATS for weight in model.parameters())
     hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
-    return plain and not hooked and not getattr(model, "_hf_peft_config_loaded", False) and can_pack()
+    # Other peft methods than plain LoRA read the base layer's weights on every call.
+    tuners = getattr(model, "peft_config", {}).values()
+    only_lora = all(tuner.peft_type == "LORA" and not tuner.use_dora for tuner in tuners)
+    return plain and only_lora and not hooked and can_pack()
 
 
 def pack_model(model: PreTrainedModel) -> None:
@@ -85,7 +88,8 @@ def pack_model(model: PreTrainedModel) -> None:
 
 def pack_linears(root: nn.Module, arena: Arena | None = None) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
-    for name in [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]:
+    names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
+    for name in (name for name in names if ".lora_" not in name):  # peft reads those weights on every call
         module: Any = root.get_submodule(name)
         transposed = isinstance(module, Conv1D)
         if matrix := pack(module.weight.T if transposed else module.weight, module.bias, arena):

@@ -1,6 +1,7 @@
 """Reads weights as plain tensors, whether they are packed, quantised, offloaded or wrapped by peft."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,25 +9,41 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from selfspec.runtime.matrices import PanelMatrix
 from selfspec.runtime.native import NativeRunner, private_config
 from selfspec.runtime.packing import Packed
 
 
 @torch.no_grad()
-def read_rows(module: Any, like: Tensor, ids: Tensor | None = None) -> Tensor:
-    """A linear layer's weights, [outputs, inputs], or only rows `ids`. `like` has the activations' dtype and device."""
+def read_weight(module: Any, like: Tensor) -> Tensor:
+    """A linear layer's weights, [outputs, inputs]. `like` has the dtype and device of its activations."""
     if isinstance(module, Packed):
-        return module.matrix.dense() if ids is None else module.matrix.rows(ids)
+        return module.matrix.dense()
     if type(module) in (nn.Linear, Conv1D):
         with align_module_device(module):
-            weight = module.weight.detach()
-            weight = weight.T if isinstance(module, Conv1D) else weight
-    else:
-        # Any other format reveals its weights through what it does to the unit vectors.
-        units = torch.eye(module.in_features + 1, module.in_features, dtype=like.dtype, device=like.device)
-        images = torch.cat([module(part) for part in units.split(1024)])
-        weight = (images[:-1] - images[-1]).T
-    return (weight if ids is None else weight[ids.to(weight.device)]).to(like.device)
+            weight = module.weight.detach().to(like.device)
+        return weight.T if isinstance(module, Conv1D) else weight
+    # Any other format reveals its weights through what it does to the unit vectors. A last zero row gives the bias.
+    units = torch.eye(module.in_features + 1, module.in_features, dtype=like.dtype, device=like.device)
+    images = torch.cat([module(part).to(like.device) for part in units.split(1024)])
+    return (images[:-1] - images[-1]).T
+
+
+def row_reader(module: Any, like: Tensor) -> Callable[[Tensor], Tensor]:
+    """Looks up rows of a linear layer's weights, holding no second copy where the format allows."""
+    if isinstance(module, Packed) and isinstance(module.matrix, PanelMatrix):
+        return module.matrix.rows
+    return read_weight(module, like).__getitem__
+
+
+def linear_names(layer: nn.Module) -> list[str]:
+    """The linear layers under `layer`. One that peft has wrapped counts once, under its own name."""
+    names: list[str] = []
+    for name, module in layer.named_modules():
+        is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D | Packed)
+        if is_linear and not (names and name.startswith(names[-1] + ".")):
+            names.append(name)
+    return names
 
 
 def read_bias(module: Any) -> Tensor | None:
@@ -48,7 +65,7 @@ def copy_last_layer(runner: NativeRunner) -> nn.Module:
     for name, module in list(layer.named_modules()):
         original = source.get_submodule(name)
         if isinstance(module, nn.Linear | Conv1D):
-            layer.set_submodule(name, plain_linear(read_rows(original, like), read_bias(original)))
+            layer.set_submodule(name, plain_linear(read_weight(original, like), read_bias(original)))
         else:
             _share_tensors(getattr(original, "base_layer", original), module, like)
     return layer.eval()

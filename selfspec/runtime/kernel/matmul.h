@@ -17,6 +17,13 @@
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+// Left alone, gcc reorders the inner loop until the sums no longer fit in registers, which costs a third of the speed.
+#if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))
+#define PIN(a, b) __asm__ volatile("" : "+v"(a), "+v"(b))
+#else
+#define PIN(a, b)
+#endif
+
 enum { BFLOAT16, FLOAT16, FLOAT32 };
 
 typedef struct {
@@ -76,6 +83,7 @@ INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int for
             UNROLLED for (int r = 0; r < rows; r++) {
                 sums[p][r][0] += w[0] * x[r * inputs + k];
                 sums[p][r][1] += w[1] * x[r * inputs + k];
+                PIN(sums[p][r][0], sums[p][r][1]);
             }
         }
     }
@@ -88,7 +96,7 @@ INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int for
 
 INLINE void multiply_rows(Tile *tile, int rows, int format) {
     if (rows > TILE_ROWS) return;
-    if (rows <= TILE_ROWS / 3) {  // so few sums would wait on each other: take both panels at once
+    if (rows <= TILE_ROWS / 2) {  // so few sums would wait on each other: take both panels at once
         multiply_panels(tile, 0, 2, rows, format);
     } else {
         for (int p = 0; p < 2; p++) multiply_panels(tile, p, 1, rows, format);

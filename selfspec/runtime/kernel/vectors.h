@@ -1,8 +1,4 @@
 // Portable SIMD: the compiler lowers these vector types to AVX2, AVX-512 or NEON.
-#ifndef __clang__
-// These passes reorder the inner loops until the sums no longer fit in registers, which costs a quarter of the speed.
-#pragma GCC optimize("no-tree-ter", "no-loop-unroll-and-jam", "no-predictive-commoning")
-#endif
 #include <math.h>
 #include <omp.h>
 #include <stdint.h>

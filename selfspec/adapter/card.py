@@ -1,0 +1,66 @@
+"""The model card. It is made from the config alone, so it cannot hold anyone's prompts."""
+
+from pathlib import Path
+
+import yaml
+
+from selfspec.adapter.config import AdapterConfig
+
+CARD_FILE = "README.md"
+MARK = "<!-- Written by selfspec. Remove this line to keep your edits. -->"
+
+
+def is_replaceable(card: Path) -> bool:
+    return not card.exists() or MARK.encode() in card.read_bytes()
+
+
+def is_local(name: str) -> bool:
+    """Local bases are recorded as absolute paths."""
+    return Path(name).is_absolute() or "\\" in name or name.startswith("/")
+
+
+def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
+    base = config.base.name if config.base.name and not is_local(config.base.name) else None
+    header = {
+        "library_name": "selfspec",
+        "pipeline_tag": "text-generation",
+        "tags": ["selfspec", "speculative-decoding"],
+        "base_model": base,
+        "license": config.base.license,
+    }
+    arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/base/model"'
+    training, speed = config.training, config.speed
+    facts = {
+        "Base model": base or "not published",
+        "Licence of the base model": config.base.license or "not stated; see the base model",
+        "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
+    }
+    for exit in config.exits:
+        if exit.agreement is not None:
+            default = " (default)" if exit.layer == config.default_exit else ""
+            facts[f"Held-out agreement, exit {exit.layer}{default}"] = f"{exit.agreement:.3f}"
+    if speed:
+        facts["Tokens a round, greedy"] = f"{speed.tokens_per_round:.2f}"
+        facts["Speed over plain decoding"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
+    table = "\n".join(f"| {fact} | {value} |" for fact, value in facts.items())
+    return f"""---
+{yaml.safe_dump({key: value for key, value in header.items() if value})}---
+{MARK}
+
+# selfspec exit head for {base or "a local model"}
+
+With this head the model's first layers draft tokens and its other layers verify them, so it generates
+faster with the same output. It loads with selfspec, not as a peft adapter of the base.
+
+```python
+from selfspec import SelfSpecModel
+
+model = SelfSpecModel.from_pretrained({arguments})
+inputs = model.tokenizer("The tide rises because", return_tensors="pt").to(model.device)
+print(model.tokenizer.decode(model.generate(**inputs, max_new_tokens=128)[0]))
+```
+
+| | |
+|---|---|
+{table}
+"""

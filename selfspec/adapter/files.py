@@ -1,0 +1,127 @@
+"""An adapter in memory, and as a folder of JSON and safetensors files."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from selfspec.adapter.card import CARD_FILE, is_replaceable, model_card
+from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Exit
+from selfspec.adapter.head import PEFT_PREFIX, lora_settings
+from selfspec.errors import SelfSpecError, describe_invalid
+from selfspec.runtime.atomic import write_files
+
+CONFIG_FILE = "selfspec_config.json"
+VOCABULARY_FILE = "vocabulary.safetensors"
+RESTORE = "Download or copy the adapter again, or make a new one with `selfspec train`."
+
+
+@dataclass(frozen=True)
+class Adapter:
+    config: AdapterConfig
+    heads: dict[int, dict[str, Tensor]]  # exit layer -> tensors, under peft's names
+    token_counts: Tensor  # [vocabulary size]: how often each token occurred in the training text
+
+    @property
+    def exits(self) -> list[Exit]:
+        """The default exit first."""
+        return sorted(self.config.exits, key=lambda exit: exit.layer != self.config.default_exit)
+
+
+def _head_file(layer: int) -> str:
+    return f"exit-{layer}/adapter_model.safetensors"
+
+
+def data_files(config: AdapterConfig) -> list[str]:
+    """What loading needs besides the config."""
+    return [VOCABULARY_FILE, *(_head_file(exit.layer) for exit in config.exits)]
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+
+
+def adapter_files(adapter: Adapter) -> dict[str, bytes]:
+    """Every file by its relative path. The config comes last, since it marks a folder as a finished adapter."""
+    from peft import LoraConfig
+
+    tensors = {_head_file(layer): head for layer, head in adapter.heads.items()}
+    tensors[VOCABULARY_FILE] = {"token_counts": adapter.token_counts}
+    files = {name: save(content, {"format": "pt"}) for name, content in tensors.items()}
+    for exit in adapter.config.exits:
+        names = (name.removeprefix(PEFT_PREFIX) for name in adapter.heads[exit.layer] if ".lora_A" in name)
+        targets = sorted(name.removesuffix(".lora_A.weight") for name in names)
+        lora = LoraConfig(**lora_settings(exit.rank, targets), base_model_name_or_path=adapter.config.base.name)
+        files[f"exit-{exit.layer}/adapter_config.json"] = _json(lora.to_dict() | {"target_modules": targets})
+    checksums = {name: {key: _checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
+    files[CONFIG_FILE] = _json(adapter.config.model_dump() | {"checksums": checksums})
+    return files
+
+
+def _json(content: object) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def save_adapter(adapter: Adapter, folder: Path) -> None:
+    card = {CARD_FILE: model_card(adapter.config).encode()} if is_replaceable(folder / CARD_FILE) else {}
+    write_files(folder, card | adapter_files(adapter))
+
+
+def read_config(folder: Path) -> AdapterConfig:
+    path = folder / CONFIG_FILE
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise SelfSpecError(f"{path} cannot be read ({error}). {RESTORE}") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise SelfSpecError(f"{path} has no valid format_version. {RESTORE}")
+    if version > FORMAT_VERSION:
+        raise SelfSpecError(
+            f"{path} has format {version}, but this selfspec reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    try:
+        return AdapterConfig.model_validate(content)
+    except ValidationError as error:
+        raise SelfSpecError(f"{path} is damaged ({describe_invalid(error)}). {RESTORE}") from error
+
+
+def load_adapter(folder: Path) -> Adapter:
+    config = read_config(folder)
+    depth = config.base.fingerprint.architecture.get("num_hidden_layers")
+    for exit in config.exits:
+        if isinstance(depth, int):
+            check_exit_layer(exit.layer, depth)
+    heads = {exit.layer: _load_tensors(folder, _head_file(exit.layer), config) for exit in config.exits}
+    counts = _load_tensors(folder, VOCABULARY_FILE, config).get("token_counts")
+    if counts is None or counts.shape != (config.base.fingerprint.architecture.get("vocab_size"),):
+        raise SelfSpecError(f"{folder / VOCABULARY_FILE} does not fit the adapter's vocabulary size. {RESTORE}")
+    return Adapter(config, heads, counts)
+
+
+def check_exit_layer(layer: int, depth: int) -> None:
+    if not 1 <= layer < depth:
+        raise SelfSpecError(
+            f"Exit layer {layer} is out of range: the model has {depth} layers, so choose from 1 to {depth - 1}."
+        )
+
+
+def _load_tensors(folder: Path, name: str, config: AdapterConfig) -> dict[str, Tensor]:
+    path = folder / name
+    try:
+        # Cloned, because saving over the folder must not change a loaded adapter.
+        tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    except (OSError, SafetensorError) as error:
+        raise SelfSpecError(f"{path} is missing or damaged ({error}). {RESTORE}") from error
+    for key, checksum in config.checksums.get(name, {}).items():
+        if key not in tensors:
+            raise SelfSpecError(f"{path} lacks the tensor {key}. {RESTORE}")
+        if _checksum(tensors[key]) != checksum or not tensors[key].isfinite().all():
+            raise SelfSpecError(f"The tensor {key} in {path} is damaged. {RESTORE}")
+    return tensors

@@ -1,0 +1,61 @@
+"""Recognises a base model across dtypes and quantisation."""
+
+import torch
+from transformers import PreTrainedConfig
+
+from selfspec.adapter.config import Base, Fingerprint
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.native import NativeRunner
+from selfspec.runtime.weights import copy_norm, head_like, linear_names, read_weight
+
+SHAPE = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+SAMPLE = 24  # weights taken from each tensor
+ROUNDING = 0.01  # above bfloat16's relative step, so a change of dtype passes
+
+
+def architecture(config: PreTrainedConfig) -> dict[str, object]:
+    text = config.get_text_config(decoder=True)
+    return {name: getattr(text, name, None) for name in SHAPE}
+
+
+@torch.no_grad()
+def take_fingerprint(runner: NativeRunner) -> Fingerprint:
+    anatomy, like = runner.anatomy, head_like(runner)
+    token = torch.tensor([anatomy.config.vocab_size // 3], device=runner.device)
+    plain = [anatomy.embedding(token), *copy_norm(runner).parameters()]
+    linear = None
+    if not getattr(anatomy.model, "is_quantized", False):
+        layer = anatomy.layers[runner.depth // 2]
+        linear = _sample([read_weight(layer.get_submodule(name), like)[0] for name in linear_names(layer)[:3]])
+    return Fingerprint(architecture=architecture(anatomy.config), plain_weights=_sample(plain), linear_weights=linear)
+
+
+def _sample(tensors: list[torch.Tensor]) -> list[float]:
+    return [float(f"{value:.5g}") for tensor in tensors for value in tensor.flatten()[:SAMPLE].tolist()]
+
+
+def check_architecture(base: Base, config: PreTrainedConfig) -> None:
+    theirs, ours = base.fingerprint.architecture, architecture(config)
+    differences = [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]
+    if differences:
+        raise SelfSpecError(
+            f"The adapter was made for {base.name or 'another model'}, whose architecture differs "
+            f"({'; '.join(differences)}). Use it with that model, or make one for this model with `selfspec train`."
+        )
+
+
+def same_weights(theirs: Fingerprint, ours: Fingerprint) -> bool:
+    pairs = [(theirs.plain_weights, ours.plain_weights), (theirs.linear_weights, ours.linear_weights)]
+    return theirs.architecture == ours.architecture and all(
+        len(a) == len(b) and torch.allclose(torch.tensor(a), torch.tensor(b), rtol=ROUNDING, atol=1e-5)
+        for a, b in pairs
+        if a is not None and b is not None
+    )

@@ -1,0 +1,88 @@
+"""The exit head:  y = twin(fuse([exit state of a token ; last-layer state of the token before])).
+
+The twin is the model's last layer plus LoRA. `y` goes through the model's own norm and LM head, and stands
+in for the last-layer state where a token is not verified yet.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfspec.adapter.config import Exit
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.native import NativeRunner, Stack
+from selfspec.runtime.packing import is_packed, pack_linears
+from selfspec.runtime.weights import copy_last_layer, head_like, linear_names, plain_linear
+
+PEFT_PREFIX = "base_model.model."
+
+
+def unit(states: Tensor) -> Tensor:
+    """The head sees only a state's direction: its length varies a hundredfold between tokens."""
+    return F.rms_norm(states, states.shape[-1:], eps=1e-6)
+
+
+class ExitHead(nn.Module):
+    """The modules that peft wraps for training, and whose names the saved tensors follow."""
+
+    def __init__(self, runner: NativeRunner) -> None:
+        super().__init__()
+        width = runner.anatomy.config.hidden_size
+        self.fuse = plain_linear(head_like(runner).new_zeros(width, 2 * width))
+        self.twin = copy_last_layer(runner)
+
+    @property
+    def lora_targets(self) -> list[str]:
+        return [f"twin.{name}" for name in linear_names(self.twin)]
+
+
+def lora_settings(rank: int, targets: list[str]) -> dict[str, Any]:
+    """Arguments for peft's LoraConfig. Alpha equals the rank, so a layer's change is plain B @ A."""
+    return {"r": rank, "lora_alpha": rank, "target_modules": targets, "modules_to_save": ["fuse"]}
+
+
+def check_tensors(head: ExitHead, exit: Exit, tensors: dict[str, Tensor]) -> None:
+    """peft only warns about a missing tensor, and would leave it at its random start."""
+    expected = {f"{PEFT_PREFIX}fuse.weight": tuple(head.fuse.weight.shape)}
+    for name in head.lora_targets:
+        outputs, inputs = head.get_parameter(f"{name}.weight").shape
+        expected[f"{PEFT_PREFIX}{name}.lora_A.weight"] = (exit.rank, inputs)
+        expected[f"{PEFT_PREFIX}{name}.lora_B.weight"] = (outputs, exit.rank)
+    for name in sorted(expected.keys() | tensors.keys()):
+        found = tuple(tensors[name].shape) if name in tensors else None
+        if found != expected.get(name):
+            raise SelfSpecError(
+                f"The adapter's tensor {name} has shape {found}, but this model needs {expected.get(name)}. "
+                "Use the adapter with the model it was made for, or make a new one with `selfspec train`."
+            )
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """A head made ready for drafting: LoRA is merged into a copy of the layer, and the runner runs it."""
+
+    exit: Exit
+    fuse: Callable[[Tensor], Tensor]
+    twin: Stack
+
+    @classmethod
+    @torch.no_grad()
+    def build(cls, runner: NativeRunner, exit: Exit, tensors: dict[str, Tensor], cache_index: int) -> "DraftHead":
+        head, like = ExitHead(runner), head_like(runner)
+        check_tensors(head, exit, tensors)
+        packed = is_packed(runner.anatomy.model)
+        dtype = torch.bfloat16 if packed else like.dtype  # rounding the head changes only drafts
+        head.fuse = plain_linear(tensors[f"{PEFT_PREFIX}fuse.weight"].to(like.device, dtype))
+        for name in head.lora_targets:
+            a, b = (tensors[f"{PEFT_PREFIX}{name}.lora_{part}.weight"].to(like.device, torch.float32) for part in "AB")
+            linear: Any = head.get_submodule(name)
+            merged = linear.weight.to(torch.float32, copy=True).addmm_(b, a)
+            head.set_submodule(name, plain_linear(merged.to(dtype), linear.bias))
+        if packed:
+            for _ in pack_linears(head):
+                pass
+        return cls(exit, head.fuse.forward, runner.twin(head.twin, cache_index))
