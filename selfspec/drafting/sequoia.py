@@ -29,7 +29,7 @@ def fastest_tree(
     plan = _plan(tuple(rates), max_size, max_depth)
     trees = (_read(plan, size, depth) for size in range(1, max_size + 1) for depth in range(1, max_depth + 1))
     # A tree may fall short of its limits, so it is priced by its own size and depth.
-    return max(trees, key=lambda tree: tree[0] / cost(len(tree[1]) - 1, _depth(tree[1])))[1]
+    return max(trees, key=lambda tree: tree[0] / cost(len(tree[1]) - 1, tree_depth(tree[1])))[1]
 
 
 def star(length: int, width: int) -> tuple[int, ...]:
@@ -93,7 +93,7 @@ def _read(plan: _Plan, size: int, depth: int) -> tuple[float, tuple[int, ...]]:
     return 1 + plan[depth][0][size][0], tuple(parents)
 
 
-def _depth(parents: Sequence[int]) -> int:
+def tree_depth(parents: Sequence[int]) -> int:
     node, depth = len(parents) - 1, 0
     while node:
         node, depth = parents[node], depth + 1

@@ -1,0 +1,132 @@
+"""The same round, with each step compiled and, on CUDA, replayed as a graph."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfspec.decoding.round import Round
+from selfspec.drafting.growth import Roots
+from selfspec.drafting.likely import Advisor, Hints, Plan
+from selfspec.drafting.tree import Tree
+from selfspec.errors import first_line
+from selfspec.runtime.machine import cache_folder
+from selfspec.runtime.store import Store
+
+logger = logging.getLogger(__name__)
+
+SMALLEST_BUCKET = 256  # slots
+SHAPES = 64  # of each step; dynamo's default of 8 is shared by every model in the process
+
+
+def bucket(slots: int) -> int:
+    """Attention reads a whole bucket, and each bucket is one recorded graph: 256, 384, 512, 768, 1024, ..."""
+    power = max(SMALLEST_BUCKET, 1 << (slots - 1).bit_length())
+    return power * 3 // 4 if power > SMALLEST_BUCKET and slots <= power * 3 // 4 else power
+
+
+class CompiledRound(Round):
+    """The cache's size and the extent are symbolic, so only a new batch size or plan compiles anything."""
+
+    def __init__(self, eager: Round) -> None:
+        super().__init__(eager.passes, eager.drafter)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))  # its default is wiped
+        mode = "reduce-overhead" if self.runner.device.type == "cuda" else None
+        steps = {"draft": _draft, "verify": _verify, "match": _match, "close_up": _close_up}
+        self._steps = steps
+        self._compiled = {
+            name: torch.compile(step, fullgraph=True, dynamic=False, mode=mode) for name, step in steps.items()
+        }
+        self._eager, self._store = eager, None
+        self._extents: dict[int, Tensor] = {}
+        self._seen: set[tuple[int, Plan]] = set()
+        self.failed = False
+
+    def new_store(self, batch: int, slots: int, stacked: bool = False) -> Store:
+        """One store is kept between calls, since a recorded graph holds its addresses."""
+        if self._store is None or len(self._store.rows) != batch:
+            self._store = self._eager.new_store(batch, bucket(slots) + 8, stacked=False)
+        for tensor in self._store.tensors:
+            tensor.zero_()
+        self._reserve(self._store, slots)
+        return self._store
+
+    def begin(self, store: Store, slots: int) -> int:
+        torch.compiler.cudagraph_mark_step_begin()
+        return self._reserve(store, slots)
+
+    def _reserve(self, store: Store, slots: int) -> int:
+        extent = bucket(slots)
+        store.reserve(extent + 8)  # a slice of the whole would be a case of its own for the compiler
+        if not hasattr(store.keys[0], "_dynamo_dynamic_indices"):
+            for tensor in store.tensors:
+                torch._dynamo.mark_dynamic(tensor, 3)
+                torch._dynamo.mark_static_address(tensor, guard=False)
+        return extent
+
+    def draft(
+        self, store: Store, roots: Roots, plan: Plan, hints: Hints, advisor: Advisor | None = None
+    ) -> tuple[Tree, Tensor]:
+        if (shape := (len(store.rows), plan)) not in self._seen and not self.failed:
+            self._seen.add(shape)
+            logger.warning(
+                "Compiling rounds of %d tokens at batch %d. This can take minutes the first time; the result is cached in %s.",
+                plan.size + 1,
+                shape[0],
+                os.environ["TORCHINDUCTOR_CACHE_DIR"],
+            )
+        numbers = (plan.levels, plan.width, plan.size, plan.copied)
+        return self._call("draft", store, *self._symbolic(roots), numbers, hints)
+
+    def verify(self, store: Store, roots: Roots, tree: Tree, exit_states: Tensor) -> Tensor:
+        return self._call("verify", store, *self._symbolic(roots), tree, exit_states)
+
+    def match(self, tree: Tree, scores: Tensor, noise: Tensor | None, depth: int) -> tuple[Tensor, Tensor]:
+        return self._call("match", tree, scores, noise, depth)
+
+    def close_up(self, store: Store, lengths: Tensor, path: Tensor) -> None:
+        self._call("close_up", store, lengths, path)
+
+    def _symbolic(self, roots: Roots) -> tuple[Roots, Tensor]:
+        """A number would be baked into the graph; a tensor's length need not be."""
+        if roots.extent not in self._extents:
+            self._extents[roots.extent] = ruler = torch.empty(
+                roots.extent, dtype=torch.bool, device=self.runner.device
+            )
+            torch._dynamo.mark_dynamic(ruler, 0)
+        return replace(roots, extent=0), self._extents[roots.extent]
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        steps: dict[str, Callable[..., Any]] = self._steps
+        if not self.failed:
+            try:
+                with torch._dynamo.config.patch(recompile_limit=SHAPES):
+                    return self._compiled[name](self._eager, *arguments)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # compilers fail in many ways, all before the step has run
+                self.failed = True
+                logger.warning(
+                    "Compiling failed (%s), so rounds run eagerly. The output is the same.", first_line(error)
+                )
+        return steps[name](self._eager, *arguments)
+
+
+def _draft(round: Round, store: Store, roots: Roots, ruler: Tensor, plan: tuple[int, ...], hints: Hints) -> Any:
+    return round.draft(store, replace(roots, extent=ruler.shape[0]), Plan(*plan), hints)
+
+
+def _verify(round: Round, store: Store, roots: Roots, ruler: Tensor, tree: Tree, exit_states: Tensor) -> Tensor:
+    return round.verify(store, replace(roots, extent=ruler.shape[0]), tree, exit_states)
+
+
+def _match(round: Round, tree: Tree, scores: Tensor, noise: Tensor | None, depth: int) -> Any:
+    return round.match(tree, scores, noise, depth)
+
+
+def _close_up(round: Round, store: Store, lengths: Tensor, path: Tensor) -> None:
+    round.close_up(store, lengths, path)

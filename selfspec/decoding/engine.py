@@ -1,0 +1,121 @@
+"""What lasts from one call of `generate` to the next: the runner, the heads, their costs and their rounds."""
+
+import threading
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import torch
+
+from selfspec.adapter.files import Adapter
+from selfspec.decoding.compiled import CompiledRound
+from selfspec.decoding.methods import Method
+from selfspec.decoding.round import Round
+from selfspec.decoding.tuning import Tuning, load_tuning, measure_costs, tuning_key
+from selfspec.drafting.costs import best_plan, predict_speedup, tree_plan
+from selfspec.drafting.head_drafter import HeadDrafter, Heads
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.sequoia import fastest_tree, star, tree_depth
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.native import NativeRunner
+from selfspec.runtime.packing import is_packed
+from selfspec.runtime.passes import Passes
+
+CPU_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
+
+
+class Engine:
+    def __init__(self, runner: NativeRunner, adapter: Adapter | None, compiled: bool = False) -> None:
+        self.runner, self.adapter, self.compiled = runner, adapter, compiled
+        self.vocabulary_size = runner.vocabulary_size
+        self.heads = Heads(runner, adapter) if adapter else None
+        # An accelerator stalls whenever the host reads it, so its rounds never stop early.
+        self.fixed_shapes = compiled or runner.device.type != "cpu"
+        self.lock = threading.RLock()  # calls share the draft vocabulary, compiled buffers and offload hooks
+        self._owns_model = is_packed(runner.anatomy.model)
+        self._rounds: dict[tuple[tuple[int, ...], bool, bool], Round] = {}
+        self.key = tuning_key(runner, adapter, compiled)
+        self.apply(load_tuning(self.key) or self.measure())
+
+    def measure(self, repeats: int = 2) -> Tuning:
+        """Times this machine, and picks the exit that it favours."""
+        exits = self.adapter.exits if self.adapter else []
+        with self.autograd_off():
+            costs = measure_costs(self._eager_round([exit.layer for exit in exits[:1]]), repeats)
+        speedups = [predict_speedup(costs, exit, best_plan(costs, exit)) for exit in exits]
+        # The adapter's own choice stands unless another is clearly better here.
+        better = [
+            (speedup, exit.layer)
+            for speedup, exit in zip(speedups, exits, strict=True)
+            if speedup > 1.03 * speedups[0]
+        ]
+        return Tuning(costs=costs, exit_layer=max(better)[1] if better else exits[0].layer if exits else 0)
+
+    def apply(self, tuning: Tuning) -> None:
+        self.tuning, self.costs, self.exit_layer = tuning, tuning.costs, tuning.exit_layer
+        self.exit = (
+            next(exit for exit in self.adapter.exits if exit.layer == self.exit_layer) if self.adapter else None
+        )
+
+    def autograd_off(self) -> AbstractContextManager[None]:
+        """Inference mode is quicker, but would taint any buffer that a user's model creates on the way."""
+        return torch.inference_mode() if self._owns_model else torch.no_grad()
+
+    def round_for(self, method: Method) -> Round:
+        exits = [self.exit_layer] if self.adapter and method.name != "off" else []
+        if method.name not in ("auto", "off") and not self.adapter:
+            raise SelfSpecError(
+                f"speculation={method.name!r} drafts with an exit head, and this model has none. "
+                "Make one with `selfspec train`, or use speculation='auto', which can draft by copying."
+            )
+        if method.name == "specinfer" and self.adapter:
+            exits += [exit.layer for exit in self.adapter.exits if exit.layer != self.exit_layer]
+            exits = exits[: method.width]
+        prefix_only = method.name == "spectr-gbv"
+        compiled = self.compiled and not method.is_sampled  # a sampled tree changes shape from round to round
+        if (key := (tuple(exits), prefix_only, compiled)) not in self._rounds:
+            round = self._eager_round(exits, prefix_only)
+            self._rounds[key] = CompiledRound(round) if compiled else round
+        return self._rounds[key]
+
+    def _eager_round(self, exits: list[int], prefix_only: bool = False) -> Round:
+        drafter = HeadDrafter(self.heads, exits, prefix_only) if self.heads and exits else None
+        return Round(Passes(self.runner, exits), drafter)
+
+    def shape_for(self, method: Method, batch: int, sampling: bool) -> tuple[Plan, tuple[int, ...]]:
+        """The bounds of the method's rounds, and the parents of its tree if it draws a static one."""
+        if method.name == "off":
+            return Plan(), ()
+        if method.name == "auto":
+            return self._auto_limits(method, batch), ()
+        if method.name == "sequoia":
+            shape = self._sequoia_shape(method, batch, sampling)
+            return Plan(tree_depth(shape), 1, len(shape) - 1), shape
+        assert method.size and method.length
+        plan = tree_plan(method.size, method.length, method.width)
+        return plan, star(plan.levels, plan.width) if method.name == "block" and plan.width > 1 else ()
+
+    def _auto_limits(self, method: Method, batch: int) -> Plan:
+        limits = CPU_LIMITS if self.exit else replace(CPU_LIMITS, levels=0)
+        if self.fixed_shapes and self.exit:
+            tuned = self.tuning.plan if batch == 1 else None
+            limits = tuned or best_plan(self.costs, self.exit, batch, method.size or 63, method.length or 6)
+            limits = replace(limits, copied=min(limits.size, 8))
+        elif self.fixed_shapes:
+            cheap = [size for size in (3, 7) if self.costs.verify(size + 1, batch) < 1.3 * self.costs.verify(1, batch)]
+            limits = Plan(size=max(cheap, default=1), copied=7)
+        size = min(limits.size, method.size or limits.size)
+        length = min(size, method.length or size)
+        return Plan(
+            min(limits.levels, length), min(limits.width, method.width or size), size, min(limits.copied, length)
+        )
+
+    def _sequoia_shape(self, method: Method, batch: int, sampling: bool) -> tuple[int, ...]:
+        assert self.exit is not None
+        rates = (self.exit.sampled_rates if sampling else self.exit.greedy_rates)[: method.width]
+
+        def cost(size: int, depth: int) -> float:
+            if method.size and size < method.size:  # a size that was asked for is kept if any tree can have it
+                return 1e9 / size
+            return self.costs.round(tree_plan(size, depth), self.exit_layer, batch)
+
+        return fastest_tree(rates, cost, method.size or (31 if self.fixed_shapes else 15), method.length or 6)

@@ -1,0 +1,126 @@
+"""The text so far. Tokens enter one at a time, through the stock processors, stopping criteria and streamer."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from selfspec.decoding.request import Request
+
+
+class Source(Enum):
+    HEAD = "head"
+    COPY = "copy"
+    MODEL = "model"
+
+
+@dataclass
+class Stats:
+    """Sums over the rows of a batch, except `rounds`."""
+
+    new_tokens: int = 0
+    rounds: int = 0  # full-depth passes, the prompt's included
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.new_tokens / max(self.rounds, 1)
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
+
+class Ledger:
+    """Rows move in groups: each on its own where the processors allow it, and otherwise all in step."""
+
+    def __init__(self, request: Request, on_host: bool) -> None:
+        self.request, self.stats = request, Stats()
+        batch, self.start = request.input_ids.shape
+        prompts = request.input_ids.cpu()
+        self.ids = (prompts if on_host else request.input_ids).long().clone()
+        self.texts = [row[mask].tolist() for row, mask in zip(prompts, request.mask, strict=True)]  # without padding
+        self.columns = [self.start] * batch
+        self.finished = [False] * batch
+        self.in_step = batch == 1 or not request.is_stateless
+        # As in stock: a finished row is padded if an EOS token is known, and otherwise runs on until all are finished.
+        has_eos = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
+        self.pad = int(request.config._pad_token_tensor) if has_eos else None
+        shows_padding = request.cache is not None or request.keeps_scores or request.keeps_logits
+        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None
+        self._scores: list[list[Tensor]] = [[] for _ in self.groups(list(range(batch)))]
+        self._logits: list[list[Tensor]] = [[] for _ in self._scores]
+        self._streamed = self.start
+
+    def groups(self, rows: list[int]) -> list[list[int]]:
+        return [rows] if self.in_step else [[row] for row in rows]
+
+    def is_active(self, row: int) -> bool:
+        return not self.finished[row] or (self.runs_finished_rows and self.columns[row] < max(self.columns))
+
+    def prefix(self, group: list[int]) -> Tensor:
+        return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()
+
+    def score(self, group: list[int], logits: Tensor, drafted: list[int] | None = None) -> tuple[Tensor, Tensor]:
+        """The raw and the processed logits, for the group's text followed by `drafted`."""
+        prefix = self.prefix(group)
+        if drafted:
+            prefix = torch.cat([prefix, prefix.new_tensor([drafted])], 1)
+        raw = logits.to(prefix.device, copy=True)
+        return raw, self.request.processors(prefix, raw) if self.request.processors else raw
+
+    def keep(self, group: list[int], raw: Tensor, scores: Tensor) -> None:
+        if self.request.keeps_scores:
+            self._scores[group[0]].append(scores)
+        if self.request.keeps_logits:
+            self._logits[group[0]].append(raw)
+
+    def forced(self, row: int, token: int) -> int:
+        return self.pad if self.finished[row] and self.pad is not None else token
+
+    def emit(self, group: list[int], tokens: list[int], sources: list[Source]) -> None:
+        column = self.columns[group[0]]
+        if column == self.ids.shape[1]:
+            self.ids = torch.nn.functional.pad(self.ids, (0, max(column, 256)), value=self.pad or 0)
+        for row, token, source in zip(group, tokens, sources, strict=True):
+            self.ids[row, column] = token
+            self.texts[row].append(token)
+            self.columns[row] += 1
+            if not self.finished[row]:
+                self.stats.new_tokens += 1
+                self.stats.accepted += source is not Source.MODEL
+        scores = tuple(self._scores[group[0]]) if self.request.keeps_scores else None
+        for row, stop in zip(group, self.request.criteria(self.prefix(group), scores).tolist(), strict=True):
+            self.finished[row] |= stop
+        if self.request.streamer is not None:
+            self._stream(sources[0])
+
+    def _stream(self, source: Source) -> None:
+        """Sends each column once every row has it."""
+        streamer = self.request.streamer
+        ready = min(
+            (self.columns[row] for row in range(len(self.ids)) if self.is_active(row)), default=max(self.columns)
+        )
+        while self._streamed < ready:
+            if hasattr(streamer, "note_source"):
+                streamer.note_source(source)
+            streamer.put(self.ids[:, self._streamed].to("cpu", copy=True))
+            self._streamed += 1
+
+    @property
+    def sequences(self) -> Tensor:
+        return self.ids[:, : max(self.columns)].to(self.request.input_ids.device).contiguous()
+
+    @property
+    def scores(self) -> tuple[Tensor, ...] | None:
+        return _by_step(self._scores) if self.request.keeps_scores else None
+
+    @property
+    def logits(self) -> tuple[Tensor, ...] | None:
+        return _by_step(self._logits) if self.request.keeps_logits else None
+
+
+def _by_step(groups: list[list[Tensor]]) -> tuple[Tensor, ...]:
+    return tuple(groups[0]) if len(groups) == 1 else tuple(torch.cat(step) for step in zip(*groups, strict=True))

@@ -1,0 +1,68 @@
+"""One call of `generate`, as transformers has prepared it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import logits_process, stopping_criteria
+
+
+def _classes(module: Any, names: str) -> frozenset[type]:
+    return frozenset(getattr(module, name) for name in names.split() if hasattr(module, name))
+
+
+# Stock processors by what they read. Any other, a subclass too, may keep state and is called exactly as stock does.
+WARPERS = _classes(  # the scores' values alone, so they suit a trimmed vocabulary too
+    logits_process,
+    """TemperatureLogitsWarper TopKLogitsWarper TopPLogitsWarper MinPLogitsWarper TypicalLogitsWarper
+    EpsilonLogitsWarper EtaLogitsWarper LogitNormalization""",
+)
+STATELESS = WARPERS | _classes(  # and one row's text
+    logits_process,
+    """RepetitionPenaltyLogitsProcessor NoRepeatNGramLogitsProcessor MinLengthLogitsProcessor TopHLogitsWarper
+    MinNewTokensLengthLogitsProcessor NoBadWordsLogitsProcessor SequenceBiasLogitsProcessor
+    ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor
+    ExponentialDecayLengthPenalty SuppressTokensLogitsProcessor SuppressTokensAtBeginLogitsProcessor""",
+)
+STOCK_CRITERIA = _classes(stopping_criteria, "MaxLengthCriteria MaxTimeCriteria EosTokenCriteria StopStringCriteria")
+
+
+@dataclass(frozen=True)
+class Request:
+    input_ids: Tensor
+    mask: Tensor  # boolean, on the CPU: false on padding
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    config: GenerationConfig
+    cache: Any  # a transformers Cache that the caller will see again, or None
+    streamer: Any
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether rows and tree nodes may be judged in any order."""
+        stock_criteria = all(type(criterion) in STOCK_CRITERIA for criterion in self.criteria)
+        return stock_criteria and self.has_stateless_processors
+
+    @property
+    def has_stateless_processors(self) -> bool:
+        return all(type(processor) in STATELESS for processor in self.processors)
+
+    @property
+    def only_warps(self) -> bool:
+        return all(type(processor) in WARPERS for processor in self.processors)
+
+    @property
+    def keeps_scores(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_scores)
+
+    @property
+    def keeps_logits(self) -> bool:
+        return bool(self.config.return_dict_in_generate and self.config.output_logits)
+
+    def warp(self, scores: Tensor) -> Tensor:
+        """Applies temperature, top-k, top-p and their like to [rows, tokens]."""
+        for processor in self.processors:
+            if type(processor) in WARPERS:
+                scores = processor(None, scores)
+        return scores

@@ -1,0 +1,51 @@
+"""What the parts of a round cost on this machine."""
+
+import bisect
+
+from pydantic import Field
+
+from selfspec.adapter.config import Exit, Record
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.sequoia import best_tree
+
+
+class Costs(Record):
+    """In seconds."""
+
+    tokens: list[int] = Field(min_length=2)
+    passes: list[float] = Field(min_length=2)  # a full pass over so many tokens, with a short context
+    reading: float  # more for each token of context in a row
+    attending: float  # and more again for each further token that reads it
+    head: float  # a draft level, without its trunk
+    layer: float  # one layer of the trunk
+
+    def verify(self, nodes: int, batch: int = 1, context: float = 0) -> float:
+        """A round with no draft level. `nodes` counts the root."""
+        count = nodes * batch
+        upper = min(max(bisect.bisect_left(self.tokens, count), 1), len(self.tokens) - 1)
+        (x0, x1), (y0, y1) = self.tokens[upper - 1 : upper + 1], self.passes[upper - 1 : upper + 1]
+        attention = batch * context * (self.reading + (nodes - 1) * self.attending)
+        return y0 + (y1 - y0) * (count - x0) / (x1 - x0) + attention
+
+    def level(self, exit_layer: int, rows: int = 1) -> float:
+        return (self.head + exit_layer * self.layer) * self.verify(rows) / self.passes[0]
+
+    def round(self, plan: Plan, exit_layer: int, batch: int = 1, context: float = 0) -> float:
+        return self.verify(plan.size + 1, batch, context) + plan.levels * self.level(exit_layer, batch * plan.width)
+
+
+def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0) -> Plan:
+    """By default the expanded nodes leave room for two levels' worth of leaves."""
+    return Plan(levels, width or max(1, size // (levels + 1)), size, copied)
+
+
+def predict_speedup(costs: Costs, exit: Exit, plan: Plan, batch: int = 1) -> float:
+    """Over plain decoding, from the head's held-out acceptance rates alone."""
+    tokens, _ = best_tree(exit.greedy_rates, plan.size, plan.levels)
+    return tokens * costs.verify(1, batch) / costs.round(plan, exit.layer, batch)
+
+
+def best_plan(costs: Costs, exit: Exit, batch: int = 1, max_size: int = 63, max_levels: int = 6) -> Plan:
+    sizes = {min(size, max_size) for size in (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)}
+    plans = [tree_plan(size, levels) for size in sorted(sizes) for levels in range(1, min(size, max_levels) + 1)]
+    return max(plans, key=lambda plan: predict_speedup(costs, exit, plan, batch))

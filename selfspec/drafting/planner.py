@@ -1,0 +1,129 @@
+"""Shapes each round of `auto`: a level or a node is added only while it raises the expected tokens a second.
+
+Time comes from the cost curve, never from the clock, so a busy machine does not change the drafts.
+"""
+
+import itertools
+import operator
+from dataclasses import dataclass, replace
+
+from selfspec.drafting.copying import LONGEST_MATCH, Copy
+from selfspec.drafting.costs import Costs
+from selfspec.drafting.likely import Plan
+
+# How often a copied token is right after a match of 0, 1, 2, ... tokens, until this text shows otherwise.
+COPY_PRIOR = (0.0, 0.16, 0.33, 0.48, 0.58, 0.66, 0.72, 0.76, 0.8, 0.82, 0.84, 0.86, 0.92)
+PRIOR_WEIGHT = 12  # observations
+SURE_COPY = 0.8  # above this chance the head has nothing to add
+CHILDREN_WORTH = 0.6  # what expanding a node adds, as a share of its own chance
+MEMORY = 0.96  # of the running averages, per round
+PROBE_EVERY = 24  # rounds, while the head does not pay
+
+
+@dataclass
+class Ratio:
+    """A ratio of two sums that forget."""
+
+    top: float
+    bottom: float
+
+    @property
+    def value(self) -> float:
+        return self.top / self.bottom
+
+    def add(self, top: float, bottom: float, memory: float = MEMORY) -> None:
+        self.top, self.bottom = self.top * memory + top, self.bottom * memory + bottom
+
+
+class Planner:
+    """For one call of `generate`. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
+
+    def __init__(self, costs: Costs, exit_layer: int, limits: Plan, fixed: bool) -> None:
+        self.costs, self.exit_layer, self.limits, self.fixed = costs, exit_layer, limits, fixed
+        self.copy_hits = [Ratio(chance * PRIOR_WEIGHT, PRIOR_WEIGHT) for chance in COPY_PRIOR]
+        self.speedup = Ratio(6 * 1.4, 6)  # over plain decoding, of all rounds
+        self.head_speedup = Ratio(6 * 1.4, 6)  # of the rounds that used the head
+        self.trust = Ratio(6, 6)  # accepted tokens for each that the head expected
+        self._idle, self._expected, self._levels = 0, 0.0, 0
+        self._verify: list[float] = []
+        self._level, self._priced = 0.0, (0, 0)
+
+    def copy_chances(self, copy: Copy) -> list[float]:
+        """That each copied token is right, if those before it are. Each right one lengthens the match."""
+        steps = range(len(copy.tokens))
+        return [self.copy_hits[copy.match and min(copy.match + step, LONGEST_MATCH)].value for step in steps]
+
+    def plan(self, chances: list[list[float]], context: float, room: int) -> Plan:
+        """`chances` holds each row's copy chances, and `room` how many tokens may still follow the next."""
+        self._price(len(chances), context)
+        self._expected, self._levels = 0.0, 0
+        chain = [
+            sum(step) / len(step)
+            for step in zip(*(itertools.accumulate(row, operator.mul) for row in chances), strict=True)
+        ]
+        self._idle += 1
+        head_pays = self.head_speedup.value > 1 or self._idle > PROBE_EVERY
+        if self.fixed:
+            drafts = chain[0] > SURE_COPY or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
+            self._levels = self.limits.levels if drafts else 0
+            return self.limits if drafts else Plan()
+        if room < 1:
+            return Plan()
+        if self.limits.levels and head_pays and chain[0] < SURE_COPY:
+            self._levels = 1
+            copied = min(self.limits.copied, room) if chain[0] else 0
+            return replace(self.limits, levels=min(self.limits.levels, room), copied=copied)
+        size = self._worth_adding(chain[: min(room, self.limits.size)], 1)
+        return Plan(size=size, copied=size)
+
+    def go_deeper(self, chance: float, nodes: int) -> bool:
+        gain = chance * self._trusted * CHILDREN_WORTH
+        # The node itself would mostly be verified anyway; it is its best child that needs room.
+        cost = self._level + self._verify[nodes + 2] - self._verify[nodes + 1]
+        if gain <= self._rate * cost:
+            return False
+        self._expected, self._levels = self._expected + chance, self._levels + 1
+        return True
+
+    def leaves(self, chances: list[float], nodes: int) -> int:
+        # One leaf at least, or a head that has lost our trust could never win it back.
+        count = max(1, self._worth_adding([chance * self._trusted for chance in chances], nodes))
+        self._expected += sum(chances[:count])
+        return min(count, len(chances))
+
+    def record(self, nodes: int, copies: list[Copy], emitted: list[list[int]]) -> None:
+        """Learns from a round over `nodes` nodes. A copy is judged whether or not it was drafted."""
+        for copy, tokens in zip(copies, emitted, strict=True):
+            for step, (guess, token) in enumerate(zip(copy.tokens if copy.match else (), tokens, strict=False)):
+                self.copy_hits[min(copy.match + step, LONGEST_MATCH)].add(guess == token, 1, memory=0.99)
+                if guess != token:
+                    break
+        gained = sum(map(len, emitted)) / max(1, sum(map(bool, emitted)))
+        spent = self._verify[nodes] + self._levels * self._level
+        self.speedup.add(gained, spent)
+        if self._levels:
+            # A probe follows a long silence, so what went before it counts for little.
+            self.head_speedup.add(gained, spent, MEMORY if self.head_speedup.value > 1 else 0.6)
+            self._idle = 0
+        if self._expected:
+            self.trust.add(gained - 1, self._expected)
+
+    @property
+    def _rate(self) -> float:
+        return max(1.0, self.speedup.value)
+
+    @property
+    def _trusted(self) -> float:
+        return min(self.trust.value, 1.25)
+
+    def _worth_adding(self, chances: list[float], nodes: int) -> int:
+        gains = [0.0, *itertools.accumulate(chances[: self.limits.size + 1 - nodes])]
+        rate, verify = self._rate, self._verify
+        return max(range(len(gains)), key=lambda count: gains[count] - rate * verify[nodes + count])
+
+    def _price(self, batch: int, context: float) -> None:
+        """Costs in plain steps, worked out again only when the batch or the context has really changed."""
+        if self._priced != (key := (batch, int(context) // 64)):
+            self._priced, plain = key, self.costs.verify(1, batch, context)
+            self._verify = [self.costs.verify(max(n, 1), batch, context) / plain for n in range(self.limits.size + 3)]
+            self._level = self.costs.level(self.exit_layer, batch * self.limits.width) / plain

@@ -1,0 +1,57 @@
+"""The draft tree. Node 0 is the root, the last emitted token, and node n is cached in slot length + n."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from selfspec.runtime.store import Span
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Tensor  # [batch, nodes]
+    parents: Tensor  # [batch, nodes]; the root is its own parent
+    ancestors: Tensor  # [batch, nodes, nodes]: whether column n lies on the way to the row's node, itself included
+
+    @property
+    def size(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def depths(self) -> Tensor:
+        return self.ancestors.sum(-1) - 1
+
+    @classmethod
+    def of_root(cls, tokens: Tensor) -> "Tree":
+        """`tokens` is [batch, 1]."""
+        return cls(tokens, torch.zeros_like(tokens), torch.ones_like(tokens, dtype=torch.bool)[..., None])
+
+    @classmethod
+    def of_chain(cls, tokens: Tensor) -> "Tree":
+        nodes = torch.arange(tokens.shape[1], device=tokens.device)
+        return cls(
+            tokens, (nodes - 1).clamp(min=0).expand_as(tokens), (nodes <= nodes[:, None]).expand(len(tokens), -1, -1)
+        )
+
+    def select(self, nodes: Tensor) -> "Tree":
+        """The tree of `nodes`, [batch, count], which must list parents before their children."""
+        rows = self.ancestors.gather(1, nodes[..., None].expand(-1, -1, self.size))
+        ancestors = rows.gather(2, nodes[:, None].expand(-1, nodes.shape[1], -1))
+        parents = (self.parents.gather(1, nodes)[..., None] == nodes[:, None]).byte().argmax(-1)
+        return Tree(self.tokens.gather(1, nodes), parents, ancestors)
+
+    def with_children(self, parents: Tensor, tokens: Tensor) -> "Tree":
+        """Appends nodes, [batch, count], whose parents are in the tree already."""
+        size, count = self.size, tokens.shape[1]
+        inherited = self.ancestors.gather(1, parents[..., None].expand(-1, -1, size))
+        themselves = torch.eye(count, dtype=torch.bool, device=tokens.device).expand(len(tokens), -1, -1)
+        ancestors = torch.cat([F.pad(self.ancestors, (0, count)), torch.cat([inherited, themselves], 2)], 1)
+        return Tree(torch.cat([self.tokens, tokens], 1), torch.cat([self.parents, parents], 1), ancestors)
+
+    def span(self, lengths: Tensor, extent: int, start: int = 0) -> Span:
+        """For a pass over the nodes from `start` on, after `lengths`, [batch, 1], committed tokens."""
+        branch = self.ancestors[:, start:]
+        slots = lengths + torch.arange(start, self.size, device=lengths.device)
+        return Span(branch.sum(-1) + (lengths - 1), slots, lengths.expand_as(slots), branch, extent)

@@ -1,0 +1,208 @@
+"""SelfSpecModel, the one public class."""
+
+import inspect
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from selfspec.adapter.files import Adapter, save_adapter
+from selfspec.adapter.fingerprint import check_architecture, same_weights, take_fingerprint
+from selfspec.adapter.hub import HUB_ARGUMENTS, find_adapter, find_bundled, open_adapter, push_adapter
+from selfspec.decoding.bridge import Bridge
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.methods import choose_method
+from selfspec.errors import SelfSpecError
+from selfspec.loading import SHARED_ARGUMENTS, load_base, load_config, load_tokenizer, pick
+from selfspec.runtime.packing import is_packed
+from selfspec.runtime.probe import choose_runner
+
+logger = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
+
+
+class SelfSpecModel(nn.Module):
+    """A causal language model whose `generate` speculates. Every other attribute is the base model's."""
+
+    def __init__(self, base: PreTrainedModel, adapter: Adapter | None = None, compile: bool | None = None) -> None:
+        """Use `from_pretrained` or `from_model`."""
+        super().__init__()
+        self.base, self.training = base, base.training
+        if compile and is_packed(base):
+            raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
+        if adapter:
+            check_architecture(adapter.config.base, base.config)
+        runner = choose_runner(base)
+        fingerprint = take_fingerprint(runner)
+        if adapter and not same_weights(adapter.config.base.fingerprint, fingerprint):
+            warnings.warn(
+                f"The adapter was trained on other weights ({adapter.config.base.name or 'an unnamed model'}). The "
+                "output stays right, but drafts may be worse; `selfspec train --init` adapts it to this model.",
+                stacklevel=3,
+            )
+        self._engine = Engine(runner, adapter or find_bundled(fingerprint), compiled=bool(compile))
+        self._bridge = Bridge(self._engine)
+        self._source: tuple[str, dict[str, Any]] = (base.name_or_path, {})
+        self._tokenizer: Any = None
+        if self._engine.adapter is None:
+            logger.warning(
+                "This model has no exit head, so it drafts by copying alone. To train one: selfspec train --model %s",
+                base.name_or_path or "NAME",
+            )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: Location,
+        adapter: Location | None = None,
+        compile: bool | None = None,
+        *,
+        base: Location | None = None,
+        adapter_revision: str | None = None,
+        base_revision: str | None = None,
+        **kwargs: Any,
+    ) -> "SelfSpecModel":
+        """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
+
+        `revision` belongs to `name`, and `base=` overrides an adapter's base. Other keywords go to transformers.
+        """
+        name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
+        if loaded := None if kwargs.get("subfolder") else find_adapter(name, kwargs.get("revision"), **hub):
+            if adapter is not None or adapter_revision is not None:
+                raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
+            recorded = loaded.config.base
+            if base is None and (
+                recorded.name is None or (Path(recorded.name).is_absolute() and not Path(recorded.name).is_dir())
+            ):
+                raise SelfSpecError(
+                    f"The base of {name} was a local model, which is not here. Name it: "
+                    f"from_pretrained({name!r}, base=...), or --model BASE --adapter {name}."
+                )
+            name = os.fspath(base or recorded.name or "")
+            kwargs["revision"] = base_revision or (None if base else recorded.revision)
+        elif base is not None or base_revision is not None:
+            raise SelfSpecError(f"base= and base_revision= are for adapters, and {name} is not one. Use adapter=.")
+        elif adapter is not None:
+            loaded = open_adapter(os.fspath(adapter), adapter_revision, **hub)
+        elif adapter_revision is not None:
+            raise SelfSpecError("adapter_revision= needs adapter=.")
+        if kwargs.get("revision") is None:
+            kwargs.pop("revision", None)
+
+        config = load_config(name, **kwargs)
+        if loaded:
+            check_architecture(loaded.config.base, config)
+        model = cls(load_base(name, pack=not compile, **kwargs), loaded, compile)
+        model._source = (name, pick(kwargs, SHARED_ARGUMENTS))
+        return model
+
+    @classmethod
+    def from_model(cls, base: Any, adapter: Location | None = None, compile: bool | None = None) -> "SelfSpecModel":
+        """Wraps a loaded model, which stays as it was."""
+        base = getattr(base, "_orig_mod", base)
+        if hasattr(base, "get_base_model"):  # a PeftModel, whose changes live inside the layers
+            if base.active_peft_config.is_prompt_learning:
+                raise SelfSpecError("peft's prompt-learning methods change the input, which selfspec cannot follow.")
+            base = base.get_base_model()
+        if not isinstance(base, PreTrainedModel):
+            raise SelfSpecError(
+                f"from_model needs a transformers model, not {type(base).__name__}. See from_pretrained."
+            )
+        return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile)
+
+    def generate(
+        self,
+        *args: Any,
+        speculation: str = "auto",
+        draft_length: int | None = None,
+        draft_width: int | None = None,
+        draft_size: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The arguments and results of transformers' `generate`. A result that is a dict also has `.stats`."""
+        method = choose_method(speculation, draft_length, draft_width, draft_size)
+        return self._bridge.generate(method, **dict(zip(POSITIONAL, args, strict=False)), **kwargs)
+
+    def custom_generate(
+        self,
+        model: PreTrainedModel,
+        input_ids: torch.Tensor,
+        speculation: str = "auto",
+        draft_length: int | None = None,
+        draft_width: int | None = None,
+        draft_size: int | None = None,
+        **prepared: Any,
+    ) -> Any:
+        """For `base.generate(..., custom_generate=model.custom_generate)`."""
+        if model is not self.base:
+            raise SelfSpecError("custom_generate was given to another model than the one that it wraps.")
+        # transformers gives the streamer the prompt but does not pass it on, and its reader would wait forever.
+        streamer = prepared.pop("streamer", None) or sys._getframe(1).f_locals.get("streamer")
+        method = choose_method(speculation, draft_length, draft_width, draft_size)
+        return self._bridge.continue_prepared(method, input_ids, streamer, prepared)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base(*args, **kwargs)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The base model's, loaded when first asked for."""
+        if self._tokenizer is None:
+            self._tokenizer = load_tokenizer(self._source[0], **self._source[1])
+        return self._tokenizer
+
+    def save_pretrained(self, folder: Location) -> None:
+        """Saves the adapter, never the base."""
+        save_adapter(self._adapter(), Path(folder))
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+        commit_message: str | None = None,
+    ) -> str:
+        """Uploads the adapter with a model card, and returns the commit's address."""
+        adapter = self._adapter()
+        return push_adapter(
+            adapter, repo_id, private=private, token=token, revision=revision, commit_message=commit_message
+        )
+
+    def _adapter(self) -> Adapter:
+        if self._engine.adapter is None:
+            raise SelfSpecError("This model has no adapter to save. Make one with `selfspec train`.")
+        return self._engine.adapter
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "SelfSpecModel":
+        """Serves `to`, `cuda`, `half` and their like. The runner was fitted to one dtype and device."""
+        now = torch.empty(0, dtype=self.base.dtype, device=self._engine.runner.device)
+        if (wanted := fn(now)).dtype != now.dtype or wanted.device != now.device:
+            raise SelfSpecError(
+                f"A SelfSpecModel cannot be moved or cast. Load it with device_map={str(wanted.device)!r} "
+                f"and dtype={wanted.dtype}, or move the base before from_model."
+            )
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "base" or name.startswith("__"):
+                raise
+            return getattr(self.base, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "generation_config":  # the base's is the one that `generate` reads
+            self.base.generation_config = value
+        else:
+            super().__setattr__(name, value)
