@@ -1,0 +1,71 @@
+"""The state of an unfinished run, in one safetensors file that is replaced whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.atomic import write_files
+
+FORMAT_VERSION = 1
+CHECKPOINT_FILE = "checkpoint.safetensors"
+START_AGAIN = "pass --overwrite to start again, or choose another --output"
+
+
+class Sizes(BaseModel):
+    """Fitted to the memory that was free at the start, and then kept, since they shape the result."""
+
+    teacher_rows: int
+    buffer_tokens: int
+    step_tokens: int
+
+
+class Progress(BaseModel):
+    format_version: int = FORMAT_VERSION
+    identity: dict[str, Any]  # what must be the same for a command to continue this run
+    sizes: Sizes
+    buffers: int = 0
+    tokens: int = 0
+    steps: int = 0
+    scripts: list[int]  # taken by each process
+    seconds: float = 0
+    teacher_share: float = 0.4  # of the time that a buffer takes
+
+
+def save_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    write_files(folder, {CHECKPOINT_FILE: save(content, {"progress": progress.model_dump_json()})})
+
+
+def read_progress(folder: Path, identity: dict[str, Any], overwrite: bool) -> Progress | None:
+    """The progress of the run to continue, if there is one."""
+    path = folder / CHECKPOINT_FILE
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            content = json.loads(file.metadata()["progress"])
+        fault = f"has format {content['format_version']}, which needs a newer selfspec"
+        if content["format_version"] <= FORMAT_VERSION:
+            progress = Progress.model_validate(content)
+            theirs = progress.identity
+            changed = [
+                f"{key} was {theirs[key]}" for key in theirs if key in identity and theirs[key] != identity[key]
+            ]
+            if not changed:
+                return progress
+            fault = f"belongs to a run with other settings ({'; '.join(changed)}). Repeat that command to finish it"
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        fault = f"is damaged ({error})"
+    if overwrite:
+        return None
+    raise SelfSpecError(f"{path} {fault}. Otherwise {START_AGAIN}.")
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in load_file(folder / CHECKPOINT_FILE).items()}

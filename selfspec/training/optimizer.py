@@ -1,0 +1,51 @@
+"""Muon: momentum whose update is made orthogonal.
+
+torch.optim.Muon orthogonalises in bfloat16, which most CPUs emulate slowly, and cannot whiten a layer's input.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.9
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz coefficients from Keller Jordan's Muon
+
+
+@dataclass
+class Learned:
+    weight: Tensor
+    scale: float  # the size of a step at learning rate 1
+    whitener: Tensor | None = None  # learn as though the input had been multiplied by this symmetric matrix
+
+
+class Muon:
+    def __init__(self, matrices: list[Learned], dtype: torch.dtype) -> None:
+        self.matrices, self.dtype = matrices, dtype
+        self.momenta = [torch.zeros_like(matrix.weight) for matrix in matrices]
+
+    @torch.no_grad()
+    def step(self, gradients: list[Tensor], rate: float) -> None:
+        """The element-wise work is fused over all matrices."""
+        torch._foreach_lerp_(self.momenta, gradients, 1 - MOMENTUM)
+        directions = torch._foreach_lerp(gradients, self.momenta, MOMENTUM)
+        updates = [self._shape(matrix, direction) for matrix, direction in zip(self.matrices, directions, strict=True)]
+        torch._foreach_mul_(updates, [-rate * matrix.scale for matrix in self.matrices])
+        torch._foreach_add_([matrix.weight for matrix in self.matrices], updates)
+
+    def _shape(self, matrix: Learned, direction: Tensor) -> Tensor:
+        if matrix.whitener is None:
+            return orthogonalize(direction, self.dtype)
+        return orthogonalize(direction @ matrix.whitener, self.dtype) @ matrix.whitener
+
+
+def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Pushes all singular values towards 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-20)).to(dtype)
+    a, b, c = QUINTIC
+    for _ in range(4):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).float()

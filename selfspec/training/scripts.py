@@ -1,0 +1,138 @@
+"""Turns prompts into scripts: what the teacher reads, and where it writes on its own."""
+
+import itertools
+import json
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from selfspec.data import Prompt, PromptSource
+from selfspec.errors import SelfSpecError
+from selfspec.text import encode_chat, has_template
+from selfspec.training.recipe import Recipe
+
+OPENINGS = Path(__file__).with_name("openings.json")
+SHUFFLE_WINDOW = 4096  # prompts
+HELD_OUT = 32  # prompts at most, and never more than a tenth
+
+
+@dataclass(frozen=True)
+class Read:
+    tokens: list[int]
+    is_answer: bool = False  # the file's own answer, learned like a written one
+
+
+@dataclass(frozen=True)
+class Write:
+    limit: int
+    temperature: float
+    is_answer: bool = False
+
+
+Script = list[Read | Write]
+
+
+class ScriptWriter:
+    def __init__(self, tokenizer: Any, recipe: Recipe, source: PromptSource | None, keep_answers: bool, context: int):
+        self.tokenizer, self.recipe, self.source, self.keep_answers = tokenizer, recipe, source, keep_answers
+        self.answer_tokens = min(recipe.answer_tokens, context // 2)
+        self.prompt_tokens = min(recipe.prompt_tokens, context - self.answer_tokens - 1)
+        self.longest = self.prompt_tokens + self.answer_tokens + 1
+        self.openings = json.loads(OPENINGS.read_text(encoding="utf-8"))
+        self.shortened_prompts: set[int] = set()
+        self.shortened_answers: set[int] = set()
+        count = source.count if source else None
+        self.held_out_count = HELD_OUT if count is None else min(HELD_OUT, count // 10)
+
+    def training(self, share: int, shares: int, skip: int) -> Iterator[Script]:
+        """An endless stream: every `shares`-th script, after the `skip` that this process has had."""
+        if self.source is None:
+            return (self._invent(self._random("training", n)) for n in itertools.count(share + skip * shares, shares))
+        prompts = itertools.islice(enumerate(self._passes()), share + skip * shares, None, shares)
+        return (self._answer(row, prompt, self._random("training", n), again) for n, (row, prompt, again) in prompts)
+
+    def held_out(self) -> Iterator[Script]:
+        """Greedy answers to prompts that training never sees. With too few prompts to spare, the model invents them."""
+        if self.source is None or not self.held_out_count:
+            return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
+        rows = enumerate(itertools.islice(self.source, self.held_out_count))
+        return ([self._prompt(row, prompt), Write(self.answer_tokens, 0, is_answer=True)] for row, prompt in rows)
+
+    def notes(self) -> list[str]:
+        counts = (
+            (self.shortened_prompts, f"prompts were shortened to {self.prompt_tokens} tokens (prompt_tokens)"),
+            (self.shortened_answers, f"answers were shortened to {self.answer_tokens} tokens (answer_tokens)"),
+        )
+        return [f"{len(rows):,} {what}." for rows, what in counts if rows]
+
+    def _random(self, *purpose: object) -> random.Random:
+        return random.Random(repr((self.recipe.seed, *purpose)))
+
+    def _passes(self) -> Iterator[tuple[int, Prompt, bool]]:
+        assert self.source is not None
+        for turn in itertools.count():
+            rows = itertools.islice(enumerate(self.source), self.held_out_count, None)
+            row = None
+            for row, prompt in _shuffled(rows, self._random("order", turn)):
+                yield row, prompt, turn > 0
+            if row is None:  # a stream, whose length was unknown, had no more than was held out
+                self.held_out_count = 0
+
+    def _prompt(self, row: int, prompt: Prompt) -> Read:
+        tokens = encode_chat(self.tokenizer, prompt.messages)
+        if len(tokens) > self.prompt_tokens:
+            self.shortened_prompts.add(row)
+            half = self.prompt_tokens // 2  # both ends hold the template and, mostly, the question
+            tokens = tokens[:half] + tokens[-half:]
+        return Read(tokens)
+
+    def _answer(self, row: int, prompt: Prompt, rng: random.Random, again: bool) -> Script:
+        if self.keep_answers and prompt.answer:
+            answer = self._encode(prompt.answer if has_template(self.tokenizer) else f" {prompt.answer}")
+            if len(answer) > self.answer_tokens:
+                self.shortened_answers.add(row)
+            return [self._prompt(row, prompt), Read(answer[: self.answer_tokens], is_answer=True)]
+        # A greedy answer to a prompt met before would teach nothing new.
+        return [self._prompt(row, prompt), self._written_answer(again or rng.random() < self.recipe.sampled_share)]
+
+    def _written_answer(self, sampled: bool) -> Write:
+        return Write(self.answer_tokens, 0.8 if sampled else 0, is_answer=True)
+
+    def _invent(self, rng: random.Random, greedy: bool = False) -> Script:
+        """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
+        chat = has_template(self.tokenizer)
+        before, after = self._around_user_turn() if chat else (self.tokenizer.bos_token or "", "")
+        kinds = self.openings["chat" if chat else "plain"]
+        (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
+        topic, text = rng.choice(self.openings["topics"]), before
+        script: Script = []
+        for part in kind["parts"]:
+            if isinstance(part, int):
+                script += [Read(self._encode(text)), Write(min(part, self.prompt_tokens // 4), 1.0)]
+                text = ""
+            else:
+                text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
+        sampled = not greedy and rng.random() < self.recipe.sampled_share
+        return [*script, Read(self._encode(text + after)), self._written_answer(sampled)]
+
+    def _around_user_turn(self) -> tuple[str, str]:
+        mark = "SELFSPEC-PROMPT"
+        turn = [{"role": "user", "content": mark}]
+        text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        before, found, after = text.partition(mark)
+        if not found:
+            raise SelfSpecError("The model's chat template does not show the user's words. Give prompts with --data.")
+        return before, after
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _shuffled(rows: Iterable[tuple[int, Prompt]], rng: random.Random) -> Iterator[tuple[int, Prompt]]:
+    """Shuffles a window at a time, so that memory stays flat."""
+    stream = iter(rows)
+    while window := list(itertools.islice(stream, SHUFFLE_WINDOW)):
+        rng.shuffle(window)
+        yield from window

@@ -1,0 +1,31 @@
+"""Fits batch sizes to the memory that is free."""
+
+import torch
+
+from selfspec.runtime.machine import free_memory
+from selfspec.runtime.native import NativeRunner
+from selfspec.training.checkpoint import Sizes
+from selfspec.training.recipe import Recipe
+from selfspec.training.teacher import READ_PER_WRITTEN
+
+
+def fit_sizes(runner: NativeRunner, recipe: Recipe, exits: int, longest: int) -> Sizes:
+    """Powers of two and their halfway points, so that a little more free memory changes nothing."""
+    on_cpu, config = runner.device.type == "cpu", runner.anatomy.config
+    free, width = free_memory(runner.device), config.hidden_size
+    cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in runner.layouts)
+    row = 1.5 * longest * (cache + 4 * width * (1 + exits)) + 12 * config.vocab_size  # growing the cache copies half
+    step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
+    buffer_token = (1 + READ_PER_WRITTEN) * 2 * width * (1 + exits)
+    return Sizes(
+        # A CPU is busy at a few dozen rows, and learns most from many small steps.
+        teacher_rows=recipe.teacher_rows or _round_down(0.7 * free / row, 1, 48 if on_cpu else 512),
+        step_tokens=recipe.step_tokens or _round_down(0.5 * free / step_token, 128, 1024 if on_cpu else 4096),
+        buffer_tokens=recipe.buffer_tokens
+        or _round_down(0.25 * free_memory(torch.device("cpu")) / buffer_token, 2048, 32768 if on_cpu else 262144),
+    )
+
+
+def _round_down(fits: float, least: int, most: int) -> int:
+    steps = [size for power in range(20) for size in (1 << power, 3 << power)]
+    return max([least, *(size for size in steps if size <= min(fits, most))])

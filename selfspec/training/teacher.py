@@ -1,0 +1,182 @@
+"""The frozen model writes the training text, and its states are kept as it goes: it runs once per token."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from selfspec.adapter.head import unit
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.native import NativeRunner
+from selfspec.runtime.passes import CHUNK, Passes
+from selfspec.runtime.store import Span, Store
+from selfspec.training.scripts import Read, Script, Write
+
+TOP = 32  # tokens kept of each distribution
+READ_PER_WRITTEN = 3  # a buffer closes early if it holds more prompt tokens than this for each learned one
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One text. Entry t of `top_tokens` and `top_logits` is the teacher's law for the token after `learned[t]`."""
+
+    tokens: Tensor  # [length]
+    states: Tensor  # [1 + exits, length, width]: the last layer's output, then each exit's, at unit length
+    scale: float  # the usual root mean square of the last layer's output
+    learned: Tensor  # positions
+    top_tokens: Tensor
+    top_logits: Tensor
+    prompt_length: int  # the answer starts here
+
+
+@dataclass
+class _Row:
+    steps: deque[Read | Write]
+    tokens: list[int] = field(default_factory=list)
+    cached: int = 0  # how many of them are in the cache
+    written: int = 0  # in the current step
+    prompt_length: int = 1 << 30
+    learned: list[int] = field(default_factory=list)
+    tops: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+
+class Teacher:
+    def __init__(self, runner: NativeRunner, exits: Sequence[int], stop_tokens: set[int], longest: int) -> None:
+        self.runner, self.stop_tokens, self.longest = runner, stop_tokens, longest
+        self.passes = Passes(runner, exits)
+        # On an accelerator a pass costs the same for one row as for all, so short reads ride along with the steps.
+        self.longest_ride = 0 if runner.device.type == "cpu" else 48
+        self.scripts_taken = 0
+
+    @torch.no_grad()
+    def write(
+        self,
+        scripts: Iterator[Script],
+        tokens: int,
+        rows: int,
+        generator: torch.Generator,
+        deadline: float = float("inf"),
+        on_tokens: Callable[[int], None] = lambda count: None,
+    ) -> list[Sample]:
+        """Texts with `tokens` learned positions in all, or fewer at the deadline. A finished row is refilled at once."""
+        store = self.runner.new_store(rows, 64, states=self.passes.states)
+        live: dict[int, _Row] = {}
+        samples: list[Sample] = []
+        learned = held = 0
+        while learned < tokens and held < (1 + READ_PER_WRITTEN) * tokens + self.longest * rows:
+            before = learned
+            for index in range(rows):
+                cached: list[int] = []
+                while learned < tokens:
+                    if row := live.get(index):
+                        learned += self._read(row, store, index, cached, tokens - learned)
+                        if row.steps:
+                            break
+                        cached = live.pop(index).tokens[: row.cached]
+                        samples += self._samples(row, store, index)
+                        held += len(row.tokens)
+                    if not (script := next(scripts, None)):
+                        break
+                    live[index] = _Row(deque(script))
+                    self.scripts_taken += 1
+                    if row and time.monotonic() > deadline:  # kept answers are read here, and never reach a step
+                        tokens = learned or tokens
+            if live and learned < tokens:
+                learned += self._step(live, store, generator, tokens - learned)
+            on_tokens(learned - before)
+            if not live or (learned and time.monotonic() > deadline):
+                break
+        return samples + [sample for index, row in live.items() for sample in self._samples(row, store, index)]
+
+    def _read(self, row: _Row, store: Store, index: int, cached: list[int], room: int) -> int:
+        """Runs the row's next fixed tokens, and returns how many positions were learned."""
+        start, answer = row.cached, 0
+        while row.steps and isinstance(step := row.steps[0], Read):
+            row.steps.popleft()
+            if step.is_answer:
+                row.prompt_length, answer = len(row.tokens), min(len(step.tokens), room)
+            row.tokens += step.tokens[:answer] if step.is_answer else step.tokens
+        end = len(row.tokens) - 1
+        if end >= self.longest:
+            raise SelfSpecError(
+                f"The built-in prompts do not fit in {self.longest} tokens. Raise prompt_tokens, or pass --data."
+            )
+        # The row's last text left its opening, mostly a system prompt, in the cache.
+        while start < min(end, len(cached)) and cached[start] == row.tokens[start]:
+            start += 1
+        row.cached = start
+        if end - start > (0 if answer else self.longest_ride):
+            row.cached = end
+            store.reserve(end + 1)
+            tokens = torch.tensor([row.tokens[start:end]], device=self.runner.device)
+            self.passes.read(tokens, [start], store.row(index))
+        for first in range(end - answer, end, CHUNK):
+            positions = range(first, min(first + CHUNK, end))
+            finals = store.states[0][0, index, 0, positions.start : positions.stop]
+            logits, tokens = self._top(finals)
+            row.learned += positions
+            row.tops += zip(tokens, logits, strict=True)
+        return answer
+
+    def _step(self, live: dict[int, _Row], store: Store, generator: torch.Generator, room: int) -> int:
+        """Runs each row's next token, and returns how many rows wrote a new one. An empty row runs a dummy."""
+        rows = [live.get(index) for index in range(len(store.rows))]
+        inputs = [(row.tokens[row.cached], row.cached) if row else (0, 0) for row in rows]
+        extent = max(position for _, position in inputs) + 1
+        store.reserve(extent)
+        tokens, positions = torch.tensor(inputs, device=self.runner.device).split(1, dim=1)
+        logits, tokens = self._top(self.passes.run(tokens, Span.causal(positions, extent), store)[:, 0])
+        heat = [[row.steps[0].temperature if row and isinstance(row.steps[0], Write) else 0.0] for row in rows]
+        noise = -torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20).log()
+        picks = tokens.gather(1, (logits + torch.tensor(heat) * noise).argmax(1, keepdim=True))[:, 0].tolist()
+        written = 0
+        for index, row in live.items():
+            if row.cached < len(row.tokens) - 1:
+                row.cached += 1
+            elif written < room:
+                written += 1
+                row.learned.append(row.cached)
+                row.tops.append((tokens[index], logits[index]))
+                self._advance(row, picks[index])
+        return written
+
+    def _advance(self, row: _Row, token: int) -> None:
+        step = row.steps[0]
+        assert isinstance(step, Write)
+        if step.is_answer:
+            row.prompt_length = min(row.prompt_length, len(row.tokens))
+        row.written += 1
+        stopped = token in self.stop_tokens
+        if step.is_answer or not stopped:  # inside a prompt, the script itself says what follows
+            row.tokens.append(token)
+            row.cached += 1
+        if stopped or row.written == step.limit:
+            row.steps.popleft()
+            row.written = 0
+
+    def _top(self, finals: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.runner.logits(self.runner.norm(finals))
+        top = logits.topk(min(TOP, logits.shape[-1]))
+        return top.values.cpu(), top.indices.cpu()
+
+    def _samples(self, row: _Row, store: Store, index: int) -> list[Sample]:
+        if not row.learned:
+            return []
+        length = row.learned[-1] + 1
+        states = torch.stack([state[0, index, 0, :length] for state in store.states]).float()
+        tokens, logits = map(torch.stack, zip(*row.tops, strict=True))
+        if not (states.isfinite().all() and logits.isfinite().all()):
+            raise SelfSpecError("The model's own states are not finite. Try --dtype bfloat16 or --dtype float32.")
+        sample = Sample(
+            tokens=torch.tensor(row.tokens[:length]),
+            states=unit(states).half().cpu(),
+            scale=float(states[0].square().mean(-1).sqrt().median()),
+            learned=torch.tensor(row.learned),
+            top_tokens=tokens.int(),
+            top_logits=logits,
+            prompt_length=row.prompt_length,
+        )
+        return [sample]

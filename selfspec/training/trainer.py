@@ -1,0 +1,201 @@
+"""The training loop: the teacher fills a buffer, the heads learn from it, and the run is checkpointed."""
+
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from selfspec.drafting.vocabulary import commonest
+from selfspec.errors import SelfSpecError
+from selfspec.training.batches import Batch, collate, group
+from selfspec.training.checkpoint import START_AGAIN, Progress
+from selfspec.training.recipe import Recipe
+from selfspec.training.scripts import ScriptWriter
+from selfspec.training.student import Student
+from selfspec.training.teacher import Sample, Teacher
+
+WARM_UP = 4  # steps
+TOKENS_PER_ROW = 256  # a buffer too small for this would hold little but the starts of texts
+
+
+@dataclass(frozen=True)
+class Update:
+    """For a progress bar."""
+
+    done: float  # from 0 to 1
+    tokens: int
+    loss: float | None
+
+
+class Trainer:
+    """Everything random follows from the seed and the buffer's number, so a resumed run repeats an unbroken one."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        recipe: Recipe,
+        teacher: Teacher,
+        writer: ScriptWriter,
+        students: list[Student],
+        lm_head: Tensor,
+        token_counts: Tensor,
+        vocabulary: int,
+        progress: Progress,
+        report: Callable[[Update], None],
+    ) -> None:
+        self.accelerator, self.recipe, self.teacher, self.writer = accelerator, recipe, teacher, writer
+        self.students, self.lm_head, self.token_counts, self.vocabulary = students, lm_head, token_counts, vocabulary
+        self.progress, self.report = progress, report
+        self.rank, self.ranks = accelerator.process_index, accelerator.num_processes
+        self.loss: float | None = None
+        self.teacher_seconds = self.head_seconds = 0.0
+        self._start = self._end = 0.0
+
+    def snapshot(self) -> dict[str, Tensor]:
+        heads = {f"{s.exit.layer}/{name}": tensor for s in self.students for name, tensor in s.snapshot().items()}
+        return heads | {"token_counts": self.token_counts}
+
+    @torch.no_grad()
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for name, live in self.snapshot().items():
+            if name not in tensors or tensors[name].shape != live.shape:
+                raise SelfSpecError(f"The checkpoint's tensor {name} is missing or misshapen: {START_AGAIN}.")
+            live.copy_(tensors[name])
+
+    def common_tokens(self, size: int) -> Tensor:
+        """A mask over the vocabulary."""
+        marks = torch.zeros_like(self.token_counts, dtype=torch.bool)
+        return marks.index_fill_(0, commonest(self.token_counts, size), True).to(self.lm_head.device)
+
+    def run(self, start: float, seconds: float | None, checkpoint: Callable[[], None]) -> None:
+        """`start` is when the run would have begun had it never been interrupted, on the monotonic clock."""
+        progress = self.progress
+        self._start, self._end = start, start + (seconds or float("inf"))
+        while not self._is_finished():
+            began = time.monotonic()
+            samples = self._fill_buffer()
+            written = time.monotonic()
+            tokens = int(self._total(sum(len(sample.learned) for sample in samples)))
+            self._learn(samples, tokens)
+            del samples  # or two buffers would be held while the next one fills
+            ended = time.monotonic()
+            self.teacher_seconds += written - began
+            self.head_seconds += ended - written
+            progress.buffers += 1
+            progress.tokens += tokens
+            progress.seconds, progress.teacher_share = ended - start, (written - began) / (ended - began)
+            checkpoint()
+
+    def _is_finished(self) -> bool:
+        if self.recipe.tokens:
+            return self.progress.tokens >= self.recipe.tokens
+        return self.progress.buffers > 0 and self._total(self._clock_share()) / self.ranks > 0.97
+
+    def _fill_buffer(self) -> list[Sample]:
+        progress, sizes, now = self.progress, self.progress.sizes, time.monotonic()
+        wanted = sizes.buffer_tokens * self.ranks
+        if self.recipe.tokens:
+            left = self.recipe.tokens - progress.tokens
+            wanted = -(-left // -(-left // wanted))  # buffers of equal size, so that the last is no scrap
+        quota = (wanted + self.rank) // self.ranks
+        deadline, count = now + (self._end - now) * progress.teacher_share, 0
+
+        def on_tokens(tokens: int) -> None:
+            nonlocal count
+            count += tokens * self.ranks
+            self._report(progress.teacher_share * count / wanted, wanted, count)
+
+        while True:
+            rows = max(1, min(sizes.teacher_rows, self.expected_tokens(quota, deadline - now) // TOKENS_PER_ROW))
+            generator = torch.Generator().manual_seed(self._random("text").getrandbits(62))
+            scripts = self.writer.training(self.rank, self.ranks, progress.scripts[self.rank])
+            self.teacher.scripts_taken = count = 0
+            try:
+                samples = self.teacher.write(scripts, quota, rows, generator, deadline, on_tokens)
+                break
+            except torch.OutOfMemoryError:
+                if rows == 1:
+                    raise
+                sizes.teacher_rows = rows // 2
+        taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.scripts_taken)
+        progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]
+        return samples
+
+    def expected_tokens(self, quota: int, seconds: float) -> int:
+        """A deadline may come before the quota. Before the teacher has been timed, a CPU's pace is a guess."""
+        if self.recipe.tokens:
+            return quota
+        if self.progress.buffers:
+            pace = self.progress.tokens / self.ranks / (self.progress.seconds * self.progress.teacher_share)
+        else:
+            pace = 4e10 / (12 * self.teacher.runner.depth * self.lm_head.shape[1] ** 2) if self.lm_head.is_cpu else 1e4
+        return int(min(quota, pace * seconds))
+
+    def _learn(self, samples: list[Sample], tokens: int) -> None:
+        recipe, progress, rng = self.recipe, self.progress, self._random("order")
+        seen = torch.cat([torch.zeros(0, dtype=torch.long), *(s.top_tokens[:, :2].flatten() for s in samples)])
+        self.token_counts += self._sum(torch.bincount(seen, minlength=len(self.token_counts)))
+        if progress.buffers == 0:
+            for student in self.students:
+                student.begin(samples, self._sum)
+        common = self.common_tokens(self.vocabulary // 2)
+        groups = [part for _ in range(recipe.epochs) for part in group(samples, progress.sizes.step_tokens, rng)]
+        steps = round(float(self._total(len(groups))) / self.ranks) or 1  # every process must take as many
+        for step in range(steps):
+            part = groups[step % len(groups)] if groups else []
+            histories = [rng.random() >= recipe.prefix_only_share for _ in part]
+            batch = collate(part, self.lm_head.device, histories) if part else None
+            clock = float(self._total(self._clock_share())) / self.ranks
+            done = (progress.tokens + tokens * step / steps) / recipe.tokens if recipe.tokens else clock
+            if done >= 1:
+                break
+            progress.steps += 1
+            self._step(batch, common, recipe.learning_rate * min(1, progress.steps / WARM_UP) * (1 - done))
+            self._report(progress.teacher_share + (1 - progress.teacher_share) * (step + 1) / steps, tokens, tokens)
+
+    def _step(self, batch: Batch | None, common: Tensor, rate: float) -> None:
+        """A process whose share of a tiny budget was empty has no batch, and adds zeros."""
+        metrics = {"learning_rate": rate, "tokens": self.progress.tokens}
+        if batch:
+            # The softmax runs over common tokens and the batch's own, much as in drafting.
+            offered = common.index_fill(0, torch.cat([batch.tokens, batch.top_tokens[:, 0]]), True)
+            lm_rows, columns = self.lm_head[offered], torch.where(offered, offered.cumsum(0) - 1, -1)[batch.top_tokens]
+        for student in self.students:
+            weights = list(student.weights.values())
+            loss = student.loss(batch, lm_rows, columns, self.recipe) if batch else sum(w.sum() for w in weights) * 0
+            assert isinstance(loss, Tensor)
+            flat = torch.cat([part.flatten() for part in (loss.detach(), *torch.autograd.grad(loss, weights))])
+            flat = self._sum(flat) / self.ranks
+            if not flat.isfinite().all():
+                raise SelfSpecError(
+                    f"The loss is not finite at step {self.progress.steps}, so the run stops. The last checkpoint, if "
+                    "any, is untouched. Lower learning_rate in a recipe, or try --dtype float32."
+                )
+            gradients = flat[1:].split([weight.numel() for weight in weights])
+            student.step([part.view_as(weight) for part, weight in zip(gradients, weights, strict=True)], rate)
+            self.loss = metrics[f"loss/exit_{student.exit.layer}"] = float(flat[0])
+        self.accelerator.log(metrics, step=self.progress.steps)
+
+    def _report(self, share: float, buffer_tokens: int, written: int) -> None:
+        budget, tokens = self.recipe.tokens, self.progress.tokens
+        done = (tokens + share * buffer_tokens) / budget if budget else self._clock_share()
+        self.report(Update(min(done, 1.0), tokens + written, self.loss))
+
+    def _clock_share(self) -> float:
+        return (time.monotonic() - self._start) / (self._end - self._start)
+
+    def _random(self, purpose: str) -> random.Random:
+        return random.Random(repr((self.recipe.seed, purpose, self.progress.buffers, self.rank)))
+
+    def _sum(self, tensor: Tensor) -> Tensor:
+        """Over all processes."""
+        if self.ranks == 1:
+            return tensor
+        return self.accelerator.reduce(tensor.to(self.accelerator.device), "sum").to(tensor.device)
+
+    def _total(self, number: float) -> float:
+        return float(self._sum(torch.tensor(number, dtype=torch.float32)))

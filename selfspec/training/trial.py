@@ -1,0 +1,75 @@
+"""Tries a new adapter on this machine: which exit is fastest, and how much faster than plain decoding it is."""
+
+import functools
+import time
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from selfspec.adapter.config import Speed
+from selfspec.adapter.files import Adapter
+from selfspec.decoding.bridge import Bridge
+from selfspec.decoding.engine import Engine
+from selfspec.decoding.methods import Method
+from selfspec.drafting.costs import best_plan, predict_speedup
+from selfspec.runtime.machine import describe
+from selfspec.runtime.native import NativeRunner
+from selfspec.timing import time_generation
+
+PROMPTS, NEW_TOKENS = 6, 64
+
+
+@dataclass(frozen=True)
+class Forecast:
+    layer: int
+    agreement: float | None
+    level_cost: float  # a draft level, in plain steps
+    speedup: float  # with the head alone, over plain decoding
+
+
+def try_adapter(
+    runner: NativeRunner, adapter: Adapter, prompts: list[Tensor], deadline: float
+) -> tuple[Adapter, list[Forecast]]:
+    """Returns the adapter with its best exit as the default, and with the measured speed."""
+    engine = Engine(runner, adapter)
+    costs = engine.costs
+    forecasts = [
+        Forecast(
+            exit.layer,
+            exit.agreement,
+            costs.level(exit.layer) / costs.verify(1),
+            predict_speedup(costs, exit, best_plan(costs, exit)),
+        )
+        for exit in adapter.config.exits
+    ]
+    best = max(forecasts, key=lambda forecast: forecast.speedup).layer
+    engine.apply(engine.tuning.model_copy(update={"exit_layer": best}))
+    update = {"default_exit": best, "speed": _measure(engine, prompts[:PROMPTS], deadline)}
+    return replace(adapter, config=adapter.config.model_copy(update=update)), forecasts
+
+
+def _measure(engine: Engine, prompts: list[Tensor], deadline: float) -> Speed | None:
+    anatomy, bridge = engine.runner.anatomy, Bridge(engine)
+    seconds, tokens, rounds = {"off": 0.0, "auto": 0.0}, 0, 0
+    for prompt in prompts:
+        room = (anatomy.position_limit or 1 << 30) - len(prompt)
+        affordable = (
+            int((deadline - time.monotonic()) / engine.costs.verify(1) / 3) if deadline < float("inf") else room
+        )
+        if tokens and affordable < NEW_TOKENS:
+            break
+        ids = prompt[None].to(engine.runner.device)
+        for name in seconds:
+            generate = functools.partial(bridge.generate, Method(name))
+            run = time_generation(
+                generate, ids, min(NEW_TOKENS, room, max(affordable, 16)), do_sample=False, num_beams=1
+            )
+            seconds[name] += run.decoding_seconds
+        if run.stats:
+            tokens, rounds = tokens + run.stats.new_tokens, rounds + run.stats.rounds
+    if not (rounds and seconds["auto"]):
+        return None
+    over_plain = round(seconds["off"] / seconds["auto"], 2)
+    return Speed(
+        tokens_per_round=round(tokens / rounds, 2), over_plain=over_plain, hardware=describe(engine.runner.device)
+    )
