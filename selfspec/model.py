@@ -68,11 +68,13 @@ class SelfSpecModel(nn.Module):
         base: Location | None = None,
         adapter_revision: str | None = None,
         base_revision: str | None = None,
+        pack: bool = True,
         **kwargs: Any,
     ) -> "SelfSpecModel":
         """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
 
-        `revision` belongs to `name`, and `base=` overrides an adapter's base. Other keywords go to transformers.
+        `revision` belongs to `name`, and `base=` overrides an adapter's base. `pack=False` keeps a CPU model's
+        stock modules and dtype, at the price of the fast kernel. Other keywords go to transformers.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
         if loaded := None if kwargs.get("subfolder") else find_adapter(name, kwargs.get("revision"), **hub):
@@ -100,7 +102,7 @@ class SelfSpecModel(nn.Module):
         config = load_config(name, **kwargs)
         if loaded:
             check_architecture(loaded.config.base, config)
-        model = cls(load_base(name, pack=not compile, **kwargs), loaded, compile)
+        model = cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile)
         model._source = (name, pick(kwargs, SHARED_ARGUMENTS))
         return model
 

@@ -32,10 +32,10 @@ class Exit(Record):
     layer: int = Field(ge=1)
     rank: int = Field(ge=1)
     agreement: Share | None = None  # how often its first choice is the model's
-    sharpness: float = Field(1.0, gt=0)  # scales its logits so that softmax gives chances of acceptance
-    sampling_sharpness: float = Field(1.0, gt=0)  # the same, so that softmax gives the model's own law
-    greedy_rates: list[Share] = Field([0.4, 0.1, 0.05, 0.03], min_length=1)  # that its k-th choice is accepted
-    sampled_rates: list[Share] = Field([0.4, 0.1, 0.05, 0.03], min_length=1)  # the same at temperature 1
+    sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives chances of acceptance
+    sampling_sharpness: float = Field(default=1.0, gt=0)  # the same, so that softmax gives the model's own law
+    greedy_rates: list[Share] = Field(default=[0.4, 0.1, 0.05, 0.03], min_length=1)  # that its k-th choice is accepted
+    sampled_rates: list[Share] = Field(default=[0.4, 0.1, 0.05, 0.03], min_length=1)  # the same at temperature 1
 
 
 class Training(Record):

@@ -73,7 +73,6 @@ class DraftHead:
     @torch.no_grad()
     def build(cls, runner: NativeRunner, exit: Exit, tensors: dict[str, Tensor], cache_index: int) -> "DraftHead":
         head, like = ExitHead(runner), head_like(runner)
-        check_tensors(head, exit, tensors)
         packed = is_packed(runner.anatomy.model)
         dtype = torch.bfloat16 if packed else like.dtype  # rounding the head changes only drafts
         head.fuse = plain_linear(tensors[f"{PEFT_PREFIX}fuse.weight"].to(like.device, dtype))

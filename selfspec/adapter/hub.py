@@ -84,7 +84,10 @@ def explain_hub_error(name: str, error: BaseException) -> str:
         return f"{name} is neither a folder nor a Hub id of the form owner/name. Check the spelling."
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, RepositoryNotFoundError) or status in (401, 403, 404):
-        return f"{name} is neither a folder nor a Hub repository that you can read. Check the spelling; if it is private or gated, {LOG_IN}."
+        return (
+            f"{name} is neither a folder nor a Hub repository that you can read. "
+            f"Check the spelling; if it is private or gated, {LOG_IN}."
+        )
     return f"Cannot load {name}: {first_line(error)}"
 
 

@@ -81,9 +81,9 @@ class Acceptor:
 
     def _pick(self, group: list[int], scores: Tensor) -> list[int]:
         if not self.ledger.request.config.do_sample:
-            return scores.argmax(-1).tolist()
+            return _argmax(scores)
         if self.noise:
-            return (_law(scores) / self.noise.pop(group[0])).argmax(-1).tolist()
+            return _argmax(_law(scores) / self.noise.pop(group[0]))
         return torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
 
     def _emit(self, places: list[int], tokens: list[int], drafted: bool) -> None:
@@ -93,6 +93,11 @@ class Acceptor:
             is_copy = bool(self.copied) and emitted == list(self.copied[place][: len(emitted)])
             sources.append(Source.MODEL if not drafted else Source.COPY if is_copy else Source.HEAD)
         self.ledger.emit([self.rows[place] for place in places], tokens, sources)
+
+
+def _argmax(scores: Tensor) -> list[int]:
+    """Over a vocabulary, numpy's takes a tenth of the time of torch's on a CPU. Both return the first of equals."""
+    return (scores.float().numpy() if scores.is_cpu else scores).argmax(-1).tolist()
 
 
 def _law(scores: Tensor) -> Tensor:

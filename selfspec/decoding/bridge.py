@@ -84,7 +84,7 @@ class Bridge:
         return output
 
     def _request(self, input_ids: torch.Tensor, streamer: Any, **prepared: Any) -> Request | str:
-        """From what transformers passes to a decoding method. A string is the reason why speculation cannot serve it."""
+        """From what transformers passes to a decoding method. A string says what speculation cannot serve."""
         config = prepared.pop("generation_config")
         processors, criteria = prepared.pop("logits_processor"), prepared.pop("stopping_criteria")
         given = prepared.get("attention_mask")
@@ -179,7 +179,8 @@ class Bridge:
             )
         if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < self.engine.vocabulary_size:
             raise SelfSpecError(
-                f"The prompt holds token ids outside 0..{self.engine.vocabulary_size - 1}. Use the model's own tokenizer."
+                f"The prompt holds token ids outside 0..{self.engine.vocabulary_size - 1}. "
+                "Use the model's own tokenizer."
             )
 
     def _check_lengths(self, config: Any, mask: torch.Tensor, cache: Any) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -32,19 +33,20 @@ def bucket(slots: int) -> int:
 class CompiledRound(Round):
     """The cache's size and the extent are symbolic, so only a new batch size or plan compiles anything."""
 
-    def __init__(self, eager: Round) -> None:
+    def __init__(self, eager: Round, failure: threading.Event) -> None:
+        """`failure` is shared by a model's rounds: once one has failed to compile, none tries again."""
         super().__init__(eager.passes, eager.drafter)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))  # its default is wiped
         mode = "reduce-overhead" if self.runner.device.type == "cuda" else None
-        steps = {"draft": _draft, "verify": _verify, "match": _match, "close_up": _close_up}
-        self._steps = steps
-        self._compiled = {
-            name: torch.compile(step, fullgraph=True, dynamic=False, mode=mode) for name, step in steps.items()
-        }
-        self._eager, self._store = eager, None
+        self._compiled = {step: torch.compile(step, fullgraph=True, dynamic=False, mode=mode) for step in STEPS}
+        self._eager = eager
+        self._store: Store | None = None
+        for tensor in vars(self.drafter.vocabulary).values() if self.drafter else ():
+            if isinstance(tensor, Tensor):  # or each replay would copy it
+                torch._dynamo.mark_static_address(tensor, guard=False)
         self._extents: dict[int, Tensor] = {}
         self._seen: set[tuple[int, Plan]] = set()
-        self.failed = False
+        self._failure = failure
 
     def new_store(self, batch: int, slots: int, stacked: bool = False) -> Store:
         """One store is kept between calls, since a recorded graph holds its addresses."""
@@ -71,25 +73,25 @@ class CompiledRound(Round):
     def draft(
         self, store: Store, roots: Roots, plan: Plan, hints: Hints, advisor: Advisor | None = None
     ) -> tuple[Tree, Tensor]:
-        if (shape := (len(store.rows), plan)) not in self._seen and not self.failed:
+        if (shape := (len(store.rows), plan)) not in self._seen and not self._failure.is_set():
             self._seen.add(shape)
             logger.warning(
-                "Compiling rounds of %d tokens at batch %d. This can take minutes the first time; the result is cached in %s.",
+                "Compiling rounds of %d tokens at batch %d. The first time can take minutes; it is cached in %s.",
                 plan.size + 1,
                 shape[0],
                 os.environ["TORCHINDUCTOR_CACHE_DIR"],
             )
         numbers = (plan.levels, plan.width, plan.size, plan.copied)
-        return self._call("draft", store, *self._symbolic(roots), numbers, hints)
+        return self._call(_draft, store, *self._symbolic(roots), numbers, hints)
 
     def verify(self, store: Store, roots: Roots, tree: Tree, exit_states: Tensor) -> Tensor:
-        return self._call("verify", store, *self._symbolic(roots), tree, exit_states)
+        return self._call(_verify, store, *self._symbolic(roots), tree, exit_states)
 
     def match(self, tree: Tree, scores: Tensor, noise: Tensor | None, depth: int) -> tuple[Tensor, Tensor]:
-        return self._call("match", tree, scores, noise, depth)
+        return self._call(_match, tree, scores, noise, depth)
 
     def close_up(self, store: Store, lengths: Tensor, path: Tensor) -> None:
-        self._call("close_up", store, lengths, path)
+        self._call(_close_up, store, lengths, path)
 
     def _symbolic(self, roots: Roots) -> tuple[Roots, Tensor]:
         """A number would be baked into the graph; a tensor's length need not be."""
@@ -100,20 +102,19 @@ class CompiledRound(Round):
             torch._dynamo.mark_dynamic(ruler, 0)
         return replace(roots, extent=0), self._extents[roots.extent]
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        steps: dict[str, Callable[..., Any]] = self._steps
-        if not self.failed:
+    def _call(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        if not self._failure.is_set():
             try:
                 with torch._dynamo.config.patch(recompile_limit=SHAPES):
-                    return self._compiled[name](self._eager, *arguments)
+                    return self._compiled[step](self._eager, *arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # compilers fail in many ways, all before the step has run
-                self.failed = True
+                self._failure.set()
                 logger.warning(
                     "Compiling failed (%s), so rounds run eagerly. The output is the same.", first_line(error)
                 )
-        return steps[name](self._eager, *arguments)
+        return step(self._eager, *arguments)
 
 
 def _draft(round: Round, store: Store, roots: Roots, ruler: Tensor, plan: tuple[int, ...], hints: Hints) -> Any:
@@ -130,3 +131,6 @@ def _match(round: Round, tree: Tree, scores: Tensor, noise: Tensor | None, depth
 
 def _close_up(round: Round, store: Store, lengths: Tensor, path: Tensor) -> None:
     round.close_up(store, lengths, path)
+
+
+STEPS: tuple[Callable[..., Any], ...] = (_draft, _verify, _match, _close_up)

@@ -83,6 +83,7 @@ class Drafts:
         return Draft(tree, exit_states, copied if any(copy.match for copy in self.copies) else ())
 
     def record(self, draft: Draft, emitted: list[list[int]]) -> None:
+        self.ledger.stats.draft_levels += self.planner.levels if self.planner else self.limits.levels
         if self.planner:
             self.planner.record(draft.tree.size, self.copies, emitted)
 

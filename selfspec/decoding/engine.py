@@ -31,6 +31,7 @@ class Engine:
         # An accelerator stalls whenever the host reads it, so its rounds never stop early.
         self.fixed_shapes = compiled or runner.device.type != "cpu"
         self.lock = threading.RLock()  # calls share the draft vocabulary, compiled buffers and offload hooks
+        self._compile_failure = threading.Event()
         self._owns_model = is_packed(runner.anatomy.model)
         self._rounds: dict[tuple[tuple[int, ...], bool, bool], Round] = {}
         self.key = tuning_key(runner, adapter, compiled)
@@ -74,7 +75,7 @@ class Engine:
         compiled = self.compiled and not method.is_sampled  # a sampled tree changes shape from round to round
         if (key := (tuple(exits), prefix_only, compiled)) not in self._rounds:
             round = self._eager_round(exits, prefix_only)
-            self._rounds[key] = CompiledRound(round) if compiled else round
+            self._rounds[key] = CompiledRound(round, self._compile_failure) if compiled else round
         return self._rounds[key]
 
     def _eager_round(self, exits: list[int], prefix_only: bool = False) -> Round:

@@ -32,8 +32,9 @@ class Generation:
         self.uses_rules = method.is_sampled and sampling and request.has_stateless_processors
         self.uses_rules &= batch == 1 or not ledger.in_step
         self.rules = [method.new_rule() for _ in self.rows]
-        plain_sampling = sampling and request.is_stateless and not method.is_sampled and self.device.type != "mps"
-        self.noise = Noise(batch, engine.vocabulary_size, self.device) if plain_sampling else None
+        home = request.input_ids.device  # where stock would sample
+        plain_sampling = sampling and request.is_stateless and not method.is_sampled and home.type in ("cpu", "cuda")
+        self.noise = Noise(batch, engine.vocabulary_size, home, self.device) if plain_sampling else None
         # With nothing that needs the text or the scores, the device finds the path and the host reads it once.
         self.matches_on_device = engine.fixed_shapes and request.is_stateless and request.only_warps
         self.matches_on_device &= not (request.keeps_scores or request.keeps_logits or method.is_sampled)

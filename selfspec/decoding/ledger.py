@@ -23,6 +23,7 @@ class Stats:
     rounds: int = 0  # full-depth passes, the prompt's included
     drafted: int = 0
     accepted: int = 0
+    draft_levels: int = 0  # calls of the head
 
     @property
     def tokens_per_round(self) -> float:
@@ -50,8 +51,9 @@ class Ledger:
         self.pad = int(request.config._pad_token_tensor) if has_eos else None
         shows_padding = request.cache is not None or request.keeps_scores or request.keeps_logits
         self.runs_finished_rows = self.in_step or shows_padding or self.pad is None
-        self._scores: list[list[Tensor]] = [[] for _ in self.groups(list(range(batch)))]
-        self._logits: list[list[Tensor]] = [[] for _ in self._scores]
+        self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
+        self._scores: list[list[Tensor]] = [[] for _ in self._processors]
+        self._logits: list[list[Tensor]] = [[] for _ in self._processors]
         self._streamed = self.start
 
     def groups(self, rows: list[int]) -> list[list[int]]:
@@ -68,8 +70,8 @@ class Ledger:
         prefix = self.prefix(group)
         if drafted:
             prefix = torch.cat([prefix, prefix.new_tensor([drafted])], 1)
-        raw = logits.to(prefix.device, copy=True)
-        return raw, self.request.processors(prefix, raw) if self.request.processors else raw
+        raw = logits.to(self.request.input_ids.device, copy=True)
+        return raw, self._processors[group[0]](prefix, raw)
 
     def keep(self, group: list[int], raw: Tensor, scores: Tensor) -> None:
         if self.request.keeps_scores:

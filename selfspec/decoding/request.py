@@ -1,5 +1,6 @@
 """One call of `generate`, as transformers has prepared it."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,15 @@ class Request:
     @property
     def keeps_logits(self) -> bool:
         return bool(self.config.return_dict_in_generate and self.config.output_logits)
+
+    def processors_of(self, row: int) -> LogitsProcessorList:
+        """For one row on its own. The repetition penalty knows each row's padding."""
+        processors = LogitsProcessorList(self.processors)
+        for index, processor in enumerate(processors):
+            if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
+                processors[index] = copy.copy(processor)
+                processors[index].prompt_ignore_length = padding[row : row + 1]
+        return processors
 
     def warp(self, scores: Tensor) -> Tensor:
         """Applies temperature, top-k, top-p and their like to [rows, tokens]."""

@@ -19,7 +19,7 @@ class Costs(Record):
     head: float  # a draft level, without its trunk
     layer: float  # one layer of the trunk
 
-    def verify(self, nodes: int, batch: int = 1, context: float = 0) -> float:
+    def verify(self, nodes: float, batch: int = 1, context: float = 0) -> float:
         """A round with no draft level. `nodes` counts the root."""
         count = nodes * batch
         upper = min(max(bisect.bisect_left(self.tokens, count), 1), len(self.tokens) - 1)

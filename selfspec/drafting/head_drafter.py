@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from selfspec.adapter.files import Adapter
-from selfspec.adapter.head import DraftHead, unit
+from selfspec.adapter.head import DraftHead, ExitHead, check_tensors, unit
 from selfspec.drafting.vocabulary import DraftVocabulary
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.passes import CHUNK, FINAL
@@ -20,6 +20,9 @@ class Heads:
 
     def __init__(self, runner: NativeRunner, adapter: Adapter) -> None:
         self.runner, self.adapter = runner, adapter
+        blank = ExitHead(runner)
+        for exit in adapter.exits:
+            check_tensors(blank, exit, adapter.heads[exit.layer])
         self.vocabulary = DraftVocabulary(runner, adapter.token_counts, adapter.config.vocabulary)
         self.norm = runner.normalizer(copy_norm(runner))
         self._built: dict[tuple[int, int], DraftHead] = {}

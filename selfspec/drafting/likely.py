@@ -58,7 +58,9 @@ def draft_likely(growth: Growth, plan: Plan, hints: Hints, advisor: Advisor | No
             growth.grow_to(pool.take(width))
         logits = growth.consult_heads()[0]
         assert growth.drafter is not None
-        pool.offer(logits * growth.drafter.exit.sharpness, growth, max(BRANCHES, plan.width, plan.size // plan.levels))
+        pool.offer(
+            logits * growth.drafter.exit.sharpness, growth, max(BRANCHES, plan.width, -(-plan.size // plan.levels))
+        )
     leaves = plan.size + 1 - growth.tree.size
     if advisor and plan.levels:
         leaves = advisor.leaves(pool.best(leaves), growth.tree.size)

@@ -13,11 +13,11 @@ from selfspec.drafting.likely import Plan
 
 # How often a copied token is right after a match of 0, 1, 2, ... tokens, until this text shows otherwise.
 COPY_PRIOR = (0.0, 0.16, 0.33, 0.48, 0.58, 0.66, 0.72, 0.76, 0.8, 0.82, 0.84, 0.86, 0.92)
-PRIOR_WEIGHT = 12  # observations
+PRIOR_WEIGHT = 8  # observations
 SURE_COPY = 0.8  # above this chance the head has nothing to add
 CHILDREN_WORTH = 0.6  # what expanding a node adds, as a share of its own chance
 MEMORY = 0.96  # of the running averages, per round
-PROBE_EVERY = 24  # rounds, while the head does not pay
+FIRST_PAUSE, LONGEST_PAUSE = 3, 48  # rounds between probes while the head does not pay; each pause is twice the last
 
 
 @dataclass
@@ -44,7 +44,8 @@ class Planner:
         self.speedup = Ratio(6 * 1.4, 6)  # over plain decoding, of all rounds
         self.head_speedup = Ratio(6 * 1.4, 6)  # of the rounds that used the head
         self.trust = Ratio(6, 6)  # accepted tokens for each that the head expected
-        self._idle, self._expected, self._levels = 0, 0.0, 0
+        self._idle, self._expected, self.levels = 0, 0.0, 0
+        self._pause = FIRST_PAUSE
         self._verify: list[float] = []
         self._level, self._priced = 0.0, (0, 0)
 
@@ -56,21 +57,21 @@ class Planner:
     def plan(self, chances: list[list[float]], context: float, room: int) -> Plan:
         """`chances` holds each row's copy chances, and `room` how many tokens may still follow the next."""
         self._price(len(chances), context)
-        self._expected, self._levels = 0.0, 0
+        self._expected, self.levels = 0.0, 0
         chain = [
             sum(step) / len(step)
             for step in zip(*(itertools.accumulate(row, operator.mul) for row in chances), strict=True)
         ]
         self._idle += 1
-        head_pays = self.head_speedup.value > 1 or self._idle > PROBE_EVERY
+        head_pays = self.head_speedup.value > 1 or self._idle > self._pause
         if self.fixed:
             drafts = chain[0] > SURE_COPY or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
-            self._levels = self.limits.levels if drafts else 0
+            self.levels = self.limits.levels if drafts else 0
             return self.limits if drafts else Plan()
         if room < 1:
             return Plan()
         if self.limits.levels and head_pays and chain[0] < SURE_COPY:
-            self._levels = 1
+            self.levels = 1
             copied = min(self.limits.copied, room) if chain[0] else 0
             return replace(self.limits, levels=min(self.limits.levels, room), copied=copied)
         size = self._worth_adding(chain[: min(room, self.limits.size)], 1)
@@ -82,7 +83,7 @@ class Planner:
         cost = self._level + self._verify[nodes + 2] - self._verify[nodes + 1]
         if gain <= self._rate * cost:
             return False
-        self._expected, self._levels = self._expected + chance, self._levels + 1
+        self._expected, self.levels = self._expected + chance, self.levels + 1
         return True
 
     def leaves(self, chances: list[float], nodes: int) -> int:
@@ -99,12 +100,12 @@ class Planner:
                 if guess != token:
                     break
         gained = sum(map(len, emitted)) / max(1, sum(map(bool, emitted)))
-        spent = self._verify[nodes] + self._levels * self._level
+        spent = self._verify[nodes] + self.levels * self._level
         self.speedup.add(gained, spent)
-        if self._levels:
-            # A probe follows a long silence, so what went before it counts for little.
-            self.head_speedup.add(gained, spent, MEMORY if self.head_speedup.value > 1 else 0.6)
-            self._idle = 0
+        if self.levels:
+            was_probe = self.head_speedup.value <= 1  # it follows a silence, so what went before counts for less
+            self.head_speedup.add(gained, spent, 0.7 if was_probe else MEMORY)
+            self._idle, self._pause = 0, min(2 * self._pause, LONGEST_PAUSE) if was_probe else FIRST_PAUSE
         if self._expected:
             self.trust.add(gained - 1, self._expected)
 

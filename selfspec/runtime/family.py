@@ -37,7 +37,7 @@ class Anatomy:
         self.model = model
         self.config = model.config.get_text_config(decoder=True)
         self.decoder = model.get_decoder()
-        self.layers: Any = self._part("layers", "h")
+        self.layers = self._part("layers", "h")
         self.norm = self._part("norm", "ln_f", "final_layernorm", "final_layer_norm")
         self.embedding = model.get_input_embeddings()
         self.lm_head = model.get_output_embeddings()
@@ -53,7 +53,7 @@ class Anatomy:
         self.rope_threshold = self._rope_threshold()
         self.position_limit = self.position_table.num_embeddings if self.position_table else self.rope_threshold
 
-    def _part(self, *names: str) -> nn.Module:
+    def _part(self, *names: str) -> Any:
         for name in names:
             if isinstance(part := getattr(self.decoder, name, None), nn.Module):
                 return part

@@ -19,7 +19,7 @@ class Recipe(BaseModel):
 
     # The head.
     exit_layers: list[int] | None = Field(None, min_length=1)  # by default layer 1, or those of the initial adapter
-    rank: int | None = Field(None, ge=1)  # by default 64, or that of the initial adapter
+    rank: int | None = Field(None, ge=1)  # by default 96, or that of the initial adapter
     vocabulary: int | None = Field(None, ge=1)  # by default an eighth of the model's, and at least 4,096
 
     # The text.
@@ -32,9 +32,8 @@ class Recipe(BaseModel):
     # The optimiser.
     epochs: int = Field(2, ge=1)  # over each buffer
     step_tokens: int | None = Field(None, ge=8)
-    learning_rate: float = Field(0.02, gt=0)  # relative to each matrix's own scale
+    learning_rate: float = Field(0.007, gt=0)  # relative to each matrix's own scale
     unroll: int = Field(2, ge=1, le=8)
-    teacher_temperature: float = Field(0.7, gt=0)
     state_weight: float = Field(1.0, ge=0)  # of the regression on the final state
     prefix_only_share: float = Field(0.05, ge=0, le=1)  # of the rows, trained without the second input
 

@@ -20,7 +20,7 @@ from selfspec.adapter.hub import create_repository, find_license, open_adapter, 
 from selfspec.data import PromptSource
 from selfspec.errors import SelfSpecError
 from selfspec.loading import load_base, load_config, load_tokenizer
-from selfspec.runtime.machine import describe, digest
+from selfspec.runtime.machine import best_device, describe, digest
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.probe import choose_runner
 from selfspec.runtime.weights import head_like, read_weight
@@ -35,7 +35,7 @@ from selfspec.training.trainer import Trainer, Update
 from selfspec.training.trial import Forecast, try_adapter
 
 HELD_OUT_TOKENS = 4096
-DEFAULT_RANK = 64
+DEFAULT_RANK = 96
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _accelerator(job: Job) -> Accelerator:
         raise SelfSpecError(
             f"The tracker {missing.pop()} is unknown or not installed. Install it, or try tensorboard."
         )
-    on_cpu = str(job.loader.get("device")) == "cpu"
+    on_cpu = str(job.loader.get("device") or best_device()) == "cpu"
     return Accelerator(cpu=on_cpu, log_with=job.trackers or None, project_dir=str(job.output / "logs"))
 
 

@@ -54,7 +54,7 @@ class ScriptWriter:
         return (self._answer(row, prompt, self._random("training", n), again) for n, (row, prompt, again) in prompts)
 
     def held_out(self) -> Iterator[Script]:
-        """Greedy answers to prompts that training never sees. With too few prompts to spare, the model invents them."""
+        """Greedy answers to prompts that training never sees. With none to spare, the model invents them."""
         if self.source is None or not self.held_out_count:
             return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
         rows = enumerate(itertools.islice(self.source, self.held_out_count))

@@ -20,7 +20,8 @@ from selfspec.training.teacher import Sample
 
 # `fuse` writes this many times larger than the last layer's output. The twin normalises its input, so its
 # frozen branches then start as a small correction instead of undoing the ridge regression.
-HEADROOM = 5.0
+HEADROOM = 8.0
+LORA_STEP = 5.0  # LoRA learns this many times faster than `fuse`, which starts near its goal
 RIDGE = 0.03
 DEPTH_DECAY = 0.7  # a deeper draft token counts only if those before it were right
 
@@ -50,9 +51,9 @@ class Student:
         if weight is self.fuse:
             return Learned(weight, 1.0, self.whitener)
         if ".lora_A" in name:
-            return Learned(weight, LORA_A)
+            return Learned(weight, LORA_STEP)
         frozen = self.head.get_parameter(name.partition(".lora_B")[0] + ".base_layer.weight")
-        return Learned(weight, LORA_B * float(frozen.float().norm()) / self.exit.rank**0.5)
+        return Learned(weight, LORA_STEP * float(frozen.float().norm()) / self.exit.rank**0.5)
 
     def step(self, gradients: list[Tensor], rate: float) -> None:
         for matrix in self.optimizer.matrices:
@@ -80,7 +81,9 @@ class Student:
             moments.addmm_(both.T, both[:, : 2 * width])
             sums += sums.new_tensor([1, sample.scale]) * len(both)
         count, scale = total(sums)
-        inputs, targets = (total(moments) / count).cpu().double().split(2 * width)
+        inputs, targets = (
+            (total(moments) / count).to("cpu" if self.fuse.is_mps else self.device).double().split(2 * width)
+        )
         variances, directions = torch.linalg.eigh(inputs)
         damping = RIDGE + 2 * width / float(count)  # few tokens say little about the weak directions
         whitener = directions * (variances.clamp(min=0) + damping).rsqrt() @ directions.T
@@ -107,7 +110,7 @@ class Student:
 
     def loss(self, batch: Batch, lm_rows: Tensor, columns: Tensor, recipe: Recipe) -> Tensor:
         """`columns` gives the row of `lm_rows` for each of the teacher's top tokens, or -1."""
-        target = (batch.top_logits / recipe.teacher_temperature).masked_fill(columns < 0, -torch.inf).softmax(-1)
+        target = batch.top_logits.masked_fill(columns < 0, -torch.inf).softmax(-1)
         final = self.norm(batch.states[0].flatten(0, 1)[batch.learned])
         total = final.new_zeros(())
         for step, normed in enumerate(self.unrolled(batch, recipe.unroll)):
@@ -118,11 +121,8 @@ class Student:
         return total
 
 
-LORA_A, LORA_B = 5.0, 7.0
-
-
 def unrolled_sight(positions: Tensor, step: int, window: int | None) -> Tensor:
-    """A token `step` places into a draft sees true entries up to the draft's root, then one entry of each later step."""
+    """A token `step` places into a draft sees true entries up to its root, then one entry of each later step."""
     behind = positions[:, None] - positions
     blocks = [behind >= step] + [behind == step - earlier for earlier in range(1, step + 1)]
     return torch.cat([block if window is None else block & (behind < window) for block in blocks], 1)

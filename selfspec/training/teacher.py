@@ -61,7 +61,7 @@ class Teacher:
         deadline: float = float("inf"),
         on_tokens: Callable[[int], None] = lambda count: None,
     ) -> list[Sample]:
-        """Texts with `tokens` learned positions in all, or fewer at the deadline. A finished row is refilled at once."""
+        """Texts with `tokens` learned positions in all, or fewer at the deadline. Finished rows are refilled."""
         store = self.runner.new_store(rows, 64, states=self.passes.states)
         live: dict[int, _Row] = {}
         samples: list[Sample] = []

@@ -142,7 +142,7 @@ class Trainer:
         if progress.buffers == 0:
             for student in self.students:
                 student.begin(samples, self._sum)
-        common = self.common_tokens(self.vocabulary // 2)
+        common = self.common_tokens(-(-self.vocabulary * 2 // 3))  # the rarest third would cost more than it teaches
         groups = [part for _ in range(recipe.epochs) for part in group(samples, progress.sizes.step_tokens, rng)]
         steps = round(float(self._total(len(groups))) / self.ranks) or 1  # every process must take as many
         for step in range(steps):

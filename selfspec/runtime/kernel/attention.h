@@ -25,9 +25,9 @@ INLINE void score_eight(const Query *q, const float *keys, i64 first, i64 size, 
     float8 sums[8];
     UNROLLED for (int j = 0; j < 8; j++) {
         key[j] = keys + size * (all_in_prefix ? first + j : slot_of(s, MAX(s->start, MIN(first + j, s->end - 1))));
-        sums[j] = AT8(q->query) * AT8(key[j]);
+        sums[j] = (float8){0};
     }
-    for (i64 i = 8; i < size; i += 8) {
+    for (i64 i = 0; i < size; i += 8) {
         float8 part = AT8(q->query + i);
         UNROLLED for (int j = 0; j < 8; j++) sums[j] += part * AT8(key[j] + i);
     }

@@ -1,0 +1,31 @@
+"""Prompts as the tokens that every contestant is given."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from selfspec.data import Prompt
+from selfspec.errors import SelfSpecError
+from selfspec.model import SelfSpecModel
+from selfspec.text import encode_chat
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Case:
+    task: str
+    ids: torch.Tensor  # [1, length]
+
+
+def encode_cases(tasks: dict[str, list[Prompt]], model: SelfSpecModel, new_tokens: int) -> list[Case]:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    encoded = [(task, encode_chat(model.tokenizer, prompt.messages)) for task in tasks for prompt in tasks[task]]
+    fitting = [(task, tokens) for task, tokens in encoded if not context or len(tokens) + new_tokens <= context]
+    limit = f"with {new_tokens} new tokens in the model's context of {context}"
+    if not fitting:
+        raise SelfSpecError(f"No prompt fits {limit}. Use shorter prompts, or lower --max-new-tokens.")
+    if len(fitting) < len(encoded):
+        logger.warning("Skipping %d prompts that do not fit %s.", len(encoded) - len(fitting), limit)
+    return [Case(task, torch.tensor([tokens], device=model.device)) for task, tokens in fitting]

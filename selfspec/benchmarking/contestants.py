@@ -1,0 +1,60 @@
+"""Who runs in a benchmark."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from selfspec.loading import load_base
+from selfspec.model import SelfSpecModel
+from selfspec.runtime.packing import is_packed
+from selfspec.timing import Timed, time_generation
+
+SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    run: Callable[..., Timed]  # (ids, max_new_tokens, **sampling)
+    group: str  # contestants of one group differ only in their dtype
+
+
+def contestant(name: str, model: Any, group: str | None = None, **arguments: Any) -> Contestant:
+    return Contestant(name, functools.partial(time_generation, model.generate, **arguments), group or name)
+
+
+def load_stock(name: str, dtype: torch.dtype, **loader: Any) -> PreTrainedModel:
+    return load_base(name, pack=False, **loader | {"dtype": dtype})
+
+
+def stock_models(model: SelfSpecModel) -> list[PreTrainedModel]:
+    """The last computes in our own dtype, and so is the reference for the output.
+
+    On a CPU either dtype may be the faster, so both run. Elsewhere our base is a stock model already.
+    """
+    if not is_packed(model.base):
+        return [model.base]
+    name, loader = model._source
+    return [load_stock(name, dtype, device="cpu", **loader) for dtype in (torch.bfloat16, torch.float32)]
+
+
+def stock_contestants(models: list[PreTrainedModel], group: str = "stock", **arguments: Any) -> list[Contestant]:
+    return [contestant(f"{group} {SHORT_NAMES[model.dtype]}", model, group, **arguments) for model in models]
+
+
+def transformers_peers(models: list[PreTrainedModel], assistant: str | None) -> list[Contestant]:
+    """transformers' own ways to speculate, each in every dtype."""
+    early_exit = max(1, models[0].config.get_text_config().num_hidden_layers // 8)
+    peers = stock_contestants(models, "prompt lookup", prompt_lookup_num_tokens=5)
+    if models[0].config.model_type != "gpt2":  # on which transformers' early exit crashes
+        peers += stock_contestants(models, "early exit", assistant_early_exit=early_exit)
+    for model in models if assistant else ():
+        assert assistant is not None
+        peers += stock_contestants(
+            [model], "assistant", assistant_model=load_stock(assistant, model.dtype, device=model.device)
+        )
+    return peers

@@ -1,0 +1,68 @@
+"""What the machine allows: memory bandwidth, and the memory that a contestant needs."""
+
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfspec.benchmarking.contestants import load_stock
+from selfspec.model import SelfSpecModel
+from selfspec.runtime.machine import synchronize
+from selfspec.runtime.matrices import Arena, pack
+from selfspec.runtime.packing import Packed
+
+PROBE_SHAPE = (65536, 4096)  # 512 MB in 16 bits, far more than any cache
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second, by the faster of a plain sum and our own one-row product."""
+    weights = torch.ones(PROBE_SHAPE, dtype=torch.bfloat16, device=device)
+    readers: list[Callable[[], object]] = [weights.view(torch.float32).sum]
+    if device.type == "cpu" and (matrix := pack(weights, None, Arena())):
+        readers.append(lambda: matrix(torch.ones(1, PROBE_SHAPE[1])))
+    seconds = []
+    for read in readers * 5:
+        synchronize(device)
+        start = time.perf_counter()
+        read()
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    return weights.nbytes / min(seconds)
+
+
+def streamed_bytes(model: Any) -> int:
+    """The weights that one plain step reads, counted at 16 bits unless they are stored in fewer."""
+    modules = [*model.get_decoder().modules(), model.get_output_embeddings()]
+    modules = [module for module in modules if module is not model.get_input_embeddings()]
+    packed = sum(2 * module.matrix.shape.numel() for module in modules if isinstance(module, Packed))
+    return packed + sum(w.numel() * min(w.itemsize, 2) for module in modules for w in module.parameters(recurse=False))
+
+
+def peak_memory(name: str, ids: list[int], new_tokens: int, stock: bool, **arguments: Any) -> int:
+    """Bytes, in a new process that loads the model and answers one prompt. On CUDA it is the device's memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_load_and_answer, name, ids, new_tokens, stock, arguments).result()
+
+
+def _load_and_answer(name: str, ids: list[int], new_tokens: int, stock: bool, arguments: dict[str, Any]) -> int:
+    if stock:
+        model = load_stock(name, **arguments | {"dtype": torch.bfloat16})
+    else:
+        model = SelfSpecModel.from_pretrained(name, **arguments)
+    prompt = torch.tensor([ids], device=model.device)
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=new_tokens, do_sample=False)
+    return torch.cuda.max_memory_allocated() if model.device.type == "cuda" else peak_resident()
+
+
+def peak_resident() -> int:
+    if sys.platform == "linux":  # getrusage would count the parent's peak too
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    import psutil
+
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))

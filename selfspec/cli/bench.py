@@ -1,0 +1,130 @@
+"""selfspec bench"""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from selfspec.cli import options
+from selfspec.cli.console import console, print_table, track
+from selfspec.errors import SelfSpecError
+
+PEERS = "Peers"
+
+
+def bench(
+    model: options.Model = None,
+    adapter: options.AdapterName = None,
+    prompts: options.Prompts = None,
+    per_task: options.PerTask = None,
+    max_new_tokens: options.TimedTokens = 128,
+    temperature: options.Temperature = 0,
+    seed: options.Seed = 0,
+    json_file: options.JsonFile = None,
+    plot: options.PlotFile = None,
+    memory: Annotated[bool, Option("--memory", help="Also measure peak memory, in fresh processes.")] = False,
+    peers: Annotated[
+        bool, Option("--peers", help="Add transformers' prompt lookup and early exit.", rich_help_panel=PEERS)
+    ] = False,
+    assistant: Annotated[
+        str | None, Option(help="Add those, and this smaller model as an assistant.", rich_help_panel=PEERS)
+    ] = None,
+    llama_cpp: Annotated[bool, Option("--llama-cpp", help="Add llama.cpp at 16 bits.", rich_help_panel=PEERS)] = False,
+    split: options.Split = None,
+    data_config: options.DataConfig = None,
+    column: options.Column = None,
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.auto,
+    quantize: options.Quantize = None,
+    compile: options.Compile = False,
+) -> None:
+    """Time stock generate, plain decoding and speculation on the same prompts."""
+    options.check_outputs(json_file, plot)
+    tasks = options.read_tasks(prompts, per_task, split, data_config, column)
+    from selfspec.benchmarking import contestants, limits, plots
+    from selfspec.benchmarking.cases import encode_cases
+    from selfspec.benchmarking.llama_cpp import check_installed, llama_cpp_contestant
+    from selfspec.benchmarking.race import race
+    from selfspec.benchmarking.report import summarize
+    from selfspec.runtime.machine import describe
+
+    if llama_cpp:
+        if temperature or quantize:
+            raise SelfSpecError("llama.cpp is timed greedy and at 16 bits. Leave out --temperature and --quantize.")
+        check_installed()
+    loader = options.loader_arguments(device, dtype, quantize)
+    ours = options.load_model(model, adapter, loader, compile)
+    cases, stock = encode_cases(tasks, ours, max_new_tokens), contestants.stock_models(ours)
+    entrants = contestants.stock_contestants(stock)
+    if peers or assistant:
+        entrants += contestants.transformers_peers(stock, assistant)
+    if llama_cpp:
+        entrants.append(llama_cpp_contestant(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens))
+    entrants += [contestants.contestant(name, ours, speculation=name) for name in ("off", "auto")]
+
+    results = race(entrants, cases, max_new_tokens, options.sampling_arguments(temperature, seed), seed or 0, track)
+    bandwidth = limits.read_bandwidth(ours.device)
+    report = {
+        "model": ours.name_or_path,
+        "hardware": describe(ours.device),
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "bytes_per_second": bandwidth,
+        "bandwidth_limit": bandwidth / limits.streamed_bytes(ours.base),
+    } | summarize(results)
+    if memory:
+        ids, (name, hub) = cases[0].ids[0].tolist(), ours._source
+        first, second = options.names(model, adapter)
+        report["peak_bytes"] = {
+            "stock bf16": limits.peak_memory(name, ids, max_new_tokens, stock=True, **loader, **hub),
+            "auto": limits.peak_memory(
+                first, ids, max_new_tokens, stock=False, adapter=second, compile=compile, **loader
+            ),
+        }
+    _print_report(report)
+    if json_file:
+        json_file.write_text(json.dumps(report, indent=2) + "\n")
+    if plot:
+        speeds = {name: row["tokens_per_second"] for name, row in report["contestants"].items()}
+        limit = ("bandwidth limit of plain decoding", report["bandwidth_limit"])
+        title = f"{report['model']}\n{report['hardware']}"
+        plots.plot_bars(plot, speeds, title=title, unit="decoding tokens a second", line=limit)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    def optional(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    console.print(f"{report['model']} on {report['hardware']}")
+    rows = [
+        (
+            name,
+            f"{row['tokens_per_second']:.1f}",
+            f"{1000 * row['first_token_seconds']:.0f} ms",
+            optional(row["tokens_per_round"], ".2f"),
+            optional(row["acceptance_rate"], ".0%"),
+            f"{row['same_output']}/{report['prompts']}",
+        )
+        for name, row in report["contestants"].items()
+    ]
+    print_table(
+        ("", "tokens/s", "first token", "tokens a round", "acceptance", f"same output as {report['reference']}"), rows
+    )
+    rows = [
+        (
+            task,
+            str(row["prompts"]),
+            f"{row['tokens_per_second']:.1f}",
+            f"{row['over_stock']:.2f}x",
+            f"{row['over_off']:.2f}x",
+            "{:.2f} to {:.2f}".format(*row["over_off_range"]),
+        )
+        for task, row in report["auto_by_task"].items()
+    ]
+    print_table(("auto, by task", "prompts", "tokens/s", "over stock", "over off", "its range"), rows)
+    for group, ratio in report["auto_over"].items():
+        console.print(f"auto is {ratio:.2f}x as fast as {report['stock'] if group == 'stock' else group}.")
+    limit, bandwidth = report["bandwidth_limit"], report["bytes_per_second"] / 1e9
+    console.print(f"Memory bandwidth of {bandwidth:.0f} GB/s limits plain decoding to {limit:.1f} tokens/s.")
+    for name, size in report.get("peak_bytes", {}).items():
+        console.print(f"Peak memory of {name}, loading included: {size / 1e9:.2f} GB.")

@@ -1,0 +1,74 @@
+"""selfspec chat"""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from typer import Option
+
+from selfspec.cli import options
+from selfspec.cli.console import console
+from selfspec.errors import SelfSpecError
+
+
+def chat(
+    model: options.Model = None,
+    adapter: options.AdapterName = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_new_tokens: options.MaxNewTokens = 512,
+    temperature: options.Temperature = 0,
+    seed: options.Seed = None,
+    show_drafts: options.ShowDrafts = False,
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.auto,
+    quantize: options.Quantize = None,
+    compile: options.Compile = False,
+) -> None:
+    """Talk with a model. Earlier turns stay in the cache."""
+    from transformers import DynamicCache
+
+    from selfspec.cli.streaming import stream_answer
+    from selfspec.runtime.family import cache_keyword
+    from selfspec.text import encode_chat
+
+    loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
+    settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
+    opening = [{"role": "system", "content": system}] if system else []
+    # Without a config the cache keeps every token, so it can be cut back even under a sliding window.
+    messages, cache = opening, DynamicCache()
+    cached: list[int] = []
+    console.print("/reset starts over; /exit or Ctrl-D leaves.", style="dim")
+    for line in _lines():
+        if line == "/reset":
+            messages = opening
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            prompt = encode_chat(loaded.tokenizer, asked)
+            cached = _keep_common_start(cache, cached, prompt)
+            output = stream_answer(loaded, prompt, show_drafts, **settings, **{cache_keyword(loaded.base): cache})
+        except (KeyboardInterrupt, SelfSpecError) as error:
+            console.print(f"{error or 'Interrupted.'} That turn is forgotten.".strip(), style="yellow")
+            continue
+        text = output.sequences[0].tolist()
+        answer = loaded.tokenizer.decode(text[len(prompt) :], skip_special_tokens=True)
+        messages, cached = [*asked, {"role": "assistant", "content": answer}], text[:-1]
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        console.print("> ", end="", style="bold")
+        line = sys.stdin.readline()
+        if not line or line.strip() in ("/exit", "/quit"):
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _keep_common_start(cache: Any, cached: list[int], prompt: list[int]) -> list[int]:
+    """A template may spell an earlier turn otherwise than it was generated."""
+    limit = min(len(cached), len(prompt) - 1)
+    common = next((index for index in range(limit) if cached[index] != prompt[index]), limit)
+    if surplus := cache.get_seq_length() - common:
+        cache.crop(-surplus)
+    return cached[:common]

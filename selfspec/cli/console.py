@@ -1,0 +1,51 @@
+"""Text goes to stdout; progress, figures and messages go here, to stderr."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+Item = TypeVar("Item")
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(record.getMessage(), style="yellow")
+
+
+_HANDLER = _Handler()
+
+
+def route_messages() -> None:
+    """Shows notices as plain sentences, and hides the libraries' bars where no one watches them."""
+    logging.getLogger("selfspec").addHandler(_HANDLER)
+
+    def show(message: Any, *details: Any, **more: Any) -> None:
+        console.print(f"Warning: {message}", style="yellow")
+
+    warnings.showwarning = show
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def track(prompts: Sequence[Item]) -> Iterable[Item]:
+    """Redrawn only between prompts, so that it takes no time from what is measured."""
+    return progress.track(
+        prompts, "Timing", console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    )
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(table, soft_wrap=False)

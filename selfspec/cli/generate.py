@@ -1,0 +1,36 @@
+"""selfspec generate"""
+
+from typing import Annotated
+
+from typer import Argument
+
+from selfspec.cli import options
+from selfspec.errors import SelfSpecError
+
+
+def generate(
+    prompt: Annotated[str, Argument(help="A chat model answers it; a base model continues it.")],
+    model: options.Model = None,
+    adapter: options.AdapterName = None,
+    max_new_tokens: options.MaxNewTokens = 256,
+    temperature: options.Temperature = 0,
+    seed: options.Seed = None,
+    show_drafts: options.ShowDrafts = False,
+    speculation: options.Speculation = "auto",
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.auto,
+    quantize: options.Quantize = None,
+    compile: options.Compile = False,
+) -> None:
+    """Answer one prompt."""
+    if not prompt.strip():
+        raise SelfSpecError("The prompt is empty. Give some text.")
+    from selfspec.cli.streaming import stream_answer
+    from selfspec.decoding.methods import choose_method
+    from selfspec.text import encode_chat
+
+    choose_method(speculation, None, None, None)
+    loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
+    tokens = encode_chat(loaded.tokenizer, [{"role": "user", "content": prompt}])
+    sampling = options.sampling_arguments(temperature, seed)
+    stream_answer(loaded, tokens, show_drafts, max_new_tokens=max_new_tokens, speculation=speculation, **sampling)

@@ -1,0 +1,132 @@
+"""The options that several commands share."""
+
+import os
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from selfspec.cli.console import console
+from selfspec.errors import SelfSpecError
+
+if TYPE_CHECKING:
+    from selfspec.data import Prompt
+    from selfspec.model import SelfSpecModel
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Precision(str, Enum):
+    auto = "auto"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+    fp32 = "fp32"
+
+
+class Bits(str, Enum):
+    four = "4bit"
+    eight = "8bit"
+
+
+LOADING, DATA = "Loading", "Data"
+Model = Annotated[
+    str | None,
+    Option(help=f"A model or an adapter: a folder or a Hub id. By default {DEFAULT_MODEL}, or the base of --adapter."),
+]
+AdapterName = Annotated[str | None, Option("--adapter", help="An adapter for --model: a folder or a Hub id.")]
+Device = Annotated[
+    str | None,
+    Option(
+        help="cpu, cuda, cuda:1, mps, or auto to spread the model. By default the best one.", rich_help_panel=LOADING
+    ),
+]
+Dtype = Annotated[Precision, Option(help="How the weights are rounded.", rich_help_panel=LOADING)]
+Quantize = Annotated[Bits | None, Option(help="Quantise with bitsandbytes.", rich_help_panel=LOADING)]
+Compile = Annotated[bool, Option("--compile", help="Compile rounds; on CUDA, as graphs.", rich_help_panel=LOADING)]
+MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
+Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
+Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
+ShowDrafts = Annotated[
+    bool, Option("--show-drafts", help="Colour each token by its source: head, copy or full model.")
+]
+Speculation = Annotated[str, Option(help="auto, off, tree, or a method from docs/methods.md.")]
+Prompts = Annotated[str | None, Option(help="A file, folder or Hub data set. By default a few built-in prompts.")]
+PerTask = Annotated[
+    int | None, Option(min=1, help="Prompts of each `category`. By default 2, or 8 if there are none.")
+]
+TimedTokens = Annotated[int, Option(min=2, help="The longest answer.")]
+Split = Annotated[str | None, Option(help="The split of a data set or folder.", rich_help_panel=DATA)]
+DataConfig = Annotated[str | None, Option(help="The config of a Hub data set.", rich_help_panel=DATA)]
+Column = Annotated[str | None, Option(help="The column that holds the prompt.", rich_help_panel=DATA)]
+JsonFile = Annotated[Path | None, Option("--json", help="Write the results here.", dir_okay=False)]
+PlotFile = Annotated[Path | None, Option(help="Write a plot here: .png, .svg or .pdf.", dir_okay=False)]
+
+
+def loader_arguments(device: str | None, dtype: Precision, quantize: Bits | None) -> dict[str, Any]:
+    import torch
+
+    from selfspec.loading import check_device, quantization
+    from selfspec.runtime.machine import best_device
+
+    arguments: dict[str, Any] = {}
+    if device == "auto":
+        arguments["device_map"] = "auto"
+    elif device:
+        arguments["device"] = check_device(device)
+    if dtype is not Precision.auto:
+        short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+        arguments["dtype"] = getattr(torch, short.get(dtype.value, dtype.value))
+    if quantize:
+        where = arguments.get("device") or best_device()
+        arguments["quantization_config"] = quantization(quantize.value, where, arguments.get("dtype"))
+    return arguments
+
+
+def load_model(
+    model: str | None, adapter: str | None, loader: dict[str, Any], compile: bool = False
+) -> "SelfSpecModel":
+    from selfspec.model import SelfSpecModel
+
+    return SelfSpecModel.from_pretrained(*names(model, adapter), compile, **loader)
+
+
+def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
+    """An adapter given alone names its own base."""
+    return (adapter or DEFAULT_MODEL, None) if model is None else (model, adapter)
+
+
+def read_tasks(
+    prompts: str | None, per_task: int | None, split: str | None, config: str | None, column: str | None
+) -> dict[str, list["Prompt"]]:
+    from selfspec.benchmarking.tasks import open_source, sample_tasks
+
+    source = open_source(prompts, split, config, column)
+    tasks = sample_tasks(source, per_task)
+    for note in source.notes():
+        console.print(note)
+    return tasks
+
+
+def sampling_arguments(temperature: float, seed: int | None) -> dict[str, Any]:
+    import torch
+
+    if not temperature < float("inf"):
+        raise SelfSpecError(f"--temperature must be a finite number, not {temperature}.")
+    if seed is not None:
+        torch.manual_seed(seed)
+    return {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+
+
+def check_outputs(json_file: Path | None, plot: Path | None) -> None:
+    """Before minutes of measuring, not after."""
+    for path in filter(None, (json_file, plot)):
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+            raise SelfSpecError(f"Cannot write {path}: its folder does not exist or is read-only.")
+    if plot:
+        from selfspec.benchmarking.plots import check_can_plot
+
+        check_can_plot(plot)

@@ -1,0 +1,166 @@
+"""selfspec train"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from typer import Exit, Option
+
+from selfspec.cli import options
+from selfspec.cli.console import console, print_table
+from selfspec.cli.options import DATA, Precision
+from selfspec.errors import SelfSpecError
+
+if TYPE_CHECKING:
+    from selfspec.training.run import Outcome
+    from selfspec.training.trainer import Update
+
+LOG_EVERY = 30  # seconds, where stderr is a file
+
+
+def train(
+    model: Annotated[str, Option(help="The model to speed up: a folder or a Hub id.")],
+    output: Annotated[
+        Path | None, Option(help="The adapter's folder. By default ./NAME-selfspec.", file_okay=False)
+    ] = None,
+    tokens: Annotated[int | None, Option(min=1, help="Train on so many tokens.")] = None,
+    minutes: Annotated[float | None, Option(help="Or finish within so many minutes. By default 30.")] = None,
+    exit_layers: Annotated[
+        str | None, Option(help="Fit a head at each, such as 1,2,4, and keep the best as default.")
+    ] = None,
+    init: Annotated[str | None, Option(help="Continue from this adapter.")] = None,
+    recipe: Annotated[Path | None, Option(help="A YAML file of settings; see docs/training.md.")] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**62, help="By default 0.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an adapter, or another run, in --output.")] = False,
+    push_to_hub: Annotated[str | None, Option(help="Upload the adapter to this repository.")] = None,
+    private: Annotated[bool, Option("--private", help="Create that repository as private.")] = False,
+    tracker: Annotated[
+        list[str] | None, Option(help="Log to an accelerate tracker, such as tensorboard or wandb.")
+    ] = None,
+    data: Annotated[
+        str | None,
+        Option(
+            help="Prompts: a file, folder or Hub data set. By default the model writes its own.", rich_help_panel=DATA
+        ),
+    ] = None,
+    split: options.Split = None,
+    data_config: options.DataConfig = None,
+    column: options.Column = None,
+    keep_answers: Annotated[
+        bool, Option("--keep-answers", help="Learn on the data's answers, not the model's.", rich_help_panel=DATA)
+    ] = False,
+    revision: Annotated[str | None, Option(help="Of the model.", rich_help_panel=options.LOADING)] = None,
+    device: options.Device = None,
+    dtype: options.Dtype = Precision.auto,
+    quantize: options.Quantize = None,
+) -> None:
+    """Train an exit head for a model. The same command resumes an interrupted run."""
+    started = time.monotonic()
+    from selfspec.data import open_prompts
+    from selfspec.training.recipe import load_recipe
+
+    settings = load_recipe(recipe, tokens=tokens, minutes=minutes, seed=seed, exit_layers=_parse_layers(exit_layers))
+    if private and not push_to_hub:
+        raise SelfSpecError("--private needs --push-to-hub.")
+    if data is None and (split or data_config or column or keep_answers):
+        raise SelfSpecError("--split, --data-config, --column and --keep-answers need --data.")
+    source = (
+        None
+        if data is None
+        else open_prompts(data, split=split, config=data_config, column=column, need_answers=keep_answers)
+    )
+    told = source.notes() if source else []
+    for note in told:
+        console.print(note)
+
+    from selfspec.training import run
+
+    output = output or Path(f"{Path(model).resolve().name}-selfspec")
+    loader = options.loader_arguments(device, dtype, quantize) | ({"revision": revision} if revision else {})
+    job = run.Job(
+        model,
+        output,
+        settings,
+        source,
+        keep_answers,
+        init,
+        overwrite,
+        push_to_hub,
+        private or None,
+        tracker or [],
+        loader,
+        started,
+    )
+    try:
+        with _progress_bar() as report:
+            outcome = run.train(job, report, console.print)
+    except KeyboardInterrupt:
+        console.print("Interrupted. The same command resumes from the last checkpoint, if one was reached.")
+        raise Exit(130) from None
+    if outcome:
+        for note in [note for note in (source.notes() if source else []) if note not in told] + outcome.notes:
+            console.print(note)
+        _summarize(outcome, output)
+
+
+def _parse_layers(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise SelfSpecError(f"--exit-layers takes whole numbers with commas, such as 1,2,4, not {text!r}.") from None
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[["Update"], None]]:
+    columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
+    bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2)
+    task = bar.add_task("", total=1)
+    first: tuple[float, float] | None = None
+    logged = 0.0
+
+    def report(update: "Update") -> None:
+        nonlocal first, logged
+        now = time.monotonic()
+        if first is None:
+            first = now, update.done
+            bar.start()  # only now, or it would fight the loaders' bars
+        text = f"{update.tokens:,} tokens" + ("" if update.loss is None else f", loss {update.loss:.2f}")
+        if update.done > first[1]:
+            left = round((now - first[0]) * (1 - update.done) / (update.done - first[1]))
+            text += f", {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        bar.update(task, completed=update.done, description=text)
+        if not console.is_terminal and now > logged + LOG_EVERY:
+            logged = now
+            console.print(f"{update.done:4.0%} {text}")
+
+    try:
+        yield report
+    finally:
+        if first and console.is_terminal:
+            bar.stop()
+
+
+def _summarize(outcome: "Outcome", output: Path) -> None:
+    config = outcome.adapter.config
+    rows = [
+        (
+            f"{forecast.layer}{' (default)' * (forecast.layer == config.default_exit)}",
+            "-" if forecast.agreement is None else f"{forecast.agreement:.3f}",
+            f"{forecast.level_cost:.2f} steps",
+            f"{forecast.speedup:.2f}x",
+        )
+        for forecast in outcome.forecasts
+    ]
+    print_table(("exit layer", "held-out agreement", "cost of a level", "predicted speed-up"), rows)
+    if speed := config.speed:
+        console.print(
+            f"Measured, with copies: {speed.tokens_per_round:.2f} tokens a round, "
+            f"a speed-up of {speed.over_plain:.2f}x over plain decoding."
+        )
+    console.print(
+        f"Trained on {config.training.tokens:,} tokens in {config.training.minutes:.1f} minutes. Saved to {output}."
+    )
+    console.print(f'Try it: selfspec generate --model {output} "Explain tides to a child."')

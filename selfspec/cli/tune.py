@@ -1,0 +1,77 @@
+"""selfspec tune"""
+
+import json
+from dataclasses import asdict
+
+from selfspec.cli import options
+from selfspec.cli.console import console, print_table, track
+
+
+def tune(
+    model: options.Model = None,
+    adapter: options.AdapterName = None,
+    prompts: options.Prompts = None,
+    per_task: options.PerTask = None,
+    max_new_tokens: options.TimedTokens = 96,
+    temperature: options.Temperature = 0.7,
+    seed: options.Seed = 0,
+    json_file: options.JsonFile = None,
+    plot: options.PlotFile = None,
+    split: options.Split = None,
+    data_config: options.DataConfig = None,
+    column: options.Column = None,
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.auto,
+    quantize: options.Quantize = None,
+    compile: options.Compile = False,
+) -> None:
+    """Find the fastest set-up for this model on this machine, and store it for `auto`."""
+    options.check_outputs(json_file, plot)
+    tasks = options.read_tasks(prompts, per_task, split, data_config, column)
+    from selfspec.benchmarking import plots
+    from selfspec.benchmarking.cases import encode_cases
+    from selfspec.benchmarking.race import race
+    from selfspec.benchmarking.search import findings, list_setups
+    from selfspec.decoding.tuning import save_tuning
+    from selfspec.runtime.machine import describe
+
+    loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
+    cases, tuning = encode_cases(tasks, loaded, max_new_tokens), loaded._engine.measure(repeats=7)
+    costs = tuning.costs
+    passes = ", ".join(
+        f"{tokens}: {1000 * seconds:.1f}" for tokens, seconds in zip(costs.tokens, costs.passes, strict=True)
+    )
+    console.print(f"Milliseconds to verify so many tokens: {passes}.")
+    if tuning.exit_layer:
+        console.print(f"A draft level at exit {tuning.exit_layer}: {1000 * costs.level(tuning.exit_layer):.2f} ms.")
+
+    setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
+    results = race([setup.contestant(loaded) for setup in setups], cases, max_new_tokens, sampling, seed or 0, track)
+    found = findings(setups, results)
+    rows = [
+        (f.name, f"{f.acceptance_rate:.0%}", f"{f.tokens_per_round:.2f}", f"{f.predicted:.2f}x", f"{f.measured:.2f}x")
+        for f in found
+    ]
+    header = ("set-up", "acceptance", "tokens a round", "predicted", "measured")
+    print_table(header, rows, f"Speed-up over plain decoding at temperature {temperature:g}")
+
+    autos = [pair for pair in zip(setups, found, strict=True) if pair[0].arguments["speculation"] == "auto"]
+    best, _ = max(autos, key=lambda pair: pair[1].measured)
+    path = save_tuning(loaded._engine.key, best.tuning)
+    console.print(f"Fastest: {max(found, key=lambda finding: finding.measured).name}.")
+    console.print(f"From now on this machine uses: {best.name}. Stored in {path}")
+    if json_file:
+        report = {"tuning": best.tuning.model_dump(), "setups": [asdict(finding) for finding in found]}
+        json_file.write_text(json.dumps(report, indent=2) + "\n")
+    if plot := plot or (path.with_suffix(".png") if plots.can_plot() else None):
+        plots.plot_bars(
+            plot,
+            {finding.name: finding.measured for finding in found},
+            title=f"{loaded.name_or_path}\n{describe(loaded.device)}",
+            unit="measured speed-up",
+            line=("plain decoding", 1),
+            marks=("predicted", [finding.predicted for finding in found]),
+        )
+        console.print(f"Plot: {plot}")
+    else:
+        console.print("For a plot, install matplotlib.")

@@ -1,0 +1,58 @@
+"""A model folder that carries its head, through transformers' `custom_generate/generate.py` hook.
+
+Exported folders call `generate` below, so its name and arguments must stay as they are.
+"""
+
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from selfspec.errors import SelfSpecError
+from selfspec.model import SelfSpecModel
+
+ADAPTER_FOLDER = "selfspec"
+STUB = '''"""Makes this model's generate speculate. It needs the selfspec package."""
+
+from selfspec.serving import generate as speculate
+
+
+def generate(inputs=None, *, model, **arguments):
+    return speculate(model, inputs=inputs, **arguments)
+'''
+_wrapping = threading.Lock()
+
+
+def export_model(output: Path, name: str, adapter: str | None, **loader: Any) -> None:
+    if output.exists() and any(output.iterdir()):
+        raise SelfSpecError(f"{output} is not empty. Choose a new folder.")
+    model = SelfSpecModel.from_pretrained(name, adapter, pack=False, **loader)
+    if getattr(model.base, "_hf_peft_config_loaded", False):
+        raise SelfSpecError(
+            f"A server needs whole weights. Merge {name} with peft's merge_and_unload, and export that."
+        )
+    try:
+        output.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.resolve().parent) as scratch:  # so that no half folder is left
+            staged = Path(scratch) / "model"
+            model.base.save_pretrained(staged)
+            model.tokenizer.save_pretrained(staged)
+            if model._engine.adapter:
+                model.save_pretrained(staged / ADAPTER_FOLDER)
+            (staged / "custom_generate").mkdir()
+            (staged / "custom_generate" / "generate.py").write_text(STUB)
+            staged.replace(output)
+    except OSError as error:
+        raise SelfSpecError(
+            f"Cannot write {output} ({error.strerror}). Free some space, or choose another folder."
+        ) from error
+
+
+def generate(model: Any, **arguments: Any) -> Any:
+    """The hook is not told where it came from, so the head is looked for beside the model's weights."""
+    with _wrapping:
+        if "_selfspec" not in vars(model):
+            adapter = Path(model.name_or_path) / ADAPTER_FOLDER
+            # Set directly, or the wrapper would become a submodule of the model that it wraps.
+            vars(model)["_selfspec"] = SelfSpecModel.from_model(model, adapter if adapter.is_dir() else None)
+    return model._selfspec.generate(**arguments)
