@@ -1,0 +1,50 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests must neither read nor replace what `selfspec tune` stored for this machine."""
+    os.environ["SELFSPEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    torch.set_num_threads(1)  # tiny models only wait for a second thread
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def adapter_folder(tmp_path_factory, model_folder):
+    return tiny.train_adapter(model_folder, tmp_path_factory.mktemp("adapter"), tokens=6000, exit_layers=[1, 2])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit status, stdout and stderr."""
+    from selfspec.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return run

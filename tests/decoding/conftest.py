@@ -1,0 +1,32 @@
+import pytest
+from transformers import AutoModelForCausalLM
+
+from selfspec import SelfSpecModel
+
+
+@pytest.fixture(scope="session")
+def base(model_folder):
+    return AutoModelForCausalLM.from_pretrained(model_folder)
+
+
+@pytest.fixture(scope="session")
+def native(base, adapter_folder):
+    return SelfSpecModel.from_model(base, adapter_folder)
+
+
+@pytest.fixture(scope="session")
+def fused(adapter_folder):
+    return SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def fixed(base, adapter_folder):
+    """Rounds as on an accelerator: of a fixed shape, and matched on the device."""
+    model = SelfSpecModel.from_model(base, adapter_folder)
+    model._engine.fixed_shapes = True
+    return model
+
+
+@pytest.fixture(scope="session", params=["native", "fused", "fixed"])
+def model(request):
+    return request.getfixturevalue(request.param)

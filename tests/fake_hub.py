@@ -1,0 +1,110 @@
+"""Just enough of the Hugging Face Hub, on loopback, for the real client to upload and download."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+TOKEN = "hf_test"
+
+
+class FakeHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}  # id -> {"private", "gated", "refs": name -> commit}
+        self.commits = {}  # commit -> {path: content}
+        self.blobs = {}
+        self.refuses_commits = False
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def files(self, repo, revision="main"):
+        return self.commits[self.repos[repo]["refs"][revision]]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def reply(self, content, status=200, **headers):
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(content)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    def refuse(self, status, code):
+        self.reply({"error": code}, status, X_Error_Code=code)
+
+    @property
+    def has_token(self):
+        return self.headers.get("Authorization") == f"Bearer {TOKEN}"
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+    def do_GET(self):
+        if "/tree/" in self.path:  # transformers looks for optional folders
+            return self.refuse(404, "EntryNotFound")
+        hub, route = self.server, re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
+        repo = route and hub.repos.get(route[1])
+        if not repo or (repo["private"] and not self.has_token):
+            return self.refuse(404, "RepoNotFound")
+        if repo.get("gated"):
+            return self.refuse(403, "GatedRepo")
+        commit = repo["refs"].get(route[2], route[2])
+        if commit not in hub.commits:
+            return self.refuse(404, "RevisionNotFound")
+        if (content := hub.commits[commit].get(route[3])) is None:
+            return self.refuse(404, "EntryNotFound")
+        return self.reply(content, X_Repo_Commit=commit, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
+
+    do_HEAD = do_GET
+
+    def do_PUT(self):
+        self.server.blobs[self.path.rpartition("/")[2]] = self.body()
+        self.reply({})
+
+    def do_POST(self):
+        hub, body = self.server, self.body()
+        if self.path == "/api/validate-yaml":
+            return self.reply({})
+        if not self.has_token:
+            return self.refuse(401, "Unauthorized")
+        if self.path == "/api/repos/create":
+            request = json.loads(body)
+            name = f"{request.get('organization') or 'me'}/{request['name']}"
+            private = request.get("private") or request.get("visibility") == "private"
+            hub.repos.setdefault(name, {"private": private, "refs": {}})
+            return self.reply({"url": f"{hub.url}/{name}"})
+        if self.path.endswith("/objects/batch"):
+            blobs = json.loads(body)["objects"]
+            return self.reply(
+                {"objects": [b | {"actions": {"upload": {"href": f"{hub.url}/blobs/{b['oid']}"}}} for b in blobs]}
+            )
+        name, action, revision = re.match(r"/api/models/(.+)/(branch|preupload|commit)/([^?]+)", self.path).groups()
+        if action == "branch":
+            return self.reply({})
+        if action == "preupload":
+            paths = [file["path"] for file in json.loads(body)["files"]]
+            modes = ["lfs" if path.endswith(".safetensors") else "regular" for path in paths]
+            return self.reply(
+                {
+                    "files": [
+                        {"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in zip(paths, modes, strict=True)
+                    ]
+                }
+            )
+        if hub.refuses_commits:
+            return self.refuse(403, "QuotaExceeded")
+        entries = [json.loads(line)["value"] for line in body.splitlines()[1:]]
+        commit = hashlib.sha1(body).hexdigest()
+        hub.commits[commit] = {
+            e["path"]: hub.blobs[e["oid"]] if "oid" in e else base64.b64decode(e["content"]) for e in entries
+        }
+        hub.repos[name]["refs"][revision] = commit
+        return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{commit}", "commitOid": commit})

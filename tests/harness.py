@@ -1,0 +1,89 @@
+"""Runs a call through stock `generate` and through selfspec, under a drafter of chosen quality."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from selfspec.drafting.copying import Copy, CopyDrafter
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.planner import Planner
+from selfspec.runtime.family import cache_keyword
+
+DRAFTERS = ("perfect", "middling", "useless")
+DRAFT = 5
+
+
+class Recorder:
+    def __init__(self):
+        self.events = []
+
+    def put(self, tokens):
+        self.events.append(tokens.tolist())
+
+    def end(self):
+        self.events.append("end")
+
+
+@contextlib.contextmanager
+def scripted(quality, sequences, mask):
+    """Every round drafts a chain from the known result: all right, wrong at each third token, or all wrong."""
+    start = mask.shape[1]
+    rows = [
+        (row[:start][real.bool()].tolist(), row[start:].tolist()) for row, real in zip(sequences, mask, strict=True)
+    ]
+
+    def propose(self, count):
+        texts = [prompt + answer for prompt, answer in rows]
+        known = next((text for text in texts if text[: len(self.text)] == self.text), [])
+        tokens = (known[len(self.text) :] + [0] * count)[:count]
+        for step in range(count):
+            if quality == "useless" or (quality == "middling" and (len(self.text) + step) % 3 == 0):
+                tokens[step] = (tokens[step] + 1) % 4
+        return Copy(tokens, 8)
+
+    def plan(self, chances, context, room):
+        self._price(len(chances), context)
+        size = min(DRAFT, self.limits.copied, self.limits.size)
+        return Plan(size=size, copied=size)
+
+    with mock.patch.object(CopyDrafter, "propose", propose), mock.patch.object(Planner, "plan", plan):
+        yield
+
+
+def run(model, inputs, seed=0, **arguments):
+    """The output, with what was streamed and where torch's generator was left."""
+    torch.manual_seed(seed)
+    streamer = Recorder()
+    arguments = {"return_dict_in_generate": True, "streamer": streamer} | arguments
+    output = model.generate(**inputs, **arguments)
+    return output, streamer.events, torch.rand(1).item()
+
+
+def assert_same(base, model, inputs, drafter=None, ours=None, fresh=dict, **arguments):
+    """Returns our output. `ours` holds arguments for selfspec alone; `fresh` makes those that have state."""
+    expected, expected_stream, expected_next = run(base, inputs, **arguments, **fresh())
+    sequences = getattr(expected, "sequences", expected)
+    mask = inputs["attention_mask"].repeat_interleave(len(sequences) // len(inputs["input_ids"]), 0)
+    with scripted(drafter, sequences, mask) if drafter else contextlib.nullcontext():
+        output, stream, next_random = run(model, inputs, **arguments, **fresh(), **ours or {})
+    assert getattr(output, "sequences", output).tolist() == sequences.tolist()
+    assert stream == expected_stream
+    assert next_random == expected_next
+    if not isinstance(expected, torch.Tensor):
+        assert output.keys() == expected.keys()
+        for name in {"scores", "logits"} & expected.keys():
+            torch.testing.assert_close(output[name], expected[name], atol=2e-4, rtol=1e-3)
+        if (name := cache_keyword(base)) in expected:
+            assert_same_cache(output[name], expected[name], mask)
+    return output
+
+
+def assert_same_cache(ours, theirs, mask):
+    assert type(ours) is type(theirs)
+    assert ours.get_seq_length() == theirs.get_seq_length()
+    real = torch.nn.functional.pad(mask, (0, theirs.get_seq_length() - mask.shape[1]), value=1).bool()
+    for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
+        shown = real[:, None, -their_layer.keys.shape[2] :, None]  # what stock leaves under padding is arbitrary
+        torch.testing.assert_close(our_layer.keys * shown, their_layer.keys * shown, atol=2e-4, rtol=1e-3)
+        torch.testing.assert_close(our_layer.values * shown, their_layer.values * shown, atol=2e-4, rtol=1e-3)

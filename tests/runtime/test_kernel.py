@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from selfspec import SelfSpecModel
+from selfspec.runtime.kernel.library import build_library, load_library
+from selfspec.runtime.matrices import FORMATS, PanelMatrix, can_pack, narrowest
+from selfspec.runtime.packing import is_packed
+from selfspec.runtime.store import Span
+from tests import tiny
+from tests.harness import assert_same
+
+
+@pytest.fixture(scope="module")
+def library():
+    return load_library() or pytest.skip("no C compiler")
+
+
+@pytest.fixture(scope="module", params=[8, 16], ids="{} lanes".format)
+def any_width(request, library):
+    """The compiler splits vectors that the CPU lacks, so the AVX-512 layout runs anywhere."""
+    return build_library(f"-DLANES={request.param}", "-O0")
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@given(st.integers(1, 130), st.integers(1, 70), st.integers(1, 30), st.sampled_from(FORMATS), st.booleans())
+def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, outputs, inputs, rows, dtype, biased):
+    torch.manual_seed(0)
+    weight, bias, x = (
+        torch.randn(outputs, inputs).to(dtype),
+        torch.randn(outputs) if biased else None,
+        torch.randn(rows, inputs),
+    )
+    matrix = PanelMatrix(any_width, weight, bias)
+    torch.testing.assert_close(matrix(x), torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
+    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    assert torch.equal(matrix.dense(), weight)
+
+
+def test_weights_are_narrowed_only_if_nothing_is_lost():
+    weight = torch.randn(8, 8)
+    for dtype in FORMATS:
+        assert narrowest(weight.to(dtype).float()).dtype == dtype
+
+
+@pytest.mark.parametrize("head_dim", [8, 64, 72, 128])
+def test_a_token_has_the_same_bits_in_a_tree_as_alone(library, tmp_path, head_dim, two_threads):
+    folder = tiny.save_model(tmp_path, head_dim=head_dim, dtype=torch.bfloat16)
+    model, base = (
+        SelfSpecModel.from_pretrained(folder, device="cpu"),
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+    )
+    inputs, arguments = tiny.prompts(70), {"max_new_tokens": 20, "output_logits": True}
+    drafted = assert_same(base, model, inputs, "middling", **arguments)
+    plain = assert_same(base, model, inputs, ours={"speculation": "off"}, **arguments)
+    assert torch.equal(torch.cat(drafted.logits), torch.cat(plain.logits))
+
+
+def test_a_pass_that_does_not_fit_never_reaches_c(library, model_folder):
+    runner = SelfSpecModel.from_pretrained(model_folder, device="cpu")._engine.runner
+    with pytest.raises(RuntimeError, match="does not fit"):
+        runner.stack(0, 1)(torch.zeros(1, 1, 32), Span.causal(torch.tensor([[4]]), 5), runner.new_store(1, 4))
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "gemma3", "gpt2"])
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_the_stock_forward_still_works_on_packed_weights(library, tmp_path, family, dtype):
+    folder = tiny.save_model(tmp_path, family, dtype=dtype)
+    model, base = (
+        SelfSpecModel.from_pretrained(folder, device="cpu"),
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+    )
+    assert is_packed(model)
+    assert all(weight.ndim == 1 for name, weight in model.named_parameters() if "wpe" not in name), "no second set"
+    inputs = tiny.prompts(11)
+    torch.testing.assert_close(model(**inputs).logits, base(**inputs).logits, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(model.base.state_dict(), base.state_dict(), atol=0, rtol=0)
+
+
+def test_without_a_compiler_pytorchs_kernel_serves(tmp_path, adapter_folder, monkeypatch, caplog):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path / "cache"))
+    load_library.cache_clear()
+    try:
+        folder = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
+        model = SelfSpecModel.from_pretrained(folder, adapter_folder, device="cpu")
+        assert caplog.text.count("Install gcc") == 1
+        if can_pack():
+            assert is_packed(model)
+            base = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+            assert assert_same(
+                base, model, tiny.prompts(9), ours={"speculation": "tree"}, max_new_tokens=30
+            ).stats.accepted
+    finally:
+        load_library.cache_clear()
+
+
+def test_importing_the_package_does_no_work():
+    code = "import selfspec.cli, sys; assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
