@@ -1,0 +1,75 @@
+"""Where a round of `auto` spends its time, and what text that cannot be drafted costs."""
+
+import time
+from collections import Counter
+
+from common import load_cases, parser, print_markdown
+
+from selfspec import SelfSpecModel
+from selfspec.benchmarking.contestants import contestant
+from selfspec.benchmarking.race import pace, race
+from selfspec.decoding.drafts import Drafts
+from selfspec.decoding.generation import Generation
+from selfspec.decoding.round import Round
+from selfspec.drafting.head_drafter import HeadDrafter
+from selfspec.drafting.planner import Planner
+from selfspec.runtime.passes import Passes
+
+PARTS = {
+    "verify: the rest, and the LM head": [(Round, "verify")],
+    "trunk": [(Passes, "trunk")],
+    "head": [(HeadDrafter, name) for name in ("at_root", "at_nodes", "catch_up")],
+    "growing the tree": [(Drafts, "draft")],
+    "planner and copy drafter": [(Drafts, "plan"), (Drafts, "record"), (Planner, "go_deeper"), (Planner, "leaves")],
+    "accepting and committing": [(Generation, "_accept")],
+    "closing up the cache": [(Round, "close_up")],
+    "other": [(Generation, "_run_round")],
+}
+spent: Counter[str] = Counter()
+running: list[str] = []
+
+
+def charge(owner: type, name: str, part: str) -> None:
+    """Charges a method's own time, within rounds, to `part`."""
+    method = getattr(owner, name)
+
+    def timed(*arguments, **keywords):
+        if not running and part != "other":
+            return method(*arguments, **keywords)
+        running.append(part)
+        start = time.perf_counter()
+        result = method(*arguments, **keywords)
+        elapsed = time.perf_counter() - start
+        spent[running.pop()] += elapsed
+        if running:
+            spent[running[-1]] -= elapsed
+        return result
+
+    setattr(owner, name, timed)
+
+
+arguments = parser(__doc__).parse_args()
+model, new = SelfSpecModel.from_pretrained(arguments.model), arguments.max_new_tokens
+cases = load_cases(model, arguments)
+
+# No drafter can guess a text in which no token occurs twice and every token is drawn nearly blind.
+blind = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
+off, auto = race([contestant(name, model, speculation=name) for name in ("off", "auto")], cases, new, blind)
+print(f"On text that cannot be drafted, auto runs at {pace(auto.runs) / pace(off.runs):.2f} of off.\n")
+
+for part, methods in PARTS.items():
+    for owner, name in methods:
+        charge(owner, name, part)
+stats = [
+    model.generate(case.ids, max_new_tokens=new, do_sample=False, return_dict_in_generate=True).stats for case in cases
+]
+rounds = sum(part.rounds - 1 for part in stats)
+print(
+    *(
+        f"{name} a round: {sum(vars(s)[name] for s in stats) / rounds:.2f}."
+        for name in ("accepted", "drafted", "draft_levels")
+    )
+)
+print_markdown(
+    ("part", "ms a round", "share"), [(p, 1000 * spent[p] / rounds, f"{spent[p] / spent.total():.0%}") for p in PARTS]
+)

@@ -1,0 +1,11 @@
+# Llama-3.1-8B in bf16 on one 24 GB GPU. Never run on one: docs/training.md has its projected memory and time.
+#   selfspec train --model meta-llama/Llama-3.1-8B-Instruct --recipe train/recipes/llama-3.1-8b.yaml
+tokens: 4000000
+exit_layers: [1, 2]
+rank: 128
+vocabulary: 16384
+prompt_tokens: 256
+answer_tokens: 192
+teacher_rows: 48
+step_tokens: 2048
+buffer_tokens: 131072

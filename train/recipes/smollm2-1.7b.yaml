@@ -1,0 +1,6 @@
+# SmolLM2-1.7B-Instruct. Its teacher costs 13 times that of the 135M model, so this one wants a GPU.
+#   selfspec train --model HuggingFaceTB/SmolLM2-1.7B-Instruct --recipe train/recipes/smollm2-1.7b.yaml
+tokens: 2000000
+exit_layers: [1, 2]
+vocabulary: 8192
+epochs: 3
