@@ -15,7 +15,6 @@ from selfspec.drafting.growth import Roots
 from selfspec.drafting.likely import Advisor, Hints, Plan
 from selfspec.drafting.tree import Tree
 from selfspec.errors import first_line
-from selfspec.runtime.machine import cache_folder
 from selfspec.runtime.store import Store
 
 logger = logging.getLogger(__name__)
@@ -36,7 +35,6 @@ class CompiledRound(Round):
     def __init__(self, eager: Round, failure: threading.Event) -> None:
         """`failure` is shared by a model's rounds: once one has failed to compile, none tries again."""
         super().__init__(eager.passes, eager.drafter)
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))  # its default is wiped
         mode = "reduce-overhead" if self.runner.device.type == "cuda" else None
         self._compiled = {step: torch.compile(step, fullgraph=True, dynamic=False, mode=mode) for step in STEPS}
         self._eager = eager
@@ -79,7 +77,7 @@ class CompiledRound(Round):
                 "Compiling rounds of %d tokens at batch %d. The first time can take minutes; it is cached in %s.",
                 plan.size + 1,
                 shape[0],
-                os.environ["TORCHINDUCTOR_CACHE_DIR"],
+                os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torch's compile cache"),
             )
         numbers = (plan.levels, plan.width, plan.size, plan.copied)
         return self._call(_draft, store, *self._symbolic(roots), numbers, hints)

@@ -12,8 +12,8 @@ from selfspec.drafting.tree import Tree
 
 BRANCHES = 8  # children that a node offers at least
 NOISY_BRANCHES = 24  # noise can lift a lower token to the top, but top-k and top-p mostly cut those below these
-# A copied token's weight is its odds times (COPY_FLOOR + COPY_GAIN * the head's chance for it).
-COPY_FLOOR, COPY_GAIN = 0.15, 2.5
+# A copied token's weight is its odds times (COPY_FLOOR + COPY_GAIN * the head's chance for it), fitted by log loss.
+COPY_FLOOR, COPY_GAIN = 0.5, 5.0
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from selfspec.drafting.costs import Costs
 from selfspec.drafting.likely import Plan
 
 # How often a copied token is right after a match of 0, 1, 2, ... tokens, until this text shows otherwise.
-COPY_PRIOR = (0.0, 0.16, 0.33, 0.48, 0.58, 0.66, 0.72, 0.76, 0.8, 0.82, 0.84, 0.86, 0.92)
+# Counted on SmolLM2-135M-Instruct's own answers.
+COPY_PRIOR = (0.0, 0.2, 0.5, 0.62, 0.68, 0.74, 0.78, 0.81, 0.83, 0.85, 0.87, 0.89, 0.94)
 PRIOR_WEIGHT = 8  # observations
-SURE_COPY = 0.8  # above this chance the head has nothing to add
-CHILDREN_WORTH = 0.6  # what expanding a node adds, as a share of its own chance
+SURE_COPY = 0.7  # above this chance the head has nothing to add
+CHILDREN_WORTH = 0.5  # what expanding a node adds, as a share of its own chance
 MEMORY = 0.96  # of the running averages, per round
 FIRST_PAUSE, LONGEST_PAUSE = 3, 48  # rounds between probes while the head does not pay; each pause is twice the last
 

@@ -108,9 +108,11 @@ def additive_mask(sees: Tensor, like: Tensor) -> Tensor:
 def private_config(anatomy: Anatomy) -> Any:
     """The model's config with an attention that takes a tree mask, which flash attention does not."""
     config = copy.deepcopy(anatomy.config)
-    needs_eager = getattr(config, "attn_logit_softcapping", None) or not anatomy.model._supports_sdpa
+    own = config._attn_implementation
+    # Where an older transformers runs a capped model under SDPA, it skips the cap, and so must we.
+    is_capped = getattr(config, "attn_logit_softcapping", None) and own != "sdpa"
     AttentionInterface.register(GROUPED_ATTENTION, _grouped_attention)
-    eager = needs_eager or config._attn_implementation == "eager"
+    eager = own == "eager" or is_capped or not anatomy.model._supports_sdpa
     config._attn_implementation = "eager" if eager else GROUPED_ATTENTION
     return config
 

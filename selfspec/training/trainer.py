@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +14,7 @@ from selfspec.errors import SelfSpecError
 from selfspec.training.batches import Batch, collate, group
 from selfspec.training.checkpoint import START_AGAIN, Progress
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import ScriptWriter
+from selfspec.training.scripts import Script, ScriptWriter
 from selfspec.training.student import Student
 from selfspec.training.teacher import Sample, Teacher
 
@@ -52,7 +52,7 @@ class Trainer:
         self.progress, self.report = progress, report
         self.rank, self.ranks = accelerator.process_index, accelerator.num_processes
         self.loss: float | None = None
-        self.teacher_seconds = self.head_seconds = 0.0
+        self._scripts = self._open_scripts()
         self._start = self._end = 0.0
 
     def snapshot(self) -> dict[str, Tensor]:
@@ -83,8 +83,6 @@ class Trainer:
             self._learn(samples, tokens)
             del samples  # or two buffers would be held while the next one fills
             ended = time.monotonic()
-            self.teacher_seconds += written - began
-            self.head_seconds += ended - written
             progress.buffers += 1
             progress.tokens += tokens
             progress.seconds, progress.teacher_share = ended - start, (written - began) / (ended - began)
@@ -94,6 +92,9 @@ class Trainer:
         if self.recipe.tokens:
             return self.progress.tokens >= self.recipe.tokens
         return self.progress.buffers > 0 and self._total(self._clock_share()) / self.ranks > 0.97
+
+    def _open_scripts(self) -> Iterator[Script]:
+        return self.writer.training(self.rank, self.ranks, self.progress.scripts[self.rank])
 
     def _fill_buffer(self) -> list[Sample]:
         progress, sizes, now = self.progress, self.progress.sizes, time.monotonic()
@@ -112,15 +113,14 @@ class Trainer:
         while True:
             rows = max(1, min(sizes.teacher_rows, self.expected_tokens(quota, deadline - now) // TOKENS_PER_ROW))
             generator = torch.Generator().manual_seed(self._random("text").getrandbits(62))
-            scripts = self.writer.training(self.rank, self.ranks, progress.scripts[self.rank])
             self.teacher.scripts_taken = count = 0
             try:
-                samples = self.teacher.write(scripts, quota, rows, generator, deadline, on_tokens)
+                samples = self.teacher.write(self._scripts, quota, rows, generator, deadline, on_tokens)
                 break
             except torch.OutOfMemoryError:
                 if rows == 1:
                     raise
-                sizes.teacher_rows = rows // 2
+                sizes.teacher_rows, self._scripts = rows // 2, self._open_scripts()
         taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.scripts_taken)
         progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]
         return samples
