@@ -2,14 +2,23 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from tests import tiny
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        from hypothesis import HealthCheck, settings
+
+        seeded = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+        settings.register_profile("seeded", **seeded)
+        settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` must run on a machine that lacks what the other tests import."""
+    is_other = collection_path.is_file() and collection_path.name != "test_gpu.py"
+    return (config.option.markexpr == "gpu" and is_other) or None
 
 
 def pytest_collection_modifyitems(items):

@@ -34,6 +34,12 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def base():
+    """Asking a model for hidden states, as other tests do, leaves hooks on it that older compilers cannot trace."""
+    return tiny.make_model()
+
+
+@pytest.fixture
 def capture_only():
     """Captures and functionalises every graph, but generates no code, which takes most of the time."""
     with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend="aot_eager")):

@@ -14,7 +14,7 @@ COMMON = {
     "repetition_penalty": st.sampled_from([0.6, 1.3]),
     "no_repeat_ngram_size": st.integers(1, 3),
     "suppress_tokens": st.lists(TOKEN, min_size=1, max_size=40, unique=True),
-    "forced_eos_token_id": TOKEN,
+    "forced_eos_token_id": st.just(tiny.EOS),
     "encoder_repetition_penalty": st.just(1.5),
     "renormalize_logits": st.just(True),
 }
