@@ -16,7 +16,5 @@ stage() {
 }
 
 stage 1 --seed 0 --minutes 10
-stage 2 --seed 1 --tokens 360000
-stage 3 --seed 2 --tokens 320000
 
 cp -r "${previous[1]}/." "$root/selfspec/adapter/bundled/SmolLM2-135M-Instruct"
