@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from selfspec.runtime.family import Anatomy
-from selfspec.runtime.kernel.library import CLayer, CSpan, load_library
+from selfspec.runtime.kernel.library import CLayer, CSpan, call_settings, load_library
 from selfspec.runtime.matrices import PanelMatrix
 from selfspec.runtime.native import NativeRunner, Stack
 from selfspec.runtime.store import Layout, Span, Store
@@ -92,8 +92,10 @@ class _FusedStack:
             values.data_ptr() + skipped,
             *keys.stride()[:3],
         )
-        run, threads = self.runner.library.run_layers, torch.get_num_threads()
-        if not run(self.structs, len(self.layers), hidden.data_ptr(), ctypes.byref(struct), keys_only, threads):
+        run = self.runner.library.run_layers
+        if not run(
+            self.structs, len(self.layers), hidden.data_ptr(), ctypes.byref(struct), keys_only, *call_settings()
+        ):
             raise MemoryError("No memory left for the CPU kernel's activations.")
         return hidden
 

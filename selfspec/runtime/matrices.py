@@ -10,7 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from selfspec.runtime.kernel.library import CMatrix, load_library
+from selfspec.runtime.kernel.library import CMatrix, call_settings, load_library
 
 FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum
 HUGE_PAGE = 2 << 20
@@ -75,7 +75,7 @@ class PanelMatrix(Matrix):
             raise RuntimeError(f"Expected {inputs} features on the CPU, not shape {tuple(x.shape)} on {x.device}.")
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
-        self._library.linear(y.data_ptr(), x.data_ptr(), x.numel() // inputs, self.struct, torch.get_num_threads())
+        self._library.linear(y.data_ptr(), x.data_ptr(), x.numel() // inputs, self.struct, *call_settings())
         return y
 
     def dense(self) -> Tensor:

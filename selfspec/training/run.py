@@ -66,6 +66,8 @@ def train(
 ) -> Outcome | None:
     """Returns None in every process but the main one."""
     accelerator = _accelerator(job)
+    if not accelerator.is_main_process:
+        report, say = _keep_quiet, _keep_quiet
     with _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
         run = _Run(job, accelerator)
         trainer = run.prepare(report, say)
@@ -75,6 +77,10 @@ def train(
     if outcome and job.push_to:
         _push(job, outcome.adapter, job.push_to, say)
     return outcome
+
+
+def _keep_quiet(news: object) -> None:
+    pass
 
 
 def _accelerator(job: Job) -> Accelerator:

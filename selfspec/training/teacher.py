@@ -10,6 +10,7 @@ from torch import Tensor
 
 from selfspec.adapter.head import unit
 from selfspec.errors import SelfSpecError
+from selfspec.runtime.kernel.library import rounded_products
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.passes import CHUNK, Passes
 from selfspec.runtime.store import Span, Store
@@ -52,6 +53,7 @@ class Teacher:
         self.scripts_taken = 0
 
     @torch.no_grad()
+    @rounded_products()
     def write(
         self,
         scripts: Iterator[Script],

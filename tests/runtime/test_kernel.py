@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
-from selfspec.runtime.kernel.library import build_library, load_library
+from selfspec.runtime.kernel.library import build_library, load_library, rounded_products
 from selfspec.runtime.matrices import FORMATS, PanelMatrix, can_pack, narrowest
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.store import Span
@@ -46,6 +46,30 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, 
     torch.testing.assert_close(matrix(x), torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
     assert torch.equal(matrix(x)[-1], matrix(x[-1]))
     assert torch.equal(matrix.dense(), weight)
+
+
+@given(st.integers(1, 70), st.sampled_from([16, 40, 48, 1024]), st.integers(1, 60), st.sampled_from(FORMATS))
+def test_rounded_products_are_close_and_end_with_their_block(library, outputs, inputs, rows, dtype):
+    torch.manual_seed(0)
+    weight, x = (
+        torch.randn(outputs, inputs).to(dtype),
+        torch.randn(rows, inputs) * torch.logspace(-6, 6, rows)[:, None],
+    )
+    x[0] = weight[0]  # the largest sum that there can be
+    matrix = PanelMatrix(library, weight, None)
+    exact, lengths = matrix(x), x.norm(dim=1)[:, None] * weight.float().norm(dim=1)
+    with rounded_products():
+        assert ((matrix(x) - exact).abs() < 2e-4 * lengths).all()
+    assert torch.equal(matrix(x), exact)
+
+
+def test_rounded_products_keep_zeros_and_do_not_hide_an_overflow(library):
+    x = torch.zeros(16, 32)
+    x[1, 3], x[2, 5] = torch.inf, torch.nan
+    with rounded_products():
+        y = PanelMatrix(library, torch.ones(8, 32), None)(x)
+    assert not y[0].any()
+    assert not y[1:3].isfinite().any()
 
 
 def test_weights_are_narrowed_only_if_nothing_is_lost():

@@ -23,10 +23,10 @@ typedef struct {
 
 i64 panel_width(void) { return PANEL; }
 
-void linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads) {
+void linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 may_round) {
 #pragma omp parallel num_threads(threads)
     for (i64 first = 0; first < rows; first += 192)  // so many rows of x stay in cache
-        multiply(y + first * m->outputs, x + first * m->inputs, MIN(192, rows - first), m, NULL, ASSIGN);
+        multiply(y + first * m->outputs, x + first * m->inputs, MIN(192, rows - first), m, NULL, ASSIGN, may_round);
 }
 
 void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon) {
@@ -96,7 +96,8 @@ static void attention(const Layer *layer, const Span *span, i64 index, float *ou
 }
 
 // Updates `hidden` in place. With `keys_only`, one layer fills its cache and stops. Returns 0 if memory ran out.
-i64 run_layers(const Layer *layers, i64 count, float *hidden, const Span *span, i64 keys_only, i64 threads) {
+i64 run_layers(const Layer *layers, i64 count, float *hidden, const Span *span, i64 keys_only, i64 threads,
+               i64 may_round) {
     const i64 rows = span->batch * span->tokens, width = layers->query.inputs;
     const i64 q_size = rows * layers->query.outputs, k_size = rows * layers->key.outputs;
     const i64 scores_size = threads * QUERY_TILE * (span->extent + 8);
@@ -110,19 +111,19 @@ i64 run_layers(const Layer *layers, i64 count, float *hidden, const Span *span, 
     for (i64 index = 0; index < count; index++) {
         const Layer *layer = layers + index;
         normalize_together(normed, hidden, layer->attention_norm, rows, width, layer->epsilon);
-        if (!keys_only) multiply(q, normed, rows, &layer->query, NULL, ASSIGN);
-        multiply(k, normed, rows, &layer->key, NULL, ASSIGN);
-        multiply(v, normed, rows, &layer->value, NULL, ASSIGN);
+        if (!keys_only) multiply(q, normed, rows, &layer->query, NULL, ASSIGN, may_round);
+        multiply(k, normed, rows, &layer->key, NULL, ASSIGN, may_round);
+        multiply(v, normed, rows, &layer->value, NULL, ASSIGN, may_round);
 #pragma omp barrier
         place(layer, span, index, keys_only ? NULL : q, k, v, sights, (i64 *)(sights + rows));
         if (keys_only) break;
         attention(layer, span, index, mixed, q, sights, scores);
-        multiply(hidden, mixed, rows, &layer->output, NULL, ADD);
+        multiply(hidden, mixed, rows, &layer->output, NULL, ADD, may_round);
 #pragma omp barrier
         normalize_together(normed, hidden, layer->mlp_norm, rows, width, layer->epsilon);
-        multiply(gated, normed, rows, &layer->gate, &layer->up, GATE);
+        multiply(gated, normed, rows, &layer->gate, &layer->up, GATE, may_round);
 #pragma omp barrier
-        multiply(hidden, gated, rows, &layer->down, NULL, ADD);
+        multiply(hidden, gated, rows, &layer->down, NULL, ADD, may_round);
 #pragma omp barrier
     }
     free(normed), free(sights);

@@ -6,9 +6,14 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import POINTER, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+
+import torch
 
 from selfspec.runtime.machine import cache_folder, cpu_features, digest
 
@@ -16,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+
+_may_round = ContextVar("may_round", default=False)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -41,6 +48,21 @@ class CSpan(ctypes.Structure):
         + _fields(c_void_p, "positions slots prefix branch first rotations keys values")
         + _fields(c_int64, "layer_stride row_stride head_stride")
     )
+
+
+@contextmanager
+def rounded_products() -> Iterator[None]:
+    """Lets this thread's products of many rows trade their last digits for speed; see rounded.h."""
+    token = _may_round.set(True)
+    try:
+        yield
+    finally:
+        _may_round.reset(token)
+
+
+def call_settings() -> tuple[int, bool]:
+    """The last two arguments of `linear` and `run_layers`."""
+    return torch.get_num_threads(), _may_round.get()
 
 
 @cache
@@ -81,7 +103,7 @@ def build_library(*extra_flags: str) -> ctypes.CDLL:
 
 
 def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
-    library.linear.argtypes = [c_void_p, c_void_p, c_int64, POINTER(CMatrix), c_int64]
+    library.linear.argtypes = [c_void_p, c_void_p, c_int64, POINTER(CMatrix), c_int64, c_int64]
     library.normalize.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]
-    library.run_layers.argtypes = [POINTER(CLayer), c_int64, c_void_p, POINTER(CSpan), c_int64, c_int64]
+    library.run_layers.argtypes = [POINTER(CLayer), c_int64, c_void_p, POINTER(CSpan), c_int64, c_int64, c_int64]
     return library

@@ -116,6 +116,8 @@ static void multiply_tile(Tile *tile, int rows, int format) {
     }
 }
 
+#include "rounded.h"
+
 // One row of a panel in output order, with its bias.
 INLINE void finish(float *restrict out, const float *restrict sums, const Matrix *m, i64 column, i64 count) {
     if (m->format == BFLOAT16) {
@@ -130,9 +132,10 @@ INLINE void finish(float *restrict out, const float *restrict sums, const Matrix
 enum { ASSIGN, ADD, GATE };
 
 // ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.
-static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode) {
+static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
     const i64 bytes = m->inputs * step_bytes(m->format), pairs = panel_pairs(m);
     const i64 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, jobs = mode == GATE ? 2 * pairs : pairs;
+    Rounded rounded = may_round ? round_rows(x, rows, m->inputs) : (Rounded){0};
 #pragma omp for schedule(static) nowait
     for (i64 job = 0; job < jobs; job++) {
         const i64 index[2] = {job, mode == GATE ? job : job + pairs};
@@ -140,11 +143,13 @@ static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const 
         Tile tile;
         tile.inputs = m->inputs, tile.pace = step_bytes(m->format) / tiles;
         for (int p = 0; p < 2; p++) tile.panel[p] = matrix[p]->panels + index[p] * bytes;
+        if (rounded.x) round_panels(&rounded, &tile, m->format);
         for (i64 t = 0; t < tiles; t++) {
             const i64 first = rows * t / tiles, count = rows * (t + 1) / tiles - first;
             // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
             tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? 2048 : bytes + bytes * t / tiles;
-            multiply_tile(&tile, count, m->format);
+            if (rounded.x) multiply_rounded(&rounded, &tile, first, count);
+            else multiply_tile(&tile, count, m->format);
             for (i64 r = 0; r < count; r++) {
                 float values[2][PANEL];
                 i64 width[2];
@@ -162,4 +167,5 @@ static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const 
             }
         }
     }
+    free(rounded.weights);
 }
