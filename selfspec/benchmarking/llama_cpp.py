@@ -1,6 +1,7 @@
 """llama.cpp at 16 bits as a peer, on the same weights and the same tokens."""
 
 import importlib.util
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ def llama_cpp_contestant(model: PreTrainedModel, context: int) -> Contestant:
     config, threads = model.config, torch.get_num_threads()
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default" or model.device.type != "cpu":
         raise SelfSpecError("--llama-cpp converts only Llama models with plain rope, on the CPU. Leave it out.")
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # or it prints a line for each tensor
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = Path(scratch) / "model.gguf"
         _write_gguf(model, path)
