@@ -18,14 +18,14 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0)
 
     # The head.
-    exit_layers: list[int] | None = Field(None, min_length=1)  # by default layer 1, or those of the initial adapter
+    exit_layers: list[int] | None = Field(None, min_length=1)  # by default to suit the device, or those of the initial adapter
     rank: int | None = Field(None, ge=1)  # by default 96, or that of the initial adapter
     vocabulary: int | None = Field(None, ge=1)  # by default an eighth of the model's, and at least 4,096
 
     # The text.
     prompt_tokens: int = Field(1024, ge=8)  # longer prompts lose their middle
     answer_tokens: int = Field(192, ge=1)
-    sampled_share: float = Field(0.3, ge=0, le=1)  # of the answers; the rest are greedy
+    sampled_share: float = Field(0.7, ge=0, le=1)  # of the answers; the rest are greedy
     teacher_rows: int | None = Field(None, ge=1)  # by default as many as fit
     buffer_tokens: int | None = Field(None, ge=16)  # written, learned and checkpointed at a time
 
