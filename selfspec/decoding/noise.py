@@ -5,6 +5,7 @@ same order gives stock's sample from the same seed, whatever was drafted.
 """
 
 from collections import deque
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -38,4 +39,23 @@ class Noise:
     def _fill(self, row: int, count: int) -> None:
         while len(self._ahead[row]) < count:
             before = self._generator.get_state()
-            self._ahead[row].append((before, torch.empty(self.vocabulary, device=self.device).exponential_()))
+            self._ahead[row].append((before, exponential(self.vocabulary, self.device)))
+
+
+def exponential(size: int, device: torch.device) -> Tensor:
+    """What `exponential_` draws. On a CPU that takes one logarithm at a time, a tenth of a small model's step."""
+    if device.type == "cpu" and _uniform_gives_the_same():
+        return _from_uniform(size)
+    return torch.empty(size, device=device).exponential_()
+
+
+def _from_uniform(size: int, generator: torch.Generator | None = None) -> Tensor:
+    return torch.rand(size, dtype=torch.float64, generator=generator, device="cpu").neg_().log1p_().neg_().float()
+
+
+@cache
+def _uniform_gives_the_same() -> bool:
+    """How torch draws is no part of its interface, so compare the numbers and the generator's state."""
+    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    expected = torch.empty(4099, device="cpu").exponential_(generator=theirs)
+    return torch.equal(_from_uniform(4099, ours), expected) and torch.equal(ours.get_state(), theirs.get_state())
