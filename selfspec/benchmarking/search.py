@@ -1,16 +1,17 @@
 """Tries exits, shapes and methods, and sets what the cost curve predicts beside what the clock says."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from selfspec.benchmarking.cases import Case
 from selfspec.benchmarking.contestants import Contestant
-from selfspec.benchmarking.race import Result, pace
+from selfspec.benchmarking.race import Result, pace, race
 from selfspec.decoding.methods import NAMES, Method
 from selfspec.decoding.tuning import Tuning
-from selfspec.drafting.costs import best_plan, tree_plan
+from selfspec.drafting.costs import Costs, best_plan, tree_plan, typical_costs
 from selfspec.drafting.likely import Plan
 from selfspec.model import SelfSpecModel
 from selfspec.timing import Timed, time_generation
@@ -67,7 +68,29 @@ def _scaled(plan: Plan, factor: float) -> Plan:
     return tree_plan(size, max(1, min(size, plan.levels + (1 if factor > 1 else -1))))
 
 
-def findings(setups: Sequence[Setup], results: Sequence[Result]) -> list[Finding]:
+def try_setups(
+    model: SelfSpecModel,
+    setups: Sequence[Setup],
+    cases: Sequence[Case],
+    new_tokens: int,
+    sampling: dict[str, Any],
+    seed: int,
+    track: Callable[[Sequence[Case]], Iterable[Case]],
+) -> tuple[Costs, list[Finding]]:
+    """Costs are measured between the prompts, so that they see the same machine as the set-ups do."""
+    samples = []
+
+    def measuring(cases: Sequence[Case]) -> Iterator[Case]:
+        for case in track(cases):
+            samples.append(model._engine.measure(repeats=1).costs)
+            yield case
+
+    results = race([setup.contestant(model) for setup in setups], cases, new_tokens, sampling, seed, measuring)
+    costs = typical_costs([*samples, model._engine.measure(repeats=1).costs])
+    return costs, _findings(setups, results, costs)
+
+
+def _findings(setups: Sequence[Setup], results: Sequence[Result], costs: Costs) -> list[Finding]:
     """The prediction prices the rounds that were run: their nodes and draft levels, on the cost curve."""
     plain = 1 / pace(results[0].runs)
     contexts = [
@@ -76,7 +99,7 @@ def findings(setups: Sequence[Setup], results: Sequence[Result]) -> list[Finding
     context = sum(contexts) / len(contexts)
     found = []
     for setup, result in zip(setups, results, strict=True):
-        stats, costs = result.stats, setup.tuning.costs
+        stats = result.stats
         assert stats is not None
         rounds = stats.rounds - len(result.runs)  # reading the prompt is no part of decoding
         tokens = (stats.new_tokens - len(result.runs)) / rounds

@@ -30,24 +30,21 @@ def tune(
     tasks = options.read_tasks(prompts, per_task, split, data_config, column)
     from selfspec.benchmarking import plots
     from selfspec.benchmarking.cases import encode_cases
-    from selfspec.benchmarking.race import race
-    from selfspec.benchmarking.search import findings, list_setups
+    from selfspec.benchmarking.search import list_setups, try_setups
     from selfspec.decoding.tuning import save_tuning
     from selfspec.runtime.machine import describe
 
     loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
-    cases, tuning = encode_cases(tasks, loaded, max_new_tokens), loaded._engine.measure(repeats=7)
-    costs = tuning.costs
+    cases, tuning = encode_cases(tasks, loaded, max_new_tokens), loaded._engine.measure(repeats=3)
+    setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
+    costs, found = try_setups(loaded, setups, cases, max_new_tokens, sampling, seed or 0, track)
+
     passes = ", ".join(
         f"{tokens}: {1000 * seconds:.1f}" for tokens, seconds in zip(costs.tokens, costs.passes, strict=True)
     )
     console.print(f"Milliseconds to verify so many tokens: {passes}.")
     if tuning.exit_layer:
         console.print(f"A draft level at exit {tuning.exit_layer}: {1000 * costs.level(tuning.exit_layer):.2f} ms.")
-
-    setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
-    results = race([setup.contestant(loaded) for setup in setups], cases, max_new_tokens, sampling, seed or 0, track)
-    found = findings(setups, results)
     rows = [
         (f.name, f"{f.acceptance_rate:.0%}", f"{f.tokens_per_round:.2f}", f"{f.predicted:.2f}x", f"{f.measured:.2f}x")
         for f in found
@@ -57,11 +54,12 @@ def tune(
 
     autos = [pair for pair in zip(setups, found, strict=True) if pair[0].arguments["speculation"] == "auto"]
     best, _ = max(autos, key=lambda pair: pair[1].measured)
-    path = save_tuning(loaded._engine.key, best.tuning)
+    tuning = best.tuning.model_copy(update={"costs": costs})
+    path = save_tuning(loaded._engine.key, tuning)
     console.print(f"Fastest: {max(found, key=lambda finding: finding.measured).name}.")
     console.print(f"From now on this machine uses: {best.name}. Stored in {path}")
     if json_file:
-        report = {"tuning": best.tuning.model_dump(), "setups": [asdict(finding) for finding in found]}
+        report = {"tuning": tuning.model_dump(), "setups": [asdict(finding) for finding in found]}
         json_file.write_text(json.dumps(report, indent=2) + "\n")
     if plot := plot or (path.with_suffix(".png") if plots.can_plot() else None):
         plots.plot_bars(

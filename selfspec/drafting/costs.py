@@ -1,6 +1,8 @@
 """What the parts of a round cost on this machine."""
 
 import bisect
+from collections.abc import Sequence
+from statistics import median
 
 from pydantic import Field
 
@@ -32,6 +34,13 @@ class Costs(Record):
 
     def round(self, plan: Plan, exit_layer: int, batch: int = 1, context: float = 0) -> float:
         return self.verify(plan.size + 1, batch, context) + plan.levels * self.level(exit_layer, batch * plan.width)
+
+
+def typical_costs(samples: Sequence[Costs]) -> Costs:
+    """The median of each cost."""
+    tokens, parts = samples[0].tokens, ("reading", "attending", "head", "layer")
+    passes = [median(costs.verify(count) for costs in samples) for count in tokens]
+    return Costs(tokens=tokens, passes=passes, **{part: median(getattr(c, part) for c in samples) for part in parts})
 
 
 def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0) -> Plan:
