@@ -1,6 +1,7 @@
 """The state of an unfinished run, in one safetensors file that is replaced whole."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class Sizes(BaseModel):
 class Progress(BaseModel):
     format_version: int = FORMAT_VERSION
     identity: dict[str, Any]  # what must be the same for a command to continue this run
+    chosen: list[str] = []  # the settings that its command gave; the others were the defaults of their day
     sizes: Sizes
     buffers: int = 0
     tokens: int = 0
@@ -42,8 +44,10 @@ def save_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor]
     write_files(folder, {CHECKPOINT_FILE: save(content, {"progress": progress.model_dump_json()})})
 
 
-def read_progress(folder: Path, identity: dict[str, Any], overwrite: bool) -> Progress | None:
-    """The progress of the run to continue, if there is one."""
+def read_progress(
+    folder: Path, identity: dict[str, Any], overwrite: bool, defaults: Collection[str] = ()
+) -> Progress | None:
+    """The progress of the run to continue, if there is one. A default may have changed since it began."""
     path = folder / CHECKPOINT_FILE
     if not path.exists():
         return None
@@ -53,7 +57,8 @@ def read_progress(folder: Path, identity: dict[str, Any], overwrite: bool) -> Pr
         fault = f"has format {content['format_version']}, which needs a newer selfspec"
         if content["format_version"] <= FORMAT_VERSION:
             progress = Progress.model_validate(content)
-            theirs = progress.identity
+            unstated = set(defaults) - set(progress.chosen)
+            theirs = {key: value for key, value in progress.identity.items() if key not in unstated}
             changed = [
                 f"{key} was {theirs[key]}" for key in theirs if key in identity and theirs[key] != identity[key]
             ]

@@ -138,13 +138,23 @@ class _Run:
             "init": self.initial and digest(self.initial.config.checksums),
             "processes": accelerator.num_processes,
         }
-        self.resumed = None
-        if accelerator.is_main_process:
-            self.resumed = read_progress(job.output, self.identity, job.overwrite)
-            if job.push_to:
-                create_repository(job.push_to, job.private)
+        self.resumed = self._find_checkpoint()
+        if job.push_to and accelerator.is_main_process:
+            create_repository(job.push_to, job.private)
         loader = job.loader | ({"device": accelerator.device} if accelerator.num_processes > 1 else {})
         self.runner: NativeRunner = choose_runner(load_base(job.model, **loader))
+
+    def _find_checkpoint(self) -> Progress | None:
+        """A resumed run keeps the defaults that it began with."""
+        job, progress = self.job, None
+        defaults = Recipe.model_fields.keys() - job.recipe.model_fields_set
+        if self.accelerator.is_main_process:  # other nodes need not see its disk
+            progress = read_progress(job.output, self.identity, job.overwrite, defaults)
+        (progress,) = broadcast_object_list([progress])
+        if progress:
+            kept = {name: progress.identity[name] for name in defaults & progress.identity.keys()}
+            self.job = replace(job, recipe=job.recipe.model_copy(update=kept))
+        return progress
 
     def _choose_exits(self, depth: int) -> list[Exit]:
         recipe = self.job.recipe
@@ -177,12 +187,14 @@ class _Run:
             self.initial.token_counts.long() if self.initial else torch.zeros(runner.vocabulary_size, dtype=torch.long)
         )
         lm_head = read_weight(anatomy.lm_head, head_like(runner))
-        sizes = fit_sizes(runner, recipe, len(students), writer.longest)
-        fresh = Progress(identity=self.identity, sizes=sizes, scripts=[0] * self.accelerator.num_processes)
-        # Other nodes need not see the main one's disk.
-        progress, tensors = broadcast_object_list(
-            [self.resumed or fresh, read_tensors(job.output) if self.resumed else None]
+        fresh = Progress(
+            identity=self.identity,
+            chosen=sorted(recipe.model_fields_set),
+            sizes=fit_sizes(runner, recipe, len(students), writer.longest),
+            scripts=[0] * self.accelerator.num_processes,
         )
+        reads = self.resumed and self.accelerator.is_main_process
+        progress, tensors = broadcast_object_list([self.resumed or fresh, read_tensors(job.output) if reads else None])
         trainer = Trainer(
             self.accelerator,
             recipe,

@@ -29,3 +29,4 @@ def test_checkpoint_format_1(model_folder, tmp_path):
     assert read_tensors(output)["1/whitener"].shape == (64, 64)
     finished = tiny.train_adapter(model_folder, output, tokens=600, buffer_tokens=300, rank=2)
     assert load_adapter(finished).token_counts.sum() == 2 * 600
+    assert load_adapter(finished).config.training.recipe["sampled_share"] == 0.3, "the default when it was stored"

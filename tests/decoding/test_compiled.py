@@ -33,7 +33,7 @@ def fresh_compiler():
     counters.clear()
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def base():
     """Asking a model for hidden states, as other tests do, leaves hooks on it that older compilers cannot trace."""
     return tiny.make_model()
@@ -95,7 +95,7 @@ def test_a_failure_falls_back_with_one_notice(base, adapter_folder, caplog):
 
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "temperature": 0.7, "top_p": 0.9}])
 @pytest.mark.parametrize("lengths", [(9,), (4, 9)])
-def test_a_round_has_one_transfer_to_the_host(fixed, sampling, lengths):
+def test_a_round_has_one_transfer_to_the_host(base, adapter_folder, sampling, lengths):
     class Transfers(TorchFunctionMode):
         """Counts every read of a tensor, except while the ledger works on its own copy of the text, on the host."""
 
@@ -106,6 +106,8 @@ def test_a_round_has_one_transfer_to_the_host(fixed, sampling, lengths):
             self.count += not self.paused and getattr(function, "__name__", "") in self.READS
             return function(*args, **kwargs or {})
 
+    fixed = SelfSpecModel.from_model(base, adapter_folder)
+    fixed._engine.fixed_shapes = True
     counts, run_round = [], Generation._run_round
 
     def counted(generation):

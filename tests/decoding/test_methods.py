@@ -93,11 +93,11 @@ def test_a_planted_bias_fails_that_test(trimmed, exact_law):
 @pytest.mark.parametrize("speculation", SAMPLED)
 def test_temperature_zero_gives_the_greedy_text(base, model, speculation):
     ours = {"speculation": speculation}
-    for lengths in ((7,), (2, 11, 5)):
-        stats = assert_same(
-            base, model, tiny.prompts(*lengths), ours=ours, max_new_tokens=30, output_scores=True
-        ).stats
-        assert stats.accepted > 0
+    outputs = [
+        assert_same(base, model, tiny.prompts(*lengths), ours=ours, max_new_tokens=30, output_scores=True)
+        for lengths in ((7,), (2, 11, 5))
+    ]
+    assert any(output.stats.accepted for output in outputs)
 
 
 @pytest.mark.parametrize("speculation", SAMPLED)

@@ -87,6 +87,14 @@ def test_a_full_disk_keeps_the_last_checkpoint(model_folder, tmp_path, unbroken,
     assert weights(tiny.train_adapter(model_folder, tmp_path, **SMALL)) == unbroken
 
 
+def test_a_setting_that_is_left_out_on_resuming_is_noticed(model_folder, tmp_path):
+    fault, saves = on_second_buffer(interrupt)
+    with fault, saves, pytest.raises(KeyboardInterrupt):
+        tiny.train_adapter(model_folder, tmp_path, tokens=200, buffer_tokens=100, epochs=1)
+    with pytest.raises(SelfSpecError, match="epochs was 1"):
+        tiny.train_adapter(model_folder, tmp_path, tokens=200, buffer_tokens=100)
+
+
 def test_nothing_is_overwritten_unasked(model_folder, adapter_folder, tmp_path):
     output = Path(shutil.copytree(adapter_folder, tmp_path / "adapter"))
     with pytest.raises(SelfSpecError, match="--overwrite"):
