@@ -1,12 +1,14 @@
 """Time and memory by the length of the prompt."""
 
 from pathlib import Path
+from statistics import median
 
 import torch
 from common import parser, print_markdown
 
 from selfspec import SelfSpecModel
 from selfspec.benchmarking.limits import peak_memory
+from selfspec.benchmarking.race import pace
 from selfspec.timing import time_generation
 
 if __name__ == "__main__":
@@ -18,13 +20,14 @@ if __name__ == "__main__":
     document = "\n".join(path.read_text() for path in [root / "LICENSE", *sorted(root.glob("selfspec/training/*.py"))])
 
     def measure(length: int) -> list[object]:
-        text = model.tokenizer.decode(model.tokenizer.encode(document)[: length - 42])
+        text = model.tokenizer.decode(model.tokenizer.encode(document, verbose=False)[: length - 42])
         turn = [{"role": "user", "content": f"{text}\n\nDescribe this text for a newcomer."}]
         ids = model.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
         prompt, greedy = torch.tensor([ids], device=model.device), {"min_new_tokens": new, "do_sample": False}
-        off, auto = (time_generation(model.generate, prompt, new, speculation=s, **greedy) for s in ("off", "auto"))
-        speeds = [round(run.decoded / run.decoding_seconds) for run in (off, auto)]
-        return [len(ids), auto.first_token_seconds, *speeds, peak_memory(arguments.model, ids, 8, stock=False) / 1e9]
+        turns = ["off", "auto"] * max(1, 4000 // length)
+        runs = [time_generation(model.generate, prompt, new, speculation=name, **greedy) for name in turns]
+        first, speeds = median(run.first_token_seconds for run in runs), [round(pace(runs[n::2])) for n in (0, 1)]
+        return [len(ids), first, *speeds, peak_memory(arguments.model, ids, 8, stock=False) / 1e9]
 
     header = ("prompt tokens", "first token, s", "`off`, tokens/s", "`auto`, tokens/s", "peak memory, GB")
     print_markdown(header, map(measure, arguments.lengths))
