@@ -9,6 +9,7 @@ from common import parser, print_markdown
 from selfspec import SelfSpecModel
 from selfspec.benchmarking.limits import peak_memory
 from selfspec.benchmarking.race import pace
+from selfspec.text import encode_chat
 from selfspec.timing import time_generation
 
 if __name__ == "__main__":
@@ -22,7 +23,7 @@ if __name__ == "__main__":
     def measure(length: int) -> list[object]:
         text = model.tokenizer.decode(model.tokenizer.encode(document, verbose=False)[: length - 42])
         turn = [{"role": "user", "content": f"{text}\n\nDescribe this text for a newcomer."}]
-        ids = model.tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+        ids = encode_chat(model.tokenizer, turn)
         prompt, greedy = torch.tensor([ids], device=model.device), {"min_new_tokens": new, "do_sample": False}
         turns = ["off", "auto"] * max(1, 4000 // length)
         runs = [time_generation(model.generate, prompt, new, speculation=name, **greedy) for name in turns]

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 STOCK_ONLY = ("inputs_embeds", "assistant_model", "assistant_tokenizer", "custom_generate", "synced_gpus")
 # Model arguments that the round handles itself.
 UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache", "past_key_values")
+SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+MISSHAPEN_MASK = "an attention mask that is not shaped like `input_ids`"
 
 
 class Bridge:
@@ -54,9 +56,9 @@ class Bridge:
                 return self._run(request, method)
             self._notice_stock(request)
             mode = prepared["generation_config"].get_generation_mode()
-            if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
-                if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
-                    return self.model._beam_search(input_ids, **prepared)
+            if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
+                return self.model._beam_search(input_ids, **prepared)
+            if mode not in SERVED_MODES:
                 raise SelfSpecError(f"custom_generate cannot run {request}. Leave one of the two out.")
             return self.model._sample(input_ids, streamer=streamer, **prepared)
 
@@ -119,7 +121,7 @@ class Bridge:
                 return f"`{name}`"
         ids, mask = _prompt(arguments), arguments.get("attention_mask")
         if ids is not None and mask is not None and mask.shape != ids.shape:
-            return "an attention mask that is not shaped like `input_ids`"
+            return MISSHAPEN_MASK
         return None
 
     def _prepare(self, arguments: dict[str, Any]) -> Request | str:
@@ -143,7 +145,7 @@ class Bridge:
         self, config: Any, mask: torch.Tensor, input_ids: torch.Tensor, prepared: dict[str, Any]
     ) -> str | None:
         anatomy = self.engine.runner.anatomy
-        if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        if (mode := config.get_generation_mode()) not in SERVED_MODES:
             return mode.value.replace("_", " ")
         for name, value in prepared.items():
             if name not in UNDERSTOOD and value is not None and value is not False:
@@ -152,7 +154,7 @@ class Bridge:
         if cache is not None and not is_plain_cache(cache):
             return f"a {type(cache).__name__} of this kind"
         if mask.shape != input_ids.shape or getattr(config, "_mask_length", mask.shape[1]) != mask.shape[1]:
-            return "an attention mask that is not shaped like `input_ids`"
+            return MISSHAPEN_MASK
         if not mask[:, -1].all():
             return "right padding"
         if any(anatomy.windows) and (mask[:, :-1] & ~mask[:, 1:]).any():

@@ -18,9 +18,7 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0)
 
     # The head.
-    exit_layers: list[int] | None = Field(
-        None, min_length=1
-    )  # by default to suit the device, or those of the initial adapter
+    exit_layers: list[int] | None = Field(None, min_length=1)  # by default the device's usual, or the initial ones
     rank: int | None = Field(None, ge=1)  # by default 96, or that of the initial adapter
     vocabulary: int | None = Field(None, ge=1)  # by default an eighth of the model's, and at least 4,096
 
