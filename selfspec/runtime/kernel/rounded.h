@@ -1,17 +1,30 @@
-// Products of many rows in 16-bit integers, of which AVX2 multiplies twice as many at once as of floats.
+// Products of many rows in 16-bit integers, of which x86 multiplies twice as many at once as of floats.
 // Each row and each output's weights are scaled to the length REACH, so no sum can exceed REACH squared and overflow.
 // The error is a fraction of bfloat16's. Only the teacher allows it; decoding never does.
-#if LANES == 8 && defined(__AVX2__)
+#if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512BW__))
 #define ROUNDED_ROWS 16  // fewer would not repay rounding the weights
 #define REACH 32000.0f
+
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     i64 pairs;              // of inputs
     int32_t *x;             // [row][pair]: two 16-bit numbers each
     float *row_units;       // [row]: what one integer step stands for
-    __m256i *weights;       // [2 panels][pair][2]
+    words *weights;         // [2 panels][pair][2]
     floats weight_units[2][2];
 } Rounded;
+
+// Each lane of `a` and `b` holds two 16-bit numbers. Adds both of their products to the lane of `sums`.
+INLINE words add_products(words sums, words a, words b) {
+#if LANES == 8
+    return sums + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__AVX512VNNI__)
+    return (words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#else
+    return sums + (words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#endif
+}
 
 // Never zero, and not finite if the numbers are not, so that the result is not either.
 INLINE float unit_of(float squares) { return sqrtf(squares + 1e-30f) / REACH; }
@@ -23,7 +36,8 @@ INLINE words round_to_low_half(floats x, floats per_unit) { return (words)(x * p
 static Rounded round_rows(const float *x, i64 rows, i64 inputs) {
     Rounded r = {.pairs = inputs / 2};
     if (rows < ROUNDED_ROWS || inputs % 16) return r;
-    if (posix_memalign((void **)&r.weights, 64, 128 * r.pairs + 4 * rows * (r.pairs + 1))) return (Rounded){0};
+    if (posix_memalign((void **)&r.weights, 64, 4 * sizeof(words) * r.pairs + 4 * rows * (r.pairs + 1)))
+        return (Rounded){0};
     r.x = (int32_t *)(r.weights + 4 * r.pairs), r.row_units = (float *)(r.x + rows * r.pairs);
     for (i64 row = 0; row < rows; row++, x += inputs) {
         float8 squares = {0};
@@ -49,12 +63,12 @@ INLINE void round_panel_of(Rounded *r, int p, const char *panel, int format) {
         for (int i = 0; i < LANES; i++) r->weight_units[p][h][i] = unit_of(squares[0][h][i] + squares[1][h][i]);
         per_unit[h] = 1 / r->weight_units[p][h];
     }
-    __m256i *out = r->weights + 2 * p * pairs;
+    words *out = r->weights + 2 * p * pairs;
     for (i64 k = 0; k < pairs; k++) {
         widen(a, panel + 2 * k * step, format), widen(b, panel + (2 * k + 1) * step, format);
         UNROLLED for (int h = 0; h < 2; h++) {
             words low = round_to_low_half(a[h], per_unit[h]), high = round_to_low_half(b[h], per_unit[h]) << 16;
-            out[2 * k + h] = _mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
+            out[2 * k + h] = (low & 0xffff) | high;
         }
     }
 }
@@ -70,20 +84,19 @@ static void round_panels(Rounded *r, const Tile *tile, int format) {
 INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, i64 first, int rows) {
     const i64 pairs = r->pairs, pace = 8 * tile->pace;
     for (int p = 0; p < 2; p++) {
-        __m256i sums[TILE_ROWS][2];
-        UNROLLED for (int n = 0; n < rows; n++) sums[n][0] = sums[n][1] = _mm256_setzero_si256();
-        const __m256i *weights = r->weights + 2 * p * pairs;
+        words sums[TILE_ROWS][2];
+        UNROLLED for (int n = 0; n < rows; n++) sums[n][0] = sums[n][1] = (words){0};
+        const words *weights = r->weights + 2 * p * pairs;
         const int32_t *x = r->x + first * pairs;
         const char *ahead = tile->panel[p] + tile->ahead;
         for (i64 k = 0; k < pairs; k += 4, ahead += pace) {
             __builtin_prefetch(ahead, 0, 2);
             UNROLLED for (int j = 0; j < 4; j++) {
-                __m256i w[2] = {weights[2 * (k + j)], weights[2 * (k + j) + 1]};
+                words w[2] = {weights[2 * (k + j)], weights[2 * (k + j) + 1]};
                 PIN(w[0], w[1]);
                 UNROLLED for (int n = 0; n < rows; n++) {
-                    __m256i both = _mm256_set1_epi32(x[n * pairs + k + j]);
-                    UNROLLED for (int h = 0; h < 2; h++)
-                        sums[n][h] = _mm256_add_epi32(sums[n][h], _mm256_madd_epi16(w[h], both));
+                    const words both = (words){0} + (uint32_t)x[n * pairs + k + j];
+                    UNROLLED for (int h = 0; h < 2; h++) sums[n][h] = add_products(sums[n][h], w[h], both);
                     PIN(sums[n][0], sums[n][1]);
                 }
             }
@@ -91,15 +104,15 @@ INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, i64 first, int r
         UNROLLED for (int n = 0; n < rows; n++)
             UNROLLED for (int h = 0; h < 2; h++)
                 *(floats *)(tile->out[p][n] + h * LANES) =
-                    _mm256_cvtepi32_ps(sums[n][h]) * r->weight_units[p][h] * r->row_units[first + n];
+                    __builtin_convertvector((integers)sums[n][h], floats) * r->weight_units[p][h] * r->row_units[first + n];
     }
 }
 
-// ROUNDED_ROWS or more, split evenly, give tiles of four to six rows.
+// ROUNDED_ROWS or more, split evenly, give tiles that are at least two thirds full.
 static void multiply_rounded(const Rounded *r, Tile *tile, i64 first, int rows) {
-    if (rows == 6) multiply_rounded_rows(r, tile, first, 6);
-    else if (rows == 5) multiply_rounded_rows(r, tile, first, 5);
-    else multiply_rounded_rows(r, tile, first, 4);
+#define SHORT_BY(n) \
+    if (3 * n <= TILE_ROWS && rows == TILE_ROWS - n) multiply_rounded_rows(r, tile, first, TILE_ROWS - n);
+    SHORT_BY(0) SHORT_BY(1) SHORT_BY(2) SHORT_BY(3) SHORT_BY(4)
 }
 #else
 typedef struct {
