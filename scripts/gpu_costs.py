@@ -18,7 +18,8 @@ from selfspec.adapter.fingerprint import take_fingerprint
 from selfspec.benchmarking.limits import read_bandwidth, streamed_bytes
 from selfspec.decoding.methods import Method
 from selfspec.drafting.growth import Roots
-from selfspec.drafting.likely import Hints, Plan
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.offers import Hints
 from selfspec.runtime.machine import best_device, describe
 from selfspec.runtime.probe import choose_runner
 from selfspec.timing import time_generation

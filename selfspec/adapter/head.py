@@ -4,7 +4,6 @@ The twin is the model's last layer plus LoRA. `y` goes through the model's own n
 in for the last-layer state where a token is not verified yet.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from selfspec.adapter.config import Exit
 from selfspec.errors import SelfSpecError
+from selfspec.runtime.matrices import Arena
 from selfspec.runtime.native import NativeRunner, Stack
 from selfspec.runtime.packing import is_packed, pack_linears
 from selfspec.runtime.weights import copy_last_layer, head_like, linear_names, plain_linear
@@ -66,7 +66,7 @@ class DraftHead:
     """A head made ready for drafting: LoRA is merged into a copy of the layer, and the runner runs it."""
 
     exit: Exit
-    fuse: Callable[[Tensor], Tensor]
+    fuse: nn.Module
     twin: Stack
 
     @classmethod
@@ -82,6 +82,6 @@ class DraftHead:
             merged = linear.weight.to(torch.float32, copy=True).addmm_(b, a)
             head.set_submodule(name, plain_linear(merged.to(dtype), linear.bias))
         if packed:
-            for _ in pack_linears(head):
+            for _ in pack_linears(head, Arena(), coarse=True):
                 pass
-        return cls(exit, head.fuse.forward, runner.twin(head.twin, cache_index))
+        return cls(exit, head.fuse, runner.twin(head.twin, cache_index))

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from selfspec.decoding.round import Round
 from selfspec.drafting.growth import Roots
-from selfspec.drafting.likely import Advisor, Hints, Plan
+from selfspec.drafting.likely import Advisor, Plan
+from selfspec.drafting.offers import Hints
 from selfspec.drafting.tree import Tree
 from selfspec.errors import first_line
 from selfspec.runtime.store import Store

@@ -15,7 +15,8 @@ from selfspec.decoding.round import Round
 from selfspec.drafting.copying import Copy, CopyDrafter
 from selfspec.drafting.drawing import ChainDraw, ShapeDraw
 from selfspec.drafting.growth import Roots
-from selfspec.drafting.likely import Hints, Plan
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.offers import Hints
 from selfspec.drafting.planner import Planner
 from selfspec.drafting.sampled import Draw, draft_sampled
 from selfspec.drafting.tree import Tree

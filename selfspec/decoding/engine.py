@@ -8,12 +8,14 @@ import torch
 
 from selfspec.adapter.files import Adapter
 from selfspec.decoding.compiled import CompiledRound
+from selfspec.decoding.fused_round import fuse_round
 from selfspec.decoding.methods import Method
 from selfspec.decoding.round import Round
 from selfspec.decoding.tuning import Tuning, load_tuning, measure_costs, tuning_key
 from selfspec.drafting.costs import best_plan, predict_speedup, tree_plan
 from selfspec.drafting.head_drafter import HeadDrafter, Heads
 from selfspec.drafting.likely import Plan
+from selfspec.drafting.list_pool import ListPool
 from selfspec.drafting.sequoia import fastest_tree, star, tree_depth
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.native import NativeRunner
@@ -80,7 +82,8 @@ class Engine:
 
     def _eager_round(self, exits: list[int], prefix_only: bool = False) -> Round:
         drafter = HeadDrafter(self.heads, exits, prefix_only) if self.heads and exits else None
-        return Round(Passes(self.runner, exits), drafter)
+        passes = Passes(self.runner, exits)
+        return Round(passes, drafter) if self.fixed_shapes else fuse_round(Round(passes, drafter, ListPool))
 
     def shape_for(self, method: Method, batch: int, sampling: bool) -> tuple[Plan, tuple[int, ...]]:
         """The bounds of the method's rounds, and the parents of its tree if it draws a static one."""

@@ -55,6 +55,8 @@ class Ledger:
         self._scores: list[list[Tensor]] = [[] for _ in self._processors]
         self._logits: list[list[Tensor]] = [[] for _ in self._processors]
         self._streamed = self.start
+        reads_logits = request.processors or request.keeps_scores or request.keeps_logits
+        self._leaves_logits_alone = request.input_ids.is_cpu and not reads_logits
 
     def groups(self, rows: list[int]) -> list[list[int]]:
         return [rows] if self.in_step else [[row] for row in rows]
@@ -67,6 +69,8 @@ class Ledger:
 
     def score(self, group: list[int], logits: Tensor, drafted: list[int] | None = None) -> tuple[Tensor, Tensor]:
         """The raw and the processed logits, for the group's text followed by `drafted`."""
+        if logits.is_cpu and self._leaves_logits_alone:
+            return logits, logits
         prefix = self.prefix(group)
         if drafted:
             prefix = torch.cat([prefix, prefix.new_tensor([drafted])], 1)
@@ -93,9 +97,11 @@ class Ledger:
             if not self.finished[row]:
                 self.stats.new_tokens += 1
                 self.stats.accepted += source is not Source.MODEL
-        scores = tuple(self._scores[group[0]]) if self.request.keeps_scores else None
-        for row, stop in zip(group, self.request.criteria(self.prefix(group), scores).tolist(), strict=True):
-            self.finished[row] |= stop
+        length, ends = self.request.plain_stops
+        if column + 1 >= length or not ends.isdisjoint(tokens):
+            scores = tuple(self._scores[group[0]]) if self.request.keeps_scores else None
+            for row, stop in zip(group, self.request.criteria(self.prefix(group), scores).tolist(), strict=True):
+                self.finished[row] |= stop
         if self.request.streamer is not None:
             self._stream(sources[0])
 

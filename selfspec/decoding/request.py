@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -60,6 +61,19 @@ class Request:
     @property
     def keeps_logits(self) -> bool:
         return bool(self.config.return_dict_in_generate and self.config.output_logits)
+
+    @cached_property
+    def plain_stops(self) -> tuple[float, set[int]]:
+        """The criteria have nothing to say before this length, unless the text ends in one of these tokens."""
+        length, tokens = float("inf"), set()
+        for criterion in self.criteria:
+            if type(criterion) is stopping_criteria.EosTokenCriteria:
+                tokens.update(criterion.eos_token_id.flatten().tolist())
+            elif type(criterion) is stopping_criteria.MaxLengthCriteria:
+                length = min(length, criterion.max_length, criterion.max_position_embeddings or length)
+            else:
+                length = 0
+        return length, tokens
 
     def processors_of(self, row: int) -> LogitsProcessorList:
         """For one row on its own. The repetition penalty knows each row's padding."""

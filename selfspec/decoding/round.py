@@ -5,15 +5,17 @@ from torch import Tensor
 
 from selfspec.drafting.growth import Growth, Roots
 from selfspec.drafting.head_drafter import HeadDrafter
-from selfspec.drafting.likely import Advisor, Hints, Plan, draft_likely
+from selfspec.drafting.likely import Advisor, Plan, Pool, draft_likely
+from selfspec.drafting.offers import Hints
+from selfspec.drafting.tensor_pool import TensorPool
 from selfspec.drafting.tree import Tree
 from selfspec.runtime.passes import Passes
 from selfspec.runtime.store import Store
 
 
 class Round:
-    def __init__(self, passes: Passes, drafter: HeadDrafter | None) -> None:
-        self.passes, self.drafter, self.runner = passes, drafter, passes.runner
+    def __init__(self, passes: Passes, drafter: HeadDrafter | None, pool_type: type[Pool] = TensorPool) -> None:
+        self.passes, self.drafter, self.runner, self.pool_type = passes, drafter, passes.runner, pool_type
 
     def new_store(self, batch: int, slots: int, stacked: bool = True) -> Store:
         heads = len(self.passes.exits)
@@ -30,7 +32,7 @@ class Round:
     def draft(
         self, store: Store, roots: Roots, plan: Plan, hints: Hints, advisor: Advisor | None = None
     ) -> tuple[Tree, Tensor]:
-        return draft_likely(self.growth(store, roots), plan, hints, advisor)
+        return draft_likely(self.growth(store, roots), plan, hints, self.pool_type, advisor)
 
     def verify(self, store: Store, roots: Roots, tree: Tree, exit_states: Tensor) -> Tensor:
         """The model's logits after every node, [batch, nodes, vocabulary]."""

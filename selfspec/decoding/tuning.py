@@ -14,7 +14,8 @@ from selfspec.adapter.fingerprint import architecture
 from selfspec.decoding.round import Round
 from selfspec.drafting.costs import Costs
 from selfspec.drafting.growth import Roots
-from selfspec.drafting.likely import Hints, Plan
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.offers import Hints
 from selfspec.runtime.atomic import write_files
 from selfspec.runtime.machine import cache_folder, describe, digest, synchronize
 from selfspec.runtime.native import NativeRunner

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -34,6 +35,16 @@ class Tree:
         return cls(
             tokens, (nodes - 1).clamp(min=0).expand_as(tokens), (nodes <= nodes[:, None]).expand(len(tokens), -1, -1)
         )
+
+    @classmethod
+    def of_lists(cls, tokens: list[list[int]], parents: list[list[int]]) -> "Tree":
+        """On the CPU. Parents come before their children."""
+        ancestors = numpy.zeros((len(tokens), len(tokens[0]), len(tokens[0])), bool)
+        for sees, row in zip(ancestors, parents, strict=True):
+            for node, parent in enumerate(row):
+                sees[node] = sees[parent]
+                sees[node, node] = True
+        return cls(*map(torch.from_numpy, (numpy.array(tokens, "int64"), numpy.array(parents, "int64"), ancestors)))
 
     def select(self, nodes: Tensor) -> "Tree":
         """The tree of `nodes`, [batch, count], which must list parents before their children."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.runtime.matrices import PanelMatrix, pack
+from selfspec.runtime.matrices import Arena, PanelMatrix, pack
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.weights import head_like, row_reader
@@ -34,7 +34,7 @@ class DraftVocabulary:
         self.tokens = F.pad(common, (0, self.spare)).to(self.like.device)
         self.bias = torch.zeros(len(self.tokens), device=self.like.device)  # minus infinity for an empty slot
         weights = self.read(self.tokens)
-        packed = pack(weights.bfloat16()) if is_packed(runner.anatomy.model) else None
+        packed = pack(weights.bfloat16(), None, Arena(), coarse=True) if is_packed(runner.anatomy.model) else None
         self.weights = packed if isinstance(packed, PanelMatrix) else weights.to(self.like.dtype)
         self.clear()
 
@@ -62,3 +62,15 @@ class DraftVocabulary:
     def logits(self, normed: Tensor) -> Tensor:
         product = self.weights(normed) if isinstance(self.weights, PanelMatrix) else F.linear(normed, self.weights)
         return self.shape_logits(product) + self.bias
+
+    def likeliest(self, logits: Tensor, sharpness: float, count: int) -> tuple[Tensor, Tensor]:
+        """The `count` largest chances after each node, and their tokens."""
+        count = min(count, self.common_slots)
+        if not isinstance(self.weights, PanelMatrix):
+            chances, slots = (logits * sharpness).softmax(-1).topk(count)
+            return chances, self.tokens[slots]
+        batch, nodes, size = logits.shape
+        chances, tokens = logits.new_empty(batch, nodes, count), self.tokens.new_empty(batch, nodes, count)
+        arrays = (array.data_ptr() for array in (chances, tokens, logits, self.tokens))
+        self.weights.library.likeliest(*arrays, batch * nodes, size, count, sharpness)
+        return chances, tokens

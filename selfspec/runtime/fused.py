@@ -45,7 +45,7 @@ class FusedRunner(NativeRunner):
         super().__init__(anatomy, layouts)
 
     def _stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
-        return _FusedStack(self, layers, first) if all(map(is_fusable, layers)) else super()._stack(layers, first)
+        return FusedStack(self, layers, first) if all(map(is_fusable, layers)) else super()._stack(layers, first)
 
     def normalizer(self, norm: Any) -> Callable[[Tensor], Tensor]:
         weight, epsilon = norm.weight, norm.variance_epsilon
@@ -60,14 +60,14 @@ class FusedRunner(NativeRunner):
 
     def rotations(self, positions: int) -> Tensor:
         """[position, cos and sin, head size / 2], from the model's own module, so rope scaling comes for free."""
-        if len(self._rotations) < positions:
+        if self._rotations.shape[0] < positions:
             cos, sin = self.anatomy.rotary(self._rotations, torch.arange(2 * positions)[None])
             half = cos.shape[-1] // 2
             self._rotations = torch.stack([cos[0, :, :half], sin[0, :, :half]], dim=1)
         return self._rotations
 
 
-class _FusedStack:
+class FusedStack:
     def __init__(self, runner: FusedRunner, layers: Sequence[nn.Module], first: int) -> None:
         self.runner, self.first = runner, first
         self.layers = list(layers)  # the structs point into these
@@ -87,7 +87,7 @@ class _FusedStack:
             *hidden.shape[:2],
             0 if span.branch is None else span.branch.shape[2],
             span.extent,
-            *map(_address, arrays),
+            *map(address, arrays),
             keys.data_ptr() + skipped,
             values.data_ptr() + skipped,
             *keys.stride()[:3],
@@ -106,7 +106,7 @@ def _describe(layer: Any, window: int | None) -> CLayer:
     norms = (layer.input_layernorm, layer.post_attention_layernorm, *head_norms)
     return CLayer(
         *(matrix.struct for matrix in _matrices(layer)),
-        *(_address(norm and norm.weight) for norm in norms),
+        *(address(norm and norm.weight) for norm in norms),
         attention.head_dim,
         window or 0,
         layer.input_layernorm.variance_epsilon,
@@ -114,5 +114,5 @@ def _describe(layer: Any, window: int | None) -> CLayer:
     )
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from selfspec.runtime.kernel.library import CMatrix, call_settings, load_library
 
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum
+FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum, which ends with int8
 HUGE_PAGE = 2 << 20
 
 
@@ -57,7 +57,7 @@ class PanelMatrix(Matrix):
     """For our own kernel: panels of outputs side by side, so that a product reads memory front to back."""
 
     def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, arena: Arena | None = None) -> None:
-        self.shape, self.bias, self._library = weight.shape, bias, library
+        self.shape, self.bias, self.library = weight.shape, bias, library
         outputs, inputs = weight.shape
         self._width = width = library.panel_width()
         shape = (2 * -(-outputs // (2 * width)), inputs, width)
@@ -65,9 +65,10 @@ class PanelMatrix(Matrix):
         whole = outputs // width
         self.panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).mT
         self.panels[whole:] = 0
-        self.set_rows(torch.arange(whole * width, outputs), weight[whole * width :])
+        self.panels[whole : whole + 1, :, : outputs % width] = weight[whole * width :].T
         bias_address = None if bias is None else bias.data_ptr()
-        self.struct = CMatrix(self.panels.data_ptr(), bias_address, outputs, inputs, FORMATS.index(weight.dtype))
+        kind = (*FORMATS, torch.int8).index(weight.dtype)
+        self.struct = CMatrix(self.panels.data_ptr(), bias_address, None, outputs, inputs, kind)
 
     def __call__(self, x: Tensor) -> Tensor:
         outputs, inputs = self.shape
@@ -75,7 +76,7 @@ class PanelMatrix(Matrix):
             raise RuntimeError(f"Expected {inputs} features on the CPU, not shape {tuple(x.shape)} on {x.device}.")
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
-        self._library.linear(y.data_ptr(), x.data_ptr(), x.numel() // inputs, self.struct, *call_settings())
+        self.library.linear(y.data_ptr(), x.data_ptr(), x.numel() // inputs, self.struct, *call_settings())
         return y
 
     def dense(self) -> Tensor:
@@ -86,6 +87,30 @@ class PanelMatrix(Matrix):
 
     def set_rows(self, ids: Tensor, rows: Tensor) -> None:
         self.panels[ids // self._width, :, ids % self._width] = rows.to(self.panels.dtype)
+
+
+class CoarseMatrix(PanelMatrix):
+    """Weights rounded to 8 bits, and so read in half the time. Only for drafting, where an error changes no output."""
+
+    def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, arena: Arena | None = None) -> None:
+        steps, self.units = _round_rows(weight)
+        super().__init__(library, steps, bias, arena)
+        self.struct.units = self.units.data_ptr()
+
+    def dense(self) -> Tensor:
+        return super().dense() * self.units[:, None]
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return super().rows(ids) * self.units[ids, None]
+
+    def set_rows(self, ids: Tensor, rows: Tensor) -> None:
+        steps, self.units[ids] = _round_rows(rows)
+        super().set_rows(ids, steps)
+
+
+def _round_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    units = weight.abs().amax(1).float().clamp(min=1e-20) / 127
+    return (weight / units[:, None]).round_().to(torch.int8), units
 
 
 class FbgemmMatrix(Matrix):
@@ -126,10 +151,12 @@ def narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
-def pack(weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None) -> Matrix | None:
-    """The weights in the fastest kernel at hand, or None if none beats `F.linear` without losing precision."""
+def pack(
+    weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None, coarse: bool = False
+) -> Matrix | None:
+    """The weights in the fastest kernel at hand, or None if none beats `F.linear`. Only `coarse` loses precision."""
     weight = narrowest(weight.detach())
     bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
     if library := load_library():
-        return PanelMatrix(library, weight, bias, arena)
+        return (CoarseMatrix if coarse else PanelMatrix)(library, weight, bias, arena)
     return FbgemmMatrix(weight, bias) if weight.dtype != torch.float32 and _fbgemm_works() else None

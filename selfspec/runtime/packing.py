@@ -86,13 +86,13 @@ def pack_model(model: PreTrainedModel) -> None:
         weight.data = weight.data.clone()  # the last views of the checkpoint file
 
 
-def pack_linears(root: nn.Module, arena: Arena | None = None) -> Iterator[Tensor]:
+def pack_linears(root: nn.Module, arena: Arena, coarse: bool = False) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
     for name in (name for name in names if ".lora_" not in name):  # peft reads those weights on every call
         module: Any = root.get_submodule(name)
         transposed = isinstance(module, Conv1D)
-        if matrix := pack(module.weight.T if transposed else module.weight, module.bias, arena):
+        if matrix := pack(module.weight.T if transposed else module.weight, module.bias, arena, coarse):
             root.set_submodule(name, PackedLinear(matrix, transposed))
             yield module.weight
 

@@ -18,7 +18,8 @@ from selfspec.decoding.round import Round
 from selfspec.drafting.costs import Costs, best_plan
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.head_drafter import HeadDrafter, Heads
-from selfspec.drafting.likely import Hints, Plan
+from selfspec.drafting.likely import Plan
+from selfspec.drafting.offers import Hints
 from selfspec.runtime.passes import Passes
 from selfspec.runtime.probe import choose_runner
 from tests import tiny

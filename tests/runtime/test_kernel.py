@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
 from selfspec.runtime.kernel.library import build_library, load_library, rounded_products
-from selfspec.runtime.matrices import FORMATS, PanelMatrix, can_pack, narrowest
+from selfspec.runtime.matrices import FORMATS, CoarseMatrix, PanelMatrix, can_pack, narrowest
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.store import Span
 from tests import tiny
@@ -70,6 +70,18 @@ def test_rounded_products_keep_zeros_and_do_not_hide_an_overflow(library):
         y = PanelMatrix(library, torch.ones(8, 32), None)(x)
     assert not y[0].any()
     assert not y[1:3].isfinite().any()
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 20))
+def test_coarse_weights_lie_within_half_a_step_and_can_be_replaced(any_width, outputs, inputs, rows):
+    torch.manual_seed(0)
+    weight, x = torch.randn(outputs, inputs) * torch.logspace(-2, 1, outputs)[:, None], torch.randn(rows, inputs)
+    matrix, last = CoarseMatrix(any_width, weight, None), torch.tensor([outputs - 1])
+    weight[last] = torch.randn(inputs)
+    matrix.set_rows(last, weight[last])
+    assert ((matrix.dense() - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
+    assert torch.equal(matrix.rows(last), matrix.dense()[last])
+    torch.testing.assert_close(matrix(x), x @ matrix.dense().T, atol=1e-4, rtol=1e-4)
 
 
 def test_weights_are_narrowed_only_if_nothing_is_lost():

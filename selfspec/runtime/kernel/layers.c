@@ -129,3 +129,5 @@ i64 run_layers(const Layer *layers, i64 count, float *hidden, const Span *span, 
     free(normed), free(sights);
     return 1;
 }
+
+#include "rounds.h"

@@ -30,7 +30,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class CMatrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "outputs inputs format")
+    _fields_ = _fields(c_void_p, "panels bias units") + _fields(c_int64, "outputs inputs format")
 
 
 class CLayer(ctypes.Structure):
@@ -47,6 +47,33 @@ class CSpan(ctypes.Structure):
         _fields(c_int64, "batch tokens nodes extent")
         + _fields(c_void_p, "positions slots prefix branch first rotations keys values")
         + _fields(c_int64, "layer_stride row_stride head_stride")
+    )
+
+
+class CModel(ctypes.Structure):
+    _fields_ = (
+        _fields(CMatrix, "embedding lm_head")
+        + _fields(POINTER(CLayer), "layers")
+        + _fields(c_void_p, "norm")
+        + _fields(c_int64, "exit depth")
+    )
+
+
+class CHead(ctypes.Structure):
+    _fields_ = (
+        _fields(CMatrix, "fuse vocabulary")
+        + _fields(POINTER(CLayer), "twin")
+        + _fields(c_void_p, "bias")
+        + _fields(c_int64, "prefix_only")
+    )
+
+
+class CTree(ctypes.Structure):
+    _fields_ = (
+        _fields(CSpan, "cache")
+        + _fields(c_void_p, "exits finals")
+        + _fields(c_int64, "slots")
+        + _fields(c_void_p, "lengths tokens parents")
     )
 
 
@@ -106,4 +133,10 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     library.linear.argtypes = [c_void_p, c_void_p, c_int64, POINTER(CMatrix), c_int64, c_int64]
     library.normalize.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]
     library.run_layers.argtypes = [POINTER(CLayer), c_int64, c_void_p, POINTER(CSpan), c_int64, c_int64, c_int64]
+    step = [POINTER(CModel), POINTER(CTree)]
+    library.run_trunk.argtypes = [*step, c_int64, c_int64]
+    library.run_head.argtypes = [*step, c_int64, c_int64, POINTER(CHead), c_void_p]
+    library.run_rest.argtypes = [*step, c_int64, c_void_p]
+    library.close_up.argtypes = [c_void_p, *[c_int64] * 5, c_void_p, c_void_p, c_int64]
+    library.likeliest.argtypes = [*[c_void_p] * 4, *[c_int64] * 3, c_float]
     return library

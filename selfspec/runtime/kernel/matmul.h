@@ -24,15 +24,16 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 #define PIN(a, b)
 #endif
 
-enum { BFLOAT16, FLOAT16, FLOAT32 };
+enum { BFLOAT16, FLOAT16, FLOAT32, INT8 };
 
 typedef struct {
     const char *panels;  // [panel][input][PANEL], an even number of panels
     const float *bias;   // may be null
+    const float *units;  // for INT8: what one step of each output's weights stands for
     i64 outputs, inputs, format;
 } Matrix;
 
-INLINE i64 step_bytes(i64 format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
+INLINE i64 step_bytes(i64 format) { return PANEL * (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2); }
 INLINE i64 panel_pairs(const Matrix *m) { return (m->outputs + 2 * PANEL - 1) / (2 * PANEL); }
 
 INLINE floats widen_float16(const char *halves) {
@@ -47,6 +48,18 @@ INLINE floats widen_float16(const char *halves) {
 #endif
 }
 
+INLINE floats widen_int8(const char *bytes) {
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes)));
+#elif LANES == 8 && defined(__AVX2__)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes)));
+#else
+    floats wide;
+    for (int i = 0; i < LANES; i++) wide[i] = ((const int8_t *)bytes)[i];
+    return wide;
+#endif
+}
+
 // A bfloat16 is the top half of a float32, so a shift gives the even outputs and a mask the odd ones.
 INLINE void widen(floats out[2], const char *weights, int format) {
     if (format == BFLOAT16) {
@@ -54,8 +67,20 @@ INLINE void widen(floats out[2], const char *weights, int format) {
         out[0] = (floats)(pairs << 16), out[1] = (floats)(pairs & 0xffff0000);
     } else if (format == FLOAT16) {
         out[0] = widen_float16(weights), out[1] = widen_float16(weights + 2 * LANES);
+    } else if (format == INT8) {
+        out[0] = widen_int8(weights), out[1] = widen_int8(weights + LANES);
     } else {
         out[0] = ((const floats *)weights)[0], out[1] = ((const floats *)weights)[1];
+    }
+}
+
+// The weights of one output, as in an embedding.
+static void read_output(float *out, const Matrix *m, i64 output) {
+    const i64 step = step_bytes(m->format), lane = output % PANEL;
+    for (i64 k = 0; k < m->inputs; k++) {
+        floats w[2];
+        widen(w, m->panels + (output / PANEL * m->inputs + k) * step, m->format);
+        out[k] = m->format == BFLOAT16 ? w[lane % 2][lane / 2] : w[lane / LANES][lane % LANES];
     }
 }
 
@@ -109,6 +134,7 @@ static void multiply_tile(Tile *tile, int rows, int format) {
     case n:                                                      \
         if (format == BFLOAT16) multiply_rows(tile, n, BFLOAT16);    \
         else if (format == FLOAT16) multiply_rows(tile, n, FLOAT16); \
+        else if (format == INT8) multiply_rows(tile, n, INT8);       \
         else multiply_rows(tile, n, FLOAT32);                        \
         break;
     switch (rows) {
@@ -125,6 +151,8 @@ INLINE void finish(float *restrict out, const float *restrict sums, const Matrix
     } else {
         memcpy(out, sums, PANEL * sizeof(float));
     }
+    if (m->units)
+        for (i64 i = 0; i < count; i++) out[i] *= m->units[column + i];
     if (m->bias)
         for (i64 i = 0; i < count; i++) out[i] += m->bias[column + i];
 }
@@ -135,7 +163,7 @@ enum { ASSIGN, ADD, GATE };
 static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
     const i64 bytes = m->inputs * step_bytes(m->format), pairs = panel_pairs(m);
     const i64 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, jobs = mode == GATE ? 2 * pairs : pairs;
-    Rounded rounded = may_round ? round_rows(x, rows, m->inputs) : (Rounded){0};
+    Rounded rounded = may_round && !m->units ? round_rows(x, rows, m->inputs) : (Rounded){0};
 #pragma omp for schedule(static) nowait
     for (i64 job = 0; job < jobs; job++) {
         const i64 index[2] = {job, mode == GATE ? job : job + pairs};

@@ -1,0 +1,150 @@
+// The steps of a round, each in one call. They do what passes.py and head_drafter.py do with tensors.
+typedef struct {
+    Matrix embedding, lm_head;
+    const Layer *layers;
+    const float *norm;
+    i64 exit, depth;  // the trunk is the first `exit` layers
+} Model;
+
+typedef struct {
+    Matrix fuse, vocabulary;
+    const Layer *twin;
+    const float *bias;  // of each slot of the vocabulary
+    i64 prefix_only;
+} Head;
+
+typedef struct {
+    Span cache;             // without the arrays that describe a pass; `nodes` is the tree's size
+    float *exits, *finals;  // [batch][slot][width]: the states after the trunk, and after the last layer
+    i64 slots;
+    const i64 *lengths;           // [batch]
+    const i64 *tokens, *parents;  // [batch][nodes]
+} Tree;
+
+enum { DONE, NO_MEMORY, UNKNOWN_TOKEN };
+
+// The nodes from `start` on. Those below zero are the committed tokens before the root.
+typedef struct {
+    Span span;
+    i64 rows, width;
+    i64 *parent_slots;  // also the start of all of the pass's memory
+    float *hidden;      // [rows][width], then room for twice as much
+} Pass;
+
+static Pass open_pass(const Model *model, const Tree *tree, i64 start, i64 first_layer) {
+    const i64 nodes = tree->cache.nodes, count = nodes - start, rows = tree->cache.batch * count;
+    Pass pass = {tree->cache, rows, model->lm_head.inputs};
+    if (!(pass.parent_slots = calloc(rows, 4 * sizeof(i64) + 3 * pass.width * sizeof(float) + nodes))) return pass;
+    i64 *positions = pass.parent_slots + rows, *slots = positions + rows, *prefix = slots + rows;
+    pass.hidden = (float *)(prefix + rows);
+    uint8_t *branch = (uint8_t *)(pass.hidden + 3 * rows * pass.width);
+    for (i64 r = 0; r < rows; r++) {
+        const i64 node = start + r % count, length = tree->lengths[r / count], *parents = tree->parents + r / count * nodes;
+        slots[r] = MAX(length + node, 0);
+        positions[r] = prefix[r] = MIN(slots[r], length);
+        pass.parent_slots[r] = node > 0 ? length + parents[node] : slots[r] - 1;
+        branch[r * nodes] = 1;
+        for (i64 above = node; above > 0; above = parents[above]) branch[r * nodes + above] = 1, positions[r]++;
+    }
+    Span *span = &pass.span;
+    span->tokens = count, span->positions = positions, span->slots = slots, span->prefix = prefix, span->branch = branch;
+    span->keys += first_layer * span->layer_stride, span->values += first_layer * span->layer_stride;
+    if (first_layer < model->depth) span->first = NULL;  // only the head's history can have a gap
+    return pass;
+}
+
+static i64 close_pass(Pass *pass, i64 outcome) { return free(pass->parent_slots), outcome; }
+
+INLINE float *state_at(float *states, const Tree *tree, const Pass *pass, i64 r, i64 slot) {
+    return states + (r / pass->span.tokens * tree->slots + slot) * pass->width;
+}
+
+static void keep_state(float *states, const Tree *tree, const Pass *pass, i64 r) {
+    memcpy(state_at(states, tree, pass, r, pass->span.slots[r]), pass->hidden + r * pass->width, pass->width * sizeof(float));
+}
+
+// Takes the nodes from `start` on from their tokens to their exit states.
+i64 run_trunk(const Model *model, const Tree *tree, i64 start, i64 threads) {
+    Pass pass = open_pass(model, tree, start, 0);
+    if (!pass.hidden) return NO_MEMORY;
+    for (i64 r = 0; r < pass.rows; r++) {
+        const i64 token = tree->tokens[r / pass.span.tokens * tree->cache.nodes + start + r % pass.span.tokens];
+        if (token < 0 || token >= model->embedding.outputs) return close_pass(&pass, UNKNOWN_TOKEN);
+        read_output(pass.hidden + r * pass.width, &model->embedding, token);
+    }
+    if (model->exit && !run_layers(model->layers, model->exit, pass.hidden, &pass.span, 0, threads, 0))
+        return close_pass(&pass, NO_MEMORY);
+    for (i64 r = 0; r < pass.rows; r++) keep_state(tree->exits, tree, &pass, r);
+    return close_pass(&pass, DONE);
+}
+
+// Writes the head's logits after the nodes from `start` on. Below zero, it only redoes their cache entries.
+i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, const Head *head, float *logits) {
+    Pass pass = open_pass(model, tree, start, model->depth);
+    if (!pass.hidden) return NO_MEMORY;
+    const i64 width = pass.width, size = head->vocabulary.outputs;
+    float *scratch = pass.hidden + pass.rows * width;
+    for (i64 r = 0; r < pass.rows; r++) {
+        float *both = scratch + 2 * r * width;
+        rms_norm(both, state_at(tree->exits, tree, &pass, r, pass.span.slots[r]), NULL, width, 1e-6f);
+        if (pass.parent_slots[r] >= 0 && !head->prefix_only)
+            rms_norm(both + width, state_at(tree->finals, tree, &pass, r, pass.parent_slots[r]), NULL, width, 1e-6f);
+    }
+    linear(pass.hidden, scratch, pass.rows, &head->fuse, threads, 0);
+    if (!run_layers(head->twin, 1, pass.hidden, &pass.span, 0, threads, 0)) return close_pass(&pass, NO_MEMORY);
+    i64 asked = 0;
+    for (i64 r = 0; r < pass.rows; r++) {
+        if (start + r % pass.span.tokens < 0) continue;
+        keep_state(tree->finals, tree, &pass, r);
+        rms_norm(scratch + asked++ * width, pass.hidden + r * width, model->norm, width, model->layers->epsilon);
+    }
+    linear(logits, scratch, asked, &head->vocabulary, threads, 0);
+    for (i64 r = 0; r < asked; r++)
+        for (i64 i = 0; i < size; i++) logits[r * size + i] += head->bias[i];
+    return close_pass(&pass, DONE);
+}
+
+// Takes every node from its exit state to the model's logits.
+i64 run_rest(const Model *model, const Tree *tree, i64 threads, float *logits) {
+    Pass pass = open_pass(model, tree, 0, model->exit);
+    if (!pass.hidden) return NO_MEMORY;
+    for (i64 r = 0; r < pass.rows; r++)
+        memcpy(pass.hidden + r * pass.width, state_at(tree->exits, tree, &pass, r, pass.span.slots[r]), pass.width * sizeof(float));
+    if (!run_layers(model->layers + model->exit, model->depth - model->exit, pass.hidden, &pass.span, 0, threads, 0))
+        return close_pass(&pass, NO_MEMORY);
+    for (i64 r = 0; r < pass.rows; r++) keep_state(tree->finals, tree, &pass, r);
+    normalize(pass.hidden, pass.hidden, model->norm, pass.rows, pass.width, model->layers->epsilon);
+    linear(logits, pass.hidden, pass.rows, &model->lm_head, threads, 0);
+    return close_pass(&pass, DONE);
+}
+
+// Moves each row's accepted nodes, [batch][count], to follow its root.
+void close_up(float *store, i64 layers, i64 batch, i64 heads, i64 slots, i64 size, const i64 *lengths, const i64 *path,
+              i64 count) {
+    for (i64 i = 0; i < layers * batch * heads; i++) {
+        const i64 row = i / heads % batch;
+        float *root = store + (i * slots + lengths[row]) * size;
+        for (i64 step = 0; step < count; step++)
+            if (path[row * count + step] > step + 1)
+                memcpy(root + (step + 1) * size, root + path[row * count + step] * size, size * sizeof(float));
+    }
+}
+
+// The `count` largest entries of each row's softmax, largest first, and the tokens that they stand for.
+void likeliest(float *chances, i64 *picked, const float *logits, const i64 *tokens, i64 rows, i64 size, i64 count,
+               float sharpness) {
+    for (; rows--; chances += count, picked += count, logits += size) {
+        for (i64 i = 0; i < size; i++) {
+            if (i >= count && !(logits[i] > chances[count - 1])) continue;
+            i64 rank = MIN(i, count - 1);
+            for (; rank && logits[i] > chances[rank - 1]; rank--) chances[rank] = chances[rank - 1], picked[rank] = picked[rank - 1];
+            chances[rank] = logits[i], picked[rank] = tokens[i];
+        }
+        const float top = chances[0];
+        float8 sums = {0};
+        for (i64 i = 0; i + 8 <= size; i += 8) sums += exp8((AT8(logits + i) - top) * sharpness);
+        float total = sum8(sums);
+        for (i64 i = size & ~7; i < size; i++) total += expf((logits[i] - top) * sharpness);
+        for (i64 rank = 0; rank < count; rank++) chances[rank] = expf((chances[rank] - top) * sharpness) / total;
+    }
+}
