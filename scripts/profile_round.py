@@ -9,6 +9,7 @@ from selfspec import SelfSpecModel
 from selfspec.benchmarking.contestants import contestant
 from selfspec.benchmarking.race import pace, race
 from selfspec.decoding.drafts import Drafts
+from selfspec.decoding.fused_round import FusedRound
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.round import Round
 from selfspec.drafting.head_drafter import HeadDrafter
@@ -16,13 +17,13 @@ from selfspec.drafting.planner import Planner
 from selfspec.runtime.passes import Passes
 
 PARTS = {
-    "verify: the rest, and the LM head": [(Round, "verify")],
-    "trunk": [(Passes, "trunk")],
-    "head": [(HeadDrafter, name) for name in ("at_root", "at_nodes", "catch_up")],
+    "verify: the rest, and the LM head": [(Round, "verify"), (FusedRound, "verify")],
+    "trunk": [(Passes, "trunk"), (FusedRound, "run_trunk")],
+    "head": [(FusedRound, "run_head"), *((HeadDrafter, name) for name in ("at_root", "at_nodes", "catch_up"))],
     "growing the tree": [(Drafts, "draft")],
     "planner and copy drafter": [(Drafts, "plan"), (Drafts, "record"), (Planner, "go_deeper"), (Planner, "leaves")],
     "accepting and committing": [(Generation, "_accept")],
-    "closing up the cache": [(Round, "close_up")],
+    "closing up the cache": [(Round, "close_up"), (FusedRound, "close_up")],
     "other": [(Generation, "_run_round")],
 }
 spent: Counter[str] = Counter()

@@ -39,7 +39,8 @@ static Pass open_pass(const Model *model, const Tree *tree, i64 start, i64 first
     pass.hidden = (float *)(prefix + rows);
     uint8_t *branch = (uint8_t *)(pass.hidden + 3 * rows * pass.width);
     for (i64 r = 0; r < rows; r++) {
-        const i64 node = start + r % count, length = tree->lengths[r / count], *parents = tree->parents + r / count * nodes;
+        const i64 node = start + r % count, length = tree->lengths[r / count];
+        const i64 *parents = tree->parents + r / count * nodes;
         slots[r] = MAX(length + node, 0);
         positions[r] = prefix[r] = MIN(slots[r], length);
         pass.parent_slots[r] = node > 0 ? length + parents[node] : slots[r] - 1;
@@ -47,7 +48,8 @@ static Pass open_pass(const Model *model, const Tree *tree, i64 start, i64 first
         for (i64 above = node; above > 0; above = parents[above]) branch[r * nodes + above] = 1, positions[r]++;
     }
     Span *span = &pass.span;
-    span->tokens = count, span->positions = positions, span->slots = slots, span->prefix = prefix, span->branch = branch;
+    span->tokens = count, span->positions = positions, span->slots = slots;
+    span->prefix = prefix, span->branch = branch;
     span->keys += first_layer * span->layer_stride, span->values += first_layer * span->layer_stride;
     if (first_layer < model->depth) span->first = NULL;  // only the head's history can have a gap
     return pass;
@@ -60,7 +62,13 @@ INLINE float *state_at(float *states, const Tree *tree, const Pass *pass, i64 r,
 }
 
 static void keep_state(float *states, const Tree *tree, const Pass *pass, i64 r) {
-    memcpy(state_at(states, tree, pass, r, pass->span.slots[r]), pass->hidden + r * pass->width, pass->width * sizeof(float));
+    float *kept = state_at(states, tree, pass, r, pass->span.slots[r]);
+    memcpy(kept, pass->hidden + r * pass->width, pass->width * sizeof(float));
+}
+
+static void recall_state(float *states, const Tree *tree, const Pass *pass, i64 r) {
+    const float *kept = state_at(states, tree, pass, r, pass->span.slots[r]);
+    memcpy(pass->hidden + r * pass->width, kept, pass->width * sizeof(float));
 }
 
 // Takes the nodes from `start` on from their tokens to their exit states.
@@ -108,8 +116,7 @@ i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, const
 i64 run_rest(const Model *model, const Tree *tree, i64 threads, float *logits) {
     Pass pass = open_pass(model, tree, 0, model->exit);
     if (!pass.hidden) return NO_MEMORY;
-    for (i64 r = 0; r < pass.rows; r++)
-        memcpy(pass.hidden + r * pass.width, state_at(tree->exits, tree, &pass, r, pass.span.slots[r]), pass.width * sizeof(float));
+    for (i64 r = 0; r < pass.rows; r++) recall_state(tree->exits, tree, &pass, r);
     if (!run_layers(model->layers + model->exit, model->depth - model->exit, pass.hidden, &pass.span, 0, threads, 0))
         return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < pass.rows; r++) keep_state(tree->finals, tree, &pass, r);
@@ -137,7 +144,8 @@ void likeliest(float *chances, i64 *picked, const float *logits, const i64 *toke
         for (i64 i = 0; i < size; i++) {
             if (i >= count && !(logits[i] > chances[count - 1])) continue;
             i64 rank = MIN(i, count - 1);
-            for (; rank && logits[i] > chances[rank - 1]; rank--) chances[rank] = chances[rank - 1], picked[rank] = picked[rank - 1];
+            for (; rank && logits[i] > chances[rank - 1]; rank--)
+                chances[rank] = chances[rank - 1], picked[rank] = picked[rank - 1];
             chances[rank] = logits[i], picked[rank] = tokens[i];
         }
         const float top = chances[0];
