@@ -13,6 +13,7 @@
 #endif
 #define PANEL (2 * LANES)                 // outputs that are stored side by side
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many rows as have registers for their sums
+#define AHEAD (256 * LANES)               // bytes; wider vectors use up a nearer prefetch before it has arrived
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -175,7 +176,7 @@ static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const 
         for (i64 t = 0; t < tiles; t++) {
             const i64 first = rows * t / tiles, count = rows * (t + 1) / tiles - first;
             // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
-            tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? 2048 : bytes + bytes * t / tiles;
+            tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
             if (rounded.x) multiply_rounded(&rounded, &tile, first, count);
             else multiply_tile(&tile, count, m->format);
             for (i64 r = 0; r < count; r++) {
