@@ -1,22 +1,36 @@
 #!/usr/bin/env bash
-# Trains the bundled SmolLM2-135M-Instruct adapter. Each stage continues the one before with a new seed, so that
-# none is lost; to improve the adapter, add a stage. Running this again resumes it.
+# Trains a bundled adapter. Each stage continues the one before with a new seed, so that none is lost; to improve
+# an adapter, add a stage. Running this again resumes it.
 set -euo pipefail
 here=$(dirname "$0")
-work=${1:?usage: train/bundled.sh WORK_FOLDER}
+usage="usage: train/bundled.sh 135M|360M WORK_FOLDER"
+size=${1:?$usage} work=${2:?$usage}
+model=SmolLM2-$size-Instruct
 
 previous=()
 stage() {
-    local name=$1
+    local output=$work/$size-$1
     shift
-    if [ ! -e "$work/$name/selfspec_config.json" ]; then
-        "$@" --model HuggingFaceTB/SmolLM2-135M-Instruct --output "$work/$name" "${previous[@]}"
+    if [ ! -e "$output/selfspec_config.json" ]; then
+        "$@" --model "HuggingFaceTB/$model" --output "$output" "${previous[@]}"
     fi
-    previous=(--init "$work/$name")
+    previous=(--init "$output")
 }
 two_processes=(accelerate launch --config_file "$here/accelerate/cpus.yaml" "$here/train.py")
 
-stage 1 selfspec train --seed 0 --minutes 10
-stage 2 "${two_processes[@]}" --seed 1 --tokens 930000 --recipe "$here/recipes/long.yaml"
+case $size in
+135M)
+    stage 1 selfspec train --seed 0 --minutes 10
+    stage 2 "${two_processes[@]}" --seed 1 --tokens 930000 --recipe "$here/recipes/long.yaml"
+    stage 3 "${two_processes[@]}" --seed 2 --tokens 930000 --recipe "$here/recipes/long.yaml"
+    ;;
+360M)
+    stage 1 "${two_processes[@]}" --seed 0 --recipe "$here/recipes/smollm2-360m.yaml"
+    ;;
+*)
+    echo "$usage" >&2
+    exit 2
+    ;;
+esac
 
-cp -r "${previous[1]}/." "$here/../selfspec/adapter/bundled/SmolLM2-135M-Instruct"
+cp -r "${previous[1]}/." "$here/../selfspec/adapter/bundled/$model"

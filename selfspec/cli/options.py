@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from selfspec.data import Prompt
     from selfspec.model import SelfSpecModel
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class Precision(str, Enum):

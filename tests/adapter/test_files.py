@@ -115,7 +115,8 @@ def test_other_weights_get_a_warning_and_the_right_output(adapter):
     assert torch.equal(model.generate(**inputs, speculation="tree"), base.generate(**inputs))
 
 
-def test_the_bundled_adapter_is_whole_and_small():
-    folder = BUNDLED / "SmolLM2-135M-Instruct"
-    assert load_adapter(folder).config.base.name == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < 5_000_000
+@pytest.mark.parametrize(("name", "megabytes"), [("SmolLM2-135M-Instruct", 5), ("SmolLM2-360M-Instruct", 10)])
+def test_the_bundled_adapters_are_whole_and_small(name, megabytes):
+    folder = BUNDLED / name
+    assert load_adapter(folder).config.base.name == f"HuggingFaceTB/{name}"
+    assert sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) < megabytes * 1e6
