@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -27,6 +28,8 @@ FORMAT_VERSION = 1
 SHORT, LONG = 8, 384  # tokens of context
 SLOW_PASS = 0.06  # seconds; a slower model is measured at fewer sizes, so that loading stays quick
 COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
+STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it
+MOST_TURNS, PATIENCE = 5, 2.0  # for getting steady times; the second in seconds
 
 
 class Tuning(Record):
@@ -68,8 +71,19 @@ def load_tuning(key: str) -> Tuning | None:
     return None
 
 
+def best_times(turn: Callable[[], list[float]], repeats: int) -> list[float]:
+    """The best of each time that `turn` takes. A busy machine gets more turns, as its costs plan every later round."""
+    turns = [turn() for _ in range(repeats)]
+    while True:
+        columns = [sorted(column) for column in zip(*turns, strict=True)]
+        steady = len(turns) > 1 and all(column[1] < STEADY * column[0] for column in columns)
+        if steady or len(turns) >= MOST_TURNS or sum(map(sum, turns)) > PATIENCE:
+            return [column[0] for column in columns]
+        turns.append(turn())
+
+
 def measure_costs(round: Round, repeats: int) -> Costs:
-    """Times real rounds on an empty cache, in turns, and takes the best time of each."""
+    """Times real rounds on an empty cache, in turns."""
     runner = round.runner
     long = min(LONG, runner.anatomy.position_limit or LONG)
     store = round.new_store(1, long + 65)
@@ -97,8 +111,11 @@ def measure_costs(round: Round, repeats: int) -> Costs:
     trials = [(chain(size), SHORT) for size in sizes] + [(chain(1), long), (chain(4), long), (chain(4), SHORT)]
     if round.drafter:
         trials.append((Plan(levels=3, size=3, copied=3), SHORT))
-    turns = [[run(*trial) for trial in trials] for _ in range(max(1, repeats - slow))]
-    times = [min(column) + COMMIT for column in zip(*turns, strict=True)]
+
+    def turn() -> list[float]:
+        return [run(*trial) + COMMIT for trial in trials]
+
+    times = best_times(turn, repeats - slow) if repeats > 1 else turn()
 
     # A larger pass is never cheaper, so a smaller one that seems dearer was disturbed.
     passes = list(itertools.accumulate(reversed(times[: len(sizes)]), min))[::-1]
