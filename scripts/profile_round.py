@@ -1,12 +1,15 @@
-"""Where a round of `auto` spends its time, and what text that cannot be drafted costs."""
+"""What a plain step costs beyond its products, what useless drafts cost, and where a round spends its time."""
 
 import time
 from collections import Counter
+from statistics import median
 
-from common import load_cases, parser, print_markdown
+import torch
+from common import load_cases, parser, print_markdown, seconds
 
 from selfspec import SelfSpecModel
 from selfspec.benchmarking.contestants import contestant
+from selfspec.benchmarking.limits import streamed_bytes
 from selfspec.benchmarking.race import pace, race
 from selfspec.decoding.drafts import Drafts
 from selfspec.decoding.fused_round import FusedRound
@@ -14,7 +17,9 @@ from selfspec.decoding.generation import Generation
 from selfspec.decoding.round import Round
 from selfspec.drafting.head_drafter import HeadDrafter
 from selfspec.drafting.planner import Planner
+from selfspec.runtime.matrices import Arena, pack
 from selfspec.runtime.passes import Passes
+from selfspec.timing import time_generation
 
 PARTS = {
     "verify: the rest, and the LM head": [(Round, "verify"), (FusedRound, "verify")],
@@ -49,9 +54,24 @@ def charge(owner: type, name: str, part: str) -> None:
     setattr(owner, name, timed)
 
 
+def step_over_products(model: SelfSpecModel, ids: torch.Tensor) -> float:
+    """The products alone are timed as a single one, over a matrix as large as all of the model's."""
+    width = model.config.hidden_size
+    matrix = pack(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.bfloat16), None, Arena())
+    ratios = []
+    for _ in range(9):
+        step = 1 / pace([time_generation(model.generate, ids, 17, speculation="off", min_new_tokens=17)])
+        ratios.append(step / median(seconds(lambda: matrix(torch.ones(1, width)), model.device) for _ in range(16)))
+    return median(ratios)
+
+
 arguments = parser(__doc__).parse_args()
 model, new = SelfSpecModel.from_pretrained(arguments.model), arguments.max_new_tokens
 cases = load_cases(model, arguments)
+
+if model.device.type == "cpu":
+    shortest = min((case.ids for case in cases), key=torch.numel)
+    print(f"A plain step takes {step_over_products(model, shortest):.2f} times as long as its products alone.")
 
 # No drafter can guess a text in which no token occurs twice and every token is drawn nearly blind.
 blind = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}

@@ -60,7 +60,7 @@ def bench(
         entrants += contestants.transformers_peers(stock, assistant)
     if llama_cpp:
         entrants.append(llama_cpp_contestant(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens))
-    entrants += [contestants.contestant(name, ours, speculation=name) for name in ("off", "auto")]
+    entrants += contestants.own_contestants(ours)
 
     results = race(entrants, cases, max_new_tokens, options.sampling_arguments(temperature, seed), seed or 0, track)
     bandwidth = limits.read_bandwidth(ours.device)

@@ -104,8 +104,8 @@ def test_bench(cli, adapter_folder, tmp_path):
     assert status == 0, messages
     report = json.loads((tmp_path / "r.json").read_text())
     assert set(report["auto_by_task"]) == {*tasks[:5], "chat"}
-    assert set(report["auto_over"]) == {"stock", "off", "prompt lookup", "early exit"}
-    assert [report["contestants"][name]["same_output"] for name in ("off", "auto")] == [7, 7]
+    assert set(report["auto_over"]) == {"stock", "off", "no head", "prompt lookup", "early exit"}
+    assert [report["contestants"][name]["same_output"] for name in ("off", "no head", "auto")] == [7, 7, 7]
     assert report["contestants"]["off"]["tokens_per_round"] == 1
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
