@@ -15,6 +15,13 @@
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many rows as have registers for their sums
 #define AHEAD (256 * LANES)               // bytes; wider vectors use up a nearer prefetch before it has arrived
 
+// Up to so many rows, AMD's CPUs with AVX-512 stream 7% faster by their own prefetching than with ours.
+#if LANES == 16 && defined(__SSE4A__)
+#define UNAIDED_ROWS 2
+#else
+#define UNAIDED_ROWS 0
+#endif
+
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -105,7 +112,7 @@ INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int for
         UNROLLED for (int p = 0; p < panels; p++) {
             floats w[2];
             widen(w, weights + p * gap, format);
-            __builtin_prefetch(ahead + p * gap, 0, 2);
+            if (rows > UNAIDED_ROWS) __builtin_prefetch(ahead + p * gap, 0, 2);
             UNROLLED for (int r = 0; r < rows; r++) {
                 sums[p][r][0] += w[0] * x[r * inputs + k];
                 sums[p][r][1] += w[1] * x[r * inputs + k];
