@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from ctypes import POINTER, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -133,7 +134,7 @@ def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
     library.linear.argtypes = [c_void_p, c_void_p, c_int64, POINTER(CMatrix), c_int64, c_int64]
     library.normalize.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float]
     library.run_layers.argtypes = [POINTER(CLayer), c_int64, c_void_p, POINTER(CSpan), c_int64, c_int64, c_int64]
-    step = [POINTER(CModel), POINTER(CTree)]
+    step: list[Any] = [POINTER(CModel), POINTER(CTree)]
     library.run_trunk.argtypes = [*step, c_int64, c_int64]
     library.run_head.argtypes = [*step, c_int64, c_int64, POINTER(CHead), c_void_p]
     library.run_rest.argtypes = [*step, c_int64, c_void_p]
