@@ -32,7 +32,9 @@ class Student:
         self.is_new = initial is None
         self.device = head_like(runner).device
         self.dtype = torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
-        self.head = ExitHead(runner).to(self.dtype)
+        self.head = ExitHead(runner)
+        for weight in self.head.parameters():  # a CPU's LayerNorm refuses narrower weights than its input
+            weight.data = weight.data.to(self.dtype if weight.ndim > 1 else torch.float32)
         self.head.fuse.float()
         self.norm = copy_norm(runner).float()
         if initial:

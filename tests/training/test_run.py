@@ -177,6 +177,13 @@ def test_the_head_learns_under_bfloat16_autocast(model_folder, tmp_path):
         assert load_adapter(tiny.train_adapter(model_folder, tmp_path, tokens=2500)).config.exits[0].agreement > 0.1
 
 
+def test_a_model_with_layer_norms_trains_under_bfloat16_autocast(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "gpt2", chat=False)
+    with mock.patch("selfspec.training.student.has_fast_bfloat16", return_value=True):
+        adapter = load_adapter(tiny.train_adapter(folder, tmp_path / "adapter", tokens=256))
+    assert adapter.config.training.tokens == 256
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "train" / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_recipes_load(path):
     assert load_recipe(path).tokens
