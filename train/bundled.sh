@@ -25,7 +25,7 @@ case $size in
     stage 3 "${two_processes[@]}" --seed 2 --tokens 930000 --recipe "$here/recipes/long.yaml"
     ;;
 360M)
-    stage 1 "${two_processes[@]}" --seed 0 --recipe "$here/recipes/smollm2-360m.yaml"
+    stage 1 "${two_processes[@]}" --seed 0 --minutes 32 --recipe "$here/recipes/smollm2-360m.yaml"
     ;;
 *)
     echo "$usage" >&2

@@ -1,5 +1,5 @@
-# The bundled head of SmolLM2-360M-Instruct, for two CPU processes.
-minutes: 32
+# SmolLM2-360M-Instruct in two CPU processes. On two cores this budget takes about four hours.
+tokens: 2000000
 exit_layers: [1]
 learning_rate: 0.006
 teacher_rows: 64
