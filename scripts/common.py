@@ -82,7 +82,8 @@ class TrainingParts:
         self.student.begin(self.samples, lambda total: total)
 
     def learn_one_epoch(self) -> None:
+        row_of = torch.arange(self.runner.vocabulary_size, device=self.lm_rows.device) % self.vocabulary
         for part in self.groups:
             batch = collate(part, self.lm_rows.device)
-            loss = self.student.loss(batch, self.lm_rows, batch.top_tokens % self.vocabulary, Recipe())
+            loss = self.student.loss(batch, self.lm_rows, row_of, Recipe(), guidance=1)
             self.student.step(list(torch.autograd.grad(loss, list(self.student.weights.values()))), 1e-3)

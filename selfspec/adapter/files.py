@@ -13,7 +13,7 @@ from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_replaceable, model_card
 from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Exit
-from selfspec.adapter.head import PEFT_PREFIX, lora_settings
+from selfspec.adapter.head import FUSE, PEFT_PREFIX, lora_settings, with_third_input
 from selfspec.errors import SelfSpecError, describe_invalid
 from selfspec.runtime.atomic import write_files
 
@@ -102,7 +102,11 @@ def load_adapter(folder: Path) -> Adapter:
     counts = _load_tensors(folder, VOCABULARY_FILE, config).get("token_counts")
     if counts is None or counts.shape != (config.base.fingerprint.architecture.get("vocab_size"),):
         raise SelfSpecError(f"{folder / VOCABULARY_FILE} does not fit the adapter's vocabulary size. {RESTORE}")
-    return Adapter(config, heads, counts)
+    if config.format_version == 1:
+        for head in heads.values():
+            if FUSE in head:  # a missing tensor is reported when the head is built
+                head[FUSE] = with_third_input(head[FUSE])
+    return Adapter(config.model_copy(update={"format_version": FORMAT_VERSION}), heads, counts)
 
 
 def check_exit_layer(layer: int, depth: int) -> None:

@@ -1,4 +1,4 @@
-"""The exit head:  y = twin(fuse([exit state of a token ; last-layer state of the token before])).
+"""The exit head:  y = twin(fuse([exit state of a token ; last-layer state of the one before ; its exit state])).
 
 The twin is the model's last layer plus LoRA. `y` goes through the model's own norm and LM head, and stands
 in for the last-layer state where a token is not verified yet.
@@ -19,6 +19,7 @@ from selfspec.runtime.packing import is_packed, pack_linears
 from selfspec.runtime.weights import copy_last_layer, head_like, linear_names, plain_linear
 
 PEFT_PREFIX = "base_model.model."
+FUSE = f"{PEFT_PREFIX}fuse.weight"
 
 
 def unit(states: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ class ExitHead(nn.Module):
     def __init__(self, runner: NativeRunner) -> None:
         super().__init__()
         width = runner.anatomy.config.hidden_size
-        self.fuse = plain_linear(head_like(runner).new_zeros(width, 2 * width))
+        self.fuse = plain_linear(head_like(runner).new_zeros(width, 3 * width))
         self.twin = copy_last_layer(runner)
 
     @property
@@ -45,9 +46,14 @@ def lora_settings(rank: int, targets: list[str]) -> dict[str, Any]:
     return {"r": rank, "lora_alpha": rank, "target_modules": targets, "modules_to_save": ["fuse"]}
 
 
+def with_third_input(fuse: Tensor) -> Tensor:
+    """Format 1 had only the first two inputs. Zeros for the third leave the head's output as it was."""
+    return F.pad(fuse, (0, fuse.shape[-1] // 2)) if fuse.ndim else fuse
+
+
 def check_tensors(head: ExitHead, exit: Exit, tensors: dict[str, Tensor]) -> None:
     """peft only warns about a missing tensor, and would leave it at its random start."""
-    expected = {f"{PEFT_PREFIX}fuse.weight": tuple(head.fuse.weight.shape)}
+    expected = {FUSE: tuple(head.fuse.weight.shape)}
     for name in head.lora_targets:
         outputs, inputs = head.get_parameter(f"{name}.weight").shape
         expected[f"{PEFT_PREFIX}{name}.lora_A.weight"] = (exit.rank, inputs)
@@ -75,7 +81,7 @@ class DraftHead:
         head, like = ExitHead(runner), head_like(runner)
         packed = is_packed(runner.anatomy.model)
         dtype = torch.bfloat16 if packed else like.dtype  # rounding the head changes only drafts
-        head.fuse = plain_linear(tensors[f"{PEFT_PREFIX}fuse.weight"].to(like.device, dtype))
+        head.fuse = plain_linear(tensors[FUSE].to(like.device, dtype))
         for name in head.lora_targets:
             a, b = (tensors[f"{PEFT_PREFIX}{name}.lora_{part}.weight"].to(like.device, torch.float32) for part in "AB")
             linear: Any = head.get_submodule(name)

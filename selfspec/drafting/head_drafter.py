@@ -74,8 +74,9 @@ class HeadDrafter:
         before = torch.zeros_like(before) if self.prefix_only else torch.where(has_parent, before, 0)
         outputs = []
         for state, head in enumerate(self.heads, FINAL + 1):
-            both = unit(torch.stack([store.read_state(state, span.slots), before], 2)).flatten(2)
-            outputs.append(head.twin(head.fuse(both), span, store, keys_only))
+            parent = torch.where(has_parent, store.read_state(state, parent_slots), 0)
+            inputs = unit(torch.stack([store.read_state(state, span.slots), before, parent], 2)).flatten(2)
+            outputs.append(head.twin(head.fuse(inputs), span, store, keys_only))
         return outputs
 
     def _propose(self, store: Store, slots: Tensor, outputs: list[Tensor]) -> list[Tensor]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from selfspec.runtime.kernel.library import CMatrix, call_settings, load_library
 
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum, which ends with int8
+FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum
+PAIRED = 4  # the enum's last, after int8
 HUGE_PAGE = 2 << 20
 
 
@@ -60,14 +61,16 @@ class PanelMatrix(Matrix):
         self.shape, self.bias, self.library = weight.shape, bias, library
         outputs, inputs = weight.shape
         self._width = width = library.panel_width()
-        shape = (2 * -(-outputs // (2 * width)), inputs, width)
+        paired = weight.dtype == torch.bfloat16 and inputs % 32 == 0 and library.request_amx()
+        weight = weight.unflatten(1, (-1, 2 if paired else 1))  # AMX takes two inputs at once
+        shape = (2 * -(-outputs // (2 * width)), weight.shape[1], width, weight.shape[2])
         self.panels = arena.take(shape, weight.dtype) if arena else torch.empty(shape, dtype=weight.dtype)
         whole = outputs // width
-        self.panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).mT
+        self.panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
         self.panels[whole:] = 0
-        self.panels[whole : whole + 1, :, : outputs % width] = weight[whole * width :].T
+        self.panels[whole : whole + 1, :, : outputs % width] = weight[whole * width :].transpose(0, 1)
         bias_address = None if bias is None else bias.data_ptr()
-        kind = (*FORMATS, torch.int8).index(weight.dtype)
+        kind = PAIRED if paired else (*FORMATS, torch.int8).index(weight.dtype)
         self.struct = CMatrix(self.panels.data_ptr(), bias_address, None, outputs, inputs, kind)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -76,17 +79,19 @@ class PanelMatrix(Matrix):
             raise RuntimeError(f"Expected {inputs} features on the CPU, not shape {tuple(x.shape)} on {x.device}.")
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
-        self.library.linear(y.data_ptr(), x.data_ptr(), x.numel() // inputs, self.struct, *call_settings())
+        if not self.library.linear(y.data_ptr(), x.data_ptr(), x.numel() // inputs, self.struct, *call_settings()):
+            raise MemoryError("No memory left for the CPU kernel's activations.")
         return y
 
     def dense(self) -> Tensor:
-        return self.panels.mT.flatten(0, 1)[: self.shape[0]]
+        return self.panels.transpose(1, 2).flatten(2).flatten(0, 1)[: self.shape[0]]
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self.panels[ids // self._width, :, ids % self._width]
+        return self.panels[ids // self._width, :, ids % self._width].flatten(-2)
 
     def set_rows(self, ids: Tensor, rows: Tensor) -> None:
-        self.panels[ids // self._width, :, ids % self._width] = rows.to(self.panels.dtype)
+        rows = rows.to(self.panels.dtype).unflatten(-1, (-1, self.panels.shape[-1]))
+        self.panels[ids // self._width, :, ids % self._width] = rows
 
 
 class CoarseMatrix(PanelMatrix):

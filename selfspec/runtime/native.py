@@ -111,7 +111,7 @@ def private_config(anatomy: Anatomy) -> Any:
     own = config._attn_implementation
     # Where an older transformers runs a capped model under SDPA, it skips the cap, and so must we.
     is_capped = getattr(config, "attn_logit_softcapping", None) and own != "sdpa"
-    AttentionInterface.register(GROUPED_ATTENTION, _grouped_attention)
+    AttentionInterface.register(GROUPED_ATTENTION, grouped_attention)
     eager = own == "eager" or is_capped or not anatomy.model._supports_sdpa
     config._attn_implementation = "eager" if eager else GROUPED_ATTENTION
     return config
@@ -128,7 +128,7 @@ def _with_config(module: nn.Module, config: Any) -> nn.Module:
     return clone
 
 
-def _grouped_attention(
+def grouped_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None = None, **_: Any
 ) -> tuple[Tensor, None]:
     """Stacks the queries that share keys, where stock attention would copy the keys out to every head."""

@@ -1,13 +1,15 @@
 """Groups samples into padded batches for the head."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from selfspec.training.teacher import Sample
+
+PADDING = -1
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,21 @@ class Batch:
     learned: Tensor  # indices into rows * length
     in_answer: Tensor  # for each learned position
     has_history: Tensor  # [rows, 1, 1]: false drops the head's second input
-    tokens: Tensor  # all of the batch's text, flat
+    text: Tensor  # [rows, length], filled up with PADDING
+    positions: Tensor  # [rows, length]
     top_tokens: Tensor
     top_logits: Tensor
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.text[self.text != PADDING]
+
+    def stretched(self, longest: int, rng: random.Random) -> "Batch":
+        """Each row skips some positions at one place, so that short texts teach attention over long distances."""
+        rows, length = self.text.shape
+        skips = [(rng.randrange(length), int(rng.random() ** 2 * max(0, longest - length))) for _ in range(rows)]
+        places, sizes = self.positions.new_tensor(skips).split(1, dim=1)
+        return replace(self, positions=self.positions + sizes * (self.positions >= places))
 
 
 def collate(samples: list[Sample], device: torch.device, has_history: list[bool] | None = None) -> Batch:
@@ -33,7 +47,8 @@ def collate(samples: list[Sample], device: torch.device, has_history: list[bool]
         learned=joined([sample.learned + row * length for row, sample in enumerate(samples)]),
         in_answer=joined([sample.learned >= sample.prompt_length - 1 for sample in samples]),
         has_history=torch.tensor(has_history or [True] * len(samples), device=device)[:, None, None],
-        tokens=joined([sample.tokens for sample in samples]),
+        text=pad_sequence([sample.tokens for sample in samples], batch_first=True, padding_value=PADDING).to(device),
+        positions=torch.arange(length, device=device).expand(len(samples), -1),
         top_tokens=joined([sample.top_tokens for sample in samples]).long(),
         top_logits=joined([sample.top_logits for sample in samples]),
     )

@@ -5,15 +5,18 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor
 
+from selfspec.adapter.head import with_third_input
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.atomic import write_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_FILE = "checkpoint.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
 
@@ -56,7 +59,7 @@ def read_progress(
             content = json.loads(file.metadata()["progress"])
         fault = f"has format {content['format_version']}, which needs a newer selfspec"
         if content["format_version"] <= FORMAT_VERSION:
-            progress = Progress.model_validate(content)
+            progress = Progress.model_validate(content | {"format_version": FORMAT_VERSION})
             unstated = set(defaults) - set(progress.chosen)
             theirs = {key: value for key, value in progress.identity.items() if key not in unstated}
             changed = [
@@ -73,4 +76,20 @@ def read_progress(
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in load_file(folder / CHECKPOINT_FILE).items()}
+    with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
+        version = json.loads(file.metadata()["progress"])["format_version"]
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    return _from_format_1(tensors) if version == 1 else tensors
+
+
+def _from_format_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The run goes on as it began: with no third input for `fuse`, and no whitening for LoRA."""
+    widths = {len(tensor) for name, tensor in tensors.items() if "/fuse." in name}
+    for name, tensor in list(tensors.items()):
+        if "/fuse." in name:
+            tensors[name] = with_third_input(tensor)
+        elif name.endswith("/whitener"):
+            tensors[name] = F.pad(with_third_input(tensor), (0, 0, 0, len(tensor) // 2))
+        elif ".lora_A" in name and tensor.shape[-1] in widths:
+            tensors[name.partition(".lora_A")[0] + ".whitener"] = torch.eye(tensor.shape[-1])
+    return tensors

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 MOMENTUM = 0.9
+RIDGE = 0.03
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz coefficients from Keller Jordan's Muon
 
 
@@ -37,6 +38,13 @@ class Muon:
         if matrix.whitener is None:
             return orthogonalize(direction, self.dtype)
         return orthogonalize(direction @ matrix.whitener, self.dtype) @ matrix.whitener
+
+
+def whiten(squares: Tensor, count: float) -> Tensor:
+    """The damped inverse square root of the second moments of `count` inputs, whose mean square is 1."""
+    variances, directions = torch.linalg.eigh(squares)
+    damping = RIDGE + len(squares) / count  # few tokens say little about the weak directions
+    return directions * (variances.clamp(min=0) + damping).rsqrt() @ directions.T
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from torch import Tensor
+from torch import Tensor, nn
 
 from selfspec.adapter.config import Exit
 from selfspec.adapter.head import ExitHead, check_tensors, lora_settings, unit
 from selfspec.runtime.machine import has_fast_bfloat16
 from selfspec.runtime.native import NativeRunner, additive_mask
 from selfspec.runtime.weights import copy_norm, head_like
-from selfspec.training.batches import Batch
-from selfspec.training.optimizer import Learned, Muon
+from selfspec.training.batches import Batch, collate
+from selfspec.training.guide import Guide
+from selfspec.training.optimizer import Learned, Muon, whiten
 from selfspec.training.recipe import Recipe
 from selfspec.training.teacher import Sample
 
@@ -22,7 +23,7 @@ from selfspec.training.teacher import Sample
 # frozen branches then start as a small correction instead of undoing the ridge regression.
 HEADROOM = 8.0
 LORA_STEP = 5.0  # LoRA learns this many times faster than `fuse`, which starts near its goal
-RIDGE = 0.03
+WHITENING_TOKENS = 8192
 DEPTH_DECAY = 0.7  # a deeper draft token counts only if those before it were right
 
 
@@ -39,6 +40,12 @@ class Student:
         self.norm = copy_norm(runner).float()
         if initial:
             check_tensors(self.head, exit, initial)
+        self.guide, width = Guide(self.head.twin), self.head.fuse.weight.shape[0]
+        self.lora_whiteners = {  # wider inputs would cost too much
+            name: torch.eye(width, device=self.device)
+            for name in self.head.lora_targets
+            if self.head.get_parameter(f"{name}.weight").shape[1] == width
+        }
         self.peft = get_peft_model(self.head, LoraConfig(**lora_settings(exit.rank, self.head.lora_targets)))
         if initial:
             set_peft_model_state_dict(self.peft, initial)
@@ -53,7 +60,7 @@ class Student:
         if weight is self.fuse:
             return Learned(weight, 1.0, self.whitener)
         if ".lora_A" in name:
-            return Learned(weight, LORA_STEP)
+            return Learned(weight, LORA_STEP, self.lora_whiteners.get(name.partition(".lora_A")[0]))
         frozen = self.head.get_parameter(name.partition(".lora_B")[0] + ".base_layer.weight")
         return Learned(weight, LORA_STEP * float(frozen.float().norm()) / self.exit.rank**0.5)
 
@@ -66,7 +73,8 @@ class Student:
     def snapshot(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint must hold."""
         momenta = {f"{name}.momentum": m for name, m in zip(self.weights, self.optimizer.momenta, strict=True)}
-        return self.weights | momenta | {"whitener": self.whitener, "scale": self.scale}
+        whiteners = {f"{name}.whitener": whitener for name, whitener in self.lora_whiteners.items()}
+        return self.weights | momenta | whiteners | {"whitener": self.whitener, "scale": self.scale}
 
     def trained_tensors(self) -> dict[str, Tensor]:
         tensors = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
@@ -74,44 +82,66 @@ class Student:
 
     @torch.no_grad()
     def begin(self, samples: list[Sample], total: Callable[[Tensor], Tensor]) -> None:
+        """Fits the head to the first texts. `total` sums over the processes."""
+        self._begin_fuse(samples, total)
+        self._begin_lora(samples, total)
+
+    def _begin_fuse(self, samples: list[Sample], total: Callable[[Tensor], Tensor]) -> None:
         """Whitens the inputs, and starts a new head's `fuse` as a ridge regression on the last layer's output."""
-        width = self.fuse.shape[0]
-        moments, sums = self.fuse.new_zeros(3 * width, 2 * width), self.fuse.new_zeros(2)
+        width, inputs = self.fuse.shape
+        moments, sums = self.fuse.new_zeros(inputs + width, inputs), self.fuse.new_zeros(2)
         for sample in samples:
             states = sample.states.to(self.device).float()
-            both = torch.cat([states[self.state], _shift(states[0]), states[0]], -1)[sample.learned]
-            moments.addmm_(both.T, both[:, : 2 * width])
+            both = torch.cat([_inputs(states[self.state], states[0]), states[0]], -1)[sample.learned]
+            moments.addmm_(both.T, both[:, :inputs])
             sums += sums.new_tensor([1, sample.scale]) * len(both)
         count, scale = total(sums)
-        inputs, targets = (
-            (total(moments) / count).to("cpu" if self.fuse.is_mps else self.device).double().split(2 * width)
-        )
-        variances, directions = torch.linalg.eigh(inputs)
-        damping = RIDGE + 2 * width / float(count)  # few tokens say little about the weak directions
-        whitener = directions * (variances.clamp(min=0) + damping).rsqrt() @ directions.T
+        squares, targets = _precise(total(moments) / count).split(inputs)
+        whitener = whiten(squares, float(count))
         self.whitener.copy_(whitener.float())
         self.scale.copy_(HEADROOM * scale / count)
         if self.is_new:
             self.fuse.copy_((targets @ whitener @ whitener).float()).mul_(self.scale)
 
+    def _begin_lora(self, samples: list[Sample], total: Callable[[Tensor], Tensor]) -> None:
+        """A few directions dominate the twin's inputs, and would hide those that tell one token from another."""
+        squares = {self.head.get_submodule(name): torch.zeros_like(w) for name, w in self.lora_whiteners.items()}
+
+        def add(linear: nn.Module, inputs: tuple[Tensor]) -> None:
+            rows = inputs[0].flatten(0, -2).float()
+            squares[linear].addmm_(rows.T, rows)
+
+        hooks, count = [linear.register_forward_pre_hook(add) for linear in squares], 0
+        for sample in samples[:: 1 + sum(len(sample.tokens) for sample in samples) // WHITENING_TOKENS]:
+            next(self.unrolled(collate([sample], self.device), 1))
+            count += len(sample.tokens)
+        for hook in hooks:
+            hook.remove()
+        tokens = float(total(torch.tensor(float(count))))
+        for kept, square in zip(self.lora_whiteners.values(), map(total, squares.values()), strict=True):
+            whitener = whiten(_precise(square / square.diag().mean().clamp(min=1e-20)), tokens)
+            kept.copy_((whitener / whitener.diag().mean()).float())
+
     def unrolled(self, batch: Batch, steps: int) -> Iterator[Tensor]:
         """The normed output at each learned position, as the 1st, 2nd, ... token of a draft."""
         exits, before = batch.states[self.state], batch.states[0]
-        positions = torch.arange(exits.shape[1], device=self.device)
-        arguments = self.anatomy.layer_arguments(exits, positions[None], len(self.anatomy.layers) - 1)
+        slots = torch.arange(exits.shape[1], device=self.device)
+        arguments = self.anatomy.layer_arguments(exits, batch.positions, len(self.anatomy.layers) - 1)
         arguments[self.anatomy.cache_keyword] = _GrowingCache()
+        self.guide.seen.clear()
         for step in range(steps):
             with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                fused = self.head.fuse(torch.cat([exits, _shift(before) * batch.has_history], -1)).float()
-                mask = additive_mask(unrolled_sight(positions, step, self.anatomy.windows[-1])[None], exits)
+                fused = self.head.fuse(_inputs(exits, before * batch.has_history)).float()
+                mask = additive_mask(unrolled_sight(slots, step, self.anatomy.windows[-1])[None], exits)
                 before = unit(self.head.twin(fused, attention_mask=mask, **arguments).float())
             yield self.norm(before.flatten(0, 1)[batch.learned])
 
     def logits(self, normed: Tensor, lm_rows: Tensor) -> Tensor:
         return self.anatomy.shape_logits(F.linear(normed.to(self.dtype), lm_rows.to(self.dtype)).float())
 
-    def loss(self, batch: Batch, lm_rows: Tensor, columns: Tensor, recipe: Recipe) -> Tensor:
-        """`columns` gives the row of `lm_rows` for each of the teacher's top tokens, or -1."""
+    def loss(self, batch: Batch, lm_rows: Tensor, row_of: Tensor, recipe: Recipe, guidance: float) -> Tensor:
+        """`row_of` gives each token's row of `lm_rows`, or -1. `guidance` weighs the lesson in copying."""
+        columns = row_of[batch.top_tokens]
         target = batch.top_logits.masked_fill(columns < 0, -torch.inf).softmax(-1)
         final = self.norm(batch.states[0].flatten(0, 1)[batch.learned])
         total = final.new_zeros(())
@@ -120,6 +150,17 @@ class Student:
             surprise = -(target * logits.log_softmax(-1).gather(1, columns.clamp(min=0))).sum(-1).mean()
             drift = F.mse_loss(normed, final) / (final - final.mean(0)).square().mean().clamp(min=1e-3)
             total = total + DEPTH_DECAY**step * (surprise + recipe.state_weight * drift)
+
+        def branch_surprise(branch: Tensor, tokens: Tensor) -> Tensor:
+            """A branch moves the logits only as far as it is long beside the output of `fuse`."""
+            share = branch.norm(dim=-1, keepdim=True) / (self.scale * branch.shape[-1] ** 0.5)
+            return F.cross_entropy(self.logits(self.norm(branch) * share, lm_rows), row_of[tokens])
+
+        if self.guide.seen:
+            total = total + self.guide.saturation()
+            if guidance:
+                total = total + guidance * self.guide.copying(batch.text, branch_surprise)
+            self.guide.seen.clear()
         return total
 
 
@@ -128,6 +169,14 @@ def unrolled_sight(positions: Tensor, step: int, window: int | None) -> Tensor:
     behind = positions[:, None] - positions
     blocks = [behind >= step] + [behind == step - earlier for earlier in range(1, step + 1)]
     return torch.cat([block if window is None else block & (behind < window) for block in blocks], 1)
+
+
+def _inputs(exits: Tensor, finals: Tensor) -> Tensor:
+    return torch.cat([exits, _shift(finals), _shift(exits)], -1)
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
 
 
 def _shift(states: Tensor) -> Tensor:

@@ -48,8 +48,8 @@ class Teacher:
     def __init__(self, runner: NativeRunner, exits: Sequence[int], stop_tokens: set[int], longest: int) -> None:
         self.runner, self.stop_tokens, self.longest = runner, stop_tokens, longest
         self.passes = Passes(runner, exits)
-        # On an accelerator a pass costs the same for one row as for all, so short reads ride along with the steps.
-        self.longest_ride = 0 if runner.device.type == "cpu" else 48
+        # A pass of its own would stream all the weights for a few tokens, so short reads ride along with the steps.
+        self.longest_ride = 12 if runner.device.type == "cpu" else 48
         self.scripts_taken = 0
 
     @torch.no_grad()

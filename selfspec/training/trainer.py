@@ -19,6 +19,7 @@ from selfspec.training.student import Student
 from selfspec.training.teacher import Sample, Teacher
 
 WARM_UP = 4  # steps
+GUIDED_SHARE = 0.8  # of the run: by then the lesson in copying has faded, and the head may use it as it likes
 TOKENS_PER_ROW = 256  # a buffer too small for this would hold little but the starts of texts
 
 
@@ -148,25 +149,31 @@ class Trainer:
         for step in range(steps):
             part = groups[step % len(groups)] if groups else []
             histories = [rng.random() >= recipe.prefix_only_share for _ in part]
-            batch = collate(part, self.lm_head.device, histories) if part else None
+            batch = collate(part, self.lm_head.device, histories).stretched(self.writer.longest, rng) if part else None
             clock = float(self._total(self._clock_share())) / self.ranks
             done = (progress.tokens + tokens * step / steps) / recipe.tokens if recipe.tokens else clock
             if done >= 1:
                 break
             progress.steps += 1
-            self._step(batch, common, recipe.learning_rate * min(1, progress.steps / WARM_UP) * (1 - done))
+            self._step(batch, common, done)
             self._report(progress.teacher_share + (1 - progress.teacher_share) * (step + 1) / steps, tokens, tokens)
 
-    def _step(self, batch: Batch | None, common: Tensor, rate: float) -> None:
+    def _step(self, batch: Batch | None, common: Tensor, done: float) -> None:
         """A process whose share of a tiny budget was empty has no batch, and adds zeros."""
+        rate = self.recipe.learning_rate * min(1, self.progress.steps / WARM_UP) * (1 - done)
+        guidance = max(0.0, 1 - done / GUIDED_SHARE)
         metrics = {"learning_rate": rate, "tokens": self.progress.tokens}
         if batch:
             # The softmax runs over common tokens and the batch's own, much as in drafting.
             offered = common.index_fill(0, torch.cat([batch.tokens, batch.top_tokens[:, 0]]), True)
-            lm_rows, columns = self.lm_head[offered], torch.where(offered, offered.cumsum(0) - 1, -1)[batch.top_tokens]
+            lm_rows, row_of = self.lm_head[offered], torch.where(offered, offered.cumsum(0) - 1, -1)
         for student in self.students:
             weights = list(student.weights.values())
-            loss = student.loss(batch, lm_rows, columns, self.recipe) if batch else sum(w.sum() for w in weights) * 0
+            loss = (
+                student.loss(batch, lm_rows, row_of, self.recipe, guidance)
+                if batch
+                else sum(w.sum() for w in weights) * 0
+            )
             assert isinstance(loss, Tensor)
             flat = torch.cat([part.flatten() for part in (loss.detach(), *torch.autograd.grad(loss, weights))])
             flat = self._sum(flat) / self.ranks

@@ -4,29 +4,46 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from selfspec import SelfSpecModel
-from selfspec.adapter.files import load_adapter
+from selfspec.adapter.files import load_adapter, save_adapter
+from selfspec.adapter.head import FUSE
 from selfspec.training.checkpoint import read_progress, read_tensors
 from tests import tiny
 
 STORED = Path(__file__).with_name("stored")
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.filterwarnings("ignore:.*other weights")
-def test_adapter_format_1():
-    config = load_adapter(STORED / "adapter-1").config
+def test_a_stored_adapter_drafts(version):
+    folder = STORED / f"adapter-{version}"
+    config = load_adapter(folder).config
     assert (config.default_exit, config.training.tokens, config.exits[0].rank) == (1, 600, 2)
-    model = SelfSpecModel.from_model(tiny.make_model(), STORED / "adapter-1")
+    model = SelfSpecModel.from_model(tiny.make_model(), folder)
     assert model.generate(
         **tiny.prompts(5), max_new_tokens=5, speculation="tree", return_dict_in_generate=True
     ).stats.drafted
 
 
-def test_checkpoint_format_1(model_folder, tmp_path):
-    output = Path(shutil.copytree(STORED / "checkpoint-1", tmp_path / "run"))
+def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_as_format_2(tmp_path):
+    stored = load_file(STORED / "adapter-1/exit-1/adapter_model.safetensors")
+    save_adapter(load_adapter(STORED / "adapter-1"), tmp_path)
+    assert '"format_version": 2' in (tmp_path / "selfspec_config.json").read_text()
+    expected = stored | {FUSE: torch.cat([stored[FUSE], stored[FUSE].new_zeros(32, 32)], 1)}
+    torch.testing.assert_close(load_adapter(tmp_path).heads[1], expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7)])
+def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(model_folder, tmp_path, version, default_share):
+    output = Path(shutil.copytree(STORED / f"checkpoint-{version}", tmp_path / "run"))
     assert read_progress(output, {}, overwrite=False).tokens == 300
-    assert read_tensors(output)["1/whitener"].shape == (64, 64)
-    finished = tiny.train_adapter(model_folder, output, tokens=600, buffer_tokens=300, rank=2)
-    assert load_adapter(finished).token_counts.sum() == 2 * 600
-    assert load_adapter(finished).config.training.recipe["sampled_share"] == 0.3, "the default when it was stored"
+    read = read_tensors(output)
+    for name, stored in load_file(output / "checkpoint.safetensors").items():
+        assert torch.equal(read[name][tuple(map(slice, stored.shape))], stored)
+        assert read[name].count_nonzero() == stored.count_nonzero()
+    finished = load_adapter(tiny.train_adapter(model_folder, output, tokens=600, buffer_tokens=300, rank=2))
+    assert finished.token_counts.sum() == 2 * 600
+    assert finished.config.training.recipe["sampled_share"] == default_share

@@ -1,5 +1,7 @@
+import itertools
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +10,11 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
+from selfspec.runtime import fused, matrices
 from selfspec.runtime.kernel.library import build_library, load_library, rounded_products
-from selfspec.runtime.matrices import FORMATS, CoarseMatrix, PanelMatrix, can_pack, narrowest
+from selfspec.runtime.matrices import FORMATS, PAIRED, CoarseMatrix, PanelMatrix, can_pack, narrowest
 from selfspec.runtime.packing import is_packed
+from selfspec.runtime.passes import FINAL, Passes
 from selfspec.runtime.store import Span
 from tests import tiny
 from tests.harness import assert_same
@@ -48,6 +52,23 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, 
     assert torch.equal(matrix.dense(), weight)
 
 
+@given(st.integers(1, 130), st.sampled_from([32, 96, 4096]), st.integers(1, 100))
+def test_bfloat16_weights_meet_all_of_a_float32_input(library, outputs, inputs, rows):
+    """These widths go to AMX where there is one, and the widest in several slabs."""
+    torch.manual_seed(0)
+    weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
+    weight[0] = torch.arange(inputs) == 5
+    matrix, last = PanelMatrix(library, weight, None), torch.tensor([outputs - 1])
+    y = matrix(x)
+    assert torch.equal(y[:, 0], x[:, 5])
+    torch.testing.assert_close(y.double(), x.double() @ weight.double().T, atol=2e-7 * inputs, rtol=1e-6)
+    assert torch.equal(y[-1], matrix(x[-1]))
+    weight[last] = weight[0].clone()
+    matrix.set_rows(last, weight[last])
+    assert torch.equal(matrix.dense(), weight)
+    assert torch.equal(matrix.rows(last), weight[last])
+
+
 @given(st.integers(1, 70), st.sampled_from([16, 40, 48, 1024]), st.integers(1, 60), st.sampled_from(FORMATS))
 def test_rounded_products_are_close_and_end_with_their_block(library, outputs, inputs, rows, dtype):
     torch.manual_seed(0)
@@ -58,8 +79,9 @@ def test_rounded_products_are_close_and_end_with_their_block(library, outputs, i
     x[0] = weight[0]  # the largest sum that there can be
     matrix = PanelMatrix(library, weight, None)
     exact, lengths = matrix(x), x.norm(dim=1)[:, None] * weight.float().norm(dim=1)
+    tolerance = 2**-8 if matrix.struct.format == PAIRED else 2e-4
     with rounded_products():
-        assert ((matrix(x) - exact).abs() < 2e-4 * lengths).all()
+        assert ((matrix(x) - exact).abs() < tolerance * lengths).all()
     assert torch.equal(matrix(x), exact)
 
 
@@ -101,6 +123,29 @@ def test_a_token_has_the_same_bits_in_a_tree_as_alone(library, tmp_path, head_di
     drafted = assert_same(base, model, inputs, "middling", **arguments)
     plain = assert_same(base, model, inputs, ours={"speculation": "off"}, **arguments)
     assert torch.equal(torch.cat(drafted.logits), torch.cat(plain.logits))
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize(("heads", "window"), [(2, None), (6, 5), (8, 90)])
+def test_a_prompt_read_in_pieces_of_any_length_gives_stocks_logits(
+    library, tmp_path, lanes, heads, window, two_threads
+):
+    sizes = {"hidden_size": 96, "head_dim": 24, "num_attention_heads": heads, "sliding_window": window}
+    folder = tiny.save_model(tmp_path, "mistral", dtype=torch.bfloat16, **sizes)
+    built = build_library(f"-DLANES={lanes}", "-O0")
+    with (
+        mock.patch.object(matrices, "load_library", lambda: built),
+        mock.patch.object(fused, "load_library", lambda: built),
+    ):
+        runner = SelfSpecModel.from_pretrained(folder, device="cpu")._engine.runner
+    assert isinstance(runner, fused.FusedRunner)
+    tokens, store, passes = tiny.prompts(200, 200)["input_ids"], runner.new_store(2, 200, states=1), Passes(runner, [])
+    with torch.no_grad():
+        for start, end in itertools.pairwise([0, 16, 31, 48, 133, 134, 200]):
+            passes.read(tokens[:, start:end], [start, start], store)
+        logits = runner.logits(runner.norm(store.read_state(FINAL, torch.arange(200).expand(2, -1))))
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")(tokens).logits
+    torch.testing.assert_close(logits, expected, atol=3e-4, rtol=1e-4)
 
 
 def test_a_pass_that_does_not_fit_never_reaches_c(library, model_folder):

@@ -18,7 +18,7 @@ INLINE i64 slot_of(const Sight *s, i64 position) {
     return position < s->prefix ? position : s->ancestors[position - s->prefix];
 }
 
-// Scores positions first..first+7. Those out of sight get a score that no softmax will notice.
+// Scores positions first..first+7. Those out of sight get the score of one in sight.
 INLINE void score_eight(const Query *q, const float *keys, i64 first, i64 size, int all_in_prefix) {
     const Sight *s = q->sight;
     const float *key[8];
@@ -32,19 +32,18 @@ INLINE void score_eight(const Query *q, const float *keys, i64 first, i64 size, 
         UNROLLED for (int j = 0; j < 8; j++) sums[j] += part * AT8(key[j] + i);
     }
     AT8(q->scores + first) = sum_each(sums);
-    if (!all_in_prefix)
-        for (i64 p = first; p < first + 8; p++)
-            if (p < s->start || p >= s->end) q->scores[p] = -1e30f;
 }
 
-static void softmax(float *scores, i64 first, i64 end) {
-    float8 tops = splat8(-1e30f), total = {0};
-    for (i64 p = first; p < end; p += 8) tops = max8(tops, AT8(scores + p));
-    float top = tops[0];
-    for (int i = 1; i < 8; i++) top = MAX(top, tops[i]);
-    for (i64 p = first; p < end; p += 8) total += AT8(scores + p) = exp8(AT8(scores + p) - top);
-    float scale = 1 / sum8(total);
-    for (i64 p = first; p < end; p += 8) AT8(scores + p) *= scale;
+static void softmax(float *scores, i64 start, i64 end) {
+    const i64 first = start - start % LANES;
+    for (i64 p = first; p < start; p++) scores[p] = -1e30f;
+    for (i64 p = end; p % LANES; p++) scores[p] = -1e30f;
+    floats tops = splat(-1e30f), totals = {0};
+    for (i64 p = first; p < end; p += LANES) tops = max_each(tops, AT(scores + p));
+    const float top = largest(tops);
+    for (i64 p = first; p < end; p += LANES) totals += AT(scores + p) = exp_each(AT(scores + p) - top);
+    const float scale = 1 / sum(totals);
+    for (i64 p = first; p < end; p += LANES) AT(scores + p) *= scale;
 }
 
 // Adds the weighted values of positions first..end-1 to `vectors` vectors of the output, from `offset` on.
@@ -83,7 +82,7 @@ INLINE void attend_sized(const Query *queries, int count, const float *keys, con
             }
         }
     for (int n = 0; n < count; n++) {
-        softmax(queries[n].scores, queries[n].sight->start & ~7, queries[n].sight->end);
+        softmax(queries[n].scores, queries[n].sight->start, queries[n].sight->end);
         memset(queries[n].out, 0, size * sizeof(float));
     }
     for (i64 block = start; block < end; block += KEY_BLOCK)

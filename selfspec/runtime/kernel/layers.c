@@ -1,7 +1,11 @@
 // Runs a stack of Llama-shaped layers in one call. The structs mirror those in library.py.
 #include "vectors.h"
 #include "matmul.h"
+#include "rounded.h"
+#include "amx.h"
+#include "products.h"
 #include "attention.h"
+#include "prompt_attention.h"
 
 typedef struct {
     Matrix query, key, value, output, gate, up, down;
@@ -23,10 +27,12 @@ typedef struct {
 
 i64 panel_width(void) { return PANEL; }
 
-void linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 may_round) {
-#pragma omp parallel num_threads(threads)
-    for (i64 first = 0; first < rows; first += 192)  // so many rows of x stay in cache
-        multiply(y + first * m->outputs, x + first * m->inputs, MIN(192, rows - first), m, NULL, ASSIGN, may_round);
+// Returns 0 if memory ran out.
+i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 may_round) {
+    int done = 1;
+#pragma omp parallel num_threads(threads) reduction(& : done)
+    done = multiply(y, x, rows, m, NULL, ASSIGN, may_round);
+    return done;
 }
 
 void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon) {
@@ -74,23 +80,38 @@ static void place(const Layer *layer, const Span *span, i64 index, float *q, flo
     }
 }
 
-// Each thread takes an equal run of the queries, ordered so that neighbours share keys.
-static void attention(const Layer *layer, const Span *span, i64 index, float *out, const float *q, const Sight *sights,
-                      float *scores) {
+// Attends with `count` queries from number `next` on. They are numbered so that neighbours share keys.
+static void attend_run(const Layer *layer, const Span *span, i64 index, const Query *all, i64 next, int count, int is_prompt) {
     const i64 size = layer->head_size, heads = layer->key.outputs / size, group = layer->query.outputs / size / heads;
-    const i64 sharing = span->tokens * group, total = span->batch * heads * sharing;
-    const i64 thread = omp_get_thread_num(), threads = omp_get_num_threads(), stop = total * (thread + 1) / threads;
-    for (i64 next = total * thread / threads; next < stop;) {
-        const i64 row = next / sharing / heads, head = next / sharing % heads;
-        const int count = MIN(MIN(QUERY_TILE, stop - next), sharing - next % sharing);
-        Query queries[QUERY_TILE];
-        for (int n = 0; n < count; n++, next++) {
-            const i64 r = row * span->tokens + next % sharing / group;
-            const i64 at = r * layer->query.outputs + (head * group + next % group) * size;
-            queries[n] = (Query){q + at, out + at, scores + (thread * QUERY_TILE + n) * (span->extent + 8), sights + r};
+    const i64 sharing = span->tokens * group, row = next / sharing / heads, head = next / sharing % heads;
+    Query queries[MAX(QUERY_TILE, PANEL)];
+    for (int n = 0; n < count; n++, next++) {
+        const i64 r = row * span->tokens + next % sharing / group;
+        const i64 at = r * layer->query.outputs + (head * group + next % group) * size;
+        float *scores = is_prompt ? NULL : all->scores + (omp_get_thread_num() * QUERY_TILE + n) * (span->extent + LANES);
+        queries[n] = (Query){all->query + at, all->out + at, scores, all->sight + r};
+    }
+    const i64 at = index * span->layer_stride + row * span->row_stride + head * span->head_stride;
+    (is_prompt ? attend_prompt : attend)(queries, count, span->keys + at, span->values + at, size);
+}
+
+// `all` points to the start of each array.
+static void attention(const Layer *layer, const Span *span, i64 index, const Query *all) {
+    const i64 sharing = span->tokens * layer->query.outputs / layer->key.outputs;
+    const i64 heads = span->batch * layer->key.outputs / layer->head_size;
+    if (!span->nodes && span->tokens >= PROMPT_TOKENS) {
+        const i64 runs = CEILING(sharing, PANEL);
+#pragma omp for schedule(dynamic)  // later tokens see more
+        for (i64 run = 0; run < heads * runs; run++) {
+            const i64 first = run % runs * PANEL;
+            attend_run(layer, span, index, all, run / runs * sharing + first, MIN(PANEL, sharing - first), 1);
         }
-        const i64 at = index * span->layer_stride + row * span->row_stride + head * span->head_stride;
-        attend(queries, count, span->keys + at, span->values + at, size);
+        return;
+    }
+    const i64 thread = omp_get_thread_num(), threads = omp_get_num_threads(), stop = heads * sharing * (thread + 1) / threads;
+    for (i64 next = heads * sharing * thread / threads, count; next < stop; next += count) {
+        count = MIN(MIN(QUERY_TILE, stop - next), sharing - next % sharing);
+        attend_run(layer, span, index, all, next, count, 0);
     }
 #pragma omp barrier
 }
@@ -100,34 +121,35 @@ i64 run_layers(const Layer *layers, i64 count, float *hidden, const Span *span, 
                i64 may_round) {
     const i64 rows = span->batch * span->tokens, width = layers->query.inputs;
     const i64 q_size = rows * layers->query.outputs, k_size = rows * layers->key.outputs;
-    const i64 scores_size = threads * QUERY_TILE * (span->extent + 8);
+    const i64 scores_size = threads * QUERY_TILE * (span->extent + LANES);
     float *normed = malloc(sizeof(float) * (rows * (width + layers->gate.outputs) + 2 * (q_size + k_size) + scores_size));
     Sight *sights = malloc(rows * (sizeof(Sight) + span->nodes * sizeof(i64)));
     if (!normed || !sights) return free(normed), free(sights), 0;
     float *q = normed + rows * width, *mixed = q + q_size, *k = mixed + q_size, *v = k + k_size;
     float *scores = v + k_size, *gated = scores + scores_size;
 
-#pragma omp parallel num_threads(threads)
+    int done = 1;
+#pragma omp parallel num_threads(threads) reduction(& : done)
     for (i64 index = 0; index < count; index++) {
         const Layer *layer = layers + index;
         normalize_together(normed, hidden, layer->attention_norm, rows, width, layer->epsilon);
-        if (!keys_only) multiply(q, normed, rows, &layer->query, NULL, ASSIGN, may_round);
-        multiply(k, normed, rows, &layer->key, NULL, ASSIGN, may_round);
-        multiply(v, normed, rows, &layer->value, NULL, ASSIGN, may_round);
+        if (!keys_only) done &= multiply(q, normed, rows, &layer->query, NULL, ASSIGN, may_round);
+        done &= multiply(k, normed, rows, &layer->key, NULL, ASSIGN, may_round);
+        done &= multiply(v, normed, rows, &layer->value, NULL, ASSIGN, may_round);
 #pragma omp barrier
         place(layer, span, index, keys_only ? NULL : q, k, v, sights, (i64 *)(sights + rows));
         if (keys_only) break;
-        attention(layer, span, index, mixed, q, sights, scores);
-        multiply(hidden, mixed, rows, &layer->output, NULL, ADD, may_round);
+        attention(layer, span, index, &(Query){q, mixed, scores, sights});
+        done &= multiply(hidden, mixed, rows, &layer->output, NULL, ADD, may_round);
 #pragma omp barrier
         normalize_together(normed, hidden, layer->mlp_norm, rows, width, layer->epsilon);
-        multiply(gated, normed, rows, &layer->gate, &layer->up, GATE, may_round);
+        done &= multiply(gated, normed, rows, &layer->gate, &layer->up, GATE, may_round);
 #pragma omp barrier
-        multiply(hidden, gated, rows, &layer->down, NULL, ADD, may_round);
+        done &= multiply(hidden, gated, rows, &layer->down, NULL, ADD, may_round);
 #pragma omp barrier
     }
     free(normed), free(sights);
-    return 1;
+    return done;
 }
 
 #include "rounds.h"

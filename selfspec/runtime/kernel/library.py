@@ -80,7 +80,7 @@ class CTree(ctypes.Structure):
 
 @contextmanager
 def rounded_products() -> Iterator[None]:
-    """Lets this thread's products of many rows trade their last digits for speed; see rounded.h."""
+    """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
     token = _may_round.set(True)
     try:
         yield

@@ -1,18 +1,8 @@
 // Matrix products for few rows: narrow weights stream from memory once, and all sums are float32.
 // Each output is summed in input order, so a row gets the same bits in any batch.
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
-#ifndef LANES
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
-#endif
 #define PANEL (2 * LANES)                 // outputs that are stored side by side
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many rows as have registers for their sums
+#define PAIRED_ROWS 32                    // the same for AMX
 #define AHEAD (256 * LANES)               // bytes; wider vectors use up a nearer prefetch before it has arrived
 
 // Up to so many rows, AMD's CPUs with AVX-512 stream 7% faster by their own prefetching than with ours.
@@ -22,9 +12,6 @@
 #define UNAIDED_ROWS 0
 #endif
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
 // Left alone, gcc reorders the inner loop until the sums no longer fit in registers, which costs a third of the speed.
 #if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))
 #define PIN(a, b) __asm__ volatile("" : "+v"(a), "+v"(b))
@@ -32,7 +19,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 #define PIN(a, b)
 #endif
 
-enum { BFLOAT16, FLOAT16, FLOAT32, INT8 };
+enum { BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRED };  // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]
 
 typedef struct {
     const char *panels;  // [panel][input][PANEL], an even number of panels
@@ -85,9 +72,15 @@ INLINE void widen(floats out[2], const char *weights, int format) {
 // The weights of one output, as in an embedding.
 static void read_output(float *out, const Matrix *m, i64 output) {
     const i64 step = step_bytes(m->format), lane = output % PANEL;
+    const char *panel = m->panels + output / PANEL * m->inputs * step;
     for (i64 k = 0; k < m->inputs; k++) {
         floats w[2];
-        widen(w, m->panels + (output / PANEL * m->inputs + k) * step, m->format);
+        if (m->format == PAIRED) {
+            widen(w, panel + (k - k % 2 + lane / LANES) * step, BFLOAT16);
+            out[k] = w[k % 2][lane % LANES];
+            continue;
+        }
+        widen(w, panel + k * step, m->format);
         out[k] = m->format == BFLOAT16 ? w[lane % 2][lane / 2] : w[lane / LANES][lane % LANES];
     }
 }
@@ -97,7 +90,7 @@ typedef struct {
     const char *panel[2];
     i64 inputs;
     i64 ahead, pace;  // prefetch from `ahead` bytes past each panel's start, moving `pace` bytes an input
-    float out[2][TILE_ROWS][PANEL];
+    float out[2][PAIRED_ROWS][PANEL] __attribute__((aligned(64)));
 } Tile;
 
 INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int format) {
@@ -148,60 +141,4 @@ static void multiply_tile(Tile *tile, int rows, int format) {
     switch (rows) {
         ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
     }
-}
-
-#include "rounded.h"
-
-// One row of a panel in output order, with its bias.
-INLINE void finish(float *restrict out, const float *restrict sums, const Matrix *m, i64 column, i64 count) {
-    if (m->format == BFLOAT16) {
-        for (int i = 0; i < LANES; i++) out[2 * i] = sums[i], out[2 * i + 1] = sums[LANES + i];
-    } else {
-        memcpy(out, sums, PANEL * sizeof(float));
-    }
-    if (m->units)
-        for (i64 i = 0; i < count; i++) out[i] *= m->units[column + i];
-    if (m->bias)
-        for (i64 i = 0; i < count; i++) out[i] += m->bias[column + i];
-}
-
-enum { ASSIGN, ADD, GATE };
-
-// ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.
-static void multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
-    const i64 bytes = m->inputs * step_bytes(m->format), pairs = panel_pairs(m);
-    const i64 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, jobs = mode == GATE ? 2 * pairs : pairs;
-    Rounded rounded = may_round && !m->units ? round_rows(x, rows, m->inputs) : (Rounded){0};
-#pragma omp for schedule(static) nowait
-    for (i64 job = 0; job < jobs; job++) {
-        const i64 index[2] = {job, mode == GATE ? job : job + pairs};
-        const Matrix *matrix[2] = {m, mode == GATE ? up : m};
-        Tile tile;
-        tile.inputs = m->inputs, tile.pace = step_bytes(m->format) / tiles;
-        for (int p = 0; p < 2; p++) tile.panel[p] = matrix[p]->panels + index[p] * bytes;
-        if (rounded.x) round_panels(&rounded, &tile, m->format);
-        for (i64 t = 0; t < tiles; t++) {
-            const i64 first = rows * t / tiles, count = rows * (t + 1) / tiles - first;
-            // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
-            tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
-            if (rounded.x) multiply_rounded(&rounded, &tile, first, count);
-            else multiply_tile(&tile, count, m->format);
-            for (i64 r = 0; r < count; r++) {
-                float values[2][PANEL];
-                i64 width[2];
-                for (int p = 0; p < 2; p++) {
-                    width[p] = MIN(PANEL, m->outputs - index[p] * PANEL);
-                    finish(values[p], tile.out[p][r], matrix[p], index[p] * PANEL, width[p]);
-                }
-                if (mode == GATE)
-                    for (int i = 0; i < PANEL; i += 8)
-                        AT8(values[0] + i) *= AT8(values[1] + i) / (1 + exp8(-AT8(values[0] + i)));
-                for (int p = 0; p < (mode == GATE ? 1 : 2); p++) {
-                    float *out = y + (first + r) * m->outputs + index[p] * PANEL;
-                    for (i64 i = 0; i < width[p]; i++) out[i] = mode == ADD ? out[i] + values[p][i] : values[p][i];
-                }
-            }
-        }
-    }
-    free(rounded.weights);
 }

@@ -28,16 +28,16 @@ typedef struct {
     Span span;
     i64 rows, width;
     i64 *parent_slots;  // also the start of all of the pass's memory
-    float *hidden;      // [rows][width], then room for twice as much
+    float *hidden;      // [rows][width], then room for the head's three inputs
 } Pass;
 
 static Pass open_pass(const Model *model, const Tree *tree, i64 start, i64 first_layer) {
     const i64 nodes = tree->cache.nodes, count = nodes - start, rows = tree->cache.batch * count;
     Pass pass = {tree->cache, rows, model->lm_head.inputs};
-    if (!(pass.parent_slots = calloc(rows, 4 * sizeof(i64) + 3 * pass.width * sizeof(float) + nodes))) return pass;
+    if (!(pass.parent_slots = calloc(rows, 4 * sizeof(i64) + 4 * pass.width * sizeof(float) + nodes))) return pass;
     i64 *positions = pass.parent_slots + rows, *slots = positions + rows, *prefix = slots + rows;
     pass.hidden = (float *)(prefix + rows);
-    uint8_t *branch = (uint8_t *)(pass.hidden + 3 * rows * pass.width);
+    uint8_t *branch = (uint8_t *)(pass.hidden + 4 * rows * pass.width);
     for (i64 r = 0; r < rows; r++) {
         const i64 node = start + r % count, length = tree->lengths[r / count];
         const i64 *parents = tree->parents + r / count * nodes;
@@ -93,12 +93,14 @@ i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, const
     const i64 width = pass.width, size = head->vocabulary.outputs;
     float *scratch = pass.hidden + pass.rows * width;
     for (i64 r = 0; r < pass.rows; r++) {
-        float *both = scratch + 2 * r * width;
-        rms_norm(both, state_at(tree->exits, tree, &pass, r, pass.span.slots[r]), NULL, width, 1e-6f);
-        if (pass.parent_slots[r] >= 0 && !head->prefix_only)
-            rms_norm(both + width, state_at(tree->finals, tree, &pass, r, pass.parent_slots[r]), NULL, width, 1e-6f);
+        float *inputs = scratch + 3 * r * width;
+        const i64 parent = pass.parent_slots[r];
+        rms_norm(inputs, state_at(tree->exits, tree, &pass, r, pass.span.slots[r]), NULL, width, 1e-6f);
+        if (parent < 0) continue;
+        if (!head->prefix_only) rms_norm(inputs + width, state_at(tree->finals, tree, &pass, r, parent), NULL, width, 1e-6f);
+        rms_norm(inputs + 2 * width, state_at(tree->exits, tree, &pass, r, parent), NULL, width, 1e-6f);
     }
-    linear(pass.hidden, scratch, pass.rows, &head->fuse, threads, 0);
+    if (!linear(pass.hidden, scratch, pass.rows, &head->fuse, threads, 0)) return close_pass(&pass, NO_MEMORY);
     if (!run_layers(head->twin, 1, pass.hidden, &pass.span, 0, threads, 0)) return close_pass(&pass, NO_MEMORY);
     i64 asked = 0;
     for (i64 r = 0; r < pass.rows; r++) {
@@ -106,7 +108,7 @@ i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, const
         keep_state(tree->finals, tree, &pass, r);
         rms_norm(scratch + asked++ * width, pass.hidden + r * width, model->norm, width, model->layers->epsilon);
     }
-    linear(logits, scratch, asked, &head->vocabulary, threads, 0);
+    if (!linear(logits, scratch, asked, &head->vocabulary, threads, 0)) return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < asked; r++)
         for (i64 i = 0; i < size; i++) logits[r * size + i] += head->bias[i];
     return close_pass(&pass, DONE);
@@ -121,8 +123,7 @@ i64 run_rest(const Model *model, const Tree *tree, i64 threads, float *logits) {
         return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < pass.rows; r++) keep_state(tree->finals, tree, &pass, r);
     normalize(pass.hidden, pass.hidden, model->norm, pass.rows, pass.width, model->layers->epsilon);
-    linear(logits, pass.hidden, pass.rows, &model->lm_head, threads, 0);
-    return close_pass(&pass, DONE);
+    return close_pass(&pass, linear(logits, pass.hidden, pass.rows, &model->lm_head, threads, 0) ? DONE : NO_MEMORY);
 }
 
 // Moves each row's accepted nodes, [batch][count], to follow its root.
@@ -149,10 +150,10 @@ void likeliest(float *chances, i64 *picked, const float *logits, const i64 *toke
             chances[rank] = logits[i], picked[rank] = tokens[i];
         }
         const float top = chances[0];
-        float8 sums = {0};
-        for (i64 i = 0; i + 8 <= size; i += 8) sums += exp8((AT8(logits + i) - top) * sharpness);
-        float total = sum8(sums);
-        for (i64 i = size & ~7; i < size; i++) total += expf((logits[i] - top) * sharpness);
+        floats sums = {0};
+        for (i64 i = 0; i + LANES <= size; i += LANES) sums += exp_each((AT(logits + i) - top) * sharpness);
+        float total = sum(sums);
+        for (i64 i = size - size % LANES; i < size; i++) total += expf((logits[i] - top) * sharpness);
         for (i64 rank = 0; rank < count; rank++) chances[rank] = expf((chances[rank] - top) * sharpness) / total;
     }
 }

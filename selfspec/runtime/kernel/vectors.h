@@ -4,11 +4,22 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
 
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEILING(a, b) (((a) + (b) - 1) / (b))
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -16,19 +27,38 @@
 #endif
 
 typedef int64_t i64;
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 typedef float float8 __attribute__((vector_size(32), aligned(4), may_alias));
 typedef int32_t int8v __attribute__((vector_size(32), aligned(4), may_alias));
 
+#define AT(pointer) (*(floats *)(pointer))
 #define AT8(pointer) (*(float8 *)(pointer))
 
 INLINE float8 splat8(float x) { return (float8){x, x, x, x, x, x, x, x}; }
 
-INLINE float8 max8(float8 a, float8 b) {
-    int8v a_wins = a > b;
-    return (float8)((a_wins & (int8v)a) | (~a_wins & (int8v)b));
+INLINE floats splat(float x) { return x - (floats){0}; }
+
+INLINE floats choose(integers condition, floats a, floats b) {
+    return (floats)((condition & (integers)a) | (~condition & (integers)b));
 }
 
+INLINE floats max_each(floats a, floats b) { return choose(a > b, a, b); }
+
 INLINE float sum8(float8 v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
+
+INLINE float sum(floats v) {
+    float total = 0;
+    for (int i = 0; i < LANES; i += 8) total += sum8(AT8((float *)&v + i));
+    return total;
+}
+
+INLINE float largest(floats v) {
+    float top = v[0];
+    for (int i = 1; i < LANES; i++) top = MAX(top, v[i]);
+    return top;
+}
 
 INLINE float8 add_pairs(float8 a, float8 b) {
     return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
@@ -42,15 +72,15 @@ INLINE float8 sum_each(const float8 v[8]) {
 }
 
 // e^x = 2^n e^r, with a Taylor series for the small r. The clamp keeps later products out of slow subnormals.
-INLINE float8 exp8(float8 x) {
-    x = -max8(-max8(x, splat8(-60)), splat8(-60));
-    int8v biased = __builtin_convertvector(x * 1.44269504f + 127.5f, int8v);
-    float8 n = __builtin_convertvector(biased - 127, float8);
-    float8 r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, split so that the first product is exact
-    float8 series = r * (1.0f / 5040) + 1.0f / 720;
+INLINE floats exp_each(floats x) {
+    x = -max_each(-max_each(x, splat(-60)), splat(-60));
+    integers biased = __builtin_convertvector(x * 1.44269504f + 127.5f, integers);
+    floats n = __builtin_convertvector(biased - 127, floats);
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, split so that the first product is exact
+    floats series = r * (1.0f / 5040) + 1.0f / 720;
     series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
     series = ((series * r + 0.5f) * r + 1) * r + 1;
-    return series * (float8)(biased << 23);
+    return series * (floats)(biased << 23);
 }
 
 // `weight` may be null. `size` is a multiple of 8.

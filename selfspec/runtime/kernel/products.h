@@ -1,0 +1,79 @@
+// A whole product: shares the panels among the threads, and gives each tile to the arithmetic that suits it.
+#define SLAB_BYTES (1 << 20)  // so much of the input stays in the second-level cache
+
+enum { ASSIGN, ADD, GATE };
+
+// One row of a panel in output order, with its bias.
+INLINE void finish(float *restrict out, const float *restrict sums, const Matrix *m, i64 column, i64 count) {
+    if (m->format == BFLOAT16) {
+        for (int i = 0; i < LANES; i++) out[2 * i] = sums[i], out[2 * i + 1] = sums[LANES + i];
+    } else {
+        memcpy(out, sums, PANEL * sizeof(float));
+    }
+    if (m->units)
+        for (i64 i = 0; i < count; i++) out[i] *= m->units[column + i];
+    if (m->bias)
+        for (i64 i = 0; i < count; i++) out[i] += m->bias[column + i];
+}
+
+INLINE void write_row(float *y, const Tile *tile, i64 row, const Matrix *matrix[2], const i64 index[2], int mode) {
+    float values[2][PANEL];
+    i64 width[2];
+    UNROLLED for (int p = 0; p < 2; p++) {
+        width[p] = MIN(PANEL, matrix[0]->outputs - index[p] * PANEL);
+        finish(values[p], tile->out[p][row], matrix[p], index[p] * PANEL, width[p]);
+    }
+    if (mode == GATE)
+        for (int i = 0; i < PANEL; i += LANES) AT(values[0] + i) *= AT(values[1] + i) / (1 + exp_each(-AT(values[0] + i)));
+    for (int p = 0; p < (mode == GATE ? 1 : 2); p++) {
+        float *out = y + index[p] * PANEL;
+        i64 i = 0;
+        for (; i + LANES <= width[p]; i += LANES) {
+            if (mode == ADD) AT(out + i) += AT(values[p] + i);
+            else AT(out + i) = AT(values[p] + i);
+        }
+        for (; i < width[p]; i++) out[i] = mode == ADD ? out[i] + values[p][i] : values[p][i];
+    }
+}
+
+static int multiply_slab(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
+    const int paired = m->format == PAIRED;
+    const i64 bytes = m->inputs * step_bytes(m->format), pairs = panel_pairs(m), jobs = mode == GATE ? 2 * pairs : pairs;
+    const i64 tiles = CEILING(rows, paired ? PAIRED_ROWS : TILE_ROWS);
+    const Split split = paired ? split_rows(x, rows, m->inputs, may_round ? 1 : 3) : (Split){0};
+    const int has_memory = !paired || split.x;
+    Rounded rounded = may_round && !paired && !m->units ? round_rows(x, rows, m->inputs) : (Rounded){0};
+#pragma omp for schedule(static) nowait
+    for (i64 job = 0; job < jobs; job++) {
+        if (!has_memory) continue;
+        const i64 index[2] = {job, mode == GATE ? job : job + pairs};
+        const Matrix *matrix[2] = {m, mode == GATE ? up : m};
+        Tile tile;
+        tile.inputs = m->inputs, tile.pace = step_bytes(m->format) / tiles;
+        for (int p = 0; p < 2; p++) tile.panel[p] = matrix[p]->panels + index[p] * bytes;
+        if (rounded.x) round_panels(&rounded, &tile, m->format);
+        for (i64 t = 0, first = 0, end; t < tiles; t++, first = end) {
+            end = paired ? MIN(rows, first + PAIRED_ROWS) : rows * (t + 1) / tiles;
+            // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
+            tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
+            if (paired) multiply_split(&split, &tile, first, end - first);
+            else if (rounded.x) multiply_rounded(&rounded, &tile, first, end - first);
+            else multiply_tile(&tile, end - first, m->format);
+            for (i64 r = first; r < end; r++) write_row(y + r * m->outputs, &tile, r - first, matrix, index, mode);
+        }
+    }
+    free(rounded.weights), free(split.x);
+    return has_memory;
+}
+
+// ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.
+// Returns 0 if memory ran out.
+static int multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
+    may_round = may_round && rows >= ROUNDED_ROWS;
+    int done = 1;
+    const i64 row_bytes = m->inputs * (may_round ? 2 : 6);
+    const i64 slab = m->format == PAIRED ? PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * row_bytes) : 192;
+    for (i64 first = 0; first < rows; first += slab)
+        done &= multiply_slab(y + first * m->outputs, x + first * m->inputs, MIN(slab, rows - first), m, up, mode, may_round);
+    return done;
+}
