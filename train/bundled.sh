@@ -23,6 +23,7 @@ case $size in
     stage 1 selfspec train --seed 0 --minutes 10
     stage 2 "${two_processes[@]}" --seed 1 --tokens 930000 --recipe "$here/recipes/long.yaml"
     stage 3 "${two_processes[@]}" --seed 2 --tokens 930000 --recipe "$here/recipes/long.yaml"
+    stage 4 "${two_processes[@]}" --seed 3 --tokens 917504 --recipe "$here/recipes/long.yaml"
     ;;
 360M)
     stage 1 "${two_processes[@]}" --seed 0 --minutes 32 --recipe "$here/recipes/smollm2-360m.yaml"

@@ -1,6 +1,5 @@
-# For a million tokens or more on a CPU: fresh text in place of a second epoch, and smaller steps.
+# For a million tokens or more on a CPU: smaller steps, and a larger buffer.
 tokens: 1000000
-epochs: 1
 learning_rate: 0.004
 # More rows share each reading of the weights, and a larger buffer cuts fewer texts short.
 teacher_rows: 96
