@@ -30,5 +30,6 @@ if arguments.plot:
         axes.annotate(f"{per_round:.2f}", (tokens, per_round), (-8, 7), textcoords="offset points")
     axes.set(xlabel="training tokens", ylabel="tokens a round, tree of 8")
     axes.margins(0.1)
+    axes.tick_params(which="minor", labelbottom=False)  # they would overlap
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(arguments.plot)
