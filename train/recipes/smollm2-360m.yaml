@@ -1,4 +1,4 @@
-# SmolLM2-360M-Instruct in two CPU processes. On two cores this budget takes about four hours.
+# SmolLM2-360M-Instruct in two CPU processes. On two cores this budget takes about five hours.
 tokens: 2000000
 exit_layers: [1]
 learning_rate: 0.006
