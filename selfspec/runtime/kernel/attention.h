@@ -61,11 +61,11 @@ INLINE void mix(const Query *q, const float *values, i64 first, i64 end, i64 siz
     UNROLLED for (int i = 0; i < vectors; i++) AT8(q->out + offset + 8 * i) = sums[i];
 }
 
-// Each query fetches its share of a later block, which spreads the memory traffic over the arithmetic.
+// Each query fetches its share of the next block, which spreads the memory traffic over the arithmetic.
 INLINE void fetch_share(const float *block, i64 size, int query, int queries) {
     const i64 lines = KEY_BLOCK * size / 16, share = (lines + queries - 1) / queries;
     for (i64 i = query * share; i < MIN(lines, (query + 1) * share); i++)
-        __builtin_prefetch(block + 16 * (lines + i), 0, 3);
+        __builtin_prefetch(block + 16 * i, 0, 3);
 }
 
 INLINE void attend_sized(const Query *queries, int count, const float *keys, const float *values, i64 size) {
@@ -75,7 +75,7 @@ INLINE void attend_sized(const Query *queries, int count, const float *keys, con
     for (i64 block = start; block < end; block += KEY_BLOCK)
         for (int n = 0; n < count; n++) {
             const Sight *s = queries[n].sight;
-            fetch_share(keys + block * size, size, n, count);
+            fetch_share(block + KEY_BLOCK < end ? keys + (block + KEY_BLOCK) * size : values + start * size, size, n, count);
             for (i64 p = MAX(block, s->start & ~7); p < MIN(block + KEY_BLOCK, s->end); p += 8) {
                 if (p >= s->start && p + 8 <= s->prefix) score_eight(queries + n, keys, p, size, 1);
                 else score_eight(queries + n, keys, p, size, 0);
@@ -88,7 +88,7 @@ INLINE void attend_sized(const Query *queries, int count, const float *keys, con
     for (i64 block = start; block < end; block += KEY_BLOCK)
         for (int n = 0; n < count; n++) {
             const i64 first = MAX(block, queries[n].sight->start), last = MIN(block + KEY_BLOCK, queries[n].sight->end);
-            fetch_share(values + block * size, size, n, count);
+            if (block + KEY_BLOCK < end) fetch_share(values + (block + KEY_BLOCK) * size, size, n, count);
             i64 offset = 0;
             for (; offset + 64 <= size; offset += 64) mix(queries + n, values, first, last, size, offset, 8);
             for (; offset < size; offset += 8) mix(queries + n, values, first, last, size, offset, 1);
