@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from selfspec import SelfSpecModel
 from selfspec.adapter.config import Exit
 from selfspec.benchmarking.limits import streamed_bytes
+from selfspec.training.products import fast_products
 from selfspec.training.recipe import Recipe
 from selfspec.training.scripts import ScriptWriter
 
@@ -20,7 +21,8 @@ machine = 2 * 2048**3 / seconds(lambda: square @ square, device, 10)
 scripts = ScriptWriter(model.tokenizer, Recipe(), None, False, 2048).training(0, 1, 0)
 teacher = seconds(lambda: parts.write(scripts, TOKENS, 48, {model.tokenizer.eos_token_id}), device)
 parts.begin()
-head = seconds(parts.learn_one_epoch, device)
+with fast_products(device):
+    head = seconds(parts.learn_one_epoch, device)
 with FlopCounterMode(display=False) as counter:
     parts.learn_one_epoch()
 

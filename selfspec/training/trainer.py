@@ -13,6 +13,7 @@ from selfspec.drafting.vocabulary import commonest
 from selfspec.errors import SelfSpecError
 from selfspec.training.batches import Batch, collate, group
 from selfspec.training.checkpoint import START_AGAIN, Progress
+from selfspec.training.products import fast_products
 from selfspec.training.recipe import Recipe
 from selfspec.training.scripts import Script, ScriptWriter
 from selfspec.training.student import Student
@@ -155,7 +156,8 @@ class Trainer:
             if done >= 1:
                 break
             progress.steps += 1
-            self._step(batch, common, done)
+            with fast_products(self.lm_head.device):
+                self._step(batch, common, done)
             self._report(progress.teacher_share + (1 - progress.teacher_share) * (step + 1) / steps, tokens, tokens)
 
     def _step(self, batch: Batch | None, common: Tensor, done: float) -> None:

@@ -1,9 +1,11 @@
 // Products of many rows in 16-bit integers, of which x86 multiplies twice as many at once as of floats.
 // Each row and each output's weights are scaled to the length REACH, so no sum can exceed REACH squared and overflow.
-// The error is a fraction of bfloat16's. Only the teacher allows it; decoding never does.
+// The error is a fraction of bfloat16's. Only training allows it; decoding never does.
 #define ROUNDED_ROWS 16  // fewer would not repay rounding the weights
 #if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512BW__))
 #define REACH 32000.0f
+
+int can_round(void) { return 1; }
 
 typedef struct {
     i64 pairs;              // of inputs
@@ -113,6 +115,7 @@ static void multiply_rounded(const Rounded *r, Tile *tile, i64 first, int rows) 
     SHORT_BY(0) SHORT_BY(1) SHORT_BY(2) SHORT_BY(3) SHORT_BY(4)
 }
 #else
+int can_round(void) { return 0; }
 typedef struct {
     void *x, *weights;
 } Rounded;
