@@ -43,7 +43,7 @@ def scripted(quality, sequences, mask):
         return Copy(tokens, 8)
 
     def plan(self, chances, context, room):
-        self._price(len(chances), context)
+        self.prices.update(len(chances), context)
         size = min(DRAFT, self.limits.copied, self.limits.size)
         return Plan(size=size, copied=size)
 

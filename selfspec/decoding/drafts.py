@@ -18,6 +18,7 @@ from selfspec.drafting.growth import Roots
 from selfspec.drafting.likely import Plan
 from selfspec.drafting.offers import Hints
 from selfspec.drafting.planner import Planner
+from selfspec.drafting.prices import Prices
 from selfspec.drafting.sampled import Draw, draft_sampled
 from selfspec.drafting.tree import Tree
 from selfspec.runtime.store import Store
@@ -54,7 +55,8 @@ class Drafts:
         self.chances: list[list[float]] = []
         self.planner = None
         if method.name == "auto":
-            self.planner = Planner(engine.costs, engine.exit_layer, self.limits, engine.fixed_shapes)
+            prices = Prices(engine.costs, engine.exit_layer, self.limits, engine.corrections)
+            self.planner = Planner(prices, self.limits, engine.fixed_shapes)
         self._admitted = [0] * len(ledger.texts)  # tokens of each row that the draft vocabulary has seen
 
     def plan(self, rows: list[int]) -> Plan:
@@ -83,10 +85,10 @@ class Drafts:
         tree, exit_states = self.round.draft(store, roots, plan, hints, advisor)
         return Draft(tree, exit_states, copied if any(copy.match for copy in self.copies) else ())
 
-    def record(self, draft: Draft, emitted: list[list[int]]) -> None:
+    def record(self, draft: Draft, emitted: list[list[int]], seconds: float) -> None:
         self.ledger.stats.draft_levels += self.planner.levels if self.planner else self.limits.levels
         if self.planner:
-            self.planner.record(draft.tree.size, self.copies, emitted)
+            self.planner.record(draft.tree.size, self.copies, emitted, seconds)
 
     def _noise_depth(self, plan: Plan) -> int:
         """An early stop rarely goes deeper than 4, and a deeper node only gets a worse guess."""

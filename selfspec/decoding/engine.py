@@ -1,6 +1,7 @@
 """What lasts from one call of `generate` to the next: the runner, the heads, their costs and their rounds."""
 
 import threading
+from collections import defaultdict
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -16,8 +17,10 @@ from selfspec.drafting.costs import best_plan, predict_speedup, tree_plan
 from selfspec.drafting.head_drafter import HeadDrafter, Heads
 from selfspec.drafting.likely import Plan
 from selfspec.drafting.list_pool import ListPool
+from selfspec.drafting.prices import Corrections
 from selfspec.drafting.sequoia import fastest_tree, star, tree_depth
 from selfspec.errors import SelfSpecError
+from selfspec.runtime.fused import FusedRunner
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.passes import Passes
@@ -58,6 +61,9 @@ class Engine:
         self.exit = (
             next(exit for exit in self.adapter.exits if exit.layer == self.exit_layer) if self.adapter else None
         )
+        # Only the kernel gives a token the same bits in any tree. Elsewhere the clock could tip a near-tie.
+        follows_clock = isinstance(self.runner, FusedRunner) and not self.fixed_shapes
+        self.corrections: defaultdict[int, Corrections] | None = defaultdict(Corrections) if follows_clock else None
 
     def autograd_off(self) -> AbstractContextManager[None]:
         """Inference mode is quicker, but would taint any buffer that a user's model creates on the way."""

@@ -1,5 +1,7 @@
 """One call of `generate`: read the prompt, then draft, verify, accept and close up until every row is done."""
 
+import time
+
 import torch
 from torch import Tensor
 from transformers import TemperatureLogitsWarper
@@ -71,15 +73,17 @@ class Generation:
         with self.engine.autograd_off():
             plan = self.drafts.plan(self.rows)
             roots = self._roots(lengths, plan.size + 1, uses_head=plan.levels > 0, depth=plan.depth)
+            start = time.perf_counter()
             draft = self.drafts.draft(self.store, roots, plan, self.rows)
             logits = self.round.verify(self.store, roots, draft.tree, draft.exit_states)
+            seconds = time.perf_counter() - start
         acceptor = Acceptor(self.ledger, self.noise, self.rows, draft.copied)
         self.ledger.stats.rounds += 1
         self.ledger.stats.drafted += draft.count([not self.ledger.finished[row] for row in self.rows])
         path = self._accept(acceptor, draft, logits, plan.depth)
         if path is not None:
             self.round.close_up(self.store, roots.lengths, path)
-        self.drafts.record(draft, acceptor.emitted)
+        self.drafts.record(draft, acceptor.emitted, seconds)
 
     def _accept(self, acceptor: Acceptor, draft: Draft, logits: Tensor, depth: int) -> Tensor | None:
         """Commits a path in each row. Returns the accepted nodes, unless they are in place already."""

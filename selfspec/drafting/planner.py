@@ -1,15 +1,12 @@
-"""Shapes each round of `auto`: a level or a node is added only while it raises the expected tokens a second.
-
-Time comes from the cost curve, never from the clock, so a busy machine does not change the drafts.
-"""
+"""Shapes each round of `auto`: a level or a node is added only while it raises the expected tokens a second."""
 
 import itertools
 import operator
 from dataclasses import dataclass, replace
 
 from selfspec.drafting.copying import LONGEST_MATCH, Copy
-from selfspec.drafting.costs import Costs
 from selfspec.drafting.likely import Plan
+from selfspec.drafting.prices import Prices
 
 # How often a copied token is right after a match of 0, 1, 2, ... tokens, until this text shows otherwise.
 # Counted on SmolLM2-135M-Instruct's own answers.
@@ -39,16 +36,14 @@ class Ratio:
 class Planner:
     """For one call of `generate`. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
 
-    def __init__(self, costs: Costs, exit_layer: int, limits: Plan, fixed: bool) -> None:
-        self.costs, self.exit_layer, self.limits, self.fixed = costs, exit_layer, limits, fixed
+    def __init__(self, prices: Prices, limits: Plan, fixed: bool) -> None:
+        self.prices, self.limits, self.fixed = prices, limits, fixed
         self.copy_hits = [Ratio(chance * PRIOR_WEIGHT, PRIOR_WEIGHT) for chance in COPY_PRIOR]
         self.speedup = Ratio(6 * 1.4, 6)  # over plain decoding, of all rounds
         self.head_speedup = Ratio(6 * 1.4, 6)  # of the rounds that used the head
         self.trust = Ratio(6, 6)  # accepted tokens for each that the head expected
         self._idle, self._expected, self.levels = 0, 0.0, 0
         self._pause = FIRST_PAUSE
-        self._verify: list[float] = []
-        self._level, self._priced = 0.0, (0, 0)
 
     def copy_chances(self, copy: Copy) -> list[float]:
         """That each copied token is right, if those before it are. Each right one lengthens the match."""
@@ -57,7 +52,7 @@ class Planner:
 
     def plan(self, chances: list[list[float]], context: float, room: int) -> Plan:
         """`chances` holds each row's copy chances, and `room` how many tokens may still follow the next."""
-        self._price(len(chances), context)
+        self.prices.update(len(chances), context)
         self._expected, self.levels = 0.0, 0
         chain = [
             sum(step) / len(step)
@@ -81,7 +76,7 @@ class Planner:
     def go_deeper(self, chance: float, nodes: int) -> bool:
         gain = chance * self._trusted * CHILDREN_WORTH
         # The node itself would mostly be verified anyway; it is its best child that needs room.
-        cost = self._level + self._verify[nodes + 2] - self._verify[nodes + 1]
+        cost = self.prices.level + self.prices.verify[nodes + 2] - self.prices.verify[nodes + 1]
         if gain <= self._rate * cost:
             return False
         self._expected, self.levels = self._expected + chance, self.levels + 1
@@ -93,7 +88,7 @@ class Planner:
         self._expected += sum(chances[:count])
         return min(count, len(chances))
 
-    def record(self, nodes: int, copies: list[Copy], emitted: list[list[int]]) -> None:
+    def record(self, nodes: int, copies: list[Copy], emitted: list[list[int]], seconds: float) -> None:
         """Learns from a round over `nodes` nodes. A copy is judged whether or not it was drafted."""
         for copy, tokens in zip(copies, emitted, strict=True):
             for step, (guess, token) in enumerate(zip(copy.tokens if copy.match else (), tokens, strict=False)):
@@ -101,7 +96,8 @@ class Planner:
                 if guess != token:
                     break
         gained = sum(map(len, emitted)) / max(1, sum(map(bool, emitted)))
-        spent = self._verify[nodes] + self.levels * self._level
+        spent = self.prices.verify[nodes] + self.levels * self.prices.level
+        self.prices.observe(nodes, self.levels, seconds)
         self.speedup.add(gained, spent)
         if self.levels:
             was_probe = self.head_speedup.value <= 1  # it follows a silence, so what went before counts for less
@@ -120,12 +116,5 @@ class Planner:
 
     def _worth_adding(self, chances: list[float], nodes: int) -> int:
         gains = [0.0, *itertools.accumulate(chances[: self.limits.size + 1 - nodes])]
-        rate, verify = self._rate, self._verify
+        rate, verify = self._rate, self.prices.verify
         return max(range(len(gains)), key=lambda count: gains[count] - rate * verify[nodes + count])
-
-    def _price(self, batch: int, context: float) -> None:
-        """Costs in plain steps, worked out again only when the batch or the context has really changed."""
-        if self._priced != (key := (batch, int(context) // 64)):
-            self._priced, plain = key, self.costs.verify(1, batch, context)
-            self._verify = [self.costs.verify(max(n, 1), batch, context) / plain for n in range(self.limits.size + 3)]
-            self._level = self.costs.level(self.exit_layer, batch * self.limits.width) / plain

@@ -1,9 +1,12 @@
+from collections import defaultdict
+
 import pytest
 
 from selfspec.decoding.engine import CPU_LIMITS
 from selfspec.drafting.copying import Copy, CopyDrafter
 from selfspec.drafting.costs import Costs
 from selfspec.drafting.planner import Planner
+from selfspec.drafting.prices import Corrections, Prices
 
 COSTS = Costs(tokens=[1, 3, 6, 8, 16], passes=[8, 8.4, 10, 13.5, 25], reading=0, attending=0, head=0.7, layer=0.25)
 NO_COPY = Copy([0] * CPU_LIMITS.copied, 0)
@@ -16,15 +19,14 @@ def play(planner, rounds, accepted, copy=NO_COPY, batch=1):
         plan = planner.plan([planner.copy_chances(copy)] * batch, context=100, room=100)
         nodes = 1 + (planner.leaves([0.5, 0.2, 0.1, 0.06, 0.04, 0.02], 1) if plan.levels else plan.size)
         tokens = [*copy.tokens[: min(accepted, nodes - 1)], -1]
-        planner.record(nodes, [copy] * batch, [tokens] * batch)
-        played.append(
-            (nodes, (COSTS.verify(nodes, batch) + planner.levels * COSTS.level(2, batch)) / COSTS.verify(1, batch))
-        )
+        seconds = COSTS.verify(nodes, batch) + planner.levels * COSTS.level(2, batch)
+        planner.record(nodes, [copy] * batch, [tokens] * batch, seconds)
+        played.append((nodes, seconds / COSTS.verify(1, batch)))
     return played
 
 
 def new_planner():
-    return Planner(COSTS, 2, CPU_LIMITS, fixed=False)
+    return Planner(Prices(COSTS, 2, CPU_LIMITS, defaultdict(Corrections)), CPU_LIMITS, fixed=False)
 
 
 @pytest.mark.parametrize("copy", [NO_COPY, Copy([1] * CPU_LIMITS.copied, 12)])
