@@ -28,6 +28,7 @@ case $size in
 360M)
     stage 1 "${two_processes[@]}" --seed 0 --minutes 32 --recipe "$here/recipes/smollm2-360m.yaml"
     stage 2 "${two_processes[@]}" --seed 1 --minutes 38 --recipe "$here/recipes/smollm2-360m.yaml"
+    stage 3 "${two_processes[@]}" --seed 2 --tokens 1506000 --recipe "$here/recipes/smollm2-360m.yaml"
     ;;
 *)
     echo "$usage" >&2

@@ -1,6 +1,8 @@
-# SmolLM2-360M-Instruct in two CPU processes. On two cores this budget takes about five hours.
+# SmolLM2-360M-Instruct in two CPU processes, which take about 14 GB together.
 tokens: 2000000
 exit_layers: [1]
 learning_rate: 0.006
-teacher_rows: 64
-buffer_tokens: 36000
+epochs: 1
+teacher_rows: 96
+buffer_tokens: 72000
+step_tokens: 2048
