@@ -1,9 +1,15 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
 
+from selfspec.decoding.tuning import measure_costs
+from selfspec.drafting.costs import Costs
+from selfspec.drafting.prices import Prices
 from tests import tiny
+
+STEADY_COSTS = Costs(tokens=[1, 8, 16], passes=[2e-3, 2.1e-3, 4e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
 
 
 def pytest_configure(config):
@@ -33,6 +39,24 @@ def private_cache(tmp_path_factory):
     os.environ["SELFSPEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     torch.set_num_threads(1)  # tiny models only wait for a second thread
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plans_ignore_the_clock():
+    """Timings choose the exit and the trees, and so would make tests pass or fail by the machine's load."""
+
+    def steady_costs(round, repeats):
+        measured = measure_costs(round, 1)  # measuring must still work on every model
+        return STEADY_COSTS if round.runner.device.type == "cpu" else measured
+
+    def uncorrected_prices(costs, exit_layer, limits, corrections):
+        return Prices(costs, exit_layer, limits, None)
+
+    with (
+        mock.patch("selfspec.decoding.engine.measure_costs", steady_costs),
+        mock.patch("selfspec.decoding.drafts.Prices", uncorrected_prices),
+    ):
+        yield
 
 
 @pytest.fixture(scope="session")

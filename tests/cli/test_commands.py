@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
+from selfspec.decoding.tuning import measure_costs
 from selfspec.runtime.passes import Passes
 from tests import tiny
 
@@ -111,6 +112,7 @@ def test_bench(cli, adapter_folder, tmp_path):
 
 
 def test_auto_finds_what_tune_stored(cli, adapter_folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("selfspec.decoding.engine.measure_costs", measure_costs)  # fresh costs must differ
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
     status, _, messages = cli(
         "tune", "--model", adapter_folder, "--max-new-tokens", 8, "--per-task", 1, "--json", tmp_path / "r.json"

@@ -1,10 +1,13 @@
 """The planner on a simulated machine, whose true costs differ from those measured at load."""
 
+import itertools
 import math
 import random
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
 from selfspec.decoding.engine import CPU_LIMITS
@@ -14,6 +17,7 @@ from selfspec.drafting.planner import Planner
 from selfspec.drafting.prices import Corrections, Prices
 from selfspec.runtime.fused import FusedRunner
 from tests import tiny
+from tests.harness import assert_same
 
 
 def curve(*passes):
@@ -67,3 +71,17 @@ def test_the_clock_counts_only_where_it_cannot_change_the_text(model_folder):
     packed = SelfSpecModel.from_pretrained(model_folder, device="cpu")._engine
     assert (packed.corrections is not None) == isinstance(packed.runner, FusedRunner)
     assert SelfSpecModel.from_model(tiny.make_model())._engine.corrections is None
+
+
+@pytest.mark.parametrize("sampling", [False, True])
+def test_a_jittery_clock_changes_the_drafts_but_not_the_text(model_folder, adapter_folder, monkeypatch, sampling):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+    if not isinstance(model._engine.runner, FusedRunner):
+        pytest.skip("only the kernel's rounds follow the clock")
+    machine = random.Random(0)
+    ticks = itertools.accumulate(machine.uniform(0.8, 1.2) for _ in itertools.count())
+    monkeypatch.setattr("selfspec.decoding.generation.time", SimpleNamespace(perf_counter=ticks.__next__))
+    monkeypatch.setattr("selfspec.decoding.drafts.Prices", Prices)
+    outputs = [assert_same(base, model, tiny.prompts(9), max_new_tokens=40, do_sample=sampling) for _ in range(3)]
+    assert len({output.stats.drafted for output in outputs}) > 1
