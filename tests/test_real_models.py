@@ -34,7 +34,7 @@ def test_smollm2_with_its_bundled_head(sampling):
 
 
 def test_gpt2_trains_and_generates(tmp_path):
-    name = "openai-community/gpt2"
+    name = "distilbert/distilgpt2"
     model = SelfSpecModel.from_pretrained(tiny.train_adapter(name, tmp_path, tokens=256), device="cpu")
     assert compare(name, model, "The tide rises because").accepted
     compare(name, model, "The tide rises because", do_sample=True)

@@ -1,5 +1,7 @@
 """Tiny random models, a tokenizer for them, and heads trained on the spot."""
 
+from unittest import mock
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -90,7 +92,8 @@ QUICK = {"rank": 8, "answer_tokens": 48, "prompt_tokens": 400, "step_tokens": 51
 
 def train_adapter(model, output, tokens=300, job=None, **settings):
     recipe = load_recipe(None, tokens=tokens, **QUICK | settings)
-    train(Job(str(model), output, recipe, **job or {}))
+    with mock.patch.multiple("selfspec.training.trial", PROMPTS=1, NEW_TOKENS=8):  # its timings are of no use here
+        train(Job(str(model), output, recipe, **job or {}))
     return output
 
 
