@@ -47,7 +47,11 @@ def scripted(quality, sequences, mask):
         size = min(DRAFT, self.limits.copied, self.limits.size)
         return Plan(size=size, copied=size)
 
-    with mock.patch.object(CopyDrafter, "propose", propose), mock.patch.object(Planner, "plan", plan):
+    with (
+        mock.patch.object(CopyDrafter, "propose", propose),
+        mock.patch.object(Planner, "plan", plan),
+        mock.patch("selfspec.decoding.engine.best_plan", return_value=Plan(size=DRAFT)),  # not the head's choice
+    ):
         yield
 
 

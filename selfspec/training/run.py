@@ -273,10 +273,8 @@ class _Run:
 
     def _write_held_out(self, trainer: Trainer) -> list[Sample]:
         tokens = min(HELD_OUT_TOKENS, max(256, trainer.progress.tokens // 10))
-        deadline = time.monotonic() + 0.35 * self.reserve
-        rows = max(
-            1, min(trainer.progress.sizes.teacher_rows, trainer.expected_tokens(tokens, 0.35 * self.reserve) // 256)
-        )
+        seconds = 0.35 * self.reserve
+        deadline, rows = time.monotonic() + seconds, trainer.rows_for(tokens, seconds)
         scripts = itertools.islice(trainer.writer.held_out(), tokens)
         return trainer.teacher.write(scripts, tokens, rows, torch.Generator().manual_seed(0), deadline)
 

@@ -113,7 +113,7 @@ class Trainer:
             self._report(progress.teacher_share * count / wanted, wanted, count)
 
         while True:
-            rows = max(1, min(sizes.teacher_rows, self.expected_tokens(quota, deadline - now) // TOKENS_PER_ROW))
+            rows = self.rows_for(quota, deadline - now)
             generator = torch.Generator().manual_seed(self._random("text").getrandbits(62))
             self.teacher.scripts_taken = count = 0
             try:
@@ -127,7 +127,11 @@ class Trainer:
         progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]
         return samples
 
-    def expected_tokens(self, quota: int, seconds: float) -> int:
+    def rows_for(self, quota: int, seconds: float) -> int:
+        """How many texts the teacher should write at once."""
+        return max(1, min(self.progress.sizes.teacher_rows, self._expected_tokens(quota, seconds) // TOKENS_PER_ROW))
+
+    def _expected_tokens(self, quota: int, seconds: float) -> int:
         """A deadline may come before the quota. Before the teacher has been timed, a CPU's pace is a guess."""
         if self.recipe.tokens:
             return quota

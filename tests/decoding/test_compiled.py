@@ -77,7 +77,8 @@ def test_auto_compiles_for_sampling_batches_and_custom_processors(base, adapter_
 @pytest.mark.filterwarnings("ignore:.*other weights")
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt2", "phi3", "qwen3"])
 def test_other_families_capture_whole(family, capture_only, caplog):
-    base = tiny.make_model(family)
+    kinds = tiny.FAMILIES[family][1].get("layer_types")
+    base = tiny.make_model(family, num_hidden_layers=2, **{"layer_types": kinds[:2]} if kinds else {})
     assert_same(base, SelfSpecModel.from_model(base, compile=True), tiny.prompts(12), "middling", max_new_tokens=12)
     assert graphs() == 4
     assert "failed" not in caplog.text

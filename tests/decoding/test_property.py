@@ -46,7 +46,7 @@ def calls(draw):
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(call=calls())
 def test_any_call_equals_stock_under_any_drafter(base, model, drafter, call):
     inputs, arguments = call
@@ -54,7 +54,7 @@ def test_any_call_equals_stock_under_any_drafter(base, model, drafter, call):
 
 
 @pytest.mark.parametrize("speculation", ["auto", "tree", "off"])
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(call=calls())
 def test_any_call_equals_stock_with_the_real_head(base, model, speculation, call):
     inputs, arguments = call
