@@ -63,7 +63,7 @@ class PanelMatrix(Matrix):
         self._width = width = library.panel_width()
         paired = weight.dtype == torch.bfloat16 and inputs % 32 == 0 and library.request_amx()
         weight = weight.unflatten(1, (-1, 2 if paired else 1))  # AMX takes two inputs at once
-        shape = (2 * -(-outputs // (2 * width)), weight.shape[1], width, weight.shape[2])
+        shape = (-(-outputs // width), weight.shape[1], width, weight.shape[2])
         self.panels = arena.take(shape, weight.dtype) if arena else torch.empty(shape, dtype=weight.dtype)
         whole = outputs // width
         self.panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)

@@ -72,7 +72,7 @@ INLINE void multiply_blocks(const Split *s, Tile *tile, int p, i64 first, int bl
 }
 
 static void multiply_split(const Split *s, Tile *tile, i64 first, int rows) {
-    for (int p = 0; p < 2; p++) {
+    for (int p = 0; p < tile->panels; p++) {
         if (rows > AMX_ROWS) multiply_blocks(s, tile, p, first, 2);
         else multiply_blocks(s, tile, p, first, 1);
     }

@@ -3,6 +3,7 @@
 #define PANEL (2 * LANES)                 // outputs that are stored side by side
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many rows as have registers for their sums
 #define PAIRED_ROWS 32                    // the same for AMX
+#define RUN 16                            // inputs of one row that lie together in a tile: a cache line
 #define AHEAD (256 * LANES)               // bytes; wider vectors use up a nearer prefetch before it has arrived
 
 // Up to so many rows, AMD's CPUs with AVX-512 stream 7% faster by their own prefetching than with ours.
@@ -22,14 +23,13 @@
 enum { BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRED };  // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]
 
 typedef struct {
-    const char *panels;  // [panel][input][PANEL], an even number of panels
+    const char *panels;  // [panel][input][PANEL]
     const float *bias;   // may be null
     const float *units;  // for INT8: what one step of each output's weights stands for
     i64 outputs, inputs, format;
 } Matrix;
 
 INLINE i64 step_bytes(i64 format) { return PANEL * (format == FLOAT32 ? 4 : format == INT8 ? 1 : 2); }
-INLINE i64 panel_pairs(const Matrix *m) { return (m->outputs + 2 * PANEL - 1) / (2 * PANEL); }
 
 INLINE floats widen_float16(const char *halves) {
 #if LANES == 16 && defined(__AVX512F__)
@@ -85,10 +85,27 @@ static void read_output(float *out, const Matrix *m, i64 output) {
     }
 }
 
+// Tiles share the rows evenly.
+INLINE i64 tile_start(i64 tile, i64 rows) { return rows * tile / CEILING(rows, TILE_ROWS); }
+
+// Copies each tile's rows into [run][row][RUN]. Left a power of two apart, they would evict each other from the cache.
+static float *interleave_rows(const float *x, i64 rows, i64 inputs) {
+    float *copy = aligned_alloc(64, rows * CEILING(inputs, RUN) * RUN * sizeof(float)), *out = copy;
+    for (i64 t = 0; copy && t < CEILING(rows, TILE_ROWS); t++) {
+        const i64 first = tile_start(t, rows), end = tile_start(t + 1, rows);
+        for (i64 k = 0; k < inputs; k += RUN)
+            for (i64 r = first; r < end; r++, out += RUN) {
+                if (k + RUN <= inputs) memcpy(out, x + r * inputs + k, RUN * sizeof(float));  // a constant size is inlined
+                else memcpy(out, x + r * inputs + k, (inputs - k) * sizeof(float));
+            }
+    }
+    return copy;
+}
+
 typedef struct {
-    const float *x;
+    const float *x;  // interleaved
     const char *panel[2];
-    i64 inputs;
+    i64 panels, inputs;
     i64 ahead, pace;  // prefetch from `ahead` bytes past each panel's start, moving `pace` bytes an input
     float out[2][PAIRED_ROWS][PANEL] __attribute__((aligned(64)));
 } Tile;
@@ -101,15 +118,18 @@ INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int for
     const i64 inputs = tile->inputs, pace = tile->pace;
     const char *weights = tile->panel[first], *ahead = weights + tile->ahead;
     const i64 gap = (intptr_t)tile->panel[1] - (intptr_t)tile->panel[0];
-    _Pragma("GCC unroll 2") for (i64 k = 0; k < inputs; k++, weights += step_bytes(format), ahead += pace) {
-        UNROLLED for (int p = 0; p < panels; p++) {
-            floats w[2];
-            widen(w, weights + p * gap, format);
-            if (rows > UNAIDED_ROWS) __builtin_prefetch(ahead + p * gap, 0, 2);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                sums[p][r][0] += w[0] * x[r * inputs + k];
-                sums[p][r][1] += w[1] * x[r * inputs + k];
-                PIN(sums[p][r][0], sums[p][r][1]);
+    for (i64 left = inputs; left > 0; left -= RUN, x += (rows - 1) * RUN) {
+        const float *end = x + MIN(RUN, left);
+        _Pragma("GCC unroll 1") for (; x < end; x++, weights += step_bytes(format), ahead += pace) {
+            UNROLLED for (int p = 0; p < panels; p++) {
+                floats w[2];
+                widen(w, weights + p * gap, format);
+                if (rows > UNAIDED_ROWS) __builtin_prefetch(ahead + p * gap, 0, 2);
+                UNROLLED for (int r = 0; r < rows; r++) {
+                    sums[p][r][0] += w[0] * x[r * RUN];
+                    sums[p][r][1] += w[1] * x[r * RUN];
+                    PIN(sums[p][r][0], sums[p][r][1]);
+                }
             }
         }
     }
@@ -122,15 +142,16 @@ INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int for
 
 INLINE void multiply_rows(Tile *tile, int rows, int format) {
     if (rows > TILE_ROWS) return;
-    if (rows <= TILE_ROWS / 2) {  // so few sums would wait on each other: take both panels at once
+    if (rows <= TILE_ROWS / 2 && tile->panels == 2) {  // so few sums would wait on each other: take both panels at once
         multiply_panels(tile, 0, 2, rows, format);
     } else {
-        for (int p = 0; p < 2; p++) multiply_panels(tile, p, 1, rows, format);
+        for (int p = 0; p < tile->panels; p++) multiply_panels(tile, p, 1, rows, format);
     }
 }
 
 // Constant rows and formats let the compiler keep every sum in a register.
-static void multiply_tile(Tile *tile, int rows, int format) {
+static void multiply_tile(Tile *tile, const float *interleaved, i64 first, int rows, int format) {
+    tile->x = interleaved + first * CEILING(tile->inputs, RUN) * RUN;
 #define ROWS(n)                                                  \
     case n:                                                      \
         if (format == BFLOAT16) multiply_rows(tile, n, BFLOAT16);    \

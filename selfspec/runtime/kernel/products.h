@@ -19,13 +19,13 @@ INLINE void finish(float *restrict out, const float *restrict sums, const Matrix
 INLINE void write_row(float *y, const Tile *tile, i64 row, const Matrix *matrix[2], const i64 index[2], int mode) {
     float values[2][PANEL];
     i64 width[2];
-    UNROLLED for (int p = 0; p < 2; p++) {
+    for (int p = 0; p < tile->panels; p++) {
         width[p] = MIN(PANEL, matrix[0]->outputs - index[p] * PANEL);
         finish(values[p], tile->out[p][row], matrix[p], index[p] * PANEL, width[p]);
     }
     if (mode == GATE)
         for (int i = 0; i < PANEL; i += LANES) AT(values[0] + i) *= AT(values[1] + i) / (1 + exp_each(-AT(values[0] + i)));
-    for (int p = 0; p < (mode == GATE ? 1 : 2); p++) {
+    for (int p = 0; p < (mode == GATE ? 1 : tile->panels); p++) {
         float *out = y + index[p] * PANEL;
         i64 i = 0;
         for (; i + LANES <= width[p]; i += LANES) {
@@ -37,33 +37,40 @@ INLINE void write_row(float *y, const Tile *tile, i64 row, const Matrix *matrix[
 }
 
 static int multiply_slab(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
+    const i64 panels = CEILING(m->outputs, PANEL), thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    const i64 start = panels * thread / threads, count = panels * (thread + 1) / threads - start;
+    if (!count) return 1;
+
+    // The input, in the one form that the arithmetic takes.
     const int paired = m->format == PAIRED;
-    const i64 bytes = m->inputs * step_bytes(m->format), pairs = panel_pairs(m), jobs = mode == GATE ? 2 * pairs : pairs;
-    const i64 tiles = CEILING(rows, paired ? PAIRED_ROWS : TILE_ROWS);
     const Split split = paired ? split_rows(x, rows, m->inputs, may_round ? 1 : 3) : (Split){0};
-    const int has_memory = !paired || split.x;
     Rounded rounded = may_round && !paired && !m->units ? round_rows(x, rows, m->inputs) : (Rounded){0};
-#pragma omp for schedule(static) nowait
+    float *interleaved = paired || rounded.x ? NULL : interleave_rows(x, rows, m->inputs);
+    if (!split.x && !rounded.x && !interleaved) return 0;
+
+    // Two streams read memory faster than one: the gate and up matrices, or the two halves of this thread's panels.
+    const i64 jobs = mode == GATE ? count : CEILING(count, 2), tiles = CEILING(rows, paired ? PAIRED_ROWS : TILE_ROWS);
+    const i64 bytes = m->inputs * step_bytes(m->format);
+    const Matrix *matrix[2] = {m, mode == GATE ? up : m};
     for (i64 job = 0; job < jobs; job++) {
-        if (!has_memory) continue;
-        const i64 index[2] = {job, mode == GATE ? job : job + pairs};
-        const Matrix *matrix[2] = {m, mode == GATE ? up : m};
+        const i64 index[2] = {start + job, start + job + (mode == GATE ? 0 : jobs)};
         Tile tile;
+        tile.panels = index[1] < start + count ? 2 : 1;
         tile.inputs = m->inputs, tile.pace = step_bytes(m->format) / tiles;
         for (int p = 0; p < 2; p++) tile.panel[p] = matrix[p]->panels + index[p] * bytes;
         if (rounded.x) round_panels(&rounded, &tile, m->format);
         for (i64 t = 0, first = 0, end; t < tiles; t++, first = end) {
-            end = paired ? MIN(rows, first + PAIRED_ROWS) : rows * (t + 1) / tiles;
+            end = paired ? MIN(rows, first + PAIRED_ROWS) : tile_start(t + 1, rows);
             // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
-            tile.x = x + first * m->inputs, tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
+            tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
             if (paired) multiply_split(&split, &tile, first, end - first);
             else if (rounded.x) multiply_rounded(&rounded, &tile, first, end - first);
-            else multiply_tile(&tile, end - first, m->format);
+            else multiply_tile(&tile, interleaved, first, end - first, m->format);
             for (i64 r = first; r < end; r++) write_row(y + r * m->outputs, &tile, r - first, matrix, index, mode);
         }
     }
-    free(rounded.weights), free(split.x);
-    return has_memory;
+    free(split.x), free(rounded.weights), free(interleaved);
+    return 1;
 }
 
 // ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.

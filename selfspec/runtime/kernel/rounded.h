@@ -9,7 +9,7 @@ int can_round(void) { return 1; }
 
 typedef struct {
     i64 pairs;              // of inputs
-    int32_t *x;             // [row][pair]: two 16-bit numbers each
+    int32_t *x;             // [tile][8 pairs][row][pair], as in interleave_rows: two 16-bit numbers each
     float *row_units;       // [row]: what one integer step stands for
     words *weights;         // [2 panels][pair][2]
     floats weight_units[2][2];
@@ -32,6 +32,18 @@ INLINE float unit_of(float squares) { return sqrtf(squares + 1e-30f) / REACH; }
 // Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
 INLINE words round_to_low_half(floats x, floats per_unit) { return (words)(x * per_unit + 0x1.8p23f); }
 
+// Writes 16 inputs to every `step`-th place of `out`, and returns their unit.
+INLINE float round_row(__m256i *out, i64 step, const float *x, i64 inputs) {
+    float8 squares[2] = {0};
+    for (i64 i = 0; i < inputs; i += 16) squares[0] += AT8(x + i) * AT8(x + i), squares[1] += AT8(x + i + 8) * AT8(x + i + 8);
+    const float unit = unit_of(sum8(squares[0] + squares[1])), per_unit = 1 / unit;
+    for (i64 i = 0; i < inputs; i += 16, out += step) {
+        __m256i low = _mm256_cvtps_epi32(AT8(x + i) * per_unit), high = _mm256_cvtps_epi32(AT8(x + i + 8) * per_unit);
+        *out = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8);
+    }
+    return unit;
+}
+
 // Leaves `x` null if the shape does not suit or memory ran out.
 static Rounded round_rows(const float *x, i64 rows, i64 inputs) {
     Rounded r = {.pairs = inputs / 2};
@@ -39,15 +51,10 @@ static Rounded round_rows(const float *x, i64 rows, i64 inputs) {
     if (posix_memalign((void **)&r.weights, 64, 4 * sizeof(words) * r.pairs + 4 * rows * (r.pairs + 1)))
         return (Rounded){0};
     r.x = (int32_t *)(r.weights + 4 * r.pairs), r.row_units = (float *)(r.x + rows * r.pairs);
-    for (i64 row = 0; row < rows; row++, x += inputs) {
-        float8 squares = {0};
-        for (i64 i = 0; i < inputs; i += 8) squares += AT8(x + i) * AT8(x + i);
-        const float per_unit = 1 / (r.row_units[row] = unit_of(sum8(squares)));
-        for (i64 i = 0; i < inputs; i += 16) {
-            __m256i low = _mm256_cvtps_epi32(AT8(x + i) * per_unit), high = _mm256_cvtps_epi32(AT8(x + i + 8) * per_unit);
-            __m256i in_order = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8);
-            _mm256_storeu_si256((__m256i *)(r.x + row * r.pairs + i / 2), in_order);
-        }
+    for (i64 t = 0; t < CEILING(rows, TILE_ROWS); t++) {
+        const i64 first = tile_start(t, rows), height = tile_start(t + 1, rows) - first;
+        for (i64 n = 0; n < height; n++)
+            r.row_units[first + n] = round_row((__m256i *)(r.x + first * r.pairs) + n, height, x + (first + n) * inputs, inputs);
     }
     return r;
 }
@@ -74,7 +81,7 @@ INLINE void round_panel_of(Rounded *r, int p, const char *panel, int format) {
 }
 
 static void round_panels(Rounded *r, const Tile *tile, int format) {
-    for (int p = 0; p < 2; p++) {
+    for (int p = 0; p < tile->panels; p++) {
         if (format == BFLOAT16) round_panel_of(r, p, tile->panel[p], BFLOAT16);
         else if (format == FLOAT16) round_panel_of(r, p, tile->panel[p], FLOAT16);
         else round_panel_of(r, p, tile->panel[p], FLOAT32);
@@ -83,19 +90,20 @@ static void round_panels(Rounded *r, const Tile *tile, int format) {
 
 INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, i64 first, int rows) {
     const i64 pairs = r->pairs, pace = 8 * tile->pace;
-    for (int p = 0; p < 2; p++) {
+    for (int p = 0; p < tile->panels; p++) {
         words sums[TILE_ROWS][2];
         UNROLLED for (int n = 0; n < rows; n++) sums[n][0] = sums[n][1] = (words){0};
         const words *weights = r->weights + 2 * p * pairs;
         const int32_t *x = r->x + first * pairs;
         const char *ahead = tile->panel[p] + tile->ahead;
         for (i64 k = 0; k < pairs; k += 4, ahead += pace) {
+            const int32_t *run = x + k / 8 * 8 * rows + k % 8;
             __builtin_prefetch(ahead, 0, 2);
             UNROLLED for (int j = 0; j < 4; j++) {
                 words w[2] = {weights[2 * (k + j)], weights[2 * (k + j) + 1]};
                 PIN(w[0], w[1]);
                 UNROLLED for (int n = 0; n < rows; n++) {
-                    const words both = (words){0} + (uint32_t)x[n * pairs + k + j];
+                    const words both = (words){0} + (uint32_t)run[8 * n + j];
                     UNROLLED for (int h = 0; h < 2; h++) sums[n][h] = add_products(sums[n][h], w[h], both);
                     PIN(sums[n][0], sums[n][1]);
                 }
