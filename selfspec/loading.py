@@ -34,6 +34,11 @@ def pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
 
 
+def asks_for_bfloat16(arguments: dict[str, Any]) -> bool:
+    """A bfloat16 checkpoint alone does not count: its user may expect the output of float32."""
+    return (arguments.get("dtype") or arguments.get("torch_dtype")) in (torch.bfloat16, "bfloat16")
+
+
 @contextmanager
 def explained(name: str) -> Iterator[None]:
     try:

@@ -1,5 +1,6 @@
 """SelfSpecModel, the one public class."""
 
+import copy
 import inspect
 import logging
 import os
@@ -19,7 +20,7 @@ from selfspec.decoding.bridge import Bridge
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.methods import choose_method
 from selfspec.errors import SelfSpecError
-from selfspec.loading import SHARED_ARGUMENTS, load_base, load_config, load_tokenizer, pick
+from selfspec.loading import SHARED_ARGUMENTS, asks_for_bfloat16, load_base, load_config, load_tokenizer, pick
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.probe import choose_runner
 
@@ -74,7 +75,8 @@ class SelfSpecModel(nn.Module):
         """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
 
         `revision` belongs to `name`, and `base=` overrides an adapter's base. `pack=False` keeps a CPU model's
-        stock modules and dtype, at the price of the fast kernel. Other keywords go to transformers.
+        stock modules and dtype, at the price of the fast kernel. Other keywords go to transformers. The kernel
+        computes in float32, except that `dtype=torch.bfloat16` lets it read prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
         if loaded := None if kwargs.get("subfolder") else find_adapter(name, kwargs.get("revision"), **hub):
@@ -104,6 +106,7 @@ class SelfSpecModel(nn.Module):
             check_architecture(loaded.config.base, config)
         model = cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile)
         model._source = (name, pick(kwargs, SHARED_ARGUMENTS))
+        model._engine.rounds_prompts = asks_for_bfloat16(kwargs)
         return model
 
     @classmethod
@@ -184,6 +187,14 @@ class SelfSpecModel(nn.Module):
         if self._engine.adapter is None:
             raise SelfSpecError("This model has no adapter to save. Make one with `selfspec train`.")
         return self._engine.adapter
+
+    def _without_head(self) -> "SelfSpecModel":
+        """The same weights, drafting by copying alone."""
+        model = copy.copy(self)
+        model._engine = Engine(self._engine.runner, None, self._engine.compiled)
+        model._engine.rounds_prompts = self._engine.rounds_prompts
+        model._bridge = Bridge(model._engine)
+        return model
 
     def _apply(self, fn: Any, recurse: bool = True) -> "SelfSpecModel":
         """Serves `to`, `cuda`, `half` and their like. The runner was fitted to one dtype and device."""

@@ -1,6 +1,5 @@
 """Who runs in a benchmark."""
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from selfspec.decoding.bridge import Bridge
-from selfspec.decoding.engine import Engine
 from selfspec.loading import load_base
 from selfspec.model import SelfSpecModel
 from selfspec.runtime.packing import is_packed
@@ -34,10 +31,7 @@ def own_contestants(model: SelfSpecModel) -> list[Contestant]:
     """Each adds one thing to the one before: the engine, copied drafts, and the head if there is one."""
     entrants = [contestant(name, model, speculation=name) for name in ("off", "auto")]
     if model._engine.adapter:
-        headless = copy.copy(model)
-        headless._engine = Engine(model._engine.runner, None, model._engine.compiled)
-        headless._bridge = Bridge(headless._engine)
-        entrants.insert(1, contestant("no head", headless))
+        entrants.insert(1, contestant("no head", model._without_head()))
     return entrants
 
 

@@ -44,7 +44,10 @@ Device = Annotated[
         help="cpu, cuda, cuda:1, mps, or auto to spread the model. By default the best one.", rich_help_panel=LOADING
     ),
 ]
-Dtype = Annotated[Precision, Option(help="How the weights are rounded.", rich_help_panel=LOADING)]
+Dtype = Annotated[
+    Precision,
+    Option(help="How the weights are rounded. On a CPU, bfloat16 reads prompts faster.", rich_help_panel=LOADING),
+]
 Quantize = Annotated[Bits | None, Option(help="Quantise with bitsandbytes.", rich_help_panel=LOADING)]
 Compile = Annotated[bool, Option("--compile", help="Compile rounds; on CUDA, as graphs.", rich_help_panel=LOADING)]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]

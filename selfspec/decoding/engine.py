@@ -35,6 +35,7 @@ class Engine:
         self.heads = Heads(runner, adapter) if adapter else None
         # An accelerator stalls whenever the host reads it, so its rounds never stop early.
         self.fixed_shapes = compiled or runner.device.type != "cpu"
+        self.rounds_prompts = False  # whether the CPU kernel may read them in 16 bits
         self.lock = threading.RLock()  # calls share the draft vocabulary, compiled buffers and offload hooks
         self._compile_failure = threading.Event()
         self._owns_model = is_packed(runner.anatomy.model)

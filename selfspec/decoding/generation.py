@@ -17,6 +17,7 @@ from selfspec.decoding.request import Request
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.tree import Tree
 from selfspec.errors import SelfSpecError
+from selfspec.runtime.kernel.library import rounded_products
 from selfspec.runtime.passes import FINAL
 from selfspec.runtime.store import GROWTH
 
@@ -153,7 +154,8 @@ class Generation:
         with self.engine.autograd_off():
             if self.device.type == "cpu":  # padding would cost as much as text
                 for row, tokens in enumerate(unread):
-                    passes.read(tokens[None], [starts[row]], self.store.row(row))
+                    with rounded_products(self.engine.rounds_prompts):
+                        passes.read(tokens[None], [starts[row]], self.store.row(row))
             else:
                 tokens = torch.nn.utils.rnn.pad_sequence(unread, batch_first=True).to(self.device)
                 self.round.begin(self.store, max(starts) + tokens.shape[1])

@@ -17,7 +17,7 @@ from selfspec.runtime.packing import is_packed
 from selfspec.runtime.passes import FINAL, Passes
 from selfspec.runtime.store import Span
 from tests import tiny
-from tests.harness import assert_same
+from tests.harness import assert_same, run
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +146,23 @@ def test_a_prompt_read_in_pieces_of_any_length_gives_stocks_logits(
         logits = runner.logits(runner.norm(store.read_state(FINAL, torch.arange(200).expand(2, -1))))
     expected = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")(tokens).logits
     torch.testing.assert_close(logits, expected, atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_prompts_are_rounded_only_if_bfloat16_is_asked_for(library, tmp_path, family):
+    folder = tiny.save_model(tmp_path, family, dtype=torch.bfloat16)
+
+    def logits(kind, **loader):
+        model = kind.from_pretrained(folder, device_map="cpu", **loader)
+        return run(model, tiny.prompts(40), max_new_tokens=1, output_logits=True)[0].logits[0]
+
+    exact, rounded = logits(SelfSpecModel), logits(SelfSpecModel, dtype=torch.bfloat16)
+    assert torch.equal(rounded, exact) != bool(library.can_round())
+    for dtype, expected in {"auto": exact, "float32": exact, "bfloat16": rounded}.items():
+        assert torch.equal(logits(SelfSpecModel, dtype=dtype), expected)
+    full, half = (logits(AutoModelForCausalLM, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    assert (exact - full).norm() < 1e-3
+    assert (rounded - full).norm() < (half - full).norm()
 
 
 def test_a_pass_that_does_not_fit_never_reaches_c(library, model_folder):

@@ -1,6 +1,6 @@
 // Products on Intel's matrix unit, AMX, which multiplies bfloat16 and sums in float32.
 // Three bfloat16 parts hold all 24 bits of a float32, so splitting the input that way loses nothing.
-// The teacher keeps only the first part, as a GPU would.
+// Rounded products keep only the first part, as a GPU would.
 #if LANES == 16 && defined(__AMX_BF16__) && defined(__AVX512BF16__) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>

@@ -79,9 +79,9 @@ class CTree(ctypes.Structure):
 
 
 @contextmanager
-def rounded_products() -> Iterator[None]:
+def rounded_products(allowed: bool = True) -> Iterator[None]:
     """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
-    token = _may_round.set(True)
+    token = _may_round.set(allowed)
     try:
         yield
     finally:

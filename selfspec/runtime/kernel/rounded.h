@@ -1,6 +1,6 @@
 // Products of many rows in 16-bit integers, of which x86 multiplies twice as many at once as of floats.
 // Each row and each output's weights are scaled to the length REACH, so no sum can exceed REACH squared and overflow.
-// The error is a fraction of bfloat16's. Only training allows it; decoding never does.
+// The error is a fraction of bfloat16's. Training allows it, and prompts under dtype=bfloat16; a round never does.
 #define ROUNDED_ROWS 16  // fewer would not repay rounding the weights
 #if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512BW__))
 #define REACH 32000.0f
