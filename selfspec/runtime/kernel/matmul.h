@@ -3,7 +3,8 @@
 #define PANEL (2 * LANES)                 // outputs that are stored side by side
 #define TILE_ROWS (LANES == 16 ? 12 : 6)  // as many rows as have registers for their sums
 #define PAIRED_ROWS 32                    // the same for AMX
-#define RUN 16                            // inputs of one row that lie together in a tile: a cache line
+#define FEW_ROWS 6                        // a tile reads so many in place; more are interleaved
+#define RUN 16                            // inputs of one row that then lie together: a cache line
 #define AHEAD (256 * LANES)               // bytes; wider vectors use up a nearer prefetch before it has arrived
 
 // Up to so many rows, AMD's CPUs with AVX-512 stream 7% faster by their own prefetching than with ours.
@@ -14,10 +15,12 @@
 #endif
 
 // Left alone, gcc reorders the inner loop until the sums no longer fit in registers, which costs a third of the speed.
-#if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))
+#if (LANES == 8 && defined(__AVX2__) && defined(__FMA__)) || (LANES == 16 && defined(__AVX512F__))
 #define PIN(a, b) __asm__ volatile("" : "+v"(a), "+v"(b))
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
 #define PIN(a, b)
+#define ADD_PRODUCT(sum, a, b) (sum += (a) * (b))
 #endif
 
 enum { BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRED };  // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]
@@ -103,7 +106,7 @@ static float *interleave_rows(const float *x, i64 rows, i64 inputs) {
 }
 
 typedef struct {
-    const float *x;  // interleaved
+    const float *x;
     const char *panel[2];
     i64 panels, inputs;
     i64 ahead, pace;  // prefetch from `ahead` bytes past each panel's start, moving `pace` bytes an input
@@ -118,17 +121,19 @@ INLINE void multiply_panels(Tile *tile, int first, int panels, int rows, int for
     const i64 inputs = tile->inputs, pace = tile->pace;
     const char *weights = tile->panel[first], *ahead = weights + tile->ahead;
     const i64 gap = (intptr_t)tile->panel[1] - (intptr_t)tile->panel[0];
-    for (i64 left = inputs; left > 0; left -= RUN, x += (rows - 1) * RUN) {
-        const float *end = x + MIN(RUN, left);
-        _Pragma("GCC unroll 1") for (; x < end; x++, weights += step_bytes(format), ahead += pace) {
+    const i64 run = rows > FEW_ROWS ? RUN : inputs;
+    for (i64 left = inputs; left > 0; left -= run, x += (rows - 1) * run) {
+        const float *end = x + MIN(run, left);
+        _Pragma("GCC unroll 2") for (; x < end; x++, weights += step_bytes(format), ahead += pace) {
             UNROLLED for (int p = 0; p < panels; p++) {
                 floats w[2];
                 widen(w, weights + p * gap, format);
                 if (rows > UNAIDED_ROWS) __builtin_prefetch(ahead + p * gap, 0, 2);
+                __asm__ volatile("" : "+r"(x));  // read again: inputs kept from the first panel would displace sums
                 UNROLLED for (int r = 0; r < rows; r++) {
-                    sums[p][r][0] += w[0] * x[r * RUN];
-                    sums[p][r][1] += w[1] * x[r * RUN];
-                    PIN(sums[p][r][0], sums[p][r][1]);
+                    const floats input = splat(x[r * run]);
+                    ADD_PRODUCT(sums[p][r][0], w[0], input);
+                    ADD_PRODUCT(sums[p][r][1], w[1], input);
                 }
             }
         }
@@ -150,8 +155,8 @@ INLINE void multiply_rows(Tile *tile, int rows, int format) {
 }
 
 // Constant rows and formats let the compiler keep every sum in a register.
-static void multiply_tile(Tile *tile, const float *interleaved, i64 first, int rows, int format) {
-    tile->x = interleaved + first * CEILING(tile->inputs, RUN) * RUN;
+static void multiply_tile(Tile *tile, const float *x, const float *interleaved, i64 first, int rows, int format) {
+    tile->x = rows > FEW_ROWS ? interleaved + first * CEILING(tile->inputs, RUN) * RUN : x + first * tile->inputs;
 #define ROWS(n)                                                  \
     case n:                                                      \
         if (format == BFLOAT16) multiply_rows(tile, n, BFLOAT16);    \

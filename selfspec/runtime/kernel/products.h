@@ -1,5 +1,6 @@
 // A whole product: shares the panels among the threads, and gives each tile to the arithmetic that suits it.
 #define SLAB_BYTES (1 << 20)  // so much of the input stays in the second-level cache
+#define SLAB_ROWS 192         // enough to repay reading the weights, or rounding them
 
 enum { ASSIGN, ADD, GATE };
 
@@ -45,8 +46,9 @@ static int multiply_slab(float *y, const float *x, i64 rows, const Matrix *m, co
     const int paired = m->format == PAIRED;
     const Split split = paired ? split_rows(x, rows, m->inputs, may_round ? 1 : 3) : (Split){0};
     Rounded rounded = may_round && !paired && !m->units ? round_rows(x, rows, m->inputs) : (Rounded){0};
-    float *interleaved = paired || rounded.x ? NULL : interleave_rows(x, rows, m->inputs);
-    if (!split.x && !rounded.x && !interleaved) return 0;
+    const int interleaves = !paired && !rounded.x && MIN(rows, TILE_ROWS) > FEW_ROWS;
+    float *interleaved = interleaves ? interleave_rows(x, rows, m->inputs) : NULL;
+    if ((paired && !split.x) || (interleaves && !interleaved)) return 0;
 
     // Two streams read memory faster than one: the gate and up matrices, or the two halves of this thread's panels.
     const i64 jobs = mode == GATE ? count : CEILING(count, 2), tiles = CEILING(rows, paired ? PAIRED_ROWS : TILE_ROWS);
@@ -65,7 +67,7 @@ static int multiply_slab(float *y, const float *x, i64 rows, const Matrix *m, co
             tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
             if (paired) multiply_split(&split, &tile, first, end - first);
             else if (rounded.x) multiply_rounded(&rounded, &tile, first, end - first);
-            else multiply_tile(&tile, interleaved, first, end - first, m->format);
+            else multiply_tile(&tile, x, interleaved, first, end - first, m->format);
             for (i64 r = first; r < end; r++) write_row(y + r * m->outputs, &tile, r - first, matrix, index, mode);
         }
     }
@@ -73,13 +75,19 @@ static int multiply_slab(float *y, const float *x, i64 rows, const Matrix *m, co
     return 1;
 }
 
+// Where every thread copies the slab, wide inputs take fewer rows.
+static i64 slab_rows(const Matrix *m, int may_round) {
+    if (m->format == PAIRED) return PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * m->inputs * (may_round ? 2 : 6));
+    if (may_round || TILE_ROWS <= FEW_ROWS) return SLAB_ROWS;
+    return MIN(SLAB_ROWS, TILE_ROWS * CEILING(2 * SLAB_BYTES, TILE_ROWS * m->inputs * 4));
+}
+
 // ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.
 // Returns 0 if memory ran out.
 static int multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
     may_round = may_round && rows >= ROUNDED_ROWS;
     int done = 1;
-    const i64 row_bytes = m->inputs * (may_round ? 2 : 6);
-    const i64 slab = m->format == PAIRED ? PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * row_bytes) : 192;
+    const i64 slab = slab_rows(m, may_round);
     for (i64 first = 0; first < rows; first += slab)
         done &= multiply_slab(y + first * m->outputs, x + first * m->inputs, MIN(slab, rows - first), m, up, mode, may_round);
     return done;

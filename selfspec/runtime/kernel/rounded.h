@@ -96,14 +96,13 @@ INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, i64 first, int r
         const words *weights = r->weights + 2 * p * pairs;
         const int32_t *x = r->x + first * pairs;
         const char *ahead = tile->panel[p] + tile->ahead;
-        for (i64 k = 0; k < pairs; k += 4, ahead += pace) {
-            const int32_t *run = x + k / 8 * 8 * rows + k % 8;
-            __builtin_prefetch(ahead, 0, 2);
-            UNROLLED for (int j = 0; j < 4; j++) {
+        for (i64 k = 0; k < pairs; k += 8, x += 8 * rows) {
+            UNROLLED for (int j = 0; j < 8; j++) {
+                if (j % 4 == 0) __builtin_prefetch(ahead, 0, 2), ahead += pace;
                 words w[2] = {weights[2 * (k + j)], weights[2 * (k + j) + 1]};
                 PIN(w[0], w[1]);
                 UNROLLED for (int n = 0; n < rows; n++) {
-                    const words both = (words){0} + (uint32_t)run[8 * n + j];
+                    const words both = (words){0} + (uint32_t)x[8 * n + j];
                     UNROLLED for (int h = 0; h < 2; h++) sums[n][h] = add_products(sums[n][h], w[h], both);
                     PIN(sums[n][0], sums[n][1]);
                 }
