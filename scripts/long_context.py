@@ -25,7 +25,7 @@ if __name__ == "__main__":
         turn = [{"role": "user", "content": f"{text}\n\nDescribe this text for a newcomer."}]
         ids = encode_chat(model.tokenizer, turn)
         prompt, greedy = torch.tensor([ids], device=model.device), {"min_new_tokens": new, "do_sample": False}
-        turns = ["off", "auto"] * max(1, 4000 // length)
+        turns = ["off", "auto"] * max(3, 4000 // length)
         runs = [time_generation(model.generate, prompt, new, speculation=name, **greedy) for name in turns]
         first, speeds = median(run.first_token_seconds for run in runs), [round(pace(runs[n::2])) for n in (0, 1)]
         return [len(ids), first, *speeds, peak_memory(arguments.model, ids, 8, stock=False) / 1e9]
