@@ -1,4 +1,4 @@
-"""What a plain step costs beyond its products, what useless drafts cost, and where a round spends its time."""
+"""What a plain step costs beyond its products, and where a round spends its time."""
 
 import time
 from collections import Counter
@@ -8,9 +8,8 @@ import torch
 from common import load_cases, parser, print_markdown, seconds
 
 from selfspec import SelfSpecModel
-from selfspec.benchmarking.contestants import contestant
 from selfspec.benchmarking.limits import streamed_bytes
-from selfspec.benchmarking.race import pace, race
+from selfspec.benchmarking.race import pace
 from selfspec.decoding.drafts import Drafts
 from selfspec.decoding.fused_round import FusedRound
 from selfspec.decoding.generation import Generation
@@ -72,11 +71,6 @@ cases = load_cases(model, arguments)
 if model.device.type == "cpu":
     shortest = min((case.ids for case in cases), key=torch.numel)
     print(f"A plain step takes {step_over_products(model, shortest):.2f} times as long as its products alone.")
-
-# No drafter can guess a text in which no token occurs twice and every token is drawn nearly blind.
-blind = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
-off, auto = race([contestant(name, model, speculation=name) for name in ("off", "auto")], cases, new, blind)
-print(f"On text that cannot be drafted, auto runs at {pace(auto.runs) / pace(off.runs):.2f} of off.\n")
 
 for part, methods in PARTS.items():
     for owner, name in methods:
