@@ -38,7 +38,7 @@ def plot_bars(
     drawn = axes.barh(
         list(bars), list(bars.values()), color=[STRONG if name.startswith("auto") else WEAK for name in bars]
     )
-    axes.bar_label(drawn, fmt="%.3g", padding=8)
+    axes.bar_label(drawn, fmt="%.3g", padding=8, bbox={"facecolor": "white", "edgecolor": "none", "pad": 1})
     axes.axvline(line[1], color="black", linestyle=":", label=line[0])
     if marks:
         axes.scatter(marks[1], range(len(bars)), marker="|", s=160, color="#ea580c", label=marks[0])
