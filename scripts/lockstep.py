@@ -1,13 +1,14 @@
 """`auto` over `off`, taking turns every few tokens, so that a shared machine's slow spells hit both alike."""
 
 import time
-from statistics import mean
 
 import torch
 from common import load_cases, parser, print_markdown
 from greenlet import getcurrent, greenlet
 
 from selfspec import SelfSpecModel
+from selfspec.benchmarking.race import WARM_UP_TOKENS, Result
+from selfspec.timing import Timed
 
 TURN = 8  # tokens
 # No drafter can guess a text in which no token occurs twice and every token is drawn nearly blind.
@@ -33,7 +34,7 @@ class Pausing:
 
 
 @torch.no_grad()  # or the call that ends first would switch gradients back on for the other
-def run_both(model: SelfSpecModel, ids: torch.Tensor, settings: dict) -> dict[str, Pausing]:
+def run_both(model: SelfSpecModel, ids: torch.Tensor, settings: dict) -> dict[str, Timed]:
     clocks = {"off": Pausing(), "auto": Pausing()}
     calls = [
         greenlet(lambda *_, name=name: model.generate(ids, speculation=name, streamer=clocks[name], **settings))
@@ -43,11 +44,7 @@ def run_both(model: SelfSpecModel, ids: torch.Tensor, settings: dict) -> dict[st
         for call in calls:
             if not call.dead:
                 call.switch()
-    return clocks
-
-
-def pace(runs: list[dict[str, Pausing]], name: str) -> float:
-    return sum(run[name].tokens for run in runs) / sum(run[name].seconds for run in runs)
+    return {name: Timed([], 0, decoding_seconds=clock.seconds, decoded=clock.tokens) for name, clock in clocks.items()}
 
 
 options = parser(__doc__)
@@ -61,13 +58,12 @@ settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_toke
 
 torch.manual_seed(0)
 cases = load_cases(model, arguments)
-run_both(model, min((case.ids for case in cases), key=torch.numel), settings | {"max_new_tokens": 12})  # warms up
-by_task: dict[str, list[dict[str, Pausing]]] = {}
-for case in cases:
-    by_task.setdefault(case.task, []).append(run_both(model, case.ids, settings))
+run_both(model, min((case.ids for case in cases), key=torch.numel), settings | {"max_new_tokens": WARM_UP_TOKENS})
+runs = [run_both(model, case.ids, settings) for case in cases]
+off, auto = (Result(name, name, cases, [run[name] for run in runs]) for name in ("off", "auto"))
 
-paces = {task: (pace(runs, "off"), pace(runs, "auto")) for task, runs in by_task.items()}
-paces["all"] = tuple(map(mean, zip(*paces.values(), strict=True)))
+paces = [(task, off.by_task[task], auto.by_task[task]) for task in off.by_task]
+paces.append(("all", off.tokens_per_second, auto.tokens_per_second))
 print_markdown(
-    ("task", "`off`", "`auto`", "ratio"), [(task, off, auto, auto / off) for task, (off, auto) in paces.items()]
+    ("task", "`off`", "`auto`", "ratio"), [(task, plain, fast, fast / plain) for task, plain, fast in paces]
 )
