@@ -16,6 +16,7 @@ from selfspec.drafting.likely import Advisor, Plan
 from selfspec.drafting.offers import Hints
 from selfspec.drafting.tree import Tree
 from selfspec.errors import first_line
+from selfspec.runtime.machine import cpu_features, digest
 from selfspec.runtime.store import Store
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,11 @@ def bucket(slots: int) -> int:
     """Attention reads a whole bucket, and each bucket is one recorded graph: 256, 384, 512, 768, 1024, ..."""
     power = max(SMALLEST_BUCKET, 1 << (slots - 1).bit_length())
     return power * 3 // 4 if power > SMALLEST_BUCKET and slots <= power * 3 // 4 else power
+
+
+def _cache_tag() -> str:
+    """torch's cache ignores the CPU, and loops written for one vector width skip elements on another."""
+    return torch.compiler.config.cache_key_tag + digest(torch.backends.cpu.get_cpu_capability(), cpu_features())
 
 
 class CompiledRound(Round):
@@ -46,6 +52,7 @@ class CompiledRound(Round):
         self._extents: dict[int, Tensor] = {}
         self._seen: set[tuple[int, Plan]] = set()
         self._failure = failure
+        self._tag = _cache_tag()
 
     def new_store(self, batch: int, slots: int, stacked: bool = False) -> Store:
         """One store is kept between calls, since a recorded graph holds its addresses."""
@@ -104,7 +111,10 @@ class CompiledRound(Round):
     def _call(self, step: Callable[..., Any], *arguments: Any) -> Any:
         if not self._failure.is_set():
             try:
-                with torch._dynamo.config.patch(recompile_limit=SHAPES):
+                with (
+                    torch._dynamo.config.patch(recompile_limit=SHAPES),
+                    torch.compiler.config.patch(cache_key_tag=self._tag),  # type: ignore[attr-defined]
+                ):
                     return self._compiled[step](self._eager, *arguments)
             except torch.OutOfMemoryError:
                 raise

@@ -95,6 +95,29 @@ def test_a_failure_falls_back_with_one_notice(base, adapter_folder, caplog):
     assert caplog.text.count("Compiling failed") == 1
 
 
+def test_unlike_cpus_do_not_share_compiled_code(base, adapter_folder):
+    def tag_when_compiling(capability):
+        tags = []
+
+        def record(graph, inputs):
+            tags.append(torch.compiler.config.cache_key_tag)
+            raise RuntimeError("one graph is enough")
+
+        with (
+            mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=record)),
+            mock.patch.object(torch.backends.cpu, "get_cpu_capability", return_value=capability),
+        ):
+            model = SelfSpecModel.from_model(base, adapter_folder, compile=True)
+            model.generate(**tiny.prompts(9), speculation="off", max_new_tokens=3)
+        return tags[0]
+
+    with torch.compiler.config.patch(cache_key_tag="mine"):
+        narrow, wide, narrow_again = map(tag_when_compiling, ("AVX2", "AVX512", "AVX2"))
+        assert torch.compiler.config.cache_key_tag == "mine"
+    assert narrow == narrow_again != wide
+    assert narrow.startswith("mine")
+
+
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "temperature": 0.7, "top_p": 0.9}])
 @pytest.mark.parametrize("lengths", [(9,), (4, 9)])
 def test_a_round_has_one_transfer_to_the_host(base, adapter_folder, sampling, lengths):
