@@ -1,23 +1,25 @@
-"""The state of an unfinished run, in one safetensors file that is replaced whole."""
+"""The state of an unfinished run, in two safetensors files: what changes, and the whiteners that never do."""
 
 import json
+import uuid
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from selfspec.adapter.head import with_third_input
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.atomic import write_files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT_FILE = "checkpoint.safetensors"
+WHITENERS_FILE = "whiteners-{}.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
 
 
@@ -40,11 +42,34 @@ class Progress(BaseModel):
     scripts: list[int]  # taken by each process
     seconds: float = 0
     teacher_share: float = 0.4  # of the time that a buffer takes
+    # Names the run's own file, so that a run which replaces it leaves it whole until the last moment.
+    whiteners: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
 
 
-def save_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor]) -> None:
-    content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    write_files(folder, {CHECKPOINT_FILE: save(content, {"progress": progress.model_dump_json()})})
+def save_checkpoint(
+    folder: Path, progress: Progress, tensors: dict[str, Tensor], whiteners: dict[str, Tensor]
+) -> None:
+    files = {}
+    if progress.whiteners is None:
+        progress.whiteners = uuid.uuid4().hex
+        files[WHITENERS_FILE.format(progress.whiteners)] = _encode(whiteners, {"format_version": str(FORMAT_VERSION)})
+    write_files(folder, files | {CHECKPOINT_FILE: _encode(tensors, {"progress": progress.model_dump_json()})})
+    _remove_whiteners(folder, keep=progress.whiteners)
+
+
+def remove_checkpoint(folder: Path) -> None:
+    (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+    _remove_whiteners(folder)
+
+
+def _encode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    return save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, metadata)
+
+
+def _remove_whiteners(folder: Path, keep: str | None = None) -> None:
+    for path in folder.glob(WHITENERS_FILE.format("[0-9a-f]" * 32) + "*"):  # a killed run leaves a partial one
+        if path.name != WHITENERS_FILE.format(keep):
+            path.unlink()
 
 
 def read_progress(
@@ -66,6 +91,8 @@ def read_progress(
                 f"{key} was {theirs[key]}" for key in theirs if key in identity and theirs[key] != identity[key]
             ]
             if not changed:
+                if progress.whiteners:
+                    safe_open(folder / WHITENERS_FILE.format(progress.whiteners), "pt")
                 return progress
             fault = f"belongs to a run with other settings ({'; '.join(changed)}). Repeat that command to finish it"
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
@@ -76,10 +103,14 @@ def read_progress(
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """Up to format 2, the one file held the whiteners too."""
     with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
-        version = json.loads(file.metadata()["progress"])["format_version"]
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    return _from_format_1(tensors) if version == 1 else tensors
+        progress = json.loads(file.metadata()["progress"])
+    names = [CHECKPOINT_FILE]
+    if whiteners := progress.get("whiteners"):
+        names.append(WHITENERS_FILE.format(whiteners))
+    tensors = {key: tensor.clone() for name in names for key, tensor in load_file(folder / name).items()}
+    return _from_format_1(tensors) if progress["format_version"] == 1 else tensors
 
 
 def _from_format_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -3,6 +3,8 @@
 torch.optim.Muon orthogonalises in bfloat16, which most CPUs emulate slowly, and cannot whiten a layer's input.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +19,7 @@ QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz coefficients from Keller Jo
 class Learned:
     weight: Tensor
     scale: float  # the size of a step at learning rate 1
-    whitener: Tensor | None = None  # learn as though the input had been multiplied by this symmetric matrix
+    whitener: Tensor | None = None  # learn as though the input had been multiplied by this matrix
 
 
 class Muon:
@@ -37,14 +39,37 @@ class Muon:
     def _shape(self, matrix: Learned, direction: Tensor) -> Tensor:
         if matrix.whitener is None:
             return orthogonalize(direction, self.dtype)
-        return orthogonalize(direction @ matrix.whitener, self.dtype) @ matrix.whitener
+        with _tensor_float_32() if direction.is_cuda else nullcontext():
+            return orthogonalize(direction @ matrix.whitener, self.dtype) @ matrix.whitener.T
+
+
+@contextmanager
+def _tensor_float_32() -> Iterator[None]:
+    """For the whiteners alone: rotary angles are a float32 product too, and need every bit."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def whiten(squares: Tensor, count: float) -> Tensor:
     """The damped inverse square root of the second moments of `count` inputs, whose mean square is 1."""
     variances, directions = torch.linalg.eigh(squares)
-    damping = RIDGE + len(squares) / count  # few tokens say little about the weak directions
-    return directions * (variances.clamp(min=0) + damping).rsqrt() @ directions.T
+    return directions * (variances.clamp(min=0) + _damping(squares, count)).rsqrt() @ directions.T
+
+
+def whiten_into(whitener: Tensor, squares: Tensor, count: float) -> None:
+    """A triangular factor that gives the same steps as `whiten`, in a tenth of its memory. It uses up `squares`."""
+    squares.diagonal().add_(_damping(squares, count))
+    factor = torch.linalg.cholesky(squares, upper=True)
+    whitener.copy_(torch.linalg.solve_triangular(factor, squares.zero_().fill_diagonal_(1), upper=True))
+
+
+def _damping(squares: Tensor, count: float) -> float:
+    """Few tokens say little about the weak directions."""
+    return RIDGE + len(squares) / count
 
 
 def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:

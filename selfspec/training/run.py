@@ -24,7 +24,7 @@ from selfspec.runtime.machine import best_device, describe, digest
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.probe import choose_runner
 from selfspec.runtime.weights import head_like, read_weight
-from selfspec.training.checkpoint import CHECKPOINT_FILE, Progress, read_progress, read_tensors, save_checkpoint
+from selfspec.training.checkpoint import Progress, read_progress, read_tensors, remove_checkpoint, save_checkpoint
 from selfspec.training.evaluation import score_head
 from selfspec.training.recipe import Recipe
 from selfspec.training.scripts import ScriptWriter
@@ -91,7 +91,13 @@ def _accelerator(job: Job) -> Accelerator:
             f"The tracker {missing.pop()} is unknown or not installed. Install it, or try tensorboard."
         )
     on_cpu = str(job.loader.get("device") or best_device()) == "cpu"
-    return Accelerator(cpu=on_cpu, log_with=job.trackers or None, project_dir=str(job.output / "logs"))
+    accelerator = Accelerator(cpu=on_cpu, log_with=job.trackers or None, project_dir=str(job.output / "logs"))
+    if accelerator.num_processes > 1 and job.loader.get("device_map"):
+        raise SelfSpecError(
+            "--device auto spreads one model over all GPUs, but each process needs a whole model of its own. "
+            "Leave it out, or run `selfspec train` as a single process."
+        )
+    return accelerator
 
 
 @contextlib.contextmanager
@@ -178,7 +184,9 @@ class _Run:
         job, runner, recipe, anatomy = self.job, self.runner, self.job.recipe, self.runner.anatomy
         context = anatomy.position_limit or getattr(anatomy.config, "max_position_embeddings", None) or 2048
         writer = ScriptWriter(self.tokenizer, recipe, job.source, job.keep_answers, context)
-        teacher = Teacher(runner, [exit.layer for exit in self.exits], self._stop_tokens(), writer.longest)
+        # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
+        usual = None if runner.device.type == "cpu" else writer.usual_longest()
+        teacher = Teacher(runner, [exit.layer for exit in self.exits], self._stop_tokens(), writer.longest, usual)
         students = []
         for state, exit in enumerate(self.exits, 1):
             torch.manual_seed(recipe.seed + exit.layer)
@@ -190,11 +198,10 @@ class _Run:
         fresh = Progress(
             identity=self.identity,
             chosen=sorted(recipe.model_fields_set),
-            sizes=fit_sizes(runner, recipe, len(students), writer.longest),
+            sizes=fit_sizes(runner, recipe, len(students), usual or writer.longest),
             scripts=[0] * self.accelerator.num_processes,
         )
-        reads = self.resumed and self.accelerator.is_main_process
-        progress, tensors = broadcast_object_list([self.resumed or fresh, read_tensors(job.output) if reads else None])
+        (progress,) = broadcast_object_list([self.resumed or fresh])
         trainer = Trainer(
             self.accelerator,
             recipe,
@@ -207,8 +214,8 @@ class _Run:
             progress,
             report,
         )
-        if tensors:
-            trainer.restore(tensors)
+        if self.resumed:
+            trainer.restore(read_tensors(job.output) if self.accelerator.is_main_process else None)
             say(f"Resuming after {progress.tokens:,} tokens.")
         settings = {name: str(value) for name, value in recipe.model_dump().items()}
         self.accelerator.init_trackers("selfspec", settings)
@@ -225,7 +232,7 @@ class _Run:
     def learn(self, trainer: Trainer) -> None:
         def checkpoint() -> None:
             if self.accelerator.is_main_process:
-                save_checkpoint(self.job.output, trainer.progress, trainer.snapshot())
+                save_checkpoint(self.job.output, trainer.progress, *trainer.snapshot())
 
         self.start = self.job.started - trainer.progress.seconds
         budget = self.job.recipe.minutes and 60 * self.job.recipe.minutes
@@ -265,7 +272,7 @@ class _Run:
         )
         adapter = replace(adapter, config=adapter.config.model_copy(update={"training": training}))
         save_adapter(adapter, job.output)
-        (job.output / CHECKPOINT_FILE).unlink(missing_ok=True)
+        remove_checkpoint(job.output)
         self.accelerator.log(
             {f"agreement/exit_{exit.layer}": exit.agreement or 0 for exit in config.exits}, step=progress.steps
         )

@@ -1,5 +1,6 @@
 """Turns prompts into scripts: what the teacher reads, and where it writes on its own."""
 
+import copy
 import itertools
 import json
 import random
@@ -16,6 +17,7 @@ from selfspec.training.recipe import Recipe
 OPENINGS = Path(__file__).with_name("openings.json")
 SHUFFLE_WINDOW = 4096  # prompts
 HELD_OUT = 32  # prompts at most, and never more than a tenth
+MEASURED = 512  # scripts, to find how long the texts get
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,14 @@ class ScriptWriter:
             return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
         rows = enumerate(itertools.islice(self.source, self.held_out_count))
         return ([self._prompt(row, prompt), Write(self.answer_tokens, 0, is_answer=True)] for row, prompt in rows)
+
+    def usual_longest(self) -> int:
+        """The most tokens that any of the first scripts can come to."""
+        aside = copy.copy(self)  # these may never be learned, and must not count in the notes
+        aside.shortened_prompts, aside.shortened_answers = set(), set()
+        scripts = itertools.islice(aside.training(0, 1, 0), MEASURED)
+        lengths = (sum(len(step.tokens) if isinstance(step, Read) else step.limit for step in s) for s in scripts)
+        return min(max(lengths) + 1, self.longest)
 
     def notes(self) -> list[str]:
         counts = (

@@ -14,7 +14,8 @@ def fit_sizes(runner: NativeRunner, recipe: Recipe, exits: int, longest: int) ->
     on_cpu, config = runner.device.type == "cpu", runner.anatomy.config
     free, width = free_memory(runner.device), config.hidden_size
     cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in runner.layouts)
-    row = 1.5 * longest * (cache + 4 * width * (1 + exits)) + 12 * config.vocab_size  # growing the cache copies half
+    slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
+    row = slack * longest * (cache + runner.dtype.itemsize * width * (1 + exits)) + 12 * config.vocab_size
     step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
     buffer_token = (1 + READ_PER_WRITTEN) * 2 * width * (1 + exits)
     return Sizes(

@@ -15,7 +15,7 @@ from selfspec.runtime.native import NativeRunner, additive_mask
 from selfspec.runtime.weights import copy_norm, head_like
 from selfspec.training.batches import Batch, collate
 from selfspec.training.guide import Guide
-from selfspec.training.optimizer import Learned, Muon, whiten
+from selfspec.training.optimizer import Learned, Muon, whiten, whiten_into
 from selfspec.training.recipe import Recipe
 from selfspec.training.teacher import Sample
 
@@ -49,6 +49,8 @@ class Student:
         self.peft = get_peft_model(self.head, LoraConfig(**lora_settings(exit.rank, self.head.lora_targets)))
         if initial:
             set_peft_model_state_dict(self.peft, initial)
+        unused = self.head.get_parameter("fuse.original_module.weight")  # peft trains a copy
+        unused.data = unused.new_empty(0)
         self.weights = {name: weight for name, weight in self.head.named_parameters() if weight.requires_grad}
         self.fuse = next(weight for name, weight in self.weights.items() if name.startswith("fuse."))
         self.whitener = self.fuse.new_zeros(self.fuse.shape[1], self.fuse.shape[1])
@@ -71,10 +73,14 @@ class Student:
         self.optimizer.step(gradients, rate)
 
     def snapshot(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint must hold."""
+        """The live tensors that every step changes."""
         momenta = {f"{name}.momentum": m for name, m in zip(self.weights, self.optimizer.momenta, strict=True)}
+        return self.weights | momenta
+
+    def constants(self) -> dict[str, Tensor]:
+        """The live tensors that `begin` sets for the whole run."""
         whiteners = {f"{name}.whitener": whitener for name, whitener in self.lora_whiteners.items()}
-        return self.weights | momenta | whiteners | {"whitener": self.whitener, "scale": self.scale}
+        return whiteners | {"whitener": self.whitener, "scale": self.scale}
 
     def trained_tensors(self) -> dict[str, Tensor]:
         tensors = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
@@ -96,12 +102,11 @@ class Student:
             moments.addmm_(both.T, both[:, :inputs])
             sums += sums.new_tensor([1, sample.scale]) * len(both)
         count, scale = total(sums)
-        squares, targets = _precise(total(moments) / count).split(inputs)
-        whitener = whiten(squares, float(count))
-        self.whitener.copy_(whitener.float())
+        squares, targets = total(moments).div_(count).split(inputs)
+        whiten_into(self.whitener, squares.cpu() if squares.is_mps else squares, float(count))
         self.scale.copy_(HEADROOM * scale / count)
         if self.is_new:
-            self.fuse.copy_((targets @ whitener @ whitener).float()).mul_(self.scale)
+            self.fuse.copy_(targets @ self.whitener @ self.whitener.T).mul_(self.scale)
 
     def _begin_lora(self, samples: list[Sample], total: Callable[[Tensor], Tensor]) -> None:
         """A few directions dominate the twin's inputs, and would hide those that tell one token from another."""

@@ -45,11 +45,15 @@ class _Row:
 
 
 class Teacher:
-    def __init__(self, runner: NativeRunner, exits: Sequence[int], stop_tokens: set[int], longest: int) -> None:
-        self.runner, self.stop_tokens, self.longest = runner, stop_tokens, longest
+    def __init__(
+        self, runner: NativeRunner, exits: Sequence[int], stop_tokens: set[int], longest: int, slots: int | None = None
+    ) -> None:
+        """A row's cache starts with `slots`, and grows up to `longest` if a text needs it."""
+        self.runner, self.stop_tokens, self.longest, self.slots = runner, stop_tokens, longest, slots or 64
         self.passes = Passes(runner, exits)
         # A pass of its own would stream all the weights for a few tokens, so short reads ride along with the steps.
-        self.longest_ride = 12 if runner.device.type == "cpu" else 48
+        # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
+        self.longest_ride = 12 if runner.device.type == "cpu" else None
         self.scripts_taken = 0
 
     @torch.no_grad()
@@ -64,7 +68,7 @@ class Teacher:
         on_tokens: Callable[[int], None] = lambda count: None,
     ) -> list[Sample]:
         """Texts with `tokens` learned positions in all, or fewer at the deadline. Finished rows are refilled."""
-        store = self.runner.new_store(rows, 64, states=self.passes.states)
+        store = self.runner.new_store(rows, self.slots, states=self.passes.states)
         live: dict[int, _Row] = {}
         samples: list[Sample] = []
         learned = held = 0
@@ -110,7 +114,7 @@ class Teacher:
         while start < min(end, len(cached)) and cached[start] == row.tokens[start]:
             start += 1
         row.cached = start
-        if end - start > (0 if answer else self.longest_ride):
+        if end - start > (0 if answer else len(store.rows) if self.longest_ride is None else self.longest_ride):
             row.cached = end
             store.reserve(end + 1)
             tokens = torch.tensor([row.tokens[start:end]], device=self.runner.device)

@@ -57,16 +57,26 @@ class Trainer:
         self._scripts = self._open_scripts()
         self._start = self._end = 0.0
 
-    def snapshot(self) -> dict[str, Tensor]:
-        heads = {f"{s.exit.layer}/{name}": tensor for s in self.students for name, tensor in s.snapshot().items()}
-        return heads | {"token_counts": self.token_counts}
+    def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The live tensors that each buffer changes, and those that the first one sets for good."""
+
+        def of_heads(part: Callable[[Student], dict[str, Tensor]]) -> dict[str, Tensor]:
+            return {f"{s.exit.layer}/{name}": tensor for s in self.students for name, tensor in part(s).items()}
+
+        return of_heads(Student.snapshot) | {"token_counts": self.token_counts}, of_heads(Student.constants)
 
     @torch.no_grad()
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, live in self.snapshot().items():
-            if name not in tensors or tensors[name].shape != live.shape:
+    def restore(self, tensors: dict[str, Tensor] | None) -> None:
+        """One process has read the tensors. The others pass None, and get them from it one at a time."""
+        changing, constant = self.snapshot()
+        for name, live in (changing | constant).items():
+            if tensors is None:
+                live.zero_()
+            elif name in tensors and tensors[name].shape == live.shape:
+                live.copy_(tensors[name])
+            else:
                 raise SelfSpecError(f"The checkpoint's tensor {name} is missing or misshapen: {START_AGAIN}.")
-            live.copy_(tensors[name])
+            live.copy_(self._sum(live))
 
     def common_tokens(self, size: int) -> Tensor:
         """A mask over the vocabulary."""

@@ -36,12 +36,12 @@ def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_as_format_2
     torch.testing.assert_close(load_adapter(tmp_path).heads[1], expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7)])
+@pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7), (3, 0.7)])
 def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(model_folder, tmp_path, version, default_share):
     output = Path(shutil.copytree(STORED / f"checkpoint-{version}", tmp_path / "run"))
     assert read_progress(output, {}, overwrite=False).tokens == 300
     read = read_tensors(output)
-    for name, stored in load_file(output / "checkpoint.safetensors").items():
+    for name, stored in (item for path in output.iterdir() for item in load_file(path).items()):
         assert torch.equal(read[name][tuple(map(slice, stored.shape))], stored)
         assert read[name].count_nonzero() == stored.count_nonzero()
     finished = load_adapter(tiny.train_adapter(model_folder, output, tokens=600, buffer_tokens=300, rank=2))

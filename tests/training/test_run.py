@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,11 +11,11 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.adapter.files import load_adapter
-from selfspec.training import run, sizes
+from selfspec.training import checkpoint, run, sizes
 from selfspec.training.recipe import Recipe, load_recipe
 from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
@@ -22,7 +23,11 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"tokens": 1800, "buffer_tokens": 600}
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, WHITENERS = "checkpoint.safetensors", "whiteners-ID.safetensors"
+
+
+def stored(folder):
+    return sorted(re.sub("[0-9a-f]{32}", "ID", path.name) for path in folder.rglob("*") if path.is_file())
 
 
 def weights(folder):
@@ -55,7 +60,7 @@ def test_a_stopped_run_resumes_to_the_same_adapter(model_folder, tmp_path, unbro
     fault, saves = on_second_buffer(effect)
     with fault, saves, pytest.raises(error):
         tiny.train_adapter(model_folder, tmp_path, **SMALL)
-    assert [path.name for path in tmp_path.iterdir()] == [CHECKPOINT]
+    assert stored(tmp_path) == [CHECKPOINT, WHITENERS]
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / CHECKPOINT).values())
     with pytest.raises(SelfSpecError, match="seed was 0"):
         tiny.train_adapter(model_folder, tmp_path, seed=1, **SMALL)
@@ -78,13 +83,46 @@ tiny.train_adapter({str(model_folder)!r}, pathlib.Path({str(tmp_path)!r}), **{SM
     assert not list(tmp_path.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("writes", [1, 5])  # the disk fills at a checkpoint, or within the adapter
+@pytest.mark.parametrize("writes", [2, 6])  # the disk fills at a checkpoint, or within the adapter
 def test_a_full_disk_keeps_the_last_checkpoint(model_folder, tmp_path, unbroken, writes):
     full = mock.patch("os.fsync", side_effect=[*[None] * writes, OSError(errno.ENOSPC, "No space left on device")])
     with full, pytest.raises(SelfSpecError, match="No space left"):
         tiny.train_adapter(model_folder, tmp_path, **SMALL)
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [CHECKPOINT]
+    assert stored(tmp_path) == [CHECKPOINT, WHITENERS]
     assert weights(tiny.train_adapter(model_folder, tmp_path, **SMALL)) == unbroken
+
+
+def test_whiteners_are_written_once_and_go_with_the_checkpoint(model_folder, tmp_path):
+    with mock.patch.object(checkpoint, "write_files", side_effect=checkpoint.write_files) as write:
+        tiny.train_adapter(model_folder, tmp_path, tokens=300, buffer_tokens=100)
+    first, *later = (call.args[1] for call in write.call_args_list)
+    assert len(first) == 2
+    assert [list(files) for files in later] == [[CHECKPOINT]] * 2
+    assert not any("whitener" in name for name in load(first[CHECKPOINT]))
+    assert not {CHECKPOINT, WHITENERS} & set(stored(tmp_path))
+
+
+def test_a_run_that_fails_to_replace_another_leaves_it_whole(model_folder, tmp_path, unbroken):
+    fault, saves = on_second_buffer(interrupt)
+    with fault, saves, pytest.raises(KeyboardInterrupt):
+        tiny.train_adapter(model_folder, tmp_path, **SMALL)
+    replace = Path.replace
+    dies = mock.patch.object(Path, "replace", lambda old, new: interrupt(0) if new.exists() else replace(old, new))
+    with dies, pytest.raises(KeyboardInterrupt):
+        tiny.train_adapter(model_folder, tmp_path, seed=1, job={"overwrite": True})
+    assert stored(tmp_path) == [CHECKPOINT, WHITENERS, WHITENERS]
+    assert weights(tiny.train_adapter(model_folder, tmp_path, **SMALL)) == unbroken
+
+
+def test_a_checkpoint_without_its_whiteners_is_refused(model_folder, tmp_path):
+    shutil.copy(ROOT / "tests/adapter/stored/checkpoint-3" / CHECKPOINT, tmp_path)
+    with pytest.raises(SelfSpecError, match=r"damaged.*whiteners-.*--overwrite"):
+        tiny.train_adapter(model_folder, tmp_path, tokens=600, buffer_tokens=300, rank=2)
+
+
+def test_several_processes_refuse_a_model_that_is_spread(model_folder, tmp_path):
+    with mock.patch("accelerate.Accelerator.num_processes", 2), pytest.raises(SelfSpecError, match="--device auto"):
+        tiny.train_adapter(model_folder, tmp_path, job={"loader": {"device_map": "auto"}})
 
 
 def test_a_setting_that_is_left_out_on_resuming_is_noticed(model_folder, tmp_path):

@@ -38,7 +38,7 @@ def test_the_supervised_positions_of_a_two_token_answer(base):
         assert torch.equal(sample.top_tokens[:, 0], base(sample.tokens[None]).logits[0, 2:].argmax(-1).int())
 
 
-@pytest.mark.parametrize("ride", [0, 48])
+@pytest.mark.parametrize("ride", [0, 48, None])
 def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, ride):
     prompts = [[1, 2, 3, *range(10 * n, 11 * n)] for n in range(1, 8)]  # with a common opening, as a template has
     stop = list(range(0, 256, 12))
@@ -91,3 +91,10 @@ def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_pat
     assert (len(held_out), len(trained), held_out & trained) == (4, 36, set())
     assert max(map(len, trained)) == 40
     assert writer.notes() == ["9 prompts were shortened to 40 tokens (prompt_tokens)."]
+
+
+def test_the_usual_length_follows_the_data_and_not_the_limit(tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("\n".join("a" * (n % 50 + 1) for n in range(100)))
+    writer = ScriptWriter(tiny.make_tokenizer(), Recipe(), open_prompts(str(path)), False, 4096)
+    template, answer = 7, 192
+    assert (writer.usual_longest(), writer.longest) == (50 + template + answer + 1, 1024 + answer + 1)
