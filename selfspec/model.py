@@ -41,7 +41,7 @@ class SelfSpecModel(nn.Module):
             raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
         if adapter:
             check_architecture(adapter.config.base, base.config)
-        runner = choose_runner(base)
+        runner = choose_runner(base, triton=compile is None)
         fingerprint = take_fingerprint(runner)
         if adapter and not same_weights(adapter.config.base.fingerprint, fingerprint):
             warnings.warn(
@@ -49,7 +49,7 @@ class SelfSpecModel(nn.Module):
                 "output stays right, but drafts may be worse; `selfspec train --init` adapts it to this model.",
                 stacklevel=3,
             )
-        self._engine = Engine(runner, adapter or find_bundled(fingerprint), compiled=bool(compile))
+        self._engine = Engine(runner, adapter or find_bundled(fingerprint), compile)
         self._bridge = Bridge(self._engine)
         self._source: tuple[str, dict[str, Any]] = (base.name_or_path, {})
         self._tokenizer: Any = None
@@ -191,7 +191,7 @@ class SelfSpecModel(nn.Module):
     def _without_head(self) -> "SelfSpecModel":
         """The same weights, drafting by copying alone."""
         model = copy.copy(self)
-        model._engine = Engine(self._engine.runner, None, self._engine.compiled)
+        model._engine = Engine(self._engine.runner, None, self._engine.compile)
         model._engine.rounds_prompts = self._engine.rounds_prompts
         model._bridge = Bridge(model._engine)
         return model

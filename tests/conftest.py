@@ -5,6 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and then runs kernels in numpy
+
 from selfspec.decoding.tuning import measure_costs
 from selfspec.drafting.costs import Costs
 from selfspec.drafting.prices import Prices
@@ -24,7 +27,7 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must run on a machine that lacks what the other tests import."""
-    is_other = collection_path.is_file() and collection_path.name != "test_gpu.py"
+    is_other = collection_path.is_file() and "gpu" not in collection_path.parts[-2:]
     return (config.option.markexpr == "gpu" and is_other) or None
 
 

@@ -36,7 +36,7 @@ def bench(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
 ) -> None:
     """Time stock generate, plain decoding and speculation on the same prompts."""
     options.check_outputs(json_file, plot)

@@ -22,7 +22,7 @@ def chat(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
 ) -> None:
     """Talk with a model. Earlier turns stay in the cache."""
     from transformers import DynamicCache

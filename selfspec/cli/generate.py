@@ -20,7 +20,7 @@ def generate(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
 ) -> None:
     """Answer one prompt."""
     if not prompt.strip():

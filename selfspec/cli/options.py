@@ -49,7 +49,13 @@ Dtype = Annotated[
     Option(help="How the weights are rounded. On a CPU, bfloat16 reads prompts faster.", rich_help_panel=LOADING),
 ]
 Quantize = Annotated[Bits | None, Option(help="Quantise with bitsandbytes.", rich_help_panel=LOADING)]
-Compile = Annotated[bool, Option("--compile", help="Compile rounds; on CUDA, as graphs.", rich_help_panel=LOADING)]
+Compile = Annotated[
+    bool | None,
+    Option(
+        help="Put rounds through torch.compile, or run them eagerly. By default CUDA replays graphs.",
+        rich_help_panel=LOADING,
+    ),
+]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
@@ -90,7 +96,7 @@ def loader_arguments(device: str | None, dtype: Precision, quantize: Bits | None
 
 
 def load_model(
-    model: str | None, adapter: str | None, loader: dict[str, Any], compile: bool = False
+    model: str | None, adapter: str | None, loader: dict[str, Any], compile: bool | None = None
 ) -> "SelfSpecModel":
     from selfspec.model import SelfSpecModel
 

@@ -23,7 +23,7 @@ def tune(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
-    compile: options.Compile = False,
+    compile: options.Compile = None,
 ) -> None:
     """Find the fastest set-up for this model on this machine, and store it for `auto`."""
     options.check_outputs(json_file, plot)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from selfspec.decoding.ledger import Ledger, Source
+from selfspec.decoding.matching import NONE
 from selfspec.decoding.noise import Noise
 from selfspec.drafting.tree import Tree
 from selfspec.verifying import Proposal, Rule, draw
@@ -46,9 +47,9 @@ class Acceptor:
         return paths
 
     def take_matched(self, picks: list[list[int]]) -> None:
-        """Commits what matching on the device found: tokens, then -1."""
+        """Commits what matching on the device found: tokens, then NONE."""
         for place, (row, tokens) in enumerate(zip(self.rows, picks, strict=True)):
-            tokens = [token for token in tokens if token >= 0]
+            tokens = [token for token in tokens if token != NONE]
             for step, token in enumerate(tokens):
                 if not self.ledger.is_active(row):
                     break
@@ -103,8 +104,7 @@ def _argmax(scores: Tensor) -> list[int]:
 def _law(scores: Tensor) -> Tensor:
     law = scores.softmax(-1)
     if law[0, 0].isnan():  # softmax spreads one bad score over the whole row
-        raise RuntimeError(NO_LAW)
+        raise RuntimeError(
+            "The probability tensor contains `inf` or `nan`: the model overflowed, or the processors left no token."
+        )
     return law
-
-
-NO_LAW = "The probability tensor contains `inf` or `nan`: the model overflowed, or the processors left no token."

@@ -37,6 +37,7 @@ class Bridge:
 
     def generate(self, method: Method, /, **arguments: Any) -> Any:
         with self.engine.lock, torch.no_grad():
+            self.engine.follow_model()
             self.engine.round_for(method)  # refuses a method that needs a head, before the streamer sees anything
             self._check_prompt(arguments)
             prepared = self._obstacle_in_arguments(arguments) or self._prepare(arguments)
@@ -51,6 +52,7 @@ class Bridge:
     ) -> Any:
         """For a call that transformers has prepared already, and whose streamer has had the prompt."""
         with self.engine.lock:
+            self.engine.follow_model()
             request = self._request(input_ids, streamer, **prepared)
             if not isinstance(request, str):
                 return self._run(request, method)

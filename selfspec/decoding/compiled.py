@@ -1,4 +1,4 @@
-"""The same round, with each step compiled and, on CUDA, replayed as a graph."""
+"""The same round, with the steps that run layers or move the cache compiled."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from selfspec.decoding.round import Round
+from selfspec.decoding.static import StaticRound
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.likely import Advisor, Plan
 from selfspec.drafting.offers import Hints
@@ -21,14 +22,7 @@ from selfspec.runtime.store import Store
 
 logger = logging.getLogger(__name__)
 
-SMALLEST_BUCKET = 256  # slots
 SHAPES = 64  # of each step; dynamo's default of 8 is shared by every model in the process
-
-
-def bucket(slots: int) -> int:
-    """Attention reads a whole bucket, and each bucket is one recorded graph: 256, 384, 512, 768, 1024, ..."""
-    power = max(SMALLEST_BUCKET, 1 << (slots - 1).bit_length())
-    return power * 3 // 4 if power > SMALLEST_BUCKET and slots <= power * 3 // 4 else power
 
 
 def _cache_tag() -> str:
@@ -36,44 +30,27 @@ def _cache_tag() -> str:
     return torch.compiler.config.cache_key_tag + digest(torch.backends.cpu.get_cpu_capability(), cpu_features())
 
 
-class CompiledRound(Round):
+class CompiledRound(StaticRound):
     """The cache's size and the extent are symbolic, so only a new batch size or plan compiles anything."""
 
     def __init__(self, eager: Round, failure: threading.Event) -> None:
         """`failure` is shared by a model's rounds: once one has failed to compile, none tries again."""
-        super().__init__(eager.passes, eager.drafter)
-        mode = "reduce-overhead" if self.runner.device.type == "cuda" else None
-        self._compiled = {step: torch.compile(step, fullgraph=True, dynamic=False, mode=mode) for step in STEPS}
+        super().__init__(eager)
+        self._compiled = {step: torch.compile(step, fullgraph=True, dynamic=False) for step in STEPS}
         self._eager = eager
-        self._store: Store | None = None
-        for tensor in vars(self.drafter.vocabulary).values() if self.drafter else ():
-            if isinstance(tensor, Tensor):  # or each replay would copy it
-                torch._dynamo.mark_static_address(tensor, guard=False)
         self._extents: dict[int, Tensor] = {}
         self._seen: set[tuple[int, Plan]] = set()
         self._failure = failure
         self._tag = _cache_tag()
 
     def new_store(self, batch: int, slots: int, stacked: bool = False) -> Store:
-        """One store is kept between calls, since a recorded graph holds its addresses."""
-        if self._store is None or len(self._store.rows) != batch:
-            self._store = self._eager.new_store(batch, bucket(slots) + 8, stacked=False)
-        for tensor in self._store.tensors:
-            tensor.zero_()
-        self._reserve(self._store, slots)
-        return self._store
+        return super().new_store(batch, slots, stacked=False)
 
     def begin(self, store: Store, slots: int) -> int:
-        torch.compiler.cudagraph_mark_step_begin()
-        return self._reserve(store, slots)
-
-    def _reserve(self, store: Store, slots: int) -> int:
-        extent = bucket(slots)
-        store.reserve(extent + 8)  # a slice of the whole would be a case of its own for the compiler
+        extent = super().begin(store, slots)
         if not hasattr(store.keys[0], "_dynamo_dynamic_indices"):
             for tensor in store.tensors:
                 torch._dynamo.mark_dynamic(tensor, 3)
-                torch._dynamo.mark_static_address(tensor, guard=False)
         return extent
 
     def draft(
@@ -92,9 +69,6 @@ class CompiledRound(Round):
 
     def verify(self, store: Store, roots: Roots, tree: Tree, exit_states: Tensor) -> Tensor:
         return self._call(_verify, store, *self._symbolic(roots), tree, exit_states)
-
-    def match(self, tree: Tree, scores: Tensor, noise: Tensor | None, depth: int) -> tuple[Tensor, Tensor]:
-        return self._call(_match, tree, scores, noise, depth)
 
     def close_up(self, store: Store, lengths: Tensor, path: Tensor) -> None:
         self._call(_close_up, store, lengths, path)
@@ -134,12 +108,8 @@ def _verify(round: Round, store: Store, roots: Roots, ruler: Tensor, tree: Tree,
     return round.verify(store, replace(roots, extent=ruler.shape[0]), tree, exit_states)
 
 
-def _match(round: Round, tree: Tree, scores: Tensor, noise: Tensor | None, depth: int) -> Any:
-    return round.match(tree, scores, noise, depth)
-
-
 def _close_up(round: Round, store: Store, lengths: Tensor, path: Tensor) -> None:
     round.close_up(store, lengths, path)
 
 
-STEPS: tuple[Callable[..., Any], ...] = (_draft, _verify, _match, _close_up)
+STEPS: tuple[Callable[..., Any], ...] = (_draft, _verify, _close_up)

@@ -13,6 +13,7 @@ from selfspec.decoding.methods import Method
 from selfspec.decoding.noise import Noise
 from selfspec.decoding.round import Round
 from selfspec.drafting.copying import Copy, CopyDrafter
+from selfspec.drafting.costs import Costs
 from selfspec.drafting.drawing import ChainDraw, ShapeDraw
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.likely import Plan
@@ -21,6 +22,7 @@ from selfspec.drafting.planner import Planner
 from selfspec.drafting.prices import Prices
 from selfspec.drafting.sampled import Draw, draft_sampled
 from selfspec.drafting.tree import Tree
+from selfspec.runtime.machine import upload
 from selfspec.runtime.store import Store
 from selfspec.verifying import Proposal, draw
 
@@ -43,19 +45,20 @@ class Draft:
 
 class Drafts:
     def __init__(
-        self, engine: Engine, round: Round, method: Method, ledger: Ledger, noise: Noise | None, temperature: float
+        self, engine: Engine, round: Round, method: Method, ledger: Ledger, noise: Noise | None, costs: Costs
     ) -> None:
         self.engine, self.round, self.method, self.ledger, self.noise = engine, round, method, ledger, noise
         self.device, self.sampling = engine.runner.device, bool(ledger.request.config.do_sample)
-        self.temperature = torch.tensor(temperature, dtype=torch.float32).to(self.device) if noise else None
-        self.limits, self.shape = engine.shape_for(method, len(ledger.texts), self.sampling)
+        self.temperature = upload([ledger.request.temperature], self.device, torch.float32) if noise else None
+        context = max(map(len, ledger.texts))
+        self.limits, self.shape = engine.shape_for(method, costs, len(ledger.texts), context, self.sampling)
         self.most_nodes = self.limits.size + 1
         self.copiers = [CopyDrafter(text) for text in ledger.texts]
         self.copies: list[Copy] = []
         self.chances: list[list[float]] = []
         self.planner = None
         if method.name == "auto":
-            prices = Prices(engine.costs, engine.exit_layer, self.limits, engine.corrections)
+            prices = Prices(costs, engine.exit_layer, self.limits, engine.corrections)
             self.planner = Planner(prices, self.limits, engine.fixed_shapes)
         self._admitted = [0] * len(ledger.texts)  # tokens of each row that the draft vocabulary has seen
 
@@ -75,11 +78,12 @@ class Drafts:
         if self.method.is_sampled:
             return self._draft_sampled(store, roots, rows)
         copied = [copy.tokens[: plan.copied] for copy in self.copies] if plan.copied else []
+        chances = [row[: plan.copied] for row in self.chances]
         hints = Hints(
-            copied=self._upload(copied),
-            copy_chances=self._upload([chances[: plan.copied] for chances in self.chances] if copied else []),
+            copied=upload(copied, self.device) if copied else None,
+            copy_chances=upload(chances, self.device, torch.float32) if copied else None,
             noise=self.noise.peek(rows, self._noise_depth(plan)) if self.noise and plan.levels else None,
-            temperature=self.temperature,
+            temperature=self.temperature if plan.levels else None,
         )
         advisor = None if self.engine.fixed_shapes else self.planner
         tree, exit_states = self.round.draft(store, roots, plan, hints, advisor)
@@ -93,9 +97,6 @@ class Drafts:
     def _noise_depth(self, plan: Plan) -> int:
         """An early stop rarely goes deeper than 4, and a deeper node only gets a worse guess."""
         return plan.depth if self.engine.fixed_shapes else min(plan.levels, 4 if self.planner else plan.levels)
-
-    def _upload(self, values: list[list[int]] | list[list[float]]) -> Tensor | None:
-        return torch.tensor(values).to(self.device, non_blocking=True) if values else None
 
     def _admit_context(self, rows: list[int]) -> None:
         assert self.round.drafter is not None

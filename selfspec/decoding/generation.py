@@ -1,23 +1,26 @@
 """One call of `generate`: read the prompt, then draft, verify, accept and close up until every row is done."""
 
 import time
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from transformers import TemperatureLogitsWarper
 
-from selfspec.decoding.accepting import NO_LAW, Acceptor
+from selfspec.decoding.accepting import Acceptor
 from selfspec.decoding.caches import extend_cache, load_cache
 from selfspec.decoding.drafts import Draft, Drafts
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.ledger import Ledger
+from selfspec.decoding.matching import NONE, Picker, SeenTokens
 from selfspec.decoding.methods import Method
 from selfspec.decoding.noise import Noise
 from selfspec.decoding.request import Request
 from selfspec.drafting.growth import Roots
+from selfspec.drafting.likely import Plan
 from selfspec.drafting.tree import Tree
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.kernel.library import rounded_products
+from selfspec.runtime.machine import upload
 from selfspec.runtime.passes import FINAL
 from selfspec.runtime.store import GROWTH
 
@@ -29,22 +32,23 @@ class Generation:
         self.engine, self.request, self.device = engine, request, engine.runner.device
         self.round = engine.round_for(method)
         batch, sampling = len(request.input_ids), request.config.do_sample
-        self.ledger = ledger = Ledger(request, on_host=request.is_stateless and request.only_warps)
+        self.ledger = ledger = Ledger(request)
         self.rows = list(range(batch))  # the ledger's row for each row of the store
 
         self.uses_rules = method.is_sampled and sampling and request.has_stateless_processors
         self.uses_rules &= batch == 1 or not ledger.in_step
         self.rules = [method.new_rule() for _ in self.rows]
         home = request.input_ids.device  # where stock would sample
-        plain_sampling = sampling and request.is_stateless and not method.is_sampled and home.type in ("cpu", "cuda")
+        plain_sampling = sampling and request.is_stateless and not method.is_sampled
         self.noise = Noise(batch, engine.vocabulary_size, home, self.device) if plain_sampling else None
         # With nothing that needs the text or the scores, the device finds the path and the host reads it once.
-        self.matches_on_device = engine.fixed_shapes and request.is_stateless and request.only_warps
-        self.matches_on_device &= not (request.keeps_scores or request.keeps_logits or method.is_sampled)
-        self.matches_on_device &= plain_sampling or not sampling
+        on_device = engine.fixed_shapes and request.is_stateless and (plain_sampling or not sampling)
+        on_device &= not (request.keeps_scores or request.keeps_logits or method.is_sampled)
+        self.picker = Picker.of(request) if on_device else None
+        penalizes = self.picker and self.picker.penalty is not None
+        self.seen = SeenTokens(request, ledger.texts, engine.vocabulary_size, self.device) if penalizes else None
 
-        heats = [step.temperature for step in request.processors if type(step) is TemperatureLogitsWarper]
-        self.drafts = Drafts(engine, self.round, method, ledger, self.noise, heats[0] if heats else 1.0)
+        self.drafts = Drafts(engine, self.round, method, ledger, self.noise, engine.costs_with(self.picker))
         longest = max(map(len, ledger.texts))
         ahead = min(request.config.max_length - ledger.start, GROWTH)
         self.store = self.round.new_store(batch, longest + ahead + self.drafts.most_nodes)
@@ -73,7 +77,7 @@ class Generation:
         )
         with self.engine.autograd_off():
             plan = self.drafts.plan(self.rows)
-            roots = self._roots(lengths, plan.size + 1, uses_head=plan.levels > 0, depth=plan.depth)
+            roots = self._roots(lengths, plan)
             start = time.perf_counter()
             draft = self.drafts.draft(self.store, roots, plan, self.rows)
             logits = self.round.verify(self.store, roots, draft.tree, draft.exit_states)
@@ -88,8 +92,11 @@ class Generation:
 
     def _accept(self, acceptor: Acceptor, draft: Draft, logits: Tensor, depth: int) -> Tensor | None:
         """Commits a path in each row. Returns the accepted nodes, unless they are in place already."""
-        if self.matches_on_device:
-            return self._match(acceptor, draft.tree, logits, depth)
+        if self.picker:
+            matched, picks = self._match(self.picker, draft.tree, logits, depth)
+            if all(row[0] != NONE for row in picks):
+                acceptor.take_matched(picks)
+                return matched if depth else None
         judged = [self.uses_rules and not self.ledger.finished[row] for row in self.rows]
         paths = acceptor.walk(draft.tree, logits, [place for place, by_rule in enumerate(judged) if not by_rule])
         for place in (place for place, by_rule in enumerate(judged) if by_rule):
@@ -99,46 +106,33 @@ class Generation:
             paths[place] = [nodes[node] for node in path]
         if all(path == list(range(len(path))) for path in paths):
             return None
-        longest = max(map(len, paths))
-        return torch.tensor([path[1:] + [0] * (longest - max(len(path), 1)) for path in paths], device=self.device)
+        count = depth if self.round.keeps_shapes else max(map(len, paths)) - 1
+        return upload([(path[1:] + [0] * count)[:count] for path in paths], self.device)
 
-    def _match(self, acceptor: Acceptor, tree: Tree, logits: Tensor, depth: int) -> Tensor | None:
-        scores = self.request.warp(logits.flatten(0, 1)).view_as(logits)
+    def _match(self, picker: Picker, tree: Tree, logits: Tensor, depth: int) -> tuple[Tensor, list[list[int]]]:
         noise = self.noise.peek(self.rows, depth + 1) if self.noise else None
-        path, picks = self.round.match(tree, scores, noise, depth)
-        tokens = picks.tolist()  # the round's one transfer to the host
-        if any(row[0] < 0 for row in tokens):
-            raise RuntimeError(NO_LAW)
-        acceptor.take_matched(tokens)
-        return path if depth else None
+        seen = self.seen.marks(self.rows) if self.seen else None
+        path, picks = self.round.match(tree, logits, picker, noise, seen, depth)
+        return path, picks.tolist()  # the round's one transfer to the host
 
-    def _roots(self, lengths: list[int], nodes: int, uses_head: bool, depth: int) -> Roots:
+    def _roots(self, lengths: list[int], plan: Plan) -> Roots:
         ledger = self.ledger
-        extent = self.round.begin(self.store, max(lengths) + nodes)
+        extent = self.round.begin(self.store, max(lengths) + plan.size + 1)
         pad = -1 if ledger.pad is None else ledger.pad
         table = [(ledger.texts[row][-1], pad if ledger.finished[row] else -1, self.first[row]) for row in self.rows]
-        columns = torch.tensor([*zip(*table, strict=True), lengths]).to(self.device, non_blocking=True)
+        columns = upload([*zip(*table, strict=True), lengths], self.device)[..., None].unbind()
         tokens, filler, first, starts = (column.clone() for column in columns) if self.engine.compiled else columns
-        has_gap = any(self.first) or self.engine.compiled
-        redo = self._sync_head(lengths, depth, first if has_gap else None) if uses_head else 0
+        has_gap = plan.levels and (any(self.first) or self.round.keeps_shapes)
         fills = len(ledger.ids) > 1 and ledger.runs_finished_rows
-        return Roots(
-            tokens[:, None],
-            starts[:, None],
-            extent,
-            redo,
-            first if has_gap else None,
-            filler[:, None] if fills else None,
-        )
+        roots = Roots(tokens, starts, extent, 0, first[:, 0] if has_gap else None, filler if fills else None)
+        return replace(roots, redo=self._sync_head(roots, lengths, plan.depth)) if plan.levels else roots
 
-    def _sync_head(self, lengths: list[int], depth: int, first: Tensor | None) -> int:
+    def _sync_head(self, roots: Roots, lengths: list[int], depth: int) -> int:
         """Returns how many committed tokens the head must redo along with the root."""
-        assert self.round.drafter is not None
         synced = [self.synced[row] for row in self.rows]
         stale = max(length - done for length, done in zip(lengths, synced, strict=True))
         if stale > (depth if self.engine.fixed_shapes else LONGEST_REDO):
-            starts = [max(0, length - stale) for length in lengths]
-            self.round.drafter.catch_up(self.store, starts, stale, first)
+            self.round.catch_up(self.store, roots, stale)
             stale = 0
         for row, length in zip(self.rows, lengths, strict=True):
             self.synced[row] = length + 1
@@ -177,7 +171,7 @@ class Generation:
     def _drop_finished_rows(self) -> bool:
         """Returns whether any row has more to write."""
         active = [place for place, row in enumerate(self.rows) if self.ledger.is_active(row)]
-        if 0 < len(active) < len(self.rows) and not (self.ledger.runs_finished_rows or self.engine.compiled):
+        if 0 < len(active) < len(self.rows) and not (self.ledger.runs_finished_rows or self.round.keeps_shapes):
             self.store.keep_rows(active)
             self.rows = [self.rows[place] for place in active]
         return bool(active)

@@ -37,11 +37,12 @@ class Stats:
 class Ledger:
     """Rows move in groups: each on its own where the processors allow it, and otherwise all in step."""
 
-    def __init__(self, request: Request, on_host: bool) -> None:
+    def __init__(self, request: Request) -> None:
         self.request, self.stats = request, Stats()
         batch, self.start = request.input_ids.shape
         prompts = request.input_ids.cpu()
-        self.ids = (prompts if on_host else request.input_ids).long().clone()
+        # Users' own processors and criteria expect the text where stock has it.
+        self.ids = (prompts if request.is_stateless else request.input_ids).long().clone()
         self.texts = [row[mask].tolist() for row, mask in zip(prompts, request.mask, strict=True)]  # without padding
         self.columns = [self.start] * batch
         self.finished = [False] * batch
@@ -75,7 +76,7 @@ class Ledger:
         if drafted:
             prefix = torch.cat([prefix, prefix.new_tensor([drafted])], 1)
         raw = logits.to(self.request.input_ids.device, copy=True)
-        return raw, self._processors[group[0]](prefix, raw)
+        return raw, self._processors[group[0]](prefix.to(raw.device), raw)
 
     def keep(self, group: list[int], raw: Tensor, scores: Tensor) -> None:
         if self.request.keeps_scores:
@@ -90,8 +91,9 @@ class Ledger:
         column = self.columns[group[0]]
         if column == self.ids.shape[1]:
             self.ids = torch.nn.functional.pad(self.ids, (0, max(column, 256)), value=self.pad or 0)
+        ids = self.ids.numpy() if self.ids.is_cpu else self.ids  # which sets an element several times sooner
         for row, token, source in zip(group, tokens, sources, strict=True):
-            self.ids[row, column] = token
+            ids[row, column] = token
             self.texts[row].append(token)
             self.columns[row] += 1
             if not self.finished[row]:

@@ -5,7 +5,7 @@ same order gives stock's sample from the same seed, whatever was drafted.
 """
 
 from collections import deque
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,9 +14,11 @@ from torch import Tensor
 class Noise:
     def __init__(self, rows: int, vocabulary: int, device: torch.device, model_device: torch.device) -> None:
         self.vocabulary, self.device, self.model_device = vocabulary, device, model_device
-        self._generator = (
-            torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
-        )
+        self._get_state, self._set_state = torch.get_rng_state, torch.set_rng_state
+        if device.type != "cpu":
+            backend = torch.get_device_module(device)
+            self._get_state = partial(backend.get_rng_state, device)
+            self._set_state = partial(backend.set_rng_state, device=device)
         self._ahead: list[deque[tuple[Tensor, Tensor]]] = [deque() for _ in range(rows)]
 
     def peek(self, rows: list[int], count: int) -> Tensor:
@@ -25,7 +27,7 @@ class Noise:
         for row in rows:
             self._fill(row, count)
             vectors += [self._ahead[row][step][1] for step in range(count)]
-        return torch.stack(vectors).unflatten(0, (len(rows), count)).to(self.model_device)
+        return torch.cat(vectors).view(len(rows), count, -1).to(self.model_device)
 
     def pop(self, row: int) -> Tensor:
         self._fill(row, 1)
@@ -34,11 +36,11 @@ class Noise:
     def give_back(self) -> None:
         """Leaves torch's generator where stock would have. A batch has no such place: its rows draw in turns."""
         if len(self._ahead) == 1 and self._ahead[0]:
-            self._generator.set_state(self._ahead[0][0][0])
+            self._set_state(self._ahead[0][0][0])
 
     def _fill(self, row: int, count: int) -> None:
         while len(self._ahead[row]) < count:
-            before = self._generator.get_state()
+            before = self._get_state()
             self._ahead[row].append((before, exponential(self.vocabulary, self.device)))
 
 

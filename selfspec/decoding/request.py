@@ -51,8 +51,9 @@ class Request:
         return all(type(processor) in STATELESS for processor in self.processors)
 
     @property
-    def only_warps(self) -> bool:
-        return all(type(processor) in WARPERS for processor in self.processors)
+    def temperature(self) -> float:
+        warpers = (step for step in self.processors if type(step) is logits_process.TemperatureLogitsWarper)
+        return next((warper.temperature for warper in warpers), 1.0)
 
     @property
     def keeps_scores(self) -> bool:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from selfspec.decoding.matching import Picker, follow
 from selfspec.drafting.growth import Growth, Roots
 from selfspec.drafting.head_drafter import HeadDrafter
 from selfspec.drafting.likely import Advisor, Plan, Pool, draft_likely
@@ -14,6 +15,8 @@ from selfspec.runtime.store import Store
 
 
 class Round:
+    keeps_shapes = False  # whether a new shape is dear, so that finished rows had better stay
+
     def __init__(self, passes: Passes, drafter: HeadDrafter | None, pool_type: type[Pool] = TensorPool) -> None:
         self.passes, self.drafter, self.runner, self.pool_type = passes, drafter, passes.runner, pool_type
 
@@ -25,6 +28,11 @@ class Round:
         """Makes room for a round that reaches `slots`, and returns its extent."""
         store.reserve(slots)
         return slots
+
+    def catch_up(self, store: Store, roots: Roots, count: int) -> None:
+        """Gives the head the last `count` committed tokens."""
+        assert self.drafter is not None
+        self.drafter.catch_up(store, roots.lengths, count, roots.extent, roots.first)
 
     def growth(self, store: Store, roots: Roots) -> Growth:
         return Growth(self.passes, self.drafter, store, roots)
@@ -39,26 +47,11 @@ class Round:
         final = self.passes.rest(exit_states, tree.span(roots.lengths, roots.extent), store)
         return self.runner.logits(self.runner.norm(final))
 
-    def match(self, tree: Tree, scores: Tensor, noise: Tensor | None, depth: int) -> tuple[Tensor, Tensor]:
-        """Follows the model's own picks down the tree, which is no deeper than `depth`.
-
-        Returns the accepted nodes, [batch, depth], and the tokens to emit, [batch, depth + 1], ended by -1.
-        A row whose law is not a number emits none.
-        """
-        depths = tree.depths
-        if noise is not None:
-            scores = scores.softmax(-1) / noise.gather(1, depths[..., None].expand_as(scores))
-        best, picks = scores.max(-1)
-        wrong = (tree.tokens != picks.gather(1, tree.parents)) & (depths > 0)
-        reached = ~(tree.ancestors & wrong[:, None]).any(-1)
-        last = (depths * reached).argmax(1)
-        on_path = tree.ancestors.gather(1, last[:, None, None].expand(-1, 1, tree.size))
-        at_depth = on_path & (depths[:, None] == torch.arange(depth + 1, device=depths.device)[:, None])
-        path = at_depth.byte().argmax(-1)
-        stands = at_depth.any(-1)
-        if noise is not None:
-            stands = stands & ~best.gather(1, path).isnan().any(1, keepdim=True)
-        return path[:, 1:].contiguous(), torch.where(stands, picks.gather(1, path), -1)
+    def match(
+        self, tree: Tree, logits: Tensor, picker: Picker, noise: Tensor | None, seen: Tensor | None, depth: int
+    ) -> tuple[Tensor, Tensor]:
+        """The accepted nodes and the tokens to emit, as `follow` gives them."""
+        return follow(tree, picker.pick(tree, logits, noise, seen), depth)
 
     def close_up(self, store: Store, lengths: Tensor, path: Tensor) -> None:
         """Moves the cache entries of the accepted nodes, [batch, count], to follow the root."""

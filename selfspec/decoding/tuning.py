@@ -12,11 +12,13 @@ from pydantic import ValidationError
 from selfspec.adapter.config import Record
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.fingerprint import architecture
+from selfspec.decoding.matching import Picker
 from selfspec.decoding.round import Round
 from selfspec.drafting.costs import Costs
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.likely import Plan
 from selfspec.drafting.offers import Hints
+from selfspec.drafting.tree import Tree
 from selfspec.runtime.atomic import write_files
 from selfspec.runtime.machine import cache_folder, describe, digest, synchronize
 from selfspec.runtime.native import NativeRunner
@@ -25,7 +27,9 @@ from selfspec.runtime.packing import is_packed
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-SHORT, LONG = 8, 384  # tokens of context
+SHORT = 8  # tokens of context
+# A long context, and the tokens that read it: enough for attention to stand out against a pass.
+CPU_TRIAL, GPU_TRIAL = (384, 4), (2000, 32)
 SLOW_PASS = 0.06  # seconds; a slower model is measured at fewer sizes, so that loading stays quick
 COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
 STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it
@@ -39,10 +43,10 @@ class Tuning(Record):
     plan: Plan | None = None  # the fastest fixed shape at batch 1, where one was measured
 
 
-def tuning_key(runner: NativeRunner, adapter: Adapter | None, compiled: bool) -> str:
+def tuning_key(runner: NativeRunner, adapter: Adapter | None, launch: bool | str) -> str:
     model = runner.anatomy.model
     weights = (runner.dtype, is_packed(model), str(getattr(model.config, "quantization_config", None)))
-    placement = (describe(runner.device), str(getattr(model, "hf_device_map", None)), type(runner).__name__, compiled)
+    placement = (describe(runner.device), str(getattr(model, "hf_device_map", None)), type(runner).__name__, launch)
     heads = adapter and [(exit.layer, exit.rank, exit.agreement) for exit in adapter.config.exits]
     return digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
 
@@ -85,12 +89,14 @@ def best_times(turn: Callable[[], list[float]], repeats: int) -> list[float]:
 def measure_costs(round: Round, repeats: int) -> Costs:
     """Times real rounds on an empty cache, in turns."""
     runner = round.runner
-    long = min(LONG, runner.anatomy.position_limit or LONG)
-    store = round.new_store(1, long + 65)
+    long, few = CPU_TRIAL if runner.device.type == "cpu" else GPU_TRIAL
+    long = min(long, runner.anatomy.position_limit or long)
+    store = round.new_store(1, long + 48)
 
     def run(plan: Plan, context: int = SHORT, verify: bool = True) -> float:
         ones = torch.ones(1, max(plan.copied, 1), dtype=torch.long, device=runner.device)
-        roots = Roots(ones[:, :1], ones[:, :1] * context, context + plan.size + 1, redo=min(plan.levels, 1))
+        extent = round.begin(store, context + plan.size + 1)
+        roots = Roots(ones[:, :1], ones[:, :1] * context, extent, redo=min(plan.levels, 1))
         hints = Hints(ones, ones * 0.5) if plan.copied else Hints()
         synchronize(runner.device)
         start = time.perf_counter()
@@ -108,25 +114,47 @@ def measure_costs(round: Round, repeats: int) -> Costs:
         sizes = [1, 8, 64] if slow else [1, 4, 8, 16, 32, 64]
     else:
         sizes = [1, 4, 6, 8, 12] if slow else [1, 2, 3, 4, 5, 6, 7, 8, 12, 16]
-    trials = [(chain(size), SHORT) for size in sizes] + [(chain(1), long), (chain(4), long), (chain(4), SHORT)]
-    if round.drafter:
-        trials.append((Plan(levels=3, size=3, copied=3), SHORT))
+    drafted = Plan(levels=3, size=3, copied=3)
+    trials = [(chain(size), SHORT) for size in (*sizes, 4, few)] + [(chain(1), long), (chain(few), long)]
+    trials = list(dict.fromkeys([*trials, (drafted, SHORT)] if round.drafter else trials))
 
     def turn() -> list[float]:
         return [run(*trial) + COMMIT for trial in trials]
 
-    times = best_times(turn, repeats - slow) if repeats > 1 else turn()
+    if round.keeps_shapes:
+        turn()  # records the graphs
+    times = dict(zip(trials, best_times(turn, repeats - slow) if repeats > 1 else turn(), strict=True))
 
     # A larger pass is never cheaper, so a smaller one that seems dearer was disturbed.
-    passes = list(itertools.accumulate(reversed(times[: len(sizes)]), min))[::-1]
-    one_long, four_long, four, *drafted = times[len(sizes) :]
-    reading = max(one_long - passes[0], 0) / long
+    passes = list(itertools.accumulate((times[chain(size), SHORT] for size in reversed(sizes)), min))[::-1]
+    reading = max(times[chain(1), long] - passes[0], 0) / long
+    attending = max((times[chain(few), long] - times[chain(few), SHORT]) / long - reading, 0) / (few - 1)
     layer = passes[0] / (runner.depth + 1)
     head = 0.0
     if round.drafter:
         # The difference of two passes is noisy, so the draft's own time is a floor for it.
-        alone = min(run(Plan(levels=3, size=3, copied=3), verify=False) for _ in range(3))
-        level = min(max((drafted[0] - four) / 3, alone / 4), alone / 2)
+        alone = min(run(drafted, verify=False) for _ in range(3))
+        level = min(max((times[drafted, SHORT] - times[chain(4), SHORT]) / 3, alone / 4), alone / 2)
         head = max(level - round.passes.exits[0] * layer, level / 4)
-    attending = max((four_long - four) / long - reading, 0) / 3
     return Costs(tokens=sizes, passes=passes, reading=reading, attending=attending, head=head, layer=layer)
+
+
+def measure_matching(round: Round, picker: Picker) -> tuple[float, float]:
+    """The seconds that matching on the device takes for the root, and for each further node."""
+    device, vocabulary, (_, many) = round.runner.device, round.runner.vocabulary_size, GPU_TRIAL
+
+    def best_time(nodes: int) -> float:
+        tree = Tree.of_chain(torch.zeros(1, nodes, dtype=torch.long, device=device))
+        logits = torch.arange(nodes * vocabulary, device=device).sin().view(1, nodes, -1)  # leaves the seed alone
+        noise, seen = logits.exp() if picker.sampling else None, logits[:, 0] > 0
+        times = []
+        for _ in range(4):
+            synchronize(device)
+            start = time.perf_counter()
+            round.match(tree, logits, picker, noise, seen, nodes - 1)
+            synchronize(device)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    one = best_time(1)
+    return one, max(best_time(many) - one, 0) / (many - 1)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import median
 
 from pydantic import Field
@@ -29,6 +30,11 @@ class Costs(Record):
         attention = batch * context * (self.reading + (nodes - 1) * self.attending)
         return y0 + (y1 - y0) * (count - x0) / (x1 - x0) + attention
 
+    def plus(self, one: float, each: float) -> "Costs":
+        """With more work in every round: `one` for the root, and `each` for every other token."""
+        passes = [seconds + one + (count - 1) * each for count, seconds in zip(self.tokens, self.passes, strict=True)]
+        return self.model_copy(update={"passes": passes})
+
     def level(self, exit_layer: int, rows: int = 1) -> float:
         return (self.head + exit_layer * self.layer) * self.verify(rows) / self.passes[0]
 
@@ -48,13 +54,21 @@ def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0)
     return Plan(levels, width or max(1, size // (levels + 1)), size, copied)
 
 
-def predict_speedup(costs: Costs, exit: Exit, plan: Plan, batch: int = 1) -> float:
+def predict_speedup(costs: Costs, exit: Exit, plan: Plan, batch: int = 1, context: float = 0) -> float:
     """Over plain decoding, from the head's held-out acceptance rates alone."""
-    tokens, _ = best_tree(exit.greedy_rates, plan.size, plan.levels)
-    return tokens * costs.verify(1, batch) / costs.round(plan, exit.layer, batch)
+    tokens = _expected_tokens(tuple(exit.greedy_rates), plan.size, plan.levels)
+    return tokens * costs.verify(1, batch, context) / costs.round(plan, exit.layer, batch, context)
 
 
-def best_plan(costs: Costs, exit: Exit, batch: int = 1, max_size: int = 63, max_levels: int = 6) -> Plan:
+@lru_cache(maxsize=1024)
+def _expected_tokens(rates: tuple[float, ...], size: int, levels: int) -> float:
+    """Every call of `generate` weighs the same fifty shapes."""
+    return best_tree(rates, size, levels)[0]
+
+
+def best_plan(
+    costs: Costs, exit: Exit, batch: int = 1, context: float = 0, max_size: int = 63, max_levels: int = 6
+) -> Plan:
     sizes = {min(size, max_size) for size in (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)}
     plans = [tree_plan(size, levels) for size in sorted(sizes) for levels in range(1, min(size, max_levels) + 1)]
-    return max(plans, key=lambda plan: predict_speedup(costs, exit, plan, batch))
+    return max(plans, key=lambda plan: predict_speedup(costs, exit, plan, batch, context))

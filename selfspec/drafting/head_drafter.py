@@ -45,15 +45,15 @@ class HeadDrafter:
     def __init__(self, heads: Heads, exits: Sequence[int], prefix_only: bool = False) -> None:
         self.heads = [heads.get(layer, index) for index, layer in enumerate(exits)]
         self.vocabulary, self.norm, self.prefix_only = heads.vocabulary, heads.norm, prefix_only
-        self.exit, self.device, self.home = self.heads[0].exit, head_like(heads.runner).device, heads.runner.device
+        self.exit, self.device = self.heads[0].exit, head_like(heads.runner).device
 
-    def catch_up(self, store: Store, starts: list[int], count: int, first: Tensor | None) -> None:
-        """Fills the heads' cache for `count` committed tokens from `starts` on."""
-        origin = torch.tensor(starts, device=self.home)[:, None]
+    def catch_up(self, store: Store, lengths: Tensor, count: int, extent: int, first: Tensor | None) -> None:
+        """Fills the heads' cache for the `count` tokens before `lengths`. A shorter row runs on past its end."""
+        starts = (lengths - count).clamp(min=0)
         for offset in range(0, count, CHUNK):
             end = min(offset + CHUNK, count)
-            positions = origin + torch.arange(offset, end, device=self.home)
-            self._run(store, Span.causal(positions, max(starts) + end, first), positions - 1, keys_only=True)
+            positions = starts + torch.arange(offset, end, device=lengths.device)
+            self._run(store, Span.causal(positions, extent - count + end, first), positions - 1, keys_only=True)
 
     def at_root(self, store: Store, lengths: Tensor, redo: int, extent: int, first: Tensor | None) -> list[Tensor]:
         """Each head's logits after the root, [batch, 1, slots].

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from selfspec.runtime.machine import upload
 from selfspec.runtime.matrices import Arena, PanelMatrix, pack
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.packing import is_packed
@@ -51,7 +52,7 @@ class DraftVocabulary:
                 slot = self.common_slots + len(self._slot_of) if free else self._slot_of.pop(next(iter(self._slot_of)))
                 self._slot_of[token], changes[slot] = slot, token
         if changes:
-            slots, ids = torch.tensor([list(changes), list(changes.values())]).to(self.like.device, non_blocking=True)
+            slots, ids = upload([list(changes), list(changes.values())], self.like.device)
             self.tokens[slots] = ids
             self.bias.index_fill_(0, slots, 0)
             if isinstance(self.weights, PanelMatrix):

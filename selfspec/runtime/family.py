@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from selfspec.errors import SelfSpecError
+from selfspec.runtime.changes import is_hooked
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
+LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3")
 REMEDY = "Use transformers' own generate for this model."
 
 
@@ -69,6 +71,23 @@ class Anatomy:
                 return int(self.config.max_position_embeddings)
         return None
 
+    def is_llama_shaped(self) -> bool:
+        """Whether a kernel may stand in for all that the layers do between their products."""
+        config = self.config
+        if config.model_type not in LLAMA_SHAPED or config.hidden_act != "silu" or self.rope_threshold is not None:
+            return False
+        parts = [self.rotary, self.norm]
+        for layer in self.layers:
+            inner = [*layer.named_children(), *layer.self_attn.named_children(), *layer.mlp.named_children()]
+            parts += [layer, *(part for name, part in inner if not name.endswith("_proj"))]
+        is_stock = all(type(part).__module__.startswith(("transformers.", "torch.")) for part in parts)
+        rotates_all = 2 * len(self.rotary.inv_freq) == self.layers[0].self_attn.head_dim
+        return is_stock and rotates_all and not any(map(is_hooked, parts))
+
+    def window(self, index: int) -> int | None:
+        """Of a cache layer. Those after the model's own are twins of its last layer."""
+        return self.windows[min(index, len(self.layers) - 1)]
+
     def clamp(self, positions: Tensor) -> Tensor:
         """Drafts may run past the last position. They are never kept, so any valid position will do."""
         return positions if self.position_limit is None else positions.clamp(max=self.position_limit - 1)
@@ -84,7 +103,7 @@ class Anatomy:
         """What layer `index`, and any with the same window, needs besides its input, mask and cache."""
         arguments: dict[str, Any] = {"position_ids": (positions := self.clamp(positions))}
         if self.rotary:
-            layer_type = (self.config.layer_types[index],) if self._rotary_by_type else ()
+            layer_type = (self.config.layer_types[min(index, len(self.layers) - 1)],) if self._rotary_by_type else ()
             arguments["position_embeddings"] = self.rotary(hidden, positions, *layer_type)
         return arguments
 

@@ -13,8 +13,6 @@ from selfspec.runtime.matrices import PanelMatrix
 from selfspec.runtime.native import NativeRunner, Stack
 from selfspec.runtime.store import Layout, Span, Store
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-
 
 def _matrices(layer: Any) -> list[Any]:
     attention, mlp = layer.self_attn, layer.mlp
@@ -23,11 +21,9 @@ def _matrices(layer: Any) -> list[Any]:
 
 
 def can_fuse(anatomy: Anatomy) -> bool:
-    config = anatomy.config
-    if config.model_type not in FAMILIES or config.hidden_act != "silu" or anatomy.rope_threshold is not None:
+    if not anatomy.is_llama_shaped():
         return False
-    head_size = anatomy.layers[0].self_attn.head_dim
-    fits_vectors = config.hidden_size % 8 == 0 and head_size % 8 == 0 and 2 * len(anatomy.rotary.inv_freq) == head_size
+    fits_vectors = anatomy.config.hidden_size % 8 == 0 and anatomy.layers[0].self_attn.head_dim % 8 == 0
     return fits_vectors and all(is_fusable(layer) for layer in anatomy.layers)
 
 
@@ -71,7 +67,7 @@ class FusedStack:
     def __init__(self, runner: FusedRunner, layers: Sequence[nn.Module], first: int) -> None:
         self.runner, self.first = runner, first
         self.layers = list(layers)  # the structs point into these
-        windows = [runner.anatomy.windows[min(first + index, runner.depth - 1)] for index in range(len(layers))]
+        windows = map(runner.anatomy.window, range(first, first + len(layers)))
         self.structs = (CLayer * len(layers))(*map(_describe, layers, windows))
 
     def __call__(self, hidden: Tensor, span: Span, store: Store, keys_only: bool = False) -> Tensor:

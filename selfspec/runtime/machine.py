@@ -5,13 +5,19 @@ import os
 import platform
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
     return Path(os.environ.get("SELFSPEC_CACHE") or default)
+
+
+def allows_kernels() -> bool:
+    return os.environ.get("SELFSPEC_KERNEL") != "0"
 
 
 def digest(*parts: object) -> str:
@@ -59,6 +65,11 @@ def free_memory(device: torch.device) -> int:
     import psutil
 
     return int(psutil.virtual_memory().available)
+
+
+def upload(values: list[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Without waiting for the device, on CUDA. MPS could read the temporary after it is freed."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 def synchronize(device: torch.device) -> None:

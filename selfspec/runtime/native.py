@@ -2,18 +2,23 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
 from selfspec.runtime.family import Anatomy
 from selfspec.runtime.store import Layout, Span, Store
 
 GROUPED_ATTENTION = "selfspec_grouped"
+# cuDNN plans anew for every set of sizes, and a growing text never repeats one.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Stack(Protocol):
@@ -23,6 +28,8 @@ class Stack(Protocol):
 
 
 class NativeRunner:
+    reads_whole_extent = True  # attention costs as much as a span's extent, however few slots are visible
+
     def __init__(self, anatomy: Anatomy, layouts: Sequence[Layout]) -> None:
         self.anatomy, self.layouts = anatomy, list(layouts)
         self.depth, self.device, self.dtype = len(layouts), layouts[0].device, layouts[-1].dtype
@@ -60,11 +67,9 @@ class _NativeStack:
     def __call__(self, hidden: Tensor, span: Span, store: Store, keys_only: bool = False) -> Tensor:
         anatomy, by_window = self.anatomy, {}
         for index, layer in enumerate(self.layers, self.first):
-            like = min(index, len(anatomy.layers) - 1)  # a twin is like the last layer
-            window = anatomy.windows[like]
-            if window not in by_window:
-                by_window[window] = anatomy.layer_arguments(hidden, span.positions.to(hidden.device), like)
-                by_window[window]["attention_mask"] = additive_mask(visible(span, window), hidden)
+            if (window := anatomy.window(index)) not in by_window:
+                by_window[window] = anatomy.layer_arguments(hidden, span.positions.to(hidden.device), index)
+                by_window[window]["attention_mask"] = _mask(span, window, hidden)
             hidden = layer(hidden, **by_window[window], **{anatomy.cache_keyword: _Writer(store, index, span)})
         return hidden
 
@@ -99,10 +104,18 @@ def visible(span: Span, window: int | None) -> Tensor:
     return sees
 
 
+def _mask(span: Span, window: int | None, like: Tensor) -> Tensor:
+    """A merely causal mask says so. A family that alters its mask makes a new tensor, which does not."""
+    mask = additive_mask(visible(span, window), like)
+    if span.ends_the_text and span.extent <= (window or span.extent):
+        vars(mask)["is_causal"] = True
+    return mask
+
+
 def additive_mask(sees: Tensor, like: Tensor) -> Tensor:
     """Eager attention silently misreads a boolean mask."""
-    mask = torch.where(sees, 0.0, torch.finfo(like.dtype).min)
-    return mask[:, None].to(like.device, like.dtype)
+    mask = torch.full_like(sees, torch.finfo(like.dtype).min, dtype=like.dtype).masked_fill_(sees, 0)
+    return mask[:, None].to(like.device)
 
 
 def private_config(anatomy: Anatomy) -> Any:
@@ -133,7 +146,18 @@ def grouped_attention(
 ) -> tuple[Tensor, None]:
     """Stacks the queries that share keys, where stock attention would copy the keys out to every head."""
     batch, heads, tokens, size = query.shape
+    if getattr(mask, "is_causal", False) and _suits_flash_attention(query, key, value):
+        causal = causal_lower_right(tokens, key.shape[2])
+        with sdpa_kernel(WITHOUT_CUDNN):
+            mixed = F.scaled_dot_product_attention(query, key, value, causal, scale=scaling, enable_gqa=True)
+        return mixed.transpose(1, 2), None
     stacked = query.reshape(batch, key.shape[1], -1, size)
     mask = mask.repeat(1, 1, heads // key.shape[1], 1).to(query.dtype)
-    mixed = F.scaled_dot_product_attention(stacked, key, value, attn_mask=mask, scale=scaling)
+    with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+        mixed = F.scaled_dot_product_attention(stacked, key, value, attn_mask=mask, scale=scaling)
     return mixed.reshape(batch, heads, tokens, -1).transpose(1, 2), None
+
+
+def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    return query.is_cuda and cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.store import Span, Store
 
 CHUNK = 512  # tokens of a prompt read at a time, so that masks grow linearly with the context
+GPU_CHUNK = 2048  # a smaller pass takes longer to launch than to run
 FINAL = 0  # the store's state for the last layer's output; state 1 + i is that of exits[i]
 
 
@@ -40,8 +42,10 @@ class Passes:
     def read(self, tokens: Tensor, starts: list[int], store: Store) -> None:
         """Runs plain text, [batch, count], whose rows begin at the positions `starts`."""
         origin = torch.tensor(starts, device=tokens.device)[:, None]
-        for first in range(0, tokens.shape[1], CHUNK):
-            chunk = tokens[:, first : first + CHUNK]
+        size = GPU_CHUNK if tokens.is_cuda else CHUNK
+        for first in range(0, tokens.shape[1], size):
+            chunk = tokens[:, first : first + size]
             end = first + chunk.shape[1]
             positions = origin + torch.arange(first, end, device=tokens.device)
-            self.run(chunk, Span.causal(positions, max(starts) + end), store)
+            span = replace(Span.causal(positions, max(starts) + end), ends_the_text=len(set(starts)) == 1)
+            self.run(chunk, span, store)

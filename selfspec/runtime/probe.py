@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from selfspec.errors import SelfSpecError
+from selfspec.errors import SelfSpecError, first_line
 from selfspec.runtime.family import REMEDY, Anatomy, cache_keyword
 from selfspec.runtime.fused import FusedRunner, can_fuse
+from selfspec.runtime.machine import allows_kernels
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.store import Layout, Span
 
@@ -18,7 +19,7 @@ PROMPT, TOTAL = 3, 5  # tokens read at once, and with the tree's right branch
 
 
 @torch.no_grad()
-def choose_runner(model: PreTrainedModel) -> NativeRunner:
+def choose_runner(model: PreTrainedModel, triton: bool = True) -> NativeRunner:
     anatomy, name = Anatomy(model), type(model).__name__
     tokens = (torch.arange(TOTAL + 1, device=input_device(model))[None] * 397 + 11) % anatomy.config.vocab_size
     cache = DynamicCache()
@@ -36,6 +37,20 @@ def choose_runner(model: PreTrainedModel) -> NativeRunner:
         if _error(runner := FusedRunner(anatomy, layouts), tokens, expected) <= tolerance:
             return runner
         logger.warning("The fused CPU kernel does not match %s, so its own layers are used, which is slower.", name)
+    if triton and suits_triton(anatomy):
+        try:
+            from selfspec.runtime.cuda.runner import TritonRunner
+
+            if _error(kernels := TritonRunner(anatomy, layouts), tokens, expected) <= tolerance:
+                return kernels
+            fault = f"they do not match {name}"
+        except Exception as failure:  # Triton, its compiler and the driver have no error class in common
+            fault = first_line(failure)
+        logger.warning(
+            "The GPU kernels cannot be used (%s), so the model's own layers run, which is slower. They need Triton, "
+            "a C compiler and Python's headers. SELFSPEC_KERNEL=0 turns them off.",
+            fault,
+        )
     native = NativeRunner(anatomy, layouts)
     try:
         error = _error(native, tokens, expected)
@@ -45,6 +60,13 @@ def choose_runner(model: PreTrainedModel) -> NativeRunner:
         remedy = "The model is in training mode: call model.eval() first." if model.training else REMEDY
         raise SelfSpecError(f"Run layer by layer, {name} differs from its own forward by {error:.1%}. {remedy}")
     return native
+
+
+def suits_triton(anatomy: Anatomy) -> bool:
+    """Triton supports NVIDIA's GPUs from Ampere on."""
+    device, *others = {weight.device for weight in anatomy.model.parameters()}
+    on_one_gpu = device.type == "cuda" and not others and torch.cuda.get_device_capability(device) >= (8, 0)
+    return on_one_gpu and allows_kernels() and anatomy.model.dtype != torch.float64 and anatomy.is_llama_shaped()
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

@@ -25,6 +25,7 @@ class Span:
     branch: Tensor | None  # [batch, tokens, nodes]: ...and slot prefix + n where this is true
     extent: int  # no slot reaches this, known without reading the device
     first: Tensor | None = None  # [batch]: slots below this are empty
+    ends_the_text: bool = False  # every row is plain text whose last token has the last slot of the extent
 
     @classmethod
     def causal(cls, positions: Tensor, extent: int, first: Tensor | None = None) -> "Span":
@@ -40,6 +41,21 @@ class Layout:
     value_size: int
     dtype: torch.dtype
     device: torch.device
+
+
+@dataclass(frozen=True)
+class Region:
+    """The same part of several tensors, to be saved and put back."""
+
+    tensors: Sequence[Tensor] = ()
+    index: tuple[slice | Tensor, ...] = ()
+
+    def read(self) -> list[Tensor]:
+        return [tensor[self.index] for tensor in self.tensors]
+
+    def write(self, saved: list[Tensor]) -> None:
+        for tensor, part in zip(self.tensors, saved, strict=True):
+            tensor[self.index] = part
 
 
 class Store:
@@ -78,8 +94,9 @@ class Store:
     def write(self, index: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         block, offset = self.address[index]
         rows, slots = self.rows.to(keys.device), slots.to(keys.device)
+        layer = torch.full_like(rows, offset)  # a number would make a view, which a compiler updates by copying it
         for target, source in ((self.keys[block], keys), (self.values[block], values)):
-            target[offset, rows, :, slots] = source.transpose(1, 2).to(target.dtype)
+            target[layer, rows, :, slots] = source.transpose(1, 2).to(target.dtype)
 
     def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
         target = self.states[index]
@@ -97,8 +114,16 @@ class Store:
 
     def reserve(self, slots: int) -> None:
         if slots > self.capacity:
-            extra = slots - self.capacity + max(GROWTH, self.capacity // 4)
-            self._replace(lambda tensor: torch.nn.functional.pad(tensor, (0, 0, 0, extra)))
+            self.resize(slots + max(GROWTH, self.capacity // 4))
+
+    def resize(self, capacity: int) -> None:
+        extra = capacity - self.capacity
+        self._replace(lambda tensor: torch.nn.functional.pad(tensor, (0, 0, 0, extra)))
+
+    def around(self, lengths: Tensor, reach: int) -> Region:
+        """The slots within `reach` of each row's length, [batch, 1]."""
+        slots = lengths + torch.arange(-reach, reach + 1, device=lengths.device)
+        return Region(self.tensors, (slice(None), self.rows, slice(None), slots.clamp(0, self.capacity - 1)))
 
     def keep_rows(self, rows: list[int]) -> None:
         self._replace(lambda tensor: tensor[:, rows].contiguous())

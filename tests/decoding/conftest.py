@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
+from tests import replay
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +28,11 @@ def fixed(base, adapter_folder):
     return model
 
 
-@pytest.fixture(scope="session", params=["native", "fused", "fixed"])
+@pytest.fixture(scope="session")
+def graphed(base, adapter_folder):
+    return replay.wrap(base, adapter_folder)
+
+
+@pytest.fixture(scope="session", params=["native", "fused", "graphed"])
 def model(request):
     return request.getfixturevalue(request.param)

@@ -8,13 +8,15 @@ import torch
 from torch._dynamo.utils import counters
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
-from selfspec.decoding.compiled import bucket
 from selfspec.decoding.generation import Generation
 from selfspec.decoding.ledger import Ledger
+from selfspec.decoding.matching import Picker
 from selfspec.decoding.round import Round
+from selfspec.decoding.static import bucket
 from selfspec.drafting.costs import Costs, best_plan
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.head_drafter import HeadDrafter, Heads
@@ -54,10 +56,10 @@ def graphs():
 def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, adapter_folder, caplog):
     model = SelfSpecModel.from_pretrained(adapter_folder, compile=True, device="cpu")
     assert assert_same(base, model, tiny.prompts(9), ours=TREE, max_new_tokens=30).stats.accepted
-    assert graphs() == 4  # draft, verify, match and close up, each whole
+    assert graphs() == 3  # draft, verify and close up, each whole
     for length in (1, 40, 250, 400):
         assert_same(base, model, tiny.prompts(length), ours=TREE, max_new_tokens=30)
-    assert graphs() == 4
+    assert graphs() == 3
     assert caplog.text.count("Compiling rounds") == 1
     assert "failed" not in caplog.text
 
@@ -80,7 +82,7 @@ def test_other_families_capture_whole(family, capture_only, caplog):
     kinds = tiny.FAMILIES[family][1].get("layer_types")
     base = tiny.make_model(family, num_hidden_layers=2, **{"layer_types": kinds[:2]} if kinds else {})
     assert_same(base, SelfSpecModel.from_model(base, compile=True), tiny.prompts(12), "middling", max_new_tokens=12)
-    assert graphs() == 4
+    assert graphs() == 3
     assert "failed" not in caplog.text
 
 
@@ -164,7 +166,9 @@ def test_a_round_makes_no_tensor_on_another_device_and_reads_no_value(adapter_fo
         plan, noise = Plan(levels=3, width=2, size=12, copied=4), floats(2, 8, tiny.VOCABULARY)
         roots = Roots(ints(2, 1), ints(2, 1), extent=64, redo=plan.depth, first=ints(2), filler=ints(2, 1))
         tree, exit_states = round.draft(store, roots, plan, Hints(ints(2, 4), floats(2, 4), noise, floats(())))
-        path, picks = round.match(tree, round.verify(store, roots, tree, exit_states), noise, plan.depth)
+        logits, seen = round.verify(store, roots, tree, exit_states), floats(2, tiny.VOCABULARY) > 0
+        picker = Picker(True, 1.1, (), (TopKLogitsWarper(20), TopPLogitsWarper(0.9)))
+        path, picks = round.match(tree, logits, picker, noise, seen, plan.depth)
         round.close_up(store, roots.lengths, path)
     assert (picks.device, picks.shape, tree.size) == (meta, (2, 8), 13)
 

@@ -3,7 +3,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.runtime.fused import FAMILIES, FusedRunner
+from selfspec.runtime.family import LLAMA_SHAPED
+from selfspec.runtime.fused import FusedRunner
 from selfspec.runtime.kernel.library import load_library
 from tests import tiny
 from tests.harness import assert_same
@@ -16,7 +17,7 @@ def test_a_family_trains_and_generates(family, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(folder)
     loaded = SelfSpecModel.from_pretrained(adapter, device="cpu")
     if load_library():
-        assert isinstance(loaded._engine.runner, FusedRunner) == (base.config.model_type in FAMILIES)
+        assert isinstance(loaded._engine.runner, FusedRunner) == (base.config.model_type in LLAMA_SHAPED)
     for model in (loaded, SelfSpecModel.from_model(base, adapter)):
         tree = {"speculation": "tree", "draft_size": 12}
         output = assert_same(base, model, tiny.prompts(3, 13), ours=tree, max_new_tokens=30, output_logits=True)

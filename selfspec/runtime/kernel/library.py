@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from selfspec.runtime.machine import cache_folder, cpu_features, digest
+from selfspec.runtime.machine import allows_kernels, cache_folder, cpu_features, digest
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ def call_settings() -> tuple[int, bool]:
 @cache
 def load_library() -> ctypes.CDLL | None:
     """The kernel, or None where it is switched off or cannot be built."""
-    if os.environ.get("SELFSPEC_KERNEL") == "0":
+    if not allows_kernels():
         return None
     try:
         return build_library()

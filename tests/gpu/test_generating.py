@@ -1,0 +1,267 @@
+"""The default path against stock `generate`: replayed graphs, and matching on the device."""
+
+import random
+import threading
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+from selfspec import SelfSpecModel
+from selfspec.decoding.generation import Generation
+from selfspec.decoding.graphed import GraphedRound
+from selfspec.decoding.methods import NAMES
+from selfspec.runtime.family import LLAMA_SHAPED
+from tests import replay, tiny
+from tests.harness import assert_same
+
+LLAMA_31 = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+QWEN_25 = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.1}
+SETTINGS = [
+    {},
+    {"repetition_penalty": 1.3},
+    LLAMA_31,
+    QWEN_25,
+    {"do_sample": True, "top_k": None, "min_p": 0.1, "top_p": 0.95},
+]
+TREE = {"speculation": "tree"}
+NOTICE = "CUDA graphs cannot be used"
+
+
+@pytest.fixture
+def base(model_folder, device):
+    return AutoModelForCausalLM.from_pretrained(model_folder).to(device)
+
+
+def wrap(base, adapter=None):
+    return SelfSpecModel.from_model(base, adapter) if base.device.type == "cuda" else replay.wrap(base, adapter)
+
+
+@pytest.fixture
+def model(base, adapter_folder):
+    return wrap(base, adapter_folder)
+
+
+def same(base, model, *lengths, seed=0, tokens=30, **arguments):
+    inputs = tiny.prompts(*lengths, seed=seed, device=base.device)
+    return assert_same(base, model, inputs, max_new_tokens=tokens, **arguments)
+
+
+def watch_captures(model):
+    recorder = model._engine.recorder
+    return mock.patch.object(recorder, "record", side_effect=recorder.record)
+
+
+def test_every_method_equals_stock(base, model, caplog):
+    for speculation in NAMES:
+        stats = same(base, model, 3, 11, ours={"speculation": speculation}).stats
+        assert stats.accepted or speculation in ("off", "auto")
+    for speculation in NAMES[3:]:
+        inputs = tiny.prompts(9, device=base.device)
+        assert (
+            model.generate(**inputs, speculation=speculation, min_new_tokens=9, max_new_tokens=9, **QWEN_25).numel()
+            == 18
+        )
+    assert NOTICE not in caplog.text
+
+
+def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
+    rng = random.Random(0)
+    for seed in range(30):
+        settings, ours = rng.choice(SETTINGS), {"speculation": rng.choice(["auto", "tree", "off"])}
+        rows = 1 if settings.get("do_sample") else rng.choice([1, 1, 3])
+        lengths = [rng.choice([1, 5, 60, 240, 370]) + rng.randrange(9) for _ in range(rows)]
+        same(base, model, *lengths, seed=seed, ours=ours, eos_token_id=[258, rng.randrange(256)], **settings)
+    assert isinstance(next(iter(model._engine._rounds.values())), GraphedRound)
+    assert NOTICE not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*other weights")
+def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
+    base = tiny.make_model(max_position_embeddings=4096).to(device)
+    model = wrap(base, adapter_folder)
+    with mock.patch("selfspec.decoding.static.USUAL_SLOTS", 1), mock.patch("selfspec.decoding.generation.GROWTH", 1):
+        for length in (235, 2100, 9):
+            same(base, model, length, ours=TREE, eos_token_id=None)
+    assert NOTICE not in caplog.text
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_gives_stocks_tokens(family, device, caplog):
+    base = tiny.make_model(family).to(device)
+    model = wrap(base)
+    same(base, model, 12, drafter="middling", tokens=16)
+    has_kernels = device == "cuda" and base.config.model_type in LLAMA_SHAPED
+    assert (type(model._engine.runner).__name__ == "TritonRunner") == has_kernels
+    assert caplog.text.count(NOTICE) <= any(weight.ndim == 3 for weight in base.parameters())  # experts may read
+
+
+@pytest.mark.parametrize("settings", [{}, LLAMA_31, QWEN_25])
+def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothing(base, model, settings):
+    class Calls(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.count += 1
+            return operator(*args, **kwargs or {})
+
+    counts, run_round = [], Generation._run_round
+
+    def counted(generation):
+        with Calls() as calls:
+            run_round(generation)
+        counts.append(calls.count)
+
+    def generate(length, **ours):
+        inputs = tiny.prompts(length, seed=length, device=base.device)
+        return model.generate(**inputs, max_new_tokens=60, eos_token_id=None, **settings, **ours)
+
+    methods = [{"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}]
+    for ours in methods:
+        generate(20, **ours)
+    with watch_captures(model) as record, mock.patch.object(Generation, "_run_round", counted):
+        for ours in methods:
+            generate(47, **ours)
+    assert not record.called
+    assert max(counts) <= 60
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{}, LLAMA_31, QWEN_25])
+def test_a_round_waits_for_the_device_once(model_folder, adapter_folder, settings):
+    model, counts = SelfSpecModel.from_pretrained(adapter_folder), []
+    call = tiny.prompts(9, device="cuda") | settings | TREE | {"return_dict_in_generate": True, "eos_token_id": None}
+    for length in (20, 20, 60):
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            output = model.generate(**call, max_new_tokens=length)
+            torch.cuda.set_sync_debug_mode("default")
+        counts.append(len(waits) - output.stats.rounds)
+    assert counts[1] == counts[2]
+
+
+def test_a_replay_that_differs_is_dropped_with_one_notice(base, model, caplog):
+    with mock.patch.object(model._engine.recorder, "record", return_value=lambda: None):
+        for settings in ({}, QWEN_25):
+            assert same(base, model, 9, ours=TREE, **settings).stats.accepted
+    assert caplog.text.count(NOTICE) == caplog.text.count("a replay differs") == 1
+
+
+def test_a_failed_capture_gives_one_notice_and_harms_nothing(base, adapter_folder, caplog):
+    class Reading(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 0 * float(x.sum())
+
+    mlp = base.model.layers[2].mlp
+    mlp.up_proj.__class__ = Reading
+    model = wrap(base, adapter_folder)
+    for settings in ({}, QWEN_25):
+        same(base, model, 9, ours=TREE, **settings)
+    assert caplog.text.count(NOTICE) == 1
+    mlp.up_proj.__class__ = torch.nn.Linear
+    same(base, wrap(base, adapter_folder), 9, ours=TREE, **QWEN_25)
+    assert caplog.text.count(NOTICE) == 1
+    if base.device.type == "cuda":
+        torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+        held = torch.cuda.memory_reserved()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() <= held - (1 << 30)
+
+
+def test_graphs_follow_changes_to_the_base(base, model):
+    def check():
+        tokens = same(base, model, 9, tokens=12, ours=TREE).sequences.tolist()
+        assert tokens != seen[-1]
+        seen.append(tokens)
+
+    seen, layer = [None], base.model.layers[1]
+    check()
+    layer.mlp.up_proj.weight.data = -layer.mlp.up_proj.weight.data
+    check()
+    layer.mlp.down_proj.weight.data.mul_(-2)
+    check()
+    tuned = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    check()
+    with tuned.disable_adapter():
+        check()
+    check()
+    scale = [3.0]
+    hook = layer.register_forward_hook(lambda module, inputs, output: output.roll(1, -1) * scale[0])
+    if base.device.type == "cuda":  # the stand-in is put in place whatever the model
+        check()
+        scale[0] = -3.0
+        check()
+        hook.remove()
+        check()
+        assert model._engine.recorder.is_on
+
+
+def test_calls_may_differ_in_thread_and_in_autograd_mode(base, model, caplog):
+    with torch.inference_mode():
+        expected = same(base, model, 9, ours=TREE).sequences
+    outputs, inputs = [], tiny.prompts(9, device=base.device) | {"max_new_tokens": 30}
+    methods = ("tree", "auto", "off")
+    threads = [
+        threading.Thread(target=lambda s=s: outputs.append(model.generate(**inputs, speculation=s))) for s in methods
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [output.tolist() for output in outputs] == [expected.tolist()] * 3
+    assert NOTICE not in caplog.text
+
+
+def test_results_outlast_the_next_call(base, model):
+    output = same(base, model, 9, ours=TREE, output_logits=True, output_scores=True)
+    tensors = [output.sequences, *output.logits, *output.scores, output[-1].layers[0].keys]
+    before = [tensor.clone() for tensor in tensors]
+    same(base, model, 14, seed=1, ours=TREE, output_logits=True)
+    assert all(map(torch.equal, tensors, before))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setup", ["compile=True", "compile=False", "no kernels"])
+def test_the_other_ways_to_run(model_folder, adapter_folder, setup, monkeypatch, caplog):
+    monkeypatch.setenv("SELFSPEC_KERNEL", "0" if setup == "no kernels" else "1")
+    base = AutoModelForCausalLM.from_pretrained(model_folder).cuda()
+    model = SelfSpecModel.from_model(base, adapter_folder, {"compile=True": True, "compile=False": False}.get(setup))
+    assert type(model._engine.runner).__name__ == "NativeRunner"
+    assert (model._engine.recorder is None) == (setup == "compile=False")
+    ours, outputs = TREE | {"draft_size": 5, "draft_length": 2}, []
+    for length in (9, 1, 300):
+        assert same(base, model, length, ours=ours, **QWEN_25).stats.drafted
+    thread = threading.Thread(target=lambda: outputs.append(same(base, model, 400, ours=ours)))
+    thread.start()
+    thread.join()
+    assert outputs
+    assert "failed" not in caplog.text and NOTICE not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kernels", ["1", "0"])
+def test_half_precision_is_as_close_to_float32_as_stock_is(dtype, kernels, monkeypatch):
+    monkeypatch.setenv("SELFSPEC_KERNEL", kernels)
+    sizes = {"hidden_size": 512, "initializer_range": 0.04, "max_position_embeddings": 4096}
+    base, inputs = tiny.make_model(**sizes).to("cuda", dtype), tiny.prompts(2300, device="cuda")
+    call = {"max_new_tokens": 40, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    output = SelfSpecModel.from_model(base).generate(**inputs, **call)
+    with torch.no_grad():
+        stock = base(output.sequences).logits[0, -41:-1].float()
+        exact = base.float()(output.sequences).logits[0, -41:-1]
+    assert (torch.cat(output.logits) - exact).norm() < 1.25 * (stock - exact).norm()
+
+
+def test_a_head_trains_on_half_precision_weights(model_folder, tmp_path, device):
+    loader = {"device": device, "dtype": torch.bfloat16}
+    model = SelfSpecModel.from_pretrained(
+        tiny.train_adapter(model_folder, tmp_path, 3000, {"loader": loader}), **loader
+    )
+    call = tiny.prompts(9, device=device) | {"max_new_tokens": 60, "return_dict_in_generate": True}
+    assert model.generate(**call, speculation="tree").stats.tokens_per_round > 1.2
