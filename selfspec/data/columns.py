@@ -1,6 +1,7 @@
 """The column names that are understood, and how a name is matched."""
 
 import re
+from functools import lru_cache
 
 from selfspec.data.rows import BadRow, listing
 
@@ -10,14 +11,42 @@ PROMPTS = (*CONVERSATIONS, "instruction", "prompt", "question", "query", "proble
 ANSWERS = ("output", "response", "answer", "completion")
 INPUTS = ("input", "context")
 SYSTEMS = ("system", "systemprompt")
-KNOWN = frozenset((*PROMPTS, *ANSWERS, *INPUTS, *SYSTEMS, "category"))
+HISTORIES = ("history", "chathistory")
+TOOLS = ("tools", "functions")
+KNOWN = frozenset((*PROMPTS, *ANSWERS, *INPUTS, *SYSTEMS, *HISTORIES, *TOOLS, "category"))
+
+_MEDIA = re.compile(r"(image|img|photo|picture|audio|video)s?(url|path|file|bytes)?s?\d*")
+_PROMPT_WORDS = re.compile(
+    "prompt|instruction|question|query|input|context|passage|document|article|paragraph|background|evidence|choice"
+    "|option|history|dialog|system|persona|example|fewshot|schema|table|hint|prefix|suffix|tool|function"
+)
+_ABOUT_A_PROMPT = re.compile(r".*(ids?|idx|index|types?|tokens|count|len|length|language|lang|source|score|mask)")
 
 _FILLER = re.compile(r"[\s_\-\ufeff\u200b]+")
 
 
+@lru_cache(maxsize=1 << 15)
 def fold(name: str) -> str:
     """Make " System Prompt" and "system_prompt" the same name."""
     return _FILLER.sub("", name).casefold()
+
+
+def is_media(name: str) -> bool:
+    return bool(_MEDIA.fullmatch(fold(name)))
+
+
+def looks_like_prompt(name: str) -> bool:
+    """Whether the user may expect the model to read this column."""
+    return bool(_PROMPT_WORDS.search(fold(name))) and not _ABOUT_A_PROMPT.fullmatch(fold(name))
+
+
+def is_read(name: str, column: str | None) -> bool:
+    """Of the other columns, which may hold images or embeddings, only their presence can matter."""
+    return fold(name) in KNOWN or fold(name) in prompt_names(column)
+
+
+def reduce_row(row: dict[str, object], column: str | None) -> dict[str, object]:
+    return {name: cell if is_read(name, column) else not is_blank(cell) or None for name, cell in row.items()}
 
 
 def prompt_names(column: str | None) -> tuple[str, ...]:
@@ -30,6 +59,12 @@ def no_prompt_column(found: list[str], column: str | None) -> str:
     return f"there is no column {column!r} among {listing(found)}. Give --column one of these."
 
 
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    return value is None or value in ([], {}) or value != value  # pandas writes an absent cell as NaN
+
+
 class Fields:
     """The fields of a row or a message, looked up by folded name."""
 
@@ -38,6 +73,10 @@ class Fields:
         self._spellings: dict[str, list[str]] = {}
         for name in values:
             self._spellings.setdefault(fold(name), []).append(name)
+
+    def filled(self) -> list[str]:
+        """The names, as they are spelled, that hold something."""
+        return [name for name, value in self._values.items() if not is_blank(value)]
 
     def present(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if name in self._spellings]

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,6 +11,20 @@ from typing import TextIO
 
 from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, fault
 
+_SAMPLE_BYTES = 1 << 20
+_ENCODINGS = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    "cp1252",
+)
+_FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
 _SIGNATURES = {
     b"PK\x03\x04": "a workbook or zip archive. Export or unpack it as CSV or JSONL.",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Export it as CSV.",
@@ -28,16 +41,20 @@ def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def is_fence(line: str) -> bool:
+    """What is left around a file that was copied from a chat or a README."""
+    return bool(_FENCE.fullmatch(line))
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Every line end reads as a line feed, also one inside a quoted cell."""
     try:
-        encoding = _detect_encoding(path)
+        encoding = encoding_of(path)
         try:
             with io.TextIOWrapper(_open_bytes(path), encoding) as file:
                 yield file
         except UnicodeDecodeError:
-            # Legacy code pages cannot be told apart, and a wrong guess would garble the text in silence.
             cause = f"the text is not valid {encoding.removesuffix('-sig').upper()}."
             remedy = "Save the file as UTF-8 (in Excel, 'CSV UTF-8')."
             raise fault(at_line(path, _undecodable_line(path, encoding)), f"{cause} {remedy}") from None
@@ -59,14 +76,17 @@ def _open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
     return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _detect_encoding(path: Path) -> str:
+def encoding_of(path: Path) -> str:
+    """Windows-1252 is the one legacy code page on offer, since a short text cannot tell them apart."""
+    import chardet
+
     with _open_bytes(path) as file:
-        head = file.read(32)
+        head = file.read(_SAMPLE_BYTES)
     for signature, description in _SIGNATURES.items():
         if head.startswith(signature):
             raise fault(path, f"the file is {description}")
-    # It goes by the byte-order mark, or else by the zero bytes of the first character; neither is special to JSON.
-    return json.detect_encoding(head)
+    found = chardet.detect(head, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    return "utf-8" if found in (None, "ascii") else found.lower()
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 
-from selfspec.data.columns import KNOWN, fold, prompt_names
+from selfspec.data.columns import fold, reduce_row
 from selfspec.data.prompt import Prompt
 from selfspec.data.rows import Row, fault, listing
 from selfspec.data.shapes import Shaper
@@ -74,12 +74,10 @@ class HubPrompts:
         return shaper
 
     def _rows(self) -> Iterator[Row]:
-        wanted, number = set(prompt_names(self._column)), 0
+        number = 0
         try:
             for number, value in enumerate(self._stream, start=1):
-                # As with Parquet, columns that are never used do not count towards the limits.
-                used = {name: cell if fold(name) in KNOWN | wanted else None for name, cell in value.items()}
-                yield Row(f"{self._place}, row {number}", used)
+                yield Row(f"{self._place}, row {number}", reduce_row(value, self._column))
         except Exception as error:
             cause = f"the stream failed ({_describe(error)}). Check the connection, and run the command again."
             raise fault(f"{self._place}, row {number + 1}", cause) from error

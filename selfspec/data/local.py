@@ -5,11 +5,12 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from selfspec.data.decoding import format_suffix
+from selfspec.data.decoding import encoding_of, format_suffix
 from selfspec.data.files import READERS, Selection
 from selfspec.data.prompt import Prompt
-from selfspec.data.rows import fault
+from selfspec.data.rows import Row, fault, listing
 from selfspec.data.shapes import Shaper
+from selfspec.errors import SelfSpecError
 
 
 class LocalPrompts:
@@ -18,29 +19,59 @@ class LocalPrompts:
         self._stamps = {path: _stamp(path) for path in selection.paths}
 
         shaper, digest = Shaper(column, need_answers), hashlib.sha256()
-        self.count = 0
+        self.count, self.digest = 0, ""
+        self._changed: set[Path] = set()
         for prompt in self._read(shaper):
             self.count += 1
             # Answers that will not be used cannot change a run.
-            digest.update(json.dumps([prompt.messages, prompt.answer if need_answers else None]).encode())
+            digest.update(
+                json.dumps([prompt.messages, prompt.answer if need_answers else None, *prompt.tools]).encode()
+            )
         if not self.count:
             raise shaper.nothing_usable(source)
         self.digest = digest.hexdigest()
-        self._notes = [*selection.notes, *shaper.notes()]
+        self._notes = [*selection.notes, *_encoding_notes(selection.paths), *shaper.notes()]
 
     def __iter__(self) -> Iterator[Prompt]:
         return self._read(Shaper(self._column, self._need_answers))
 
     def notes(self) -> list[str]:
-        return list(self._notes)
+        names = listing(sorted(path.name for path in self._changed))
+        changed = f"{names} changed while in use. What could not be read then was skipped."
+        return self._notes + [changed] * bool(names)
 
     def _read(self, shaper: Shaper) -> Iterator[Prompt]:
-        for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
-                raise fault(path, "the file changed after it was checked. Run the command again.")
-            for row in READERS[format_suffix(path)](path, self._column):
-                if prompt := shaper.prompt(row):
-                    yield prompt
+        for path in self._stamps:
+            try:
+                for row in READERS[format_suffix(path)](path, self._column):
+                    if prompt := self._prompt(shaper, row, path):
+                        yield prompt
+            except SelfSpecError:
+                if not self._has_changed(path):
+                    raise
+            self._has_changed(path)
+
+    def _prompt(self, shaper: Shaper, row: Row, path: Path) -> Prompt | None:
+        try:
+            return shaper.prompt(row)
+        except SelfSpecError:
+            if self._has_changed(path):
+                return None
+            raise
+
+    def _has_changed(self, path: Path) -> bool:
+        """A log may grow while a run reads it, and that is not worth hours of training."""
+        if self.digest and _stamp(path) != self._stamps[path]:
+            self._changed.add(path)
+        return path in self._changed
+
+
+def _encoding_notes(paths: list[Path]) -> list[str]:
+    legacy = [
+        path.name for path in paths if format_suffix(path) != ".parquet" and not encoding_of(path).startswith("utf")
+    ]
+    note = f"Read {listing(legacy)} as Windows-1252, not being UTF-8. For another alphabet, save it as UTF-8."
+    return [note] if legacy else []
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -2,9 +2,20 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from selfspec.data.columns import KNOWN, fold, no_prompt_column, prompt_names
-from selfspec.data.rows import Row, fault
+from selfspec.data.columns import (
+    fold,
+    is_media,
+    is_read,
+    looks_like_prompt,
+    no_prompt_column,
+    prompt_names,
+    reduce_row,
+)
+from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, Row, fault
+
+BATCH_ROWS = 4
 
 
 def read_parquet(path: Path, column: str | None) -> Iterator[Row]:
@@ -17,12 +28,24 @@ def read_parquet(path: Path, column: str | None) -> Iterator[Row]:
             names = file.schema_arrow.names
             if not any(fold(name) in wanted for name in names):
                 raise fault(path, no_prompt_column(names, column))
-            # Other columns may hold images or embeddings, far larger than the text.
-            used = [name for name in names if fold(name) in KNOWN or fold(name) in wanted]
+            used = [name for name in names if is_read(name, column) or is_media(name)]
             if len(set(used)) < len(used):
                 raise fault(path, "several columns have the same name. Rename all but one.")
-            batches = file.iter_batches(batch_size=64, columns=used, use_threads=False)
+            _check_sizes(file.metadata, path, column)
+            unread = {name: True for name in names if looks_like_prompt(name)}
+            batches = file.iter_batches(batch_size=BATCH_ROWS, columns=used, use_threads=False)
             for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield Row(f"{path}, row {number}", value)
+                yield Row(f"{path}, row {number}", unread | reduce_row(value, column))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise fault(path, f"cannot be read as Parquet ({error}). Download or export it again.") from error
+
+
+def _check_sizes(metadata: Any, path: Path, column: str | None) -> None:
+    """A page is unpacked whole, so rows that are far too long are better found in the file's own index."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        size = sum(c.total_uncompressed_size for c in chunks if is_read(c.path_in_schema.split(".")[0], column))
+        if size > 5 * MAX_CHARACTERS * max(group.num_rows, 1):  # a character takes four bytes at most
+            raise fault(f"{path}, from row {first}", TOO_LONG)
+        first += group.num_rows

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
 class Prompt:
     """A conversation that ends with the user turn to be answered."""
 
-    messages: tuple[dict[str, str], ...]
+    messages: tuple[dict[str, Any], ...]
     answer: str | None = None
     category: str | None = None
+    tools: tuple[dict[str, Any], ...] = ()  # for the chat template
 
 
 class PromptSource(Protocol):

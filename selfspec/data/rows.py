@@ -7,8 +7,11 @@ from selfspec.errors import SelfSpecError
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
+MAX_COLUMNS = 20_000  # more than a spreadsheet holds
 
 TOO_LONG = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten or remove it."
+TOO_WIDE = f"the row has more than the limit of {MAX_COLUMNS:,} columns. Keep only those that are needed."
+FENCE, MEDIA = "with only a Markdown fence", "with images or other media"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove it."
 
 
@@ -38,6 +41,8 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 def check_limits(value: object) -> None:
     """Refuse a value that is too long or too deep. It walks level by level, so no depth overflows the stack."""
+    if isinstance(value, dict) and len(value) > MAX_COLUMNS:
+        raise BadRow(TOO_WIDE)
     level, size = [value], 0
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(item) for item in level if isinstance(item, str | list | dict))

@@ -1,15 +1,25 @@
 """From rows of any usual shape to prompts, with a tally of what was skipped and chosen."""
 
-import json
 from collections import Counter
 
 from selfspec.data import columns
-from selfspec.data.columns import Fields
-from selfspec.data.conversations import clean_text, is_message, message, read_message, split_conversation
+from selfspec.data.cells import parse_cell
+from selfspec.data.columns import Fields, is_blank
+from selfspec.data.conversations import (
+    Message,
+    clean_text,
+    is_message,
+    message,
+    read_history,
+    read_message,
+    split_conversation,
+)
 from selfspec.data.prompt import Prompt
-from selfspec.data.rows import TOO_DEEP, BadRow, Row, SkippedRow, check_limits, fault, listing
+from selfspec.data.rows import MEDIA, BadRow, Row, SkippedRow, check_limits, fault, listing
+from selfspec.data.tools import read_tools
 from selfspec.errors import SelfSpecError
 
+_MOST_NOTES = 20
 _EMPTY = "with an empty prompt"
 _UNANSWERED = "with no answer"
 _LIST_OF_TEXTS = (
@@ -66,70 +76,97 @@ class Shaper:
         raise BadRow(columns.no_prompt_column(list(value), self._column))
 
     def _shape(self, fields: Fields) -> Prompt:
+        filled = fields.filled()
         found = fields.present(self._names)
-        name = found[0]
-        # An input is part of the prompt where there is an instruction, so it is no rival.
-        rivals = [other for other in found[1:] if (name, other) != ("instruction", "input")]
-        if rivals:
-            self._choices[f"Took the prompts from {name!r}, not {listing(rivals)}; --column picks another."] = None
+        name = next((name for name in found if not is_blank(fields.first(name))), found[0])
+        if found[0] == "instruction" and name in ("input", "text"):
+            name = found[0]  # in Alpaca these go with the instruction, also where it is empty
+        if any(columns.is_media(other) for other in filled if columns.fold(other) != name):
+            raise SkippedRow(MEDIA)
 
-        messages, answer = _read_prompt(fields, name, named=self._column is not None)
-        system = clean_text(fields.first(*columns.SYSTEMS), "the system prompt")
-        if system and messages[0]["role"] != "system" and name not in columns.SYSTEMS:
-            messages.insert(0, message("system", system))
+        used = {name, *columns.ANSWERS, *columns.TOOLS, "category"}
+        messages, answer = self._read_prompt(fields, name, used)
+        for other in fields.present(columns.HISTORIES)[:1] if len(messages) == 1 else ():
+            if other != name and (history := read_history(_unpack(fields.first(other), other))) is not None:
+                messages[:0] = history
+                used.add(other)
+        for other in fields.present(columns.SYSTEMS):
+            system = message("system", clean_text(fields.first(other), "the system prompt"))
+            if system["content"] and messages[0]["role"] != "system" and other != name:
+                messages.insert(0, system)
+            used |= {other} if messages[0] == system else set()
+        tools = [
+            tool
+            for other in fields.present(columns.TOOLS)
+            if not is_blank(cell := fields.first(other))
+            for tool in read_tools(cell)
+        ]
+
         answer = answer or self._answer(fields, name)
         if self._need_answers and not answer:
             raise SkippedRow(_UNANSWERED)
-        return Prompt(
-            tuple(messages), answer or None, _optional_text(fields.first("category"), "the category") or None
-        )
+        self._name_the_unused(name, [other for other in filled if columns.fold(other) not in used])
+        category = _optional_text(fields.first("category"), "the category")
+        return Prompt(tuple(messages), answer or None, category or None, tuple(tools))
+
+    def _read_prompt(self, fields: Fields, name: str, used: set[str]) -> tuple[list[Message], str]:
+        """The messages in a column, and the reply if the column holds that too."""
+        value = _unpack(fields.first(name), name)
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            messages, reply = split_conversation(value)
+        else:
+            if isinstance(value, list):
+                if len(value) > 1 and self._column is None and name not in columns.CONVERSATIONS:
+                    raise BadRow(_LIST_OF_TEXTS)
+                if len(value) > 1:
+                    self._choices[f"Took only the first turn of each list in {name!r}."] = None
+                value = value[0] if value else None
+            parts = [clean_text(value, f"the column {name!r}")]
+            for other in fields.present(columns.INPUTS) if name == "instruction" else ():
+                parts.append(clean_text(fields.first(other), f"the {other}"))
+                used.add(other)
+            messages, reply = [message("user", "\n\n".join(filter(None, parts)))], ""
+        if not messages[-1]["content"]:
+            raise SkippedRow(_EMPTY)
+        return messages, reply
+
+    def _name_the_unused(self, name: str, unused: list[str]) -> None:
+        if len(self._choices) >= _MOST_NOTES:
+            return
+        if rivals := [other for other in self._names if other in map(columns.fold, unused)]:
+            self._choices[f"Took the prompts from {name!r}, not {listing(rivals)}; --column picks another."] = None
+        if parts := [
+            other for other in unused if columns.fold(other) not in rivals and columns.looks_like_prompt(other)
+        ]:
+            self._choices[f"Left out {listing(parts)}. If the model should read that, add it to {name!r}."] = None
 
     def _answer(self, fields: Fields, prompt_name: str) -> str:
         found = [name for name in fields.present(columns.ANSWERS) if name != prompt_name]
         if self._need_answers and len(found) > 1:
             self._choices[f"Took the answers from {found[0]!r}, not {listing(found[1:])}."] = None
-        value = fields.first(*found)
+        value = _unpack(fields.first(*found), "the answer")
         if isinstance(value, list) and value and is_message(value[0]):
             reply = read_message(value[0])
             return reply["content"] if reply["role"] == "assistant" else ""
         return _optional_text(value, "the answer")
 
 
-def _read_prompt(fields: Fields, name: str, *, named: bool) -> tuple[list[dict[str, str]], str]:
-    """The messages in a column, and the reply if the column holds that too."""
-    value = _unpack(fields.first(name), name)
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        messages, reply = split_conversation(value)
-    else:
-        if isinstance(value, list):
-            if len(value) > 1 and not named and name not in columns.CONVERSATIONS:
-                raise BadRow(_LIST_OF_TEXTS)
-            value = value[0] if value else None
-        text = clean_text(value, f"the column {name!r}")
-        if name == "instruction":
-            text = f"{text}\n\n{clean_text(fields.first(*columns.INPUTS), 'the input')}".strip()
-        messages, reply = [message("user", text)], ""
-    if not messages[-1]["content"]:
-        raise SkippedRow(_EMPTY)
-    return messages, reply
-
-
 def _unpack(value: object, name: str) -> object:
-    """Read the list that a table can only hold as JSON text."""
+    """Read the list that a table can only hold as text."""
     if not isinstance(value, str) or not value.lstrip().startswith("["):
         return value
     expected = name in columns.CONVERSATIONS
     try:
-        unpacked = json.loads(value, strict=False)
-        check_limits(unpacked)
-    except (ValueError, RecursionError, BadRow) as error:
+        unpacked = parse_cell(value)
+    except (ValueError, BadRow) as error:
         if not expected:
             return value
         if isinstance(error, ValueError):
             raise BadRow(f"the column {name!r} is not valid JSON ({error}). Write it with json.dumps.") from None
-        raise BadRow(TOO_DEEP) from None
+        raise
     # Elsewhere "[1, 2]" may well be the prompt itself.
-    return unpacked if expected or (unpacked and is_message(unpacked[0])) else value
+    is_list = expected or name in columns.HISTORIES
+    return unpacked if isinstance(unpacked, list) and (is_list or (unpacked and is_message(unpacked[0]))) else value
 
 
 def _optional_text(value: object, what: str) -> str:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 
 from selfspec.data.columns import KNOWN, fold, no_prompt_column, prompt_names
-from selfspec.data.decoding import at_line, numbered_lines, open_text
-from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, Row, SkippedRow, fault
+from selfspec.data.decoding import at_line, is_fence, numbered_lines, open_text
+from selfspec.data.rows import FENCE, MAX_CHARACTERS, MAX_COLUMNS, TOO_LONG, TOO_WIDE, Row, SkippedRow, fault
 from selfspec.errors import SelfSpecError
 
 _HEADER_WITHIN = 50  # rows
@@ -26,12 +27,12 @@ class _Record:
     cells: list[str]
     delimiter: str
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The number of cells, without the empty ones at the end."""
         return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [fold(cell) for cell in self.cells[: self.width]]
 
@@ -48,8 +49,10 @@ def read_table(path: Path, column: str | None) -> Iterator[Row]:
     delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
     for record in islice(_records(path, delimiter, first_line=header.line), 1, None):
         place = at_line(path, record.line)
-        if width > 1 and record.names == names:  # as in files that were joined end to end
+        if record.width == width and record.names == names:  # as in files that were joined end to end
             yield Row(place, SkippedRow("repeating the header"))
+        elif record.width == 1 and is_fence(record.cells[0]):
+            yield Row(place, SkippedRow(FENCE))
         elif record.width > width or len(record.cells) < width:
             raise fault(place, f"the header has {width} cells, but this row has {len(record.cells)}. {_QUOTING}")
         else:
@@ -109,6 +112,7 @@ def _no_header(path: Path, column: str | None, records: list[_Record]) -> SelfSp
 def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int = 1) -> Iterator[_Record]:
     """The rows that are not blank, each with the line on which it starts."""
     start, size = first_line, 0
+    raw: list[str] = []
 
     def bounded(lines: Iterator[tuple[int, str]]) -> Iterator[str]:
         nonlocal size
@@ -116,15 +120,22 @@ def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int
             size += len(line)
             if size > MAX_CHARACTERS + 1:
                 raise fault(at_line(path, start), f"{TOO_LONG} A quote that is never closed has the same effect.")
+            raw.append(line)
             yield line
 
     with open_text(path) as file:
         lines = bounded(islice(numbered_lines(file, path), first_line - 1, None))
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-        while (cells := _next_cells(reader, at_line(path, start))) is not None:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        while (cells := _next_cells(reader, place := at_line(path, start))) is not None:
+            if len(cells) > MAX_COLUMNS:
+                raise fault(place, TOO_WIDE)
+            if strict and '"' in (text := "".join(raw)):  # strict reading alone would refuse a space after a quote
+                tidy = [re.sub(rf'(?<=") +(?={re.escape(delimiter)}|$)', "", text)]
+                _next_cells(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True), place)
             if any(cell.strip() for cell in cells):
                 yield _Record(start, cells, delimiter)
             start, size = first_line + reader.line_num, 0
+            raw.clear()
 
 
 def _next_cells(reader: Iterator[list[str]], place: str) -> list[str] | None:

@@ -29,6 +29,11 @@ SAME_PROMPTS = {
     "joined.csv": CSV.replace("\n1", "\nid,prompt\n1"),
     "one-column.csv": ONE_COLUMN,
     "one-column-title.csv": "Our prompts, May\n" + ONE_COLUMN,
+    "one-column-joined.csv": ONE_COLUMN.replace('\n"Two', '\nprompt\n"Two'),
+    "one-column-fenced.csv": f"```csv\n{ONE_COLUMN}```\n",
+    "fenced.csv": f"```\n{CSV}```",
+    "space-after-quotes.csv": CSV.replace('"\n', '" \n'),
+    "space-before-delimiter.csv": 'prompt,id\n"Café, or ""tea""?"  ,0\n"Two\nlines; here" , 1\n',
     "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n\ufeff"),
     "list.json": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(TEXTS),
@@ -42,11 +47,15 @@ SAME_PROMPTS = {
 @pytest.mark.parametrize("name", SAME_PROMPTS)
 def test_messy_files_equal_the_clean_one(save, texts, name):
     digest = open_prompts(save("reference.jsonl", JSONL)).digest
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
         for line_end in ("\n", "\r\n", "\r"):
-            path = save(name, SAME_PROMPTS[name].replace("\n", line_end).encode(encoding))
+            path = save(name, SAME_PROMPTS[name].replace("\n", line_end).encode(encoding, "ignore"))
             assert texts(path) == TEXTS
-            assert open_prompts(path).digest == digest
+            source = open_prompts(path)
+            assert source.digest == digest
+            assert ("as Windows-1252" in "".join(source.notes())) == (
+                encoding == "cp1252" and "\\u00e9" not in SAME_PROMPTS[name]
+            )
 
 
 def test_rows_around_the_header_are_counted(save):
@@ -73,17 +82,42 @@ def test_gzip(save, texts, refusal):
 def test_parquet(tmp_path, texts, refusal):
     path = str(tmp_path / "a.parquet")
     chats = [[{"role": "user", "content": text}] for text in TEXTS]
-    pyarrow.parquet.write_table(pyarrow.table({"Prompt ": TEXTS, "chat": chats, "image": [b"\0", b"\1"]}), path)
+    pyarrow.parquet.write_table(pyarrow.table({"Prompt ": TEXTS, "chat": chats, "hash": [b"\0", b"\1"]}), path)
     assert texts(path) == texts(path, column="chat") == TEXTS
-    assert "a.parquet, row 1: the column 'image' is a bytes" in refusal(path, column="image")
-    assert "among 'Prompt ', 'chat', 'image'" in refusal(path, column="body")
+    assert "a.parquet, row 1: the column 'hash' is a bytes" in refusal(path, column="hash")
+    assert "among 'Prompt ', 'chat', 'hash'" in refusal(path, column="body")
+
+
+def test_parquet_counts_images_and_names_what_it_leaves_out(tmp_path, texts):
+    path = str(tmp_path / "a.parquet")
+    table = {"prompt": TEXTS, "images": [[b"\0"], []], "passage": ["A", "B"]}
+    pyarrow.parquet.write_table(pyarrow.table(table), path)
+    assert texts(path) == TEXTS[1:]
+    skipped, left_out = open_prompts(path).notes()
+    assert (skipped, left_out[:18]) == ("Skipped 1 row with images or other media.", "Left out 'passage'")
+
+
+@pytest.mark.parametrize("dictionary", [True, False])
+def test_parquet_rows_past_the_limit_are_refused_in_little_memory(tmp_path, refusal, dictionary):
+    path, column = str(tmp_path / "a.parquet"), pyarrow.chunked_array([pyarrow.array(["x" * 6_000_000])] * 32)
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), path, use_dictionary=dictionary)
+    tracemalloc.start()
+    try:
+        assert "row 1: the row is longer than the limit" in refusal(path)
+        assert tracemalloc.get_traced_memory()[1] < 40_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_fence_inside_a_cell_is_part_of_the_prompt(save, texts):
+    assert texts(save("a.csv", 'prompt\n"Fix:\n```\nid,text\n```"\n')) == ["Fix:\n```\nid,text\n```"]
+    assert texts(save("a.txt", "```text\nHi\n```\n")) == ["Hi"]
 
 
 BROKEN = [
     ("a.jsonl", JSONL + '{"prompt": "x"\n' + JSONL, "line 3: not valid JSON: Expecting ',' delimiter on line 4"),
     ("a.jsonl", JSONL + '{"prompt": "x', "line 3: not valid JSON: Unterminated string"),
     ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' occurs more than once"),
-    ("a.jsonl", JSONL.encode("cp1252"), "line 1: the text is not valid UTF-8"),
     ("a.jsonl", "", "no usable prompts"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ("a.json", '[\n"a",\n"b"', "line 3: the file ends where ',' should follow"),
@@ -96,11 +130,13 @@ BROKEN = [
     ("a.csv", "prompt,Prompt\na,b\n", "line 1: there are several columns 'prompt'"),
     ("a.csv", "Title\nid;body\n1;a\n", "line 2: found no prompt column among 'id', 'body'"),
     ("a.csv", "id,body,kind\n1,Why?,question\n2,How?,question\n", "line 1: found no prompt column among 'id'"),
-    ("a.csv", CSV.encode("cp1252"), "line 2: the text is not valid UTF-8"),
+    ("a.csv", CSV + '2,"Shut" and open\n', "line 5: a quoted cell is never closed, or goes on"),
+    ("a.csv", "prompt" + "," * 900_000 + "\nHi\n", "line 1: the row has more than the limit of 20,000 columns"),
+    ("a.jsonl", json.dumps(dict.fromkeys(map(str, range(20_001)))), "line 1: the row has more than the limit"),
     ("a.csv", CSV.encode("utf-16")[:-1], "line 4: the text is not valid UTF-16"),
     ("a.csv", b"PK\x03\x04", "a workbook"),
     ("a.csv", "\n\n", "the table is empty"),
-    ("a.txt", b"fine\n" * 5000 + b"caf\xe9\n", "line 5001: the text is not valid UTF-8"),
+    ("a.txt", (b"fine" * 60 + b"\n") * 5000 + b"caf\xe9\n", "line 5001: the text is not valid UTF-8"),
     ("a.txt", "fine\nnot\0text\n", "line 2: found a NUL byte"),
     ("a.txt", JSONL, "line 1: this looks like JSON"),
     ("a.txt", SAME_PROMPTS["tabs.tsv"], "line 1: this looks like a table's header"),

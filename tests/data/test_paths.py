@@ -2,10 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from selfspec.data import open_prompts
-from selfspec.errors import SelfSpecError
 
 
 def test_folder_is_read_in_name_order(tmp_path, save, texts):
@@ -50,9 +47,9 @@ def test_mistyped_file_gets_a_suggestion(tmp_path, save, refusal, monkeypatch):
 
 def test_file_that_changes_after_the_check(save):
     source = open_prompts(save("a.txt", "Hi\n"))
-    save("a.txt", "Something else\n")
-    with pytest.raises(SelfSpecError, match="changed after it was checked"):
-        list(source)
+    save("a.txt", "Hi\nMore\nhalf a \0 line")
+    assert [prompt.messages[0]["content"] for prompt in source] == ["Hi", "More"]
+    assert "a.txt' changed while in use" in source.notes()[0]
 
 
 def test_reading_a_file_imports_nothing_heavy(save):

@@ -20,6 +20,15 @@ SYSTEM, HI, HELLO, WHY, SO = (
     turn("user", "Why?"),
     turn("assistant", "So"),
 )
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
+ADD, RESULT = {"name": "add", "arguments": {"a": 1}}, turn("tool", "3")
+CALL = turn("assistant", "") | {"tool_calls": [{"type": "function", "function": ADD}]}
+OPENAI_CALL = turn("assistant", None) | {"tool_calls": [{"function": ADD | {"arguments": '{"a": 1}'}}]}
+SHAREGPT = [
+    {"from": role, "value": text}
+    for role, text in [("human", "Hi"), ("function_call", json.dumps(ADD)), ("observation", "3"), ("human", "Why?")]
+]
+WITH_TOOLS = Prompt((HI, CALL, RESULT, WHY), tools=(TOOL,))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +52,20 @@ SYSTEM, HI, HELLO, WHY, SO = (
         ({"prompt": [HI], "completion": [HELLO]}, Prompt((HI,), "Hello")),
         ({"prompt": "[1, 2]"}, Prompt((turn("user", "[1, 2]"),))),
         ([HI, HELLO], Prompt((HI,), "Hello")),
+        ({"messages": None, "prompt": "Why?", "images": []}, Prompt((WHY,))),
+        ({"prompt": "", "question": "Why?"}, Prompt((WHY,))),
+        ({"messages": repr([HI, HELLO])}, Prompt((HI,), "Hello")),
+        ({"prompt": f"[{HI}\n {HELLO}]"}, Prompt((HI,), "Hello")),  # a numpy array, as pandas writes it
+        ({"prompt": "Hi", "completion": repr([HELLO])}, Prompt((HI,), "Hello")),
+        ({"instruction": "Add", "input": "1", "context": "2"}, Prompt((turn("user", "Add\n\n1\n\n2"),))),
+        (
+            {"instruction": "Why?", "history": [["Hi", "Hello"]], "system": "Be brief"},
+            Prompt((SYSTEM, HI, HELLO, WHY)),
+        ),
+        ({"query": "Why?", "chat_history": json.dumps([HI, HELLO])}, Prompt((HI, HELLO, WHY))),
+        ({"messages": [HI, CALL, RESULT, WHY], "tools": [TOOL]}, WITH_TOOLS),
+        ({"messages": [HI, OPENAI_CALL, RESULT, WHY], "functions": [TOOL["function"]]}, WITH_TOOLS),
+        ({"conversations": SHAREGPT, "tools": json.dumps([TOOL["function"]])}, WITH_TOOLS),
     ],
 )
 def test_shape(save, row, expected):
@@ -60,7 +83,7 @@ def test_shape(save, row, expected):
         ({"messages": [turn("narrator", "Hi")]}, "role 'narrator' is unknown"),
         ({"messages": [{"content": "Hi"}]}, "no role"),
         ({"messages": [{"role": "user", "body": "Hi"}]}, "no 'content'"),
-        ({"messages": "[{'role': 'user'}]"}, "not valid JSON"),
+        ({"messages": "[{role: user}]"}, "not valid JSON"),
     ],
 )
 def test_broken_row_is_named(save, refusal, row, cause):
@@ -76,7 +99,9 @@ def test_skipped_rows_are_counted_once_by_reason(save):
         {"prompt": " "},
         {"prompt": None},
         {"messages": [HELLO]},
-        {"messages": [HI, turn("tool", "3"), WHY, SO]},
+        {"messages": [HI, SO], "tools": "a search engine"},
+        {"messages": [HI, SO], "images": ["cat.png"]},
+        {"messages": [HI | {"audio": "hi.wav"}, SO]},
         {"messages": [turn("user", [{"type": "image"}]), SO]},
     ]
     source = open_prompts(save("a.jsonl", jsonl(*rows)), need_answers=True)
@@ -86,8 +111,8 @@ def test_skipped_rows_are_counted_once_by_reason(save):
         "Skipped 1 row with no answer.",
         "Skipped 2 rows with an empty prompt.",
         "Skipped 1 row with no user turn.",
-        "Skipped 1 row with tool calls.",
-        "Skipped 1 row with images or other media.",
+        "Skipped 1 row with tools that are not JSON objects.",
+        "Skipped 3 rows with images or other media.",
     ]
 
 
@@ -98,6 +123,21 @@ def test_a_choice_of_column_is_told_and_can_be_overruled(save, texts, refusal):
     assert texts(path, column="text") == ["T"]
     assert texts(path, column="my_turns") == ["M"]
     assert "no column 'body' among 'text'" in refusal(path, column="body")
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"question": "Why?", "context": "A", "question_id": 7, "options": []}, "Left out 'context'."),
+        ({"question": "Why?", "Choices": ["A", "B"], "passage_1": "C"}, "Left out 'Choices', 'passage_1'."),
+        ({"prompt": "Why?", "history": "We met before."}, "Left out 'history'."),
+        ({"messages": [SYSTEM, WHY], "system": "Be long"}, "Left out 'system'."),
+        ({"turns": ["Why?", "How?"]}, "Took only the first turn"),
+    ],
+)
+def test_what_looks_like_part_of_the_prompt_is_named_if_it_is_not_used(save, row, note):
+    (told,) = open_prompts(save("a.jsonl", jsonl(row, row))).notes()
+    assert told.startswith(note)
 
 
 def test_needing_answers_where_there_are_none(save, refusal):
