@@ -1,14 +1,12 @@
 """Loads a base model and its tokenizer in the fastest set-up, with errors that name the cause."""
 
 import importlib.util
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -17,17 +15,19 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedConfig,
-    PreTrainedModel,
 )
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
-from selfspec.adapter.hub import HUB_ARGUMENTS, explain_hub_error
+from selfspec.adapter.hub import HUB_ARGUMENTS, MODEL_CONFIGS, explain_hub_error, is_outage
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.runtime.family import check_supported
+from selfspec.runtime.fine_tunes import refuse_prompt_learning, unwrap
 from selfspec.runtime.machine import best_device, has_fast_bfloat16
 from selfspec.runtime.packing import is_packable, pack_model
 
-SHARED_ARGUMENTS = (*HUB_ARGUMENTS, "revision", "subfolder", "trust_remote_code")
+FILE_ARGUMENTS = (*HUB_ARGUMENTS, "revision", "subfolder")
+SHARED_ARGUMENTS = (*FILE_ARGUMENTS, "trust_remote_code")
+OFFLOAD_ARGUMENTS = ("offload_folder", "max_memory")
 
 
 def pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -45,31 +45,54 @@ def explained(name: str) -> Iterator[None]:
         yield
     except SelfSpecError:
         raise
-    except (OSError, ValueError, SafetensorError, ImportError) as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, HfHubHTTPError | HFValidationError):
-            cause = cause.__cause__
-        raise SelfSpecError(explain_hub_error(name, cause or error)) from error
+    except Exception as error:
+        if not (isinstance(error, OSError | ValueError | SafetensorError | ImportError) or is_outage(error)):
+            raise
+        raise SelfSpecError(explain_hub_error(name, error)) from error
 
 
-def _peft_base(name: str, arguments: dict[str, Any]) -> str | None:
-    """The base's name, if `name` is a peft fine-tune."""
-    file = find_adapter_config_file(name, **pick(arguments, (*HUB_ARGUMENTS, "revision", "subfolder")))
-    return json.loads(Path(file).read_bytes()).get("base_model_name_or_path") if file else None
+def _fine_tune_config(name: str, arguments: dict[str, Any]) -> Any:
+    """peft's config, if `name` is a fine-tune that lies apart from its base."""
+    file = find_adapter_config_file(name, **pick(arguments, FILE_ARGUMENTS))
+    if file is None or (Path(name).is_dir() and any(Path(file).parent.glob("model*.safetensors"))):
+        return None
+    from peft import PeftConfig
+
+    try:
+        config = PeftConfig.from_pretrained(str(Path(file).parent))
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"its adapter_config.json is damaged, or needs a newer peft ({error})") from error
+    refuse_prompt_learning(config)
+    if not config.base_model_name_or_path:
+        raise ValueError("its adapter_config.json names no base. Set base_model_name_or_path there.")
+    return config
+
+
+def is_fine_tune(name: str, **arguments: Any) -> bool:
+    """Then its sizes are known only once it is loaded: it may add tokens or repeat layers."""
+    with explained(name):
+        return _fine_tune_config(name, arguments) is not None
+
+
+def _of_base(fine_tune: Any, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The revision and the subfolder were the fine-tune's own."""
+    kept = {key: value for key, value in arguments.items() if key not in ("revision", "subfolder")}
+    return fine_tune.base_model_name_or_path, kept | pick(vars(fine_tune), ("revision",))
 
 
 def load_config(name: str, **arguments: Any) -> PreTrainedConfig:
     """Refuses an unsupported model before its weights are downloaded."""
     folder = Path(name, arguments.get("subfolder") or "")
-    if folder.is_dir() and not any((folder / file).exists() for file in ("config.json", "adapter_config.json")):
+    if folder.is_dir() and not any((folder / file).exists() for file in MODEL_CONFIGS):
         unfinished = " It holds an unfinished run: repeat its `selfspec train` command." * any(
             folder.glob("checkpoint.*")
         )
         raise SelfSpecError(f"{name} holds neither a model nor an adapter.{unfinished or ' Check the path.'}")
     with explained(name):
-        base = _peft_base(name, arguments)
-        shared = pick(arguments, (*HUB_ARGUMENTS, "trust_remote_code") if base else SHARED_ARGUMENTS)
-        config = arguments.get("config") or AutoConfig.from_pretrained(base or name, **shared)
+        if fine_tune := _fine_tune_config(name, arguments):
+            name, arguments = _of_base(fine_tune, arguments)
+    with explained(name):
+        config = arguments.get("config") or AutoConfig.from_pretrained(name, **pick(arguments, SHARED_ARGUMENTS))
     check_supported(config)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
         raise SelfSpecError(f"{name} is a {config.model_type} model, not a causal language model.")
@@ -83,14 +106,15 @@ def load_tokenizer(name: str, **arguments: Any) -> Any:
             if not tokenizer.encode("a b", add_special_tokens=False):  # what a folder with no tokenizer files gives
                 raise ValueError("it has no tokenizer files")
         except (OSError, ValueError):
-            if not (base := _peft_base(name, arguments)):
+            if not (fine_tune := _fine_tune_config(name, arguments)):
                 raise
-            return load_tokenizer(base, **pick(arguments, (*HUB_ARGUMENTS, "trust_remote_code")))
+            name, arguments = _of_base(fine_tune, arguments)
+            return load_tokenizer(name, **arguments)
     return tokenizer
 
 
-def load_base(name: str, *, pack: bool = True, **arguments: Any) -> PreTrainedModel:
-    """`arguments` go to transformers. On a CPU the weights are packed for the few-row kernel."""
+def load_base(name: str, *, pack: bool = True, **arguments: Any) -> Any:
+    """A transformers model, or a PeftModel around one. On a CPU its weights are packed for the few-row kernel."""
     device = arguments.pop("device", None)
     if device is not None and arguments.get("device_map") is not None:
         raise SelfSpecError("Both device and device_map are given. Leave one out.")
@@ -99,10 +123,38 @@ def load_base(name: str, *, pack: bool = True, **arguments: Any) -> PreTrainedMo
         needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None
         arguments["device_map"] = {"": device} if needs_map else None
     with explained(name):
-        model = AutoModelForCausalLM.from_pretrained(name, **arguments)
-    if pack and is_packable(model):
-        pack_model(model)
+        fine_tune = _fine_tune_config(name, arguments)
+        model = (
+            _load_fine_tune(name, fine_tune, arguments)
+            if fine_tune
+            else AutoModelForCausalLM.from_pretrained(name, **arguments)
+        )
+    if pack and is_packable(base := unwrap(model)[0]):
+        pack_model(base)
     return model
+
+
+def _load_fine_tune(name: str, config: Any, arguments: dict[str, Any]) -> Any:
+    """Through peft itself. transformers' own way to load one drops DoRA's magnitudes, and added tokens."""
+    from peft import PeftModelForCausalLM
+
+    base_name, base_arguments = _of_base(config, arguments)
+    with explained(base_name):
+        base = AutoModelForCausalLM.from_pretrained(base_name, **base_arguments)
+    place = pick(arguments, FILE_ARGUMENTS)
+    if cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False, **place):
+        tokens = len(load_tokenizer(name, **arguments))
+        if tokens > len(base.get_input_embeddings().weight):
+            base.resize_token_embeddings(tokens)
+    try:
+        model = PeftModelForCausalLM.from_pretrained(base, name, **place, **pick(arguments, OFFLOAD_ARGUMENTS))
+    except RuntimeError as error:
+        raise SelfSpecError(
+            f"The fine-tune {name} does not fit its base, {base_name} ({' '.join(str(error).split())[:250]}). "
+            "If it added tokens, save its tokenizer beside it."
+        ) from error
+    base._hf_peft_config_loaded = True  # so that transformers' set_adapter and disable_adapters find it
+    return model.eval()
 
 
 def check_device(name: str | int | torch.device) -> torch.device:

@@ -1,11 +1,11 @@
 """SelfSpecModel, the one public class."""
 
-import copy
+import functools
 import inspect
 import logging
 import os
-import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,23 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from selfspec.adapter.files import Adapter, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, same_weights, take_fingerprint
-from selfspec.adapter.hub import HUB_ARGUMENTS, find_adapter, find_bundled, open_adapter, push_adapter
+from selfspec.adapter.hub import HUB_ARGUMENTS, find_adapter, find_bundled, open_adapter
+from selfspec.adapter.publishing import push_adapter
 from selfspec.decoding.bridge import Bridge
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.methods import choose_method
 from selfspec.errors import SelfSpecError
-from selfspec.loading import SHARED_ARGUMENTS, asks_for_bfloat16, load_base, load_config, load_tokenizer, pick
+from selfspec.loading import (
+    SHARED_ARGUMENTS,
+    asks_for_bfloat16,
+    is_fine_tune,
+    load_base,
+    load_config,
+    load_tokenizer,
+    pick,
+)
+from selfspec.quoting import shell
+from selfspec.runtime.fine_tunes import needs_peft, unwrap
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.probe import choose_runner
 
@@ -33,30 +44,40 @@ POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 class SelfSpecModel(nn.Module):
     """A causal language model whose `generate` speculates. Every other attribute is the base model's."""
 
-    def __init__(self, base: PreTrainedModel, adapter: Adapter | None = None, compile: bool | None = None) -> None:
+    def __init__(
+        self, base: Any, adapter: Adapter | None = None, compile: bool | None = None, name: str | None = None
+    ) -> None:
         """Use `from_pretrained` or `from_model`."""
         super().__init__()
+        base, tuned = unwrap(base)
+        if not isinstance(base, PreTrainedModel):
+            raise SelfSpecError(
+                f"from_model needs a transformers model, not {type(base).__name__}. See from_pretrained."
+            )
         self.base, self.training = base, base.training
         if compile and is_packed(base):
             raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
         if adapter:
             check_architecture(adapter.config.base, base.config)
-        runner = choose_runner(base, triton=compile is None)
-        fingerprint = take_fingerprint(runner)
+        with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
+            runner = choose_runner(base, triton=compile is None)
+            fingerprint = take_fingerprint(runner)
+            self._engine = Engine(runner, adapter or find_bundled(fingerprint), compile)
         if adapter and not same_weights(adapter.config.base.fingerprint, fingerprint):
+            commit = adapter.config.base.commit
             warnings.warn(
-                f"The adapter was trained on other weights ({adapter.config.base.name or 'an unnamed model'}). The "
+                f"The adapter was trained on other weights ({adapter.config.base.name or 'an unnamed model'}"
+                f"{f', at revision {commit}' if commit else ''}). The "
                 "output stays right, but drafts may be worse; `selfspec train --init` adapts it to this model.",
                 stacklevel=3,
             )
-        self._engine = Engine(runner, adapter or find_bundled(fingerprint), compile)
-        self._bridge = Bridge(self._engine)
-        self._source: tuple[str, dict[str, Any]] = (base.name_or_path, {})
+        self._bridge = Bridge(self._engine, tuned)
+        self._source: tuple[str, dict[str, Any]] = (name or base.name_or_path, {})
         self._tokenizer: Any = None
         if self._engine.adapter is None:
             logger.warning(
                 "This model has no exit head, so it drafts by copying alone. To train one: selfspec train --model %s",
-                base.name_or_path or "NAME",
+                shell(name or ("YOUR_FINE_TUNE" if hasattr(base, "peft_config") else base.name_or_path or "NAME")),
             )
 
     @classmethod
@@ -102,9 +123,9 @@ class SelfSpecModel(nn.Module):
             kwargs.pop("revision", None)
 
         config = load_config(name, **kwargs)
-        if loaded:
+        if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
-        model = cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile)
+        model = cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile, name)
         model._source = (name, pick(kwargs, SHARED_ARGUMENTS))
         model._engine.rounds_prompts = asks_for_bfloat16(kwargs)
         return model
@@ -112,15 +133,6 @@ class SelfSpecModel(nn.Module):
     @classmethod
     def from_model(cls, base: Any, adapter: Location | None = None, compile: bool | None = None) -> "SelfSpecModel":
         """Wraps a loaded model, which stays as it was."""
-        base = getattr(base, "_orig_mod", base)
-        if hasattr(base, "get_base_model"):  # a PeftModel, whose changes live inside the layers
-            if base.active_peft_config.is_prompt_learning:
-                raise SelfSpecError("peft's prompt-learning methods change the input, which selfspec cannot follow.")
-            base = base.get_base_model()
-        if not isinstance(base, PreTrainedModel):
-            raise SelfSpecError(
-                f"from_model needs a transformers model, not {type(base).__name__}. See from_pretrained."
-            )
         return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile)
 
     def generate(
@@ -149,13 +161,11 @@ class SelfSpecModel(nn.Module):
         """For `base.generate(..., custom_generate=model.custom_generate)`."""
         if model is not self.base:
             raise SelfSpecError("custom_generate was given to another model than the one that it wraps.")
-        # transformers gives the streamer the prompt but does not pass it on, and its reader would wait forever.
-        streamer = prepared.pop("streamer", None) or sys._getframe(1).f_locals.get("streamer")
-        method = choose_method(speculation, draft_length, draft_width, draft_size)
-        return self._bridge.continue_prepared(method, input_ids, streamer, prepared)
+        choose = functools.partial(choose_method, speculation, draft_length, draft_width, draft_size)
+        return self._bridge.continue_prepared(choose, input_ids, prepared)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.base(*args, **kwargs)
+        return (self._bridge.tuned or self.base)(*args, **kwargs)
 
     @property
     def tokenizer(self) -> Any:
@@ -190,11 +200,22 @@ class SelfSpecModel(nn.Module):
 
     def _without_head(self) -> "SelfSpecModel":
         """The same weights, drafting by copying alone."""
-        model = copy.copy(self)
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
         model._engine = Engine(self._engine.runner, None, self._engine.compile)
         model._engine.rounds_prompts = self._engine.rounds_prompts
-        model._bridge = Bridge(model._engine)
+        model._bridge = Bridge(model._engine, self._bridge.tuned)
         return model
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy` and `pickle`. The engine holds locks and addresses, so a copy builds its own."""
+        engine = self._engine
+        parts = (self._bridge.tuned or self.base, engine.adapter, engine.compile, self._source[0])
+        return {"parts": parts, "source": self._source, "rounds_prompts": engine.rounds_prompts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SelfSpecModel.__init__(self, *state["parts"])
+        self._source, self._engine.rounds_prompts = state["source"], state["rounds_prompts"]
 
     def _apply(self, fn: Any, recurse: bool = True) -> "SelfSpecModel":
         """Serves `to`, `cuda`, `half` and their like. The runner was fitted to one dtype and device."""

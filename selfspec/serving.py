@@ -4,12 +4,13 @@ Exported folders call `generate` below, so its name and arguments must stay as t
 """
 
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
-from selfspec.errors import SelfSpecError
+from selfspec.adapter.files import save_adapter
+from selfspec.errors import SelfSpecError, first_line
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.locks import Lock
 
 ADAPTER_FOLDER = "selfspec"
 STUB = '''"""Makes this model's generate speculate. It needs the selfspec package."""
@@ -20,7 +21,7 @@ from selfspec.serving import generate as speculate
 def generate(inputs=None, *, model, **arguments):
     return speculate(model, inputs=inputs, **arguments)
 '''
-_wrapping = threading.Lock()
+_wrapping = Lock()
 
 
 def export_model(output: Path, name: str, adapter: str | None, **loader: Any) -> None:
@@ -38,13 +39,15 @@ def export_model(output: Path, name: str, adapter: str | None, **loader: Any) ->
             model.base.save_pretrained(staged)
             model.tokenizer.save_pretrained(staged)
             if model._engine.adapter:
-                model.save_pretrained(staged / ADAPTER_FOLDER)
+                save_adapter(model._engine.adapter.without_local_path(), staged / ADAPTER_FOLDER)
             (staged / "custom_generate").mkdir()
             (staged / "custom_generate" / "generate.py").write_text(STUB)
             staged.replace(output)
-    except OSError as error:
+    except Exception as error:  # safetensors and tokenizers have errors of their own for a full disk
+        if isinstance(error, SelfSpecError) or not (isinstance(error, OSError) or "os error" in str(error)):
+            raise
         raise SelfSpecError(
-            f"Cannot write {output} ({error.strerror}). Free some space, or choose another folder."
+            f"Cannot write {output} ({first_line(error)}). Free some space, or choose another folder."
         ) from error
 
 

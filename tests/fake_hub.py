@@ -7,7 +7,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-TOKEN = "hf_test"
+TOKEN, READ_ONLY_TOKEN = "hf_test", "hf_read"
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -18,7 +18,14 @@ class FakeHub(ThreadingHTTPServer):
         self.commits = {}  # commit -> {path: content}
         self.blobs = {}
         self.refuses_commits = False
+        self.outage = None  # a status for every request, or "cut" for downloads that end early
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def add(self, repo, files, **settings):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[commit] = files
+        self.repos[repo] = {"private": False, "refs": {"main": commit}} | settings
+        return commit
 
     def files(self, repo, revision="main"):
         return self.commits[self.repos[repo]["refs"][revision]]
@@ -35,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content)
+            self.wfile.write(content[: len(content) // 2] if self.server.outage == "cut" else content)
 
     def refuse(self, status, code):
         self.reply({"error": code}, status, X_Error_Code=code)
@@ -48,6 +55,12 @@ class Handler(BaseHTTPRequestHandler):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
     def do_GET(self):
+        if isinstance(self.server.outage, int):
+            return self.reply(b"down", self.server.outage)
+        if self.path.endswith("/auth-check/write"):
+            return self.reply({}) if self.has_token else self.refuse(403, "Forbidden")
+        if info := re.fullmatch(r"/api/models/([^/]+/[^/?]+)(?:/revision/([^?]+))?(?:\?.*)?", self.path):
+            return self.describe(info[1], info[2] or "main")
         if "/tree/" in self.path:  # transformers looks for optional folders
             return self.refuse(404, "EntryNotFound")
         hub, route = self.server, re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path)
@@ -65,6 +78,14 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def describe(self, name, revision):
+        if not (repo := self.server.repos.get(name)):
+            return self.refuse(404, "RepoNotFound")
+        if not (commit := repo["refs"].get(revision)):
+            return self.refuse(404, "RevisionNotFound")
+        files = [{"rfilename": path} for path in self.server.commits[commit]]
+        return self.reply({"id": name, "sha": commit, "private": repo["private"], "siblings": files})
+
     def do_PUT(self):
         self.server.blobs[self.path.rpartition("/")[2]] = self.body()
         self.reply({})
@@ -74,12 +95,15 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/api/validate-yaml":
             return self.reply({})
         if not self.has_token:
-            return self.refuse(401, "Unauthorized")
+            return self.refuse(
+                403 if READ_ONLY_TOKEN in self.headers.get("Authorization", "") else 401, "Unauthorized"
+            )
         if self.path == "/api/repos/create":
             request = json.loads(body)
             name = f"{request.get('organization') or 'me'}/{request['name']}"
             private = request.get("private") or request.get("visibility") == "private"
-            hub.repos.setdefault(name, {"private": private, "refs": {}})
+            if name not in hub.repos:
+                hub.add(name, {".gitattributes": b""}, private=bool(private))
             return self.reply({"url": f"{hub.url}/{name}"})
         if self.path.endswith("/objects/batch"):
             blobs = json.loads(body)["objects"]
@@ -87,7 +111,9 @@ class Handler(BaseHTTPRequestHandler):
                 {"objects": [b | {"actions": {"upload": {"href": f"{hub.url}/blobs/{b['oid']}"}}} for b in blobs]}
             )
         name, action, revision = re.match(r"/api/models/(.+)/(branch|preupload|commit)/([^?]+)", self.path).groups()
+        refs = hub.repos[name]["refs"]
         if action == "branch":
+            refs.setdefault(revision, refs["main"])
             return self.reply({})
         if action == "preupload":
             paths = [file["path"] for file in json.loads(body)["files"]]
@@ -103,8 +129,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(403, "QuotaExceeded")
         entries = [json.loads(line)["value"] for line in body.splitlines()[1:]]
         commit = hashlib.sha1(body).hexdigest()
-        hub.commits[commit] = {
+        hub.commits[commit] = hub.commits[refs[revision]] | {
             e["path"]: hub.blobs[e["oid"]] if "oid" in e else base64.b64decode(e["content"]) for e in entries
         }
-        hub.repos[name]["refs"][revision] = commit
+        refs[revision] = commit
         return self.reply({"commitUrl": f"{hub.url}/{name}/commit/{commit}", "commitOid": commit})

@@ -5,7 +5,7 @@ import selfspec
 
 # As in docs/architecture.md. A module imports only from its own package and from later groups.
 GROUPS = """__init__ __main__ | cli | training benchmarking serving | model timing | loading decoding | drafting
-| verifying | adapter | runtime | data text | errors"""
+| verifying | adapter | runtime | data text | errors quoting"""
 
 
 def test_imports_point_one_way():

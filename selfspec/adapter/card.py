@@ -1,32 +1,35 @@
 """The model card. It is made from the config alone, so it cannot hold anyone's prompts."""
 
-from pathlib import Path
+import math
+import re
 
 import yaml
 
 from selfspec.adapter.config import AdapterConfig
+from selfspec.quoting import markdown
 
 CARD_FILE = "README.md"
-MARK = "<!-- Written by selfspec. Remove this line to keep your edits. -->"
+MARK = "<!-- Written by selfspec, which replaces this card only until you edit it. -->"
 
 
-def is_replaceable(card: Path) -> bool:
-    return not card.exists() or MARK.encode() in card.read_bytes()
+def is_unedited(card: bytes, config: AdapterConfig) -> bool:
+    """Whether the card says just what we wrote for this config, wherever it has been copied since."""
 
+    def gist(text: str) -> list[str]:
+        text = re.sub(r"<!-- Written by selfspec[^>]*-->", MARK, text.replace("\\", ""))
+        return re.sub(r'from_pretrained\("[^"]*"', "", text).split()
 
-def is_local(name: str) -> bool:
-    """Local bases are recorded as absolute paths."""
-    return Path(name).is_absolute() or "\\" in name or name.startswith("/")
+    return gist(card.decode(errors="replace")) == gist(model_card(config))
 
 
 def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
-    base = config.base.name if config.base.name and not is_local(config.base.name) else None
+    base = None if config.base.is_local else config.base.name
     header = {
         "library_name": "selfspec",
         "pipeline_tag": "text-generation",
         "tags": ["selfspec", "speculative-decoding"],
-        "base_model": base,
-        "license": config.base.license,
+        "base_model": base and " ".join(base.split()),
+        "license": config.base.license and " ".join(config.base.license.split()),
     }
     arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/base/model"'
     training, speed = config.training, config.speed
@@ -42,12 +45,12 @@ def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str
     if speed:
         facts["Tokens a round, greedy"] = f"{speed.tokens_per_round:.2f}"
         facts["Speed over plain decoding"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
-    table = "\n".join(f"| {fact} | {value} |" for fact, value in facts.items())
+    table = "\n".join(f"| {fact} | {markdown(value)} |" for fact, value in facts.items())
     return f"""---
-{yaml.safe_dump({key: value for key, value in header.items() if value})}---
+{yaml.safe_dump({key: value for key, value in header.items() if value}, width=math.inf)}---
 {MARK}
 
-# selfspec exit head for {base or "a local model"}
+# selfspec exit head for {markdown(base or "a local model")}
 
 With this head the model's first layers draft tokens and its other layers verify them, so it generates
 faster with the same output. It loads with selfspec, not as a peft adapter of the base.

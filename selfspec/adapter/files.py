@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from selfspec.adapter.card import CARD_FILE, is_replaceable, model_card
+from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
 from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Exit
 from selfspec.adapter.head import FUSE, PEFT_PREFIX, lora_settings, with_third_input
 from selfspec.errors import SelfSpecError, describe_invalid
@@ -19,6 +19,7 @@ from selfspec.runtime.atomic import write_files
 
 CONFIG_FILE = "selfspec_config.json"
 VOCABULARY_FILE = "vocabulary.safetensors"
+MAX_CONFIG_BYTES = 1 << 20
 RESTORE = "Download or copy the adapter again, or make a new one with `selfspec train`."
 
 
@@ -33,6 +34,13 @@ class Adapter:
         """The default exit first."""
         return sorted(self.config.exits, key=lambda exit: exit.layer != self.config.default_exit)
 
+    def without_local_path(self) -> "Adapter":
+        """For other people's eyes."""
+        if not self.config.base.is_local:
+            return self
+        base = self.config.base.model_copy(update={"name": None})
+        return replace(self, config=self.config.model_copy(update={"base": base}))
+
 
 def _head_file(layer: int) -> str:
     return f"exit-{layer}/adapter_model.safetensors"
@@ -43,7 +51,7 @@ def data_files(config: AdapterConfig) -> list[str]:
     return [VOCABULARY_FILE, *(_head_file(exit.layer) for exit in config.exits)]
 
 
-def _checksum(tensor: Tensor) -> int:
+def checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
 
 
@@ -59,7 +67,7 @@ def adapter_files(adapter: Adapter) -> dict[str, bytes]:
         targets = sorted(name.removesuffix(".lora_A.weight") for name in names)
         lora = LoraConfig(**lora_settings(exit.rank, targets), base_model_name_or_path=adapter.config.base.name)
         files[f"exit-{exit.layer}/adapter_config.json"] = _json(lora.to_dict() | {"target_modules": targets})
-    checksums = {name: {key: _checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
+    checksums = {name: {key: checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
     files[CONFIG_FILE] = _json(adapter.config.model_dump() | {"checksums": checksums})
     return files
 
@@ -69,13 +77,25 @@ def _json(content: object) -> bytes:
 
 
 def save_adapter(adapter: Adapter, folder: Path) -> None:
-    card = {CARD_FILE: model_card(adapter.config).encode()} if is_replaceable(folder / CARD_FILE) else {}
+    card = {CARD_FILE: model_card(adapter.config).encode()} if may_write_card(folder) else {}
     write_files(folder, card | adapter_files(adapter))
+
+
+def may_write_card(folder: Path) -> bool:
+    """Never over what a person wrote."""
+    try:
+        return is_unedited((folder / CARD_FILE).read_bytes(), read_config(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except (OSError, SelfSpecError):
+        return False
 
 
 def read_config(folder: Path) -> AdapterConfig:
     path = folder / CONFIG_FILE
     try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_CONFIG_BYTES >> 20} MB")
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise SelfSpecError(f"{path} cannot be read ({error}). {RESTORE}") from error
@@ -123,9 +143,9 @@ def _load_tensors(folder: Path, name: str, config: AdapterConfig) -> dict[str, T
         tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
     except (OSError, SafetensorError) as error:
         raise SelfSpecError(f"{path} is missing or damaged ({error}). {RESTORE}") from error
-    for key, checksum in config.checksums.get(name, {}).items():
+    for key, expected in config.checksums.get(name, {}).items():
         if key not in tensors:
             raise SelfSpecError(f"{path} lacks the tensor {key}. {RESTORE}")
-        if _checksum(tensors[key]) != checksum or not tensors[key].isfinite().all():
+        if checksum(tensors[key]) != expected or not tensors[key].isfinite().all():
             raise SelfSpecError(f"The tensor {key} in {path} is damaged. {RESTORE}")
     return tensors

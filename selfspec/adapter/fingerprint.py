@@ -1,5 +1,7 @@
 """Recognises a base model across dtypes and quantisation."""
 
+from collections.abc import Collection
+
 import torch
 from transformers import PreTrainedConfig
 
@@ -42,8 +44,9 @@ def _sample(tensors: list[torch.Tensor]) -> list[float]:
     return [float(f"{value:.5g}") for tensor in tensors for value in tensor.flatten()[:SAMPLE].tolist()]
 
 
-def check_architecture(base: Base, config: PreTrainedConfig) -> None:
-    theirs, ours = base.fingerprint.architecture, architecture(config)
+def check_architecture(base: Base, config: PreTrainedConfig, free: Collection[str] = ()) -> None:
+    theirs = base.fingerprint.architecture
+    ours = {key: size for key, size in architecture(config).items() if key not in free}
     differences = [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]
     if differences:
         raise SelfSpecError(

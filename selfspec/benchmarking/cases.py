@@ -8,7 +8,7 @@ import torch
 from selfspec.data import Prompt
 from selfspec.errors import SelfSpecError
 from selfspec.model import SelfSpecModel
-from selfspec.text import encode_chat
+from selfspec.text import INCOMPLETE, Refused, encode_text, render_chat, shows_all
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,21 @@ class Case:
 
 def encode_cases(tasks: dict[str, list[Prompt]], model: SelfSpecModel, new_tokens: int) -> list[Case]:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    encoded = [(task, encode_chat(model.tokenizer, prompt.messages)) for task in tasks for prompt in tasks[task]]
+    encoded, refusals, incomplete = [], [], 0
+    for task, prompt in ((name, prompt) for name in tasks for prompt in tasks[name]):
+        try:
+            text = render_chat(model.tokenizer, prompt.messages, prompt.tools)
+        except Refused as refusal:
+            refusals.append(refusal)
+        else:
+            encoded.append((task, encode_text(model.tokenizer, text)))
+            incomplete += not shows_all(text, prompt.messages, prompt.tools)
+    if not encoded:
+        raise refusals[0]
+    if refusals:
+        logger.warning("Skipping %d prompts. %s", len(refusals), refusals[0])
+    if incomplete:
+        logger.warning("%d %s.", incomplete, INCOMPLETE)
     fitting = [(task, tokens) for task, tokens in encoded if not context or len(tokens) + new_tokens <= context]
     limit = f"with {new_tokens} new tokens in the model's context of {context}"
     if not fitting:

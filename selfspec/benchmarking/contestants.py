@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from selfspec.loading import load_base
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.fine_tunes import unwrap
 from selfspec.runtime.packing import is_packed
 from selfspec.timing import Timed, time_generation
 
@@ -36,7 +37,7 @@ def own_contestants(model: SelfSpecModel) -> list[Contestant]:
 
 
 def load_stock(name: str, dtype: torch.dtype, **loader: Any) -> PreTrainedModel:
-    return load_base(name, pack=False, **loader | {"dtype": dtype})
+    return unwrap(load_base(name, pack=False, **loader | {"dtype": dtype}))[0]
 
 
 def stock_models(model: SelfSpecModel) -> list[PreTrainedModel]:

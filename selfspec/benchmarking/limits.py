@@ -36,11 +36,13 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def streamed_bytes(model: Any) -> int:
-    """The weights that one plain step reads, counted at 16 bits unless they are stored in fewer."""
+    """The weights that one plain step reads."""
     modules = [*model.get_decoder().modules(), model.get_output_embeddings()]
     modules = [module for module in modules if module is not model.get_input_embeddings()]
-    packed = sum(2 * module.matrix.shape.numel() for module in modules if isinstance(module, Packed))
-    return packed + sum(w.numel() * min(w.itemsize, 2) for module in modules for w in module.parameters(recurse=False))
+    packed = sum(
+        module.matrix.itemsize * module.matrix.shape.numel() for module in modules if isinstance(module, Packed)
+    )
+    return packed + sum(w.nbytes for module in modules for w in module.parameters(recurse=False))
 
 
 def peak_memory(name: str, ids: list[int], new_tokens: int, stock: bool, **arguments: Any) -> int:

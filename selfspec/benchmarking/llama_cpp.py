@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from selfspec.benchmarking.contestants import Contestant
 from selfspec.errors import SelfSpecError
+from selfspec.runtime.family import stop_tokens
 from selfspec.timing import Stopwatch, Timed
 
 NAME = "llama.cpp f16"
@@ -43,7 +44,7 @@ def llama_cpp_contestant(model: PreTrainedModel, context: int) -> Contestant:
     settings.n_threads = settings.n_threads_batch = threads
     session = internals.LlamaContext(model=weights, params=settings, verbose=False)
     batch = internals.LlamaBatch(n_tokens=context, embd=0, n_seq_max=1, verbose=False)
-    stops = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
+    stops = stop_tokens(model)
 
     def run(ids: torch.Tensor, max_new_tokens: int, **sampling: Any) -> Timed:
         session.kv_cache_clear()

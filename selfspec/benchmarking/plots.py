@@ -1,10 +1,13 @@
 """Bar charts of results."""
 
 import importlib.util
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from selfspec.errors import SelfSpecError
+from selfspec.quoting import printable
+from selfspec.runtime.atomic import write_files
 
 FORMATS = (".png", ".svg", ".pdf")
 STRONG, WEAK = "#2563eb", "#b6bfcc"
@@ -42,10 +45,11 @@ def plot_bars(
     axes.axvline(line[1], color="black", linestyle=":", label=line[0])
     if marks:
         axes.scatter(marks[1], range(len(bars)), marker="|", s=160, color="#ea580c", label=marks[0])
-    axes.set_title(title, loc="left", fontsize=10)
+    axes.set_title(printable(title), loc="left", fontsize=10, parse_math=False)
     axes.set_xlabel(unit)
     axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path)
+    figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower())
+    write_files(path.parent, {path.name: image.getvalue()})

@@ -1,11 +1,14 @@
 """The prompts of a benchmark, grouped into tasks."""
 
 import itertools
+import logging
 from collections import defaultdict
 from pathlib import Path
 
 from selfspec.data import Prompt, PromptSource, open_prompts
 from selfspec.errors import SelfSpecError
+
+logger = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 SPEC_BENCH_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}  # the rest is its chat task
@@ -22,6 +25,8 @@ def open_source(name: str | None, split: str | None, config: str | None, column:
 def sample_tasks(source: PromptSource, per_task: int | None) -> dict[str, list[Prompt]]:
     """A fixed sample of each task, spread evenly over its rows."""
     prompts = list(itertools.islice(source, MOST_READ))
+    if len(prompts) == MOST_READ != source.count:
+        logger.warning("The prompts are chosen from the first %s.", f"{MOST_READ:,}")
     is_spec_bench = {prompt.category for prompt in prompts} > SPEC_BENCH_TASKS
     tasks = defaultdict(list)
     for prompt in prompts:

@@ -1,6 +1,5 @@
 """selfspec bench"""
 
-import json
 from typing import Annotated, Any
 
 from typer import Option
@@ -83,7 +82,7 @@ def bench(
         }
     _print_report(report)
     if json_file:
-        json_file.write_text(json.dumps(report, indent=2) + "\n")
+        options.write_json(json_file, report)
     if plot:
         speeds = {name: row["tokens_per_second"] for name, row in report["contestants"].items()}
         limit = ("bandwidth limit of plain decoding", report["bandwidth_limit"])

@@ -29,7 +29,7 @@ def chat(
 
     from selfspec.cli.streaming import stream_answer
     from selfspec.runtime.family import cache_keyword
-    from selfspec.text import encode_chat
+    from selfspec.text import encode_chat, render_chat, shows_all
 
     loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
@@ -37,6 +37,11 @@ def chat(
     # Without a config the cache keeps every token, so it can be cut back even under a sliding window.
     messages, cache = opening, DynamicCache()
     cached: list[int] = []
+    if system and not shows_all(
+        render_chat(loaded.tokenizer, [*opening, {"role": "user", "content": "Hi"}]),
+        [{"role": "system", "content": system.strip()}],
+    ):
+        console.print("This model's chat template does not show a system prompt.", style="yellow")
     console.print("/reset starts over; /exit or Ctrl-D leaves.", style="dim")
     for line in _lines():
         if line == "/reset":
@@ -48,7 +53,7 @@ def chat(
             cached = _keep_common_start(cache, cached, prompt)
             output = stream_answer(loaded, prompt, show_drafts, **settings, **{cache_keyword(loaded.base): cache})
         except (KeyboardInterrupt, SelfSpecError) as error:
-            console.print(f"{error or 'Interrupted.'} That turn is forgotten.".strip(), style="yellow")
+            console.print(f"{str(error) or 'Interrupted.'} That turn is forgotten.", style="yellow")
             continue
         text = output.sequences[0].tolist()
         answer = loaded.tokenizer.decode(text[len(prompt) :], skip_special_tokens=True)

@@ -1,7 +1,10 @@
 """Text goes to stdout; progress, figures and messages go here, to stderr."""
 
+import contextlib
+import io
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -9,10 +12,20 @@ from typing import Any, TypeVar
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from selfspec.quoting import printable
 
 Item = TypeVar("Item")
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Messages and cells quote users' files, whose escape codes must not reach the terminal."""
+        return super().render_str(printable(text), **options)
+
+
+console = _Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
@@ -31,6 +44,10 @@ def route_messages() -> None:
         console.print(f"Warning: {message}", style="yellow")
 
     warnings.showwarning = show
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            with contextlib.suppress(OSError):  # a caller has read from it already
+                stream.reconfigure(errors=errors)
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

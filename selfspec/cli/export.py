@@ -7,6 +7,7 @@ from typer import Argument
 
 from selfspec.cli import options
 from selfspec.cli.console import console
+from selfspec.quoting import shell
 
 
 def export(
@@ -21,4 +22,4 @@ def export(
     from selfspec.serving import export_model
 
     export_model(output, *options.names(model, adapter), **options.loader_arguments(device, dtype, quantize))
-    console.print(f"Serve it with: transformers serve {output} --trust-remote-code")
+    console.print(f"Serve it with: transformers serve {shell(output)} --trust-remote-code")

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import json
 import os
 from enum import Enum
 from pathlib import Path
@@ -139,3 +140,12 @@ def check_outputs(json_file: Path | None, plot: Path | None) -> None:
         from selfspec.benchmarking.plots import check_can_plot
 
         check_can_plot(plot)
+
+
+def write_json(path: Path, report: dict[str, Any]) -> None:
+    try:
+        path.write_text(json.dumps(report, indent=2) + "\n")
+    except OSError as error:
+        raise SelfSpecError(
+            f"Cannot write {path} ({error.strerror}). Free some space, or name another file."
+        ) from error

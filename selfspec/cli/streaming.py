@@ -8,6 +8,7 @@ import torch
 from selfspec.cli.console import console
 from selfspec.decoding.ledger import Source
 from selfspec.model import SelfSpecModel
+from selfspec.quoting import printable
 from selfspec.timing import Stopwatch, Timed
 
 COLOURS = {Source.HEAD: "\x1b[32m", Source.COPY: "\x1b[36m", Source.MODEL: "\x1b[39m"}
@@ -39,6 +40,7 @@ class Printer:
     def _flush(self, whole: bool) -> None:
         before, after = (self._decode(tokens) for tokens in (self.context, self.context + self.waiting))
         if (text := after[len(before) :]) and (whole or not text.endswith("\ufffd")):
+            text = printable(text) if sys.stdout.isatty() else text  # a model repeats what its prompt holds
             sys.stdout.write(f"{COLOURS[self.source]}{text}{RESET}" if self.coloured else text)
             sys.stdout.flush()
             self.context, self.waiting = self.waiting, []

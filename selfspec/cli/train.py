@@ -13,9 +13,10 @@ from selfspec.cli import options
 from selfspec.cli.console import console, print_table
 from selfspec.cli.options import DATA, Precision
 from selfspec.errors import SelfSpecError
+from selfspec.quoting import shell
 
 if TYPE_CHECKING:
-    from selfspec.training.run import Outcome
+    from selfspec.training.finishing import Outcome
     from selfspec.training.trainer import Update
 
 LOG_EVERY = 30  # seconds, where stderr is a file
@@ -31,12 +32,14 @@ def train(
     exit_layers: Annotated[
         str | None, Option(help="Fit a head at each, such as 1,2,4, and keep the best as default.")
     ] = None,
-    init: Annotated[str | None, Option(help="Continue from this adapter.")] = None,
+    init: Annotated[str | None, Option(help="Continue from this adapter, or from an unfinished run's folder.")] = None,
     recipe: Annotated[Path | None, Option(help="A YAML file of settings; see docs/training.md.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**62, help="By default 0.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an adapter, or another run, in --output.")] = False,
     push_to_hub: Annotated[str | None, Option(help="Upload the adapter to this repository.")] = None,
-    private: Annotated[bool, Option("--private", help="Create that repository as private.")] = False,
+    private: Annotated[
+        bool, Option("--private", help="Create that repository as private; refuse a public one.")
+    ] = False,
     tracker: Annotated[
         list[str] | None, Option(help="Log to an accelerate tracker, such as tensorboard or wandb.")
     ] = None,
@@ -98,12 +101,25 @@ def train(
         with _progress_bar() as report:
             outcome = run.train(job, report, console.print)
     except KeyboardInterrupt:
-        console.print("Interrupted. The same command resumes from the last checkpoint, if one was reached.")
+        console.print(_after_interrupt(output, push_to_hub, private))
         raise Exit(130) from None
     if outcome:
         for note in [note for note in (source.notes() if source else []) if note not in told] + outcome.notes:
             console.print(note)
         _summarize(outcome, output)
+
+
+def _after_interrupt(output: Path, repository: str | None, private: bool) -> str:
+    from selfspec.adapter.files import CONFIG_FILE
+    from selfspec.training.checkpoint import CHECKPOINT_FILE
+
+    if (output / CHECKPOINT_FILE).exists():
+        return "Interrupted. The same command resumes from the last checkpoint."
+    if (output / CONFIG_FILE).exists() and repository:
+        return (
+            f"Interrupted. To upload the adapter: selfspec push {shell(output)} {repository}{' --private' * private}"
+        )
+    return "Interrupted."
 
 
 def _parse_layers(text: str | None) -> list[int] | None:
@@ -154,7 +170,8 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         )
         for forecast in outcome.forecasts
     ]
-    print_table(("exit layer", "held-out agreement", "cost of a level", "predicted speed-up"), rows)
+    if rows:
+        print_table(("exit layer", "held-out agreement", "cost of a level", "predicted speed-up"), rows)
     if speed := config.speed:
         console.print(
             f"Measured, with copies: {speed.tokens_per_round:.2f} tokens a round, "
@@ -163,4 +180,4 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
     console.print(
         f"Trained on {config.training.tokens:,} tokens in {config.training.minutes:.1f} minutes. Saved to {output}."
     )
-    console.print(f'Try it: selfspec generate --model {output} "Explain tides to a child."')
+    console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')

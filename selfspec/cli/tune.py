@@ -1,6 +1,5 @@
 """selfspec tune"""
 
-import json
 from dataclasses import asdict
 
 from selfspec.cli import options
@@ -60,7 +59,7 @@ def tune(
     console.print(f"From now on this machine uses: {best.name}. Stored in {path}")
     if json_file:
         report = {"tuning": tuning.model_dump(), "setups": [asdict(finding) for finding in found]}
-        json_file.write_text(json.dumps(report, indent=2) + "\n")
+        options.write_json(json_file, report)
     if plot := plot or (path.with_suffix(".png") if plots.can_plot() else None):
         plots.plot_bars(
             plot,

@@ -1,11 +1,15 @@
 """The bridge to transformers' `generate`: it prepares every call, and runs those that speculation cannot serve."""
 
 import functools
+import inspect
 import logging
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 
 from selfspec.decoding.caches import is_plain_cache
@@ -15,7 +19,8 @@ from selfspec.decoding.ledger import Stats
 from selfspec.decoding.methods import Method
 from selfspec.decoding.request import Request
 from selfspec.errors import SelfSpecError
-from selfspec.runtime.family import cache_keyword
+from selfspec.runtime.family import cache_keyword, check_tokens
+from selfspec.runtime.fine_tunes import needs_peft
 
 logger = logging.getLogger(__name__)
 
@@ -24,36 +29,39 @@ STOCK_ONLY = ("inputs_embeds", "assistant_model", "assistant_tokenizer", "custom
 # Model arguments that the round handles itself.
 UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache", "past_key_values")
 SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+STOCK_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 MISSHAPEN_MASK = "an attention mask that is not shaped like `input_ids`"
 
 
 class Bridge:
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.model = engine, engine.runner.anatomy.model
+    def __init__(self, engine: Engine, tuned: Any = None) -> None:
+        """`tuned` is the PeftModel around the engine's model, if there is one."""
+        self.engine, self.model, self.tuned = engine, engine.runner.anatomy.model, tuned
         # Through the class, because a model that was exported for serving has had its `generate` replaced by ours.
         self.stock_generate = functools.partial(type(self.model).generate, self.model)
         self.cache_keyword = cache_keyword(self.model)
         self._noticed: set[str] = set()
 
     def generate(self, method: Method, /, **arguments: Any) -> Any:
-        with self.engine.lock, torch.no_grad():
-            self.engine.follow_model()
-            self.engine.round_for(method)  # refuses a method that needs a head, before the streamer sees anything
+        with self.engine.lock, torch.no_grad(), _ending_on_failure(arguments.get("streamer")):
             self._check_prompt(arguments)
-            prepared = self._obstacle_in_arguments(arguments) or self._prepare(arguments)
-            if isinstance(prepared, str):
+            if obstacle := self._obstacle_in_model(method) or self._obstacle_in_arguments(arguments):
+                return self._fall_back(obstacle, arguments)
+            if isinstance(prepared := self._prepare(arguments), str):
                 return self._fall_back(prepared, arguments)
             if prepared.streamer is not None:
                 prepared.streamer.put(prepared.input_ids.cpu())
             return self._run(prepared, method)
 
     def continue_prepared(
-        self, method: Method, input_ids: torch.Tensor, streamer: Any, prepared: dict[str, Any]
+        self, choose: Callable[[], Method], input_ids: torch.Tensor, prepared: dict[str, Any]
     ) -> Any:
         """For a call that transformers has prepared already, and whose streamer has had the prompt."""
-        with self.engine.lock:
-            self.engine.follow_model()
-            request = self._request(input_ids, streamer, **prepared)
+        streamer = prepared.pop("streamer", None) or self._streamer_of_the_call()
+        with self.engine.lock, _ending_on_failure(streamer):
+            self._check_prompt({"input_ids": input_ids})
+            method = choose()
+            request = self._obstacle_in_model(method) or self._request(input_ids, streamer, **prepared)
             if not isinstance(request, str):
                 return self._run(request, method)
             self._notice_stock(request)
@@ -64,6 +72,21 @@ class Bridge:
                 raise SelfSpecError(f"custom_generate cannot run {request}. Leave one of the two out.")
             return self.model._sample(input_ids, streamer=streamer, **prepared)
 
+    def _streamer_of_the_call(self) -> Any:
+        """transformers gives it the prompt but does not pass it on, and its reader would wait forever."""
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is STOCK_GENERATE)
+        return next((f.f_locals.get("streamer") for f in frames if f.f_locals.get("self") is self.model), None)
+
+    def _obstacle_in_model(self, method: Method) -> str | None:
+        """Also refuses a method that needs a head, before the streamer sees anything."""
+        if obstacle := self.tuned and needs_peft(self.tuned):
+            return obstacle
+        if self.engine.runner.anatomy.is_bypassed:
+            return "a hook on the whole model"
+        self.engine.follow_model()
+        self.engine.round_for(method)
+        return None
+
     def _run(self, request: Request, method: Method) -> Any:
         generation = Generation(self.engine, request, method)
         if method.is_sampled and request.config.do_sample and not generation.uses_rules:
@@ -71,11 +94,9 @@ class Bridge:
                 f"Custom processors or criteria see only emitted tokens, so speculation={method.name!r} accepts "
                 "its drafts by matching. The distribution is the same."
             )
-        try:
-            ledger = generation.run()
-        finally:
-            if request.streamer is not None:
-                request.streamer.end()  # also after a failure, or a reader on another thread would wait forever
+        ledger = generation.run()
+        if request.streamer is not None:
+            request.streamer.end()
         if not request.config.return_dict_in_generate:
             return ledger.sequences
         output = GenerateDecoderOnlyOutput(
@@ -181,11 +202,7 @@ class Bridge:
             raise SelfSpecError(
                 "The prompt is empty. Give at least one token, or no prompt to start from the BOS token."
             )
-        if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < self.engine.vocabulary_size:
-            raise SelfSpecError(
-                f"The prompt holds token ids outside 0..{self.engine.vocabulary_size - 1}. "
-                "Use the model's own tokenizer."
-            )
+        check_tokens(ids, self.engine.runner.anatomy.config.vocab_size)
 
     def _check_lengths(self, config: Any, mask: torch.Tensor, cache: Any) -> None:
         anatomy, longest = self.engine.runner.anatomy, int(mask.sum(1).max())
@@ -205,12 +222,23 @@ class Bridge:
 
     def _fall_back(self, obstacle: str, arguments: dict[str, Any]) -> Any:
         self._notice_stock(obstacle)
-        output = self.stock_generate(**arguments)
+        output = (self.tuned.generate if self.tuned and needs_peft(self.tuned) else self.stock_generate)(**arguments)
         if hasattr(output, "sequences"):
             ids = _prompt(arguments)
             steps = output.sequences.shape[1] - (0 if ids is None else ids.shape[1])
             output.stats = Stats(new_tokens=steps * len(output.sequences), rounds=steps)
         return output
+
+
+@contextmanager
+def _ending_on_failure(streamer: Any) -> Iterator[None]:
+    """Or a reader on another thread would wait forever."""
+    try:
+        yield
+    except BaseException:
+        if streamer is not None:
+            streamer.end()
+        raise
 
 
 def _prompt(arguments: dict[str, Any]) -> Any:

@@ -1,5 +1,7 @@
 """Carries a conversation between our store and the transformers Cache that callers hold."""
 
+import copy
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +42,18 @@ def load_cache(cache: Any, input_ids: Tensor, mask: Tensor, exits: list[int], st
                 real = source[row][:, held[row].to(source.device)]
                 target[row, :, length - real.shape[1] : length] = real
     history = getattr(cache, "selfspec_history", None)
-    if not (
-        isinstance(history, History)
-        and history.exits == exits
-        and torch.equal(history.input_ids[:, :past], input_ids[:, :past].cpu())
-        and torch.equal(history.mask[:, :past], mask[:, :past])
-    ):
+    if not isinstance(history, History) or len(history.mask) != len(mask):
+        return lengths
+    known = min(past, history.mask.shape[1])  # stock `generate` may have added to the cache since
+    same_mask = torch.equal(history.mask[:, :known], mask[:, :known])
+    if not (same_mask and torch.equal(history.input_ids[:, :known], input_ids[:, :known].cpu())):
+        warnings.warn(
+            "The cache was filled from other tokens than this prompt starts with, so the answer follows a mix of "
+            "the two. Pass a new cache, or crop this one to where they agree.",
+            stacklevel=2,
+        )
+        return lengths
+    if known < past or history.exits != exits:
         return lengths
     for source, target in zip(history.states, store.states, strict=True):
         target[..., : max(lengths), :] = source[..., : max(lengths), :]
@@ -59,9 +67,12 @@ def extend_cache(
     past, end = cache.get_seq_length(), sequences.shape[1] - 1
     mask = F.pad(mask, (0, end - mask.shape[1]), value=True)
     slots = (mask.cumsum(1) - 1).clamp(min=0)[:, past:]
+    extended = copy.copy(cache)  # so that an interrupt leaves the caller's as it was
+    extended.layers = list(map(copy.copy, cache.layers))
     for index in range(depth):
         keys, values = store.layer(index)
         rows, columns = store.rows.to(keys.device), slots.to(keys.device)
-        cache.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
+        extended.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
     states = [state[..., : int(slots.max()) + 1, :].clone() for state in store.states]
-    cache.selfspec_history = History(sequences[:, :end].to("cpu", copy=True), mask, exits, states, first)
+    extended.selfspec_history = History(sequences[:, :end].to("cpu", copy=True), mask, exits, states, first)
+    vars(cache).update(vars(extended))

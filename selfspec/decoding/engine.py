@@ -17,7 +17,7 @@ from selfspec.decoding.matching import Picker
 from selfspec.decoding.methods import Method
 from selfspec.decoding.round import Round
 from selfspec.decoding.static import StaticRound, bucket
-from selfspec.decoding.tuning import Tuning, load_tuning, measure_costs, measure_matching, tuning_key
+from selfspec.decoding.tuning import Tuning, load_tuning, measure_costs, measure_matching, tuning_keys
 from selfspec.drafting.costs import Costs, best_plan, predict_speedup, tree_plan
 from selfspec.drafting.head_drafter import HeadDrafter, Heads
 from selfspec.drafting.likely import Plan
@@ -27,6 +27,7 @@ from selfspec.drafting.sequoia import fastest_tree, star, tree_depth
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.changes import Snapshot
 from selfspec.runtime.fused import FusedRunner
+from selfspec.runtime.locks import Lock
 from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.packing import is_packed
 from selfspec.runtime.passes import Passes
@@ -41,7 +42,7 @@ class Engine:
         """`compile` as in `from_pretrained`: None replays graphs on CUDA, True compiles them first, False is eager."""
         self.adapter, self.compile, self.compiled = adapter, compile, bool(compile)
         self.rounds_prompts = False  # whether the CPU kernel may read them in 16 bits
-        self.lock = threading.RLock()  # calls share the draft vocabulary, the graphs' buffers and offload hooks
+        self.lock = Lock()  # calls share the draft vocabulary, the graphs' buffers and offload hooks
         self._compile_failure = threading.Event()
         self.key = ""
         self._fit(runner)
@@ -66,8 +67,12 @@ class Engine:
         self._owns_model = is_packed(model)
         self._rounds: dict[tuple[tuple[int, ...], bool, bool], Round] = {}
         self._matching_costs: dict[Hashable, tuple[float, float]] = {}
-        key = tuning_key(runner, self.adapter, "graphs" if self.recorder and not self.compiled else self.compiled)
-        self.apply(self.tuning if key == self.key else load_tuning(key) or self.measure())
+        key, shared = tuning_keys(
+            runner, self.adapter, "graphs" if self.recorder and not self.compiled else self.compiled
+        )
+        exits = list(self.adapter.heads) if self.adapter else []
+        stored = load_tuning(key, exits) or (load_tuning(shared, exits) if shared != key else None)
+        self.apply(self.tuning if key == self.key else stored or self.measure())
         always_calls_layers = not (self.fixed_shapes or self._owns_model)
         self.key, self._snapshot = key, Snapshot(model, runner.anatomy.layers if always_calls_layers else None)
 

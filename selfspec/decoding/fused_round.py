@@ -11,8 +11,9 @@ from torch import Tensor
 from selfspec.decoding.round import Round
 from selfspec.drafting.growth import Growth, Roots
 from selfspec.drafting.tree import Tree
-from selfspec.runtime.fused import FusedRunner, FusedStack, address
-from selfspec.runtime.kernel.library import CHead, CModel, CSpan, CTree
+from selfspec.runtime.changes import is_hooked
+from selfspec.runtime.fused import FusedRunner, FusedStack
+from selfspec.runtime.kernel.library import CHead, CModel, CSpan, CTree, address
 from selfspec.runtime.matrices import PanelMatrix
 from selfspec.runtime.packing import Packed
 from selfspec.runtime.passes import FINAL
@@ -28,6 +29,7 @@ def fuse_round(round: Round) -> Round:
         return round
     linears = [anatomy.embedding, anatomy.lm_head, *(head.fuse for head in heads)]
     has_linears = all(isinstance(part, Packed) and isinstance(part.matrix, PanelMatrix) for part in linears)
+    has_linears &= not any(map(is_hooked, linears))
     return FusedRound(round) if has_linears and all(isinstance(head.twin, FusedStack) for head in heads) else round
 
 
@@ -68,8 +70,9 @@ class FusedRound(Round):
 
     def close_up(self, store: Store, lengths: Tensor, path: Tensor) -> None:
         lengths, path = lengths.contiguous(), path.contiguous()
+        moves = (address(lengths, torch.long), address(path, torch.long), path.shape[1])
         for tensor in store.tensors:
-            self.library.close_up(address(tensor), *tensor.shape, address(lengths), address(path), path.shape[1])
+            self.library.close_up(address(tensor), *tensor.shape, *moves)
 
     def _call(self, step: Any, store: Store, roots: Roots, tree: Tree, *arguments: Any) -> None:
         (keys,), (values,) = store.keys, store.values
@@ -77,11 +80,13 @@ class FusedRound(Round):
         if roots.extent > slots or tree.tokens.shape[0] != batch:
             raise RuntimeError("The round does not fit the cache.")  # C would not notice
         arrays = [array.contiguous() for array in (roots.lengths, tree.tokens, tree.parents)]
-        tables = map(address, (roots.first, self.runner.rotations(roots.extent), keys, values))
+        tables = address(roots.first, torch.long), *map(address, (self.runner.rotations(roots.extent), keys, values))
         cache = CSpan(batch, 0, tree.size, roots.extent, None, None, None, None, *tables, *keys.stride()[:3])
         # With no head there is one state, which holds the embeddings until the last layer's output replaces them.
         states = map(address, (store.states[-1], store.states[FINAL]))
-        outcome = step(self._model, CTree(cache, *states, slots, *map(address, arrays)), *arguments)
+        outcome = step(
+            self._model, CTree(cache, *states, slots, *(address(array, torch.long) for array in arrays)), *arguments
+        )
         if outcome == NO_MEMORY:
             raise MemoryError("No memory left for the CPU kernel's activations.")
         if outcome == UNKNOWN_TOKEN:

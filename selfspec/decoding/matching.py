@@ -118,7 +118,7 @@ class SeenTokens:
     def __init__(self, request: Request, texts: list[list[int]], vocabulary: int, device: torch.device) -> None:
         self.texts, self._marked = texts, list(map(len, texts))
         # Whether padding counts depends on transformers' version, so the processor itself is asked.
-        ones = torch.ones(len(texts), vocabulary, device=request.input_ids.device)
+        ones = torch.ones(len(texts), vocabulary, dtype=torch.float32, device=request.input_ids.device)
         self._marks = (request.processors[0](request.input_ids.long(), ones) != 1).to(device)
 
     def marks(self, rows: list[int]) -> Tensor:

@@ -48,7 +48,7 @@ def exponential(size: int, device: torch.device) -> Tensor:
     """What `exponential_` draws. On a CPU that takes one logarithm at a time, a tenth of a small model's step."""
     if device.type == "cpu" and _uniform_gives_the_same():
         return _from_uniform(size)
-    return torch.empty(size, device=device).exponential_()
+    return torch.empty(size, dtype=torch.float32, device=device).exponential_()
 
 
 def _from_uniform(size: int, generator: torch.Generator | None = None) -> Tensor:
@@ -59,5 +59,5 @@ def _from_uniform(size: int, generator: torch.Generator | None = None) -> Tensor
 def _uniform_gives_the_same() -> bool:
     """How torch draws is no part of its interface, so compare the numbers and the generator's state."""
     ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
-    expected = torch.empty(4099, device="cpu").exponential_(generator=theirs)
+    expected = torch.empty(4099, dtype=torch.float32, device="cpu").exponential_(generator=theirs)
     return torch.equal(_from_uniform(4099, ours), expected) and torch.equal(ours.get_state(), theirs.get_state())

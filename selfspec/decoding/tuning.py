@@ -4,25 +4,28 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from selfspec.adapter.config import Record
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.fingerprint import architecture
 from selfspec.decoding.matching import Picker
+from selfspec.decoding.methods import MAX_DRAFT_SIZE
 from selfspec.decoding.round import Round
 from selfspec.drafting.costs import Costs
 from selfspec.drafting.growth import Roots
 from selfspec.drafting.likely import Plan
 from selfspec.drafting.offers import Hints
 from selfspec.drafting.tree import Tree
+from selfspec.errors import SelfSpecError
 from selfspec.runtime.atomic import write_files
 from selfspec.runtime.machine import cache_folder, describe, digest, synchronize
 from selfspec.runtime.native import NativeRunner
-from selfspec.runtime.packing import is_packed
+from selfspec.runtime.packing import Packed, is_packed
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +45,22 @@ class Tuning(Record):
     exit_layer: int  # 0 without a head
     plan: Plan | None = None  # the fastest fixed shape at batch 1, where one was measured
 
+    @model_validator(mode="after")
+    def _is_sound(self) -> "Tuning":
+        if self.plan and not 1 <= min(self.plan.width, self.plan.size) <= max(astuple(self.plan)) <= MAX_DRAFT_SIZE:
+            raise ValueError("the plan is out of range")
+        return self
 
-def tuning_key(runner: NativeRunner, adapter: Adapter | None, launch: bool | str) -> str:
+
+def tuning_keys(runner: NativeRunner, adapter: Adapter | None, launch: bool | str) -> tuple[str, str]:
+    """The second is blind to the packed weights' width. Earlier releases stored their tunings under it."""
     model = runner.anatomy.model
     weights = (runner.dtype, is_packed(model), str(getattr(model.config, "quantization_config", None)))
     placement = (describe(runner.device), str(getattr(model, "hf_device_map", None)), type(runner).__name__, launch)
     heads = adapter and [(exit.layer, exit.rank, exit.agreement) for exit in adapter.config.exits]
-    return digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
+    shared = digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
+    widths = sorted({part.matrix.itemsize for part in model.modules() if isinstance(part, Packed)})
+    return digest(shared, widths) if widths else shared, shared
 
 
 def tuning_path(key: str) -> Path:
@@ -56,18 +68,23 @@ def tuning_path(key: str) -> Path:
 
 
 def save_tuning(key: str, tuning: Tuning) -> Path:
-    path = tuning_path(key)
+    try:
+        path = tuning_path(key)
+    except OSError as error:
+        raise SelfSpecError(f"The tuning cannot be stored: {error}. Set SELFSPEC_CACHE to a folder.") from error
     write_files(path.parent, {path.name: tuning.model_dump_json(indent=2).encode()})
     return path
 
 
-def load_tuning(key: str) -> Tuning | None:
-    path = tuning_path(key)
-    if not path.exists():
+def load_tuning(key: str, exits: list[int]) -> Tuning | None:
+    try:
+        if not (path := tuning_path(key)).exists():
+            return None
+    except OSError:  # a machine may have no cache folder
         return None
     try:
         tuning = Tuning.model_validate_json(path.read_bytes())
-        if tuning.format_version == FORMAT_VERSION:
+        if tuning.format_version == FORMAT_VERSION and tuning.exit_layer in (exits or [0]):
             return tuning
     except (OSError, ValidationError):
         pass
@@ -97,7 +114,7 @@ def measure_costs(round: Round, repeats: int) -> Costs:
         ones = torch.ones(1, max(plan.copied, 1), dtype=torch.long, device=runner.device)
         extent = round.begin(store, context + plan.size + 1)
         roots = Roots(ones[:, :1], ones[:, :1] * context, extent, redo=min(plan.levels, 1))
-        hints = Hints(ones, ones * 0.5) if plan.copied else Hints()
+        hints = Hints(ones, ones.float() / 2) if plan.copied else Hints()
         synchronize(runner.device)
         start = time.perf_counter()
         tree, exit_states = round.draft(store, roots, plan, hints)
@@ -145,7 +162,9 @@ def measure_matching(round: Round, picker: Picker) -> tuple[float, float]:
 
     def best_time(nodes: int) -> float:
         tree = Tree.of_chain(torch.zeros(1, nodes, dtype=torch.long, device=device))
-        logits = torch.arange(nodes * vocabulary, device=device).sin().view(1, nodes, -1)  # leaves the seed alone
+        logits = (
+            torch.arange(nodes * vocabulary, device=device).float().sin().view(1, nodes, -1)
+        )  # leaves the seed alone
         noise, seen = logits.exp() if picker.sampling else None, logits[:, 0] > 0
         times = []
         for _ in range(4):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from statistics import median
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from selfspec.adapter.config import Exit, Record
 from selfspec.drafting.likely import Plan
@@ -21,6 +21,12 @@ class Costs(Record):
     attending: float  # and more again for each further token that reads it
     head: float  # a draft level, without its trunk
     layer: float  # one layer of the trunk
+
+    @model_validator(mode="after")
+    def _is_a_curve(self) -> "Costs":
+        if self.tokens != sorted(set(self.tokens)) or len(self.passes) != len(self.tokens) or min(self.passes) <= 0:
+            raise ValueError("tokens and passes do not form a curve")
+        return self
 
     def verify(self, nodes: float, batch: int = 1, context: float = 0) -> float:
         """A round with no draft level. `nodes` counts the root."""

@@ -4,15 +4,24 @@
 a tuple of parents, breadth-first, with the root first as its own parent. Sizes and depths leave the root out.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
-# plan[depth][slot][nodes]: the most tokens expected from spending `nodes` on a node's children from `slot` on, and
-# how many of them go to that slot's subtree.
-_Plan = list[list[list[tuple[float, int]]]]
+
+class _Row(NamedTuple):
+    """By the number of nodes that are spent on a node's children from one slot on."""
+
+    tokens: numpy.ndarray  # the most that can be expected
+    own: numpy.ndarray  # how many of the nodes then go to that slot's subtree
+
+
+_Plan = list[list[_Row]]  # by depth and slot
 
 
 def best_tree(rates: Sequence[float], size: int, depth: int) -> tuple[float, tuple[int, ...]]:
@@ -27,9 +36,14 @@ def fastest_tree(
     if not rates or max_size < 1 or max_depth < 1:
         raise ValueError(f"No tree has {len(rates)} slots a node, size {max_size} and depth {max_depth}.")
     plan = _plan(tuple(rates), max_size, max_depth)
-    trees = (_read(plan, size, depth) for size in range(1, max_size + 1) for depth in range(1, max_depth + 1))
-    # A tree may fall short of its limits, so it is priced by its own size and depth.
-    return max(trees, key=lambda tree: tree[0] / cost(len(tree[1]) - 1, tree_depth(tree[1])))[1]
+    # Limits that a tree cannot fill would price it wrongly, and smaller ones give the same tree.
+    room = [0, *itertools.accumulate(min(len(rates) ** depth, max_size) for depth in range(1, max_depth + 1))]
+    limits = ((size, depth) for size in range(1, max_size + 1) for depth in range(1, min(size, max_depth) + 1))
+    best = max(
+        (limit for limit in limits if limit[0] <= room[limit[1]]),
+        key=lambda limit: (1 + plan[limit[1]][0].tokens[limit[0]]) / cost(*limit),
+    )
+    return _read(plan, *best)[1]
 
 
 def star(length: int, width: int) -> tuple[int, ...]:
@@ -64,33 +78,30 @@ def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.
 def _plan(rates: tuple[float, ...], size: int, depth: int) -> _Plan:
     if size < 0 or depth < 0:
         raise ValueError(f"No tree has size {size} and depth {depth}.")
-    nothing = [(0.0, 0)] * (size + 1)
+    nodes = numpy.arange(size + 1)
+    nothing, left = _Row(numpy.zeros(size + 1), numpy.zeros_like(nodes)), nodes[:, None] - nodes[1:]
     plan = [[nothing]]
-    for _ in range(depth):
-        subtree = [1 + tokens for tokens, _ in plan[-1][0]]  # by the number of nodes under its root
+    for _ in range(depth if size else 0):
+        subtree = 1 + plan[-1][0].tokens[:-1]  # by the number of nodes under its root
         level = [nothing]
         for rate in reversed(rates[:size]):
-            later, row = level[0], [(0.0, 0)]
-            for nodes in range(1, size + 1):
-                splits = [rate * subtree[own - 1] + later[nodes - own][0] for own in range(1, nodes + 1)]
-                best = max(splits)
-                row.append((best, splits.index(best) + 1))
-            level.insert(0, row)
+            splits = numpy.where(left >= 0, rate * subtree + level[0].tokens[left], -1)
+            level.insert(0, _Row(splits.max(1).clip(min=0), (splits.argmax(1) + 1) * (nodes > 0)))
         plan.append(level)
-    return plan
+    return plan + [[nothing]] * (depth + 1 - len(plan))
 
 
 def _read(plan: _Plan, size: int, depth: int) -> tuple[float, tuple[int, ...]]:
     parents, budgets = [0], [(size, depth)]
     for node, (nodes, levels) in enumerate(budgets):  # grows as it is read, which makes the order breadth-first
         for row in plan[levels]:
-            own = row[nodes][1]
+            own = int(row.own[nodes])
             if not own:
                 break
             parents.append(node)
             budgets.append((own - 1, levels - 1))
             nodes -= own
-    return 1 + plan[depth][0][size][0], tuple(parents)
+    return 1 + float(plan[depth][0].tokens[size]), tuple(parents)
 
 
 def tree_depth(parents: Sequence[int]) -> int:

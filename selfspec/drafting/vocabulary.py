@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from selfspec.runtime.kernel.library import address
 from selfspec.runtime.machine import upload
 from selfspec.runtime.matrices import Arena, PanelMatrix, pack
 from selfspec.runtime.native import NativeRunner
@@ -33,7 +34,7 @@ class DraftVocabulary:
         self.common, self.common_slots = set(common.tolist()), len(common)
         self.full_size, self.spare = len(counts), min(CONTEXT_SLOTS, len(counts))
         self.tokens = F.pad(common, (0, self.spare)).to(self.like.device)
-        self.bias = torch.zeros(len(self.tokens), device=self.like.device)  # minus infinity for an empty slot
+        self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)  # minus infinity for an empty slot
         weights = self.read(self.tokens)
         packed = pack(weights.bfloat16(), None, Arena(), coarse=True) if is_packed(runner.anatomy.model) else None
         self.weights = packed if isinstance(packed, PanelMatrix) else weights.to(self.like.dtype)
@@ -72,6 +73,6 @@ class DraftVocabulary:
             return chances, self.tokens[slots]
         batch, nodes, size = logits.shape
         chances, tokens = logits.new_empty(batch, nodes, count), self.tokens.new_empty(batch, nodes, count)
-        arrays = (array.data_ptr() for array in (chances, tokens, logits, self.tokens))
+        arrays = map(address, (chances, tokens, logits, self.tokens), (torch.float32, torch.long) * 2)
         self.weights.library.likeliest(*arrays, batch * nodes, size, count, sharpness)
         return chances, tokens

@@ -1,5 +1,6 @@
 """Writes files so that a kill or a full disk leaves the old ones whole."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,5 +27,5 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         ) from error
     finally:
         for partial in staged.values():
-            if partial.is_file():
+            with contextlib.suppress(OSError):
                 partial.unlink()

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 TENSOR_TABLES = ("_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 
 
 class Snapshot:
@@ -21,13 +22,15 @@ class Snapshot:
 
     def __init__(self, model: PreTrainedModel, called: nn.Module | None = None) -> None:
         """Every pass calls the modules under `called`, so their hooks may come and go."""
-        modules = list(model.modules())
+        self._modules = modules = list(model.modules())
         free = {id(vars(part)[name]) for part in (called.modules() if called else ()) for name in HOOK_TABLES}
         tables = [vars(owner) for owner in (*modules, model.config.get_text_config(decoder=True))]
         inner = [value for table in tables for name, value in table.items() if name not in TENSOR_TABLES]
         inner = [value for value in inner if id(value) not in free]
         # These views stay live, so a check needs no walk over the modules.
-        self._views: list[Iterable[Any]] = [table.values() for table in (*tables, *inner) if isinstance(table, dict)]
+        self._views: list[Iterable[Any]] = [
+            table.values() for table in (*tables, *inner, *GLOBAL_HOOKS) if isinstance(table, dict)
+        ]
         self._views += [value for value in inner if isinstance(value, list | set)]
         self._tensor_views = [vars(module)[name].values() for module in modules for name in TENSOR_TABLES]
         self._values, self._places = self._read()
@@ -40,11 +43,17 @@ class Snapshot:
     def _read(self) -> tuple[list[Any], list[Any]]:
         tensors = (tensor for tensor in chain.from_iterable(self._tensor_views) if tensor is not None)
         places = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
-        return list(chain.from_iterable(self._views)), places
+        code = [type(module).forward for module in self._modules]
+        return [*chain.from_iterable(self._views), *code], places
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """transformers' own recorders do not count, since they lie idle."""
+    tables = (*GLOBAL_HOOKS, *(vars(module)[name] for name in HOOK_TABLES))
+    hooks = chain.from_iterable(table.values() for table in tables)
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether a call runs other Python code than the class's `forward`. transformers' own recorders lie idle."""
-    hooks = [hook for name in HOOK_TABLES for hook in vars(module)[name].values()]
-    foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    return foreign or "forward" in vars(module)
+    """Whether a call runs other Python code than the class's `forward`."""
+    return has_hooks(module) or "forward" in vars(module)

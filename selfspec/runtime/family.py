@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from selfspec.errors import SelfSpecError
-from selfspec.runtime.changes import is_hooked
+from selfspec.runtime.changes import has_hooks, is_hooked
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3")
@@ -78,11 +78,18 @@ class Anatomy:
             return False
         parts = [self.rotary, self.norm]
         for layer in self.layers:
+            if not _is_stock(layer):
+                return False
             inner = [*layer.named_children(), *layer.self_attn.named_children(), *layer.mlp.named_children()]
             parts += [layer, *(part for name, part in inner if not name.endswith("_proj"))]
-        is_stock = all(type(part).__module__.startswith(("transformers.", "torch.")) for part in parts)
-        rotates_all = 2 * len(self.rotary.inv_freq) == self.layers[0].self_attn.head_dim
-        return is_stock and rotates_all and not any(map(is_hooked, parts))
+        if not all(map(_is_stock, parts)) or any(map(is_hooked, parts)):
+            return False
+        return 2 * len(self.rotary.inv_freq) == self.layers[0].self_attn.head_dim
+
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether a user's hook lies on a module around the layers, which a round never calls."""
+        return has_hooks(self.model) or has_hooks(self.decoder)
 
     def window(self, index: int) -> int | None:
         """Of a cache layer. Those after the model's own are twins of its last layer."""
@@ -116,6 +123,27 @@ class Anatomy:
         if divisor := getattr(self.config, "logits_scaling", None):
             logits = logits / divisor
         return logits
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether it is a part that transformers gives a Llama-shaped model, with the code that it came with."""
+    kind = type(module)
+    is_known = kind.__name__.endswith(
+        ("DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding", "SiLUActivation")
+    )
+    return kind is nn.SiLU or (is_known and kind.forward.__module__.startswith("transformers."))
+
+
+def stop_tokens(model: PreTrainedModel) -> set[int]:
+    ids = model.generation_config.eos_token_id
+    return set() if ids is None else set(torch.as_tensor(ids).flatten().tolist())
+
+
+def check_tokens(tokens: Tensor, vocabulary_size: int) -> None:
+    if tokens.numel() and not 0 <= int(tokens.min()) <= int(tokens.max()) < vocabulary_size:
+        raise SelfSpecError(
+            f"The prompt holds token ids outside 0..{vocabulary_size - 1}. Use the model's own tokenizer."
+        )
 
 
 def cache_keyword(module: nn.Module) -> str:

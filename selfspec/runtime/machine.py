@@ -12,8 +12,13 @@ from torch import Tensor
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
-    return Path(os.environ.get("SELFSPEC_CACHE") or default)
+    """Raises an OSError where there is none, as using it may."""
+    if chosen := os.environ.get("SELFSPEC_CACHE"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
+    except RuntimeError:
+        raise FileNotFoundError("there is no home folder") from None
 
 
 def allows_kernels() -> bool:

@@ -6,11 +6,12 @@ import mmap
 import warnings
 from abc import ABC, abstractmethod
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from selfspec.runtime.kernel.library import CMatrix, call_settings, load_library
+from selfspec.runtime.kernel.library import CMatrix, address, call_settings, load_library
 
 FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum
 PAIRED = 4  # the enum's last, after int8
@@ -20,6 +21,7 @@ HUGE_PAGE = 2 << 20
 class Matrix(ABC):
     shape: torch.Size  # [outputs, inputs]
     bias: Tensor | None
+    itemsize = 2  # bytes of a weight
 
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor: ...
@@ -30,6 +32,10 @@ class Matrix(ABC):
 
     def rows(self, ids: Tensor) -> Tensor:
         return self.dense()[ids]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy` and `pickle`. The layout suits only this CPU, and the kernel holds its addresses."""
+        return pack, (self.dense().clone(), self.bias)
 
 
 class Arena:
@@ -59,7 +65,7 @@ class PanelMatrix(Matrix):
 
     def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, arena: Arena | None = None) -> None:
         self.shape, self.bias, self.library = weight.shape, bias, library
-        outputs, inputs = weight.shape
+        (outputs, inputs), self.itemsize = weight.shape, weight.itemsize
         self._width = width = library.panel_width()
         paired = weight.dtype == torch.bfloat16 and inputs % 32 == 0 and library.request_amx()
         weight = weight.unflatten(1, (-1, 2 if paired else 1))  # AMX takes two inputs at once
@@ -69,7 +75,7 @@ class PanelMatrix(Matrix):
         self.panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
         self.panels[whole:] = 0
         self.panels[whole : whole + 1, :, : outputs % width] = weight[whole * width :].transpose(0, 1)
-        bias_address = None if bias is None else bias.data_ptr()
+        bias_address = address(bias, size=outputs)
         kind = PAIRED if paired else (*FORMATS, torch.int8).index(weight.dtype)
         self.struct = CMatrix(self.panels.data_ptr(), bias_address, None, outputs, inputs, kind)
 
@@ -100,7 +106,7 @@ class CoarseMatrix(PanelMatrix):
     def __init__(self, library: ctypes.CDLL, weight: Tensor, bias: Tensor | None, arena: Arena | None = None) -> None:
         steps, self.units = _round_rows(weight)
         super().__init__(library, steps, bias, arena)
-        self.struct.units = self.units.data_ptr()
+        self.struct.units = address(self.units, size=len(weight))
 
     def dense(self) -> Tensor:
         return super().dense() * self.units[:, None]
@@ -138,7 +144,7 @@ def _fbgemm_works() -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return torch.equal(FbgemmMatrix(torch.eye(8), None)(torch.ones(2, 8)), torch.ones(2, 8))
+            return torch.equal(FbgemmMatrix(eye := torch.eye(8, dtype=torch.float32), None)(eye), eye)
     except (AttributeError, RuntimeError):
         return False
 

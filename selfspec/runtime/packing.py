@@ -6,47 +6,96 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.family import check_tokens
 from selfspec.runtime.matrices import FORMATS, Arena, Matrix, PanelMatrix, can_pack, pack
+
+UNCHANGEABLE = (
+    "These weights are packed for the CPU kernel, and cannot be changed. "
+    "Load the model with pack=False, or change it first and then load it."
+)
 
 
 class Packed(nn.Module):
-    def __init__(self, matrix: Matrix, transposed: bool = False) -> None:
-        super().__init__()
-        self.matrix, self.bias, self.transposed = matrix, matrix.bias, transposed
+    """What a packed module adds to its stock class. It stays of that class, so that peft can still wrap it."""
+
+    matrix: Matrix
+
+    @classmethod
+    def convert(cls, module: nn.Module, matrix: Matrix) -> None:
+        for name in ("weight", "bias"):
+            module._parameters.pop(name, None)
+        module.__class__, vars(module)["matrix"] = cls, matrix
 
     @property
+    @torch.inference_mode(False)  # where a tensor would not count its changes
     def weight(self) -> Tensor:
-        """A copy of the weights, as the replaced module held them."""
-        dense = self.matrix.dense().float()
-        return dense.T.contiguous() if self.transposed else dense
+        """A copy of the weights, as the module held them."""
+        return self._dense().as_subclass(ReadOnly)
 
-    def extra_repr(self) -> str:
-        return f"{self.matrix.shape[1]} -> {self.matrix.shape[0]}"
+    @property
+    def bias(self) -> Tensor | None:
+        return self.matrix.bias
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            raise SelfSpecError(UNCHANGEABLE)
+        super().__setattr__(name, value)
+
+    def _dense(self) -> Tensor:
+        return self.matrix.dense().to(torch.float32, copy=True)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.weight
+        destination[prefix + "weight"] = self._dense()
         if self.bias is not None:
             destination[prefix + "bias"] = self.bias
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *details: Any) -> None:
+        if prefix + "weight" in state or prefix + "bias" in state:
+            raise SelfSpecError(UNCHANGEABLE)
 
-class PackedLinear(Packed):
+
+class PackedLinear(Packed, nn.Linear):  # type: ignore[misc, override]
     def forward(self, x: Tensor) -> Tensor:
         return self.matrix(x)
 
 
-class PackedEmbedding(Packed):
-    def __init__(self, matrix: Matrix, scale: float | None) -> None:
-        super().__init__(matrix)
-        self.bias, self.scale = None, scale
-        self.num_embeddings, self.embedding_dim = matrix.shape
+class PackedConv1D(Packed, Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix(x)
+
+    def _dense(self) -> Tensor:
+        return super()._dense().T.contiguous()
+
+
+class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
+    bias = None  # a tied LM head may have one
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = self.matrix.rows(tokens).float()
-        return rows if self.scale is None else rows * self.scale
+        check_tokens(tokens, self.num_embeddings)
+        rows, scale = self.matrix.rows(tokens).float(), getattr(self, "scalar_embed_scale", None)
+        return rows if scale is None else rows * scale
+
+
+class ReadOnly(Tensor):
+    """Refuses to be written to, as do its views: a change to a copy would be lost in silence."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        copies = [part for part in (*args, *(kwargs or {}).values()) if isinstance(part, cls)]
+        with torch._C.DisableTorchFunctionSubclass():
+            before = [(part._version, part.data_ptr()) for part in copies]
+            result = function(*args, **kwargs or {})
+            if before != [(part._version, part.data_ptr()) for part in copies]:
+                raise SelfSpecError(UNCHANGEABLE)
+            storages = {part.untyped_storage().data_ptr() for part in copies}
+            is_view = isinstance(result, Tensor) and result.untyped_storage().data_ptr() in storages
+        return result.as_subclass(cls) if is_view else result
 
 
 def is_packed(model: nn.Module) -> bool:
@@ -59,7 +108,10 @@ def is_packable(model: PreTrainedModel) -> bool:
     hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
     # Other peft methods than plain LoRA read the base layer's weights on every call.
     tuners = getattr(model, "peft_config", {}).values()
-    only_lora = all(tuner.peft_type == "LORA" and not tuner.use_dora for tuner in tuners)
+    only_lora = all(tuner.peft_type == "LORA" and not tuner.target_parameters for tuner in tuners)
+    only_lora &= not any(
+        getattr(part, "lora_variant", None) or hasattr(part, "token_adapter") for part in model.modules()
+    )
     return plain and only_lora and not hooked and can_pack()
 
 
@@ -68,8 +120,7 @@ def pack_model(model: PreTrainedModel) -> None:
     arena = Arena()
     embedding = model.get_input_embeddings()
     tied = embedding.weight.data_ptr() == model.get_output_embeddings().weight.data_ptr()
-    scale = getattr(embedding, "scalar_embed_scale", None)
-    replaceable = type(embedding) is nn.Embedding or scale is not None
+    replaceable = type(embedding) is nn.Embedding or "scalar_embed_scale" in vars(embedding)
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
     for weight in pack_linears(model, arena):
         if owners.count(weight.data_ptr()) == 1:
@@ -79,8 +130,9 @@ def pack_model(model: PreTrainedModel) -> None:
     if replaceable and isinstance(head, PanelMatrix):
         table = head if tied else pack(embedding.weight, None, arena)
         assert table is not None
-        model.set_input_embeddings(PackedEmbedding(table, scale))
-        _release(embedding.weight)
+        weight = embedding.weight
+        PackedEmbedding.convert(embedding, table)
+        _release(weight)
     model.float()
     for weight in model.parameters():
         weight.data = weight.data.clone()  # the last views of the checkpoint file
@@ -91,10 +143,10 @@ def pack_linears(root: nn.Module, arena: Arena, coarse: bool = False) -> Iterato
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
     for name in (name for name in names if ".lora_" not in name):  # peft reads those weights on every call
         module: Any = root.get_submodule(name)
-        transposed = isinstance(module, Conv1D)
-        if matrix := pack(module.weight.T if transposed else module.weight, module.bias, arena, coarse):
-            root.set_submodule(name, PackedLinear(matrix, transposed))
-            yield module.weight
+        weight, transposed = module.weight, isinstance(module, Conv1D)
+        if matrix := pack(weight.T if transposed else weight, module.bias, arena, coarse):
+            (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
+            yield weight
 
 
 def _release(weight: Tensor) -> None:

@@ -23,7 +23,14 @@ def choose_runner(model: PreTrainedModel, triton: bool = True) -> NativeRunner:
     anatomy, name = Anatomy(model), type(model).__name__
     tokens = (torch.arange(TOTAL + 1, device=input_device(model))[None] * 397 + 11) % anatomy.config.vocab_size
     cache = DynamicCache()
-    expected = model(tokens[:, :TOTAL], use_cache=True, **{cache_keyword(model): cache}).logits[:, -1].float()
+    try:
+        expected = model(tokens[:, :TOTAL], use_cache=True, **{cache_keyword(model): cache}).logits[:, -1].float()
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, RuntimeError, TypeError) as failure:
+        raise SelfSpecError(
+            f"{name} fails in its own forward ({first_line(failure)}). Undo the last change to it."
+        ) from failure
     if len(cache.layers) != len(anatomy.layers):
         raise SelfSpecError(f"{name} does not keep keys and values for every layer. {REMEDY}")
     layouts = [

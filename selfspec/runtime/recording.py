@@ -2,17 +2,17 @@
 
 import contextlib
 import logging
-import threading
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from selfspec.runtime.changes import is_hooked
+from selfspec.runtime.locks import Lock
 
 logger = logging.getLogger(__name__)
 
-_recording = threading.Lock()  # torch allows one capture at a time in a process
+_recording = Lock()  # torch allows one capture at a time in a process
 
 
 def open_recorder(model: nn.Module, device: torch.device) -> "Recorder | None":

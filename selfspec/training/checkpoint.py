@@ -2,7 +2,6 @@
 
 import json
 import uuid
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from selfspec.adapter.config import Fingerprint
+from selfspec.adapter.files import checksum
 from selfspec.adapter.head import with_third_input
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.atomic import write_files
@@ -33,7 +34,7 @@ class Sizes(BaseModel):
 
 class Progress(BaseModel):
     format_version: int = FORMAT_VERSION
-    identity: dict[str, Any]  # what must be the same for a command to continue this run
+    identity: dict[str, Any]  # the run's settings, model and data
     chosen: list[str] = []  # the settings that its command gave; the others were the defaults of their day
     sizes: Sizes
     buffers: int = 0
@@ -42,6 +43,10 @@ class Progress(BaseModel):
     scripts: list[int]  # taken by each process
     seconds: float = 0
     teacher_share: float = 0.4  # of the time that a buffer takes
+    # Formats 1 and 2 have none of the rest.
+    fingerprint: Fingerprint | None = None
+    logits: list[float] | None = None  # the model's, after a fixed text: they depend on all of its weights
+    checksums: dict[str, int] = {}  # tensor -> CRC-32
     # Names the run's own file, so that a run which replaces it leaves it whole until the last moment.
     whiteners: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
 
@@ -49,11 +54,19 @@ class Progress(BaseModel):
 def save_checkpoint(
     folder: Path, progress: Progress, tensors: dict[str, Tensor], whiteners: dict[str, Tensor]
 ) -> None:
+    def checked(content: dict[str, Tensor]) -> dict[str, Tensor]:
+        content = {name: tensor.detach().cpu().contiguous() for name, tensor in content.items()}
+        progress.checksums = progress.checksums | {name: checksum(tensor) for name, tensor in content.items()}
+        return content
+
     files = {}
     if progress.whiteners is None:
         progress.whiteners = uuid.uuid4().hex
-        files[WHITENERS_FILE.format(progress.whiteners)] = _encode(whiteners, {"format_version": str(FORMAT_VERSION)})
-    write_files(folder, files | {CHECKPOINT_FILE: _encode(tensors, {"progress": progress.model_dump_json()})})
+        files[WHITENERS_FILE.format(progress.whiteners)] = save(
+            checked(whiteners), {"format_version": str(FORMAT_VERSION)}
+        )
+    content = checked(tensors)
+    write_files(folder, files | {CHECKPOINT_FILE: save(content, {"progress": progress.model_dump_json()})})
     _remove_whiteners(folder, keep=progress.whiteners)
 
 
@@ -62,55 +75,30 @@ def remove_checkpoint(folder: Path) -> None:
     _remove_whiteners(folder)
 
 
-def _encode(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
-    return save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, metadata)
-
-
 def _remove_whiteners(folder: Path, keep: str | None = None) -> None:
     for path in folder.glob(WHITENERS_FILE.format("[0-9a-f]" * 32) + "*"):  # a killed run leaves a partial one
         if path.name != WHITENERS_FILE.format(keep):
             path.unlink()
 
 
-def read_progress(
-    folder: Path, identity: dict[str, Any], overwrite: bool, defaults: Collection[str] = ()
-) -> Progress | None:
-    """The progress of the run to continue, if there is one. A default may have changed since it began."""
+def read_checkpoint(folder: Path, whiteners: bool = True) -> tuple[Progress, dict[str, Tensor]]:
     path = folder / CHECKPOINT_FILE
-    if not path.exists():
-        return None
     try:
         with safe_open(path, "pt") as file:
             content = json.loads(file.metadata()["progress"])
-        fault = f"has format {content['format_version']}, which needs a newer selfspec"
-        if content["format_version"] <= FORMAT_VERSION:
+        if (version := content["format_version"]) <= FORMAT_VERSION:
             progress = Progress.model_validate(content | {"format_version": FORMAT_VERSION})
-            unstated = set(defaults) - set(progress.chosen)
-            theirs = {key: value for key, value in progress.identity.items() if key not in unstated}
-            changed = [
-                f"{key} was {theirs[key]}" for key in theirs if key in identity and theirs[key] != identity[key]
-            ]
-            if not changed:
-                if progress.whiteners:
-                    safe_open(folder / WHITENERS_FILE.format(progress.whiteners), "pt")
-                return progress
-            fault = f"belongs to a run with other settings ({'; '.join(changed)}). Repeat that command to finish it"
+            tensors = load_file(path)  # up to format 2, it holds the whiteners too
+            if whiteners and progress.whiteners:
+                tensors |= load_file(folder / WHITENERS_FILE.format(progress.whiteners))
+            for name, tensor in tensors.items():
+                if progress.checksums and checksum(tensor) != progress.checksums.get(name):
+                    raise ValueError(f"the tensor {name} has changed")
+            return progress, _from_format_1(tensors) if version == 1 else tensors
+        fault = f"has format {version}, which needs a newer selfspec"
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         fault = f"is damaged ({error})"
-    if overwrite:
-        return None
     raise SelfSpecError(f"{path} {fault}. Otherwise {START_AGAIN}.")
-
-
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Up to format 2, the one file held the whiteners too."""
-    with safe_open(folder / CHECKPOINT_FILE, "pt") as file:
-        progress = json.loads(file.metadata()["progress"])
-    names = [CHECKPOINT_FILE]
-    if whiteners := progress.get("whiteners"):
-        names.append(WHITENERS_FILE.format(whiteners))
-    tensors = {key: tensor.clone() for name in names for key, tensor in load_file(folder / name).items()}
-    return _from_format_1(tensors) if progress["format_version"] == 1 else tensors
 
 
 def _from_format_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,6 @@
 """A whole training run: check everything that can fail early, train, score the heads, and save the adapter."""
 
 import contextlib
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
@@ -16,25 +16,34 @@ from filelock import FileLock, Timeout
 from selfspec.adapter.config import AdapterConfig, Base, Exit, Training
 from selfspec.adapter.files import CONFIG_FILE, Adapter, check_exit_layer, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
-from selfspec.adapter.hub import create_repository, find_license, open_adapter, push_adapter
+from selfspec.adapter.hub import MODEL_CONFIGS, cached_commit, find_license
+from selfspec.adapter.publishing import prepare_repository, push_adapter
 from selfspec.data import PromptSource
 from selfspec.errors import SelfSpecError
-from selfspec.loading import load_base, load_config, load_tokenizer
+from selfspec.loading import is_fine_tune, load_base, load_config, load_tokenizer
+from selfspec.quoting import shell
+from selfspec.runtime.family import stop_tokens
+from selfspec.runtime.fine_tunes import needs_peft, unwrap
 from selfspec.runtime.machine import best_device, describe, digest
-from selfspec.runtime.native import NativeRunner
 from selfspec.runtime.probe import choose_runner
 from selfspec.runtime.weights import head_like, read_weight
-from selfspec.training.checkpoint import Progress, read_progress, read_tensors, remove_checkpoint, save_checkpoint
-from selfspec.training.evaluation import score_head
-from selfspec.training.recipe import Recipe
+from selfspec.training.checkpoint import (
+    CHECKPOINT_FILE,
+    Progress,
+    Sizes,
+    read_checkpoint,
+    remove_checkpoint,
+    save_checkpoint,
+)
+from selfspec.training.finishing import Outcome, finish
+from selfspec.training.recipe import Recipe, usual_vocabulary
+from selfspec.training.resuming import changes, check_weights, find_progress, open_initial, sample_logits
 from selfspec.training.scripts import ScriptWriter
 from selfspec.training.sizes import fit_sizes
 from selfspec.training.student import Student
-from selfspec.training.teacher import Sample, Teacher
+from selfspec.training.teacher import Teacher
 from selfspec.training.trainer import Trainer, Update
-from selfspec.training.trial import Forecast, try_adapter
 
-HELD_OUT_TOKENS = 4096
 DEFAULT_RANK = 96
 
 
@@ -54,13 +63,6 @@ class Job:
     started: float = field(default_factory=time.monotonic)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    adapter: Adapter
-    forecasts: list[Forecast]
-    notes: list[str]
-
-
 def train(
     job: Job, report: Callable[[Update], None] = lambda _: None, say: Callable[[str], None] = print
 ) -> Outcome | None:
@@ -68,7 +70,7 @@ def train(
     accelerator = _accelerator(job)
     if not accelerator.is_main_process:
         report, say = _keep_quiet, _keep_quiet
-    with _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
+    with _float32_by_default(), _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
         run = _Run(job, accelerator)
         trainer = run.prepare(report, say)
         run.learn(trainer)
@@ -77,6 +79,16 @@ def train(
     if outcome and job.push_to:
         _push(job, outcome.adapter, job.push_to, say)
     return outcome
+
+
+@contextlib.contextmanager
+def _float32_by_default() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _keep_quiet(news: object) -> None:
@@ -103,9 +115,9 @@ def _accelerator(job: Job) -> Accelerator:
 @contextlib.contextmanager
 def _claim_output(job: Job) -> Iterator[None]:
     output = job.output
-    if (output / CONFIG_FILE).exists() and not job.overwrite:
+    if (output / CONFIG_FILE).exists() and not (job.overwrite or (output / CHECKPOINT_FILE).exists()):
         raise SelfSpecError(f"{output} holds a finished adapter. Choose another --output, or pass --overwrite.")
-    if (output / "config.json").exists() or (output / "adapter_config.json").exists():
+    if any((output / file).exists() for file in MODEL_CONFIGS):
         raise SelfSpecError(f"{output} holds a model. Give the adapter a folder of its own with --output.")
     is_new, lock = not output.exists(), FileLock(output / ".lock", timeout=0)
     try:
@@ -128,13 +140,10 @@ class _Run:
     def __init__(self, job: Job, accelerator: Accelerator) -> None:
         self.job, self.accelerator, recipe = job, accelerator, job.recipe
         config = load_config(job.model, **job.loader)
-        self.initial = open_adapter(job.init) if job.init else None
-        if self.initial:
-            check_architecture(self.initial.config.base, config)
-        text = config.get_text_config(decoder=True)
-        self.exits = self._choose_exits(text.num_hidden_layers)
-        inherited = self.initial and self.initial.config.vocabulary
-        self.vocabulary = min(text.vocab_size, recipe.vocabulary or inherited or max(4096, text.vocab_size // 8))
+        self.initial = open_initial(job.init) if job.init else None
+        if not is_fine_tune(job.model, **job.loader):
+            self._check_initial(config)
+        self.exits = self._choose_exits(config.get_text_config(decoder=True).num_hidden_layers)
         self.tokenizer = load_tokenizer(job.model, **job.loader)
         self.identity = recipe.model_dump() | {
             "model": _recorded_name(job.model),
@@ -146,21 +155,55 @@ class _Run:
         }
         self.resumed = self._find_checkpoint()
         if job.push_to and accelerator.is_main_process:
-            create_repository(job.push_to, job.private)
+            prepare_repository(job.push_to, job.private)
         loader = job.loader | ({"device": accelerator.device} if accelerator.num_processes > 1 else {})
-        self.runner: NativeRunner = choose_runner(load_base(job.model, **loader))
+        base, tuned = unwrap(load_base(job.model, **loader))
+        if method := tuned and needs_peft(tuned):
+            raise SelfSpecError(
+                f"{job.model} is {method}, which only peft's own generate runs. A head would not help."
+            )
+        self._check_initial(base.config)
+        self.runner = choose_runner(base)
+        self.fingerprint, size = take_fingerprint(self.runner), self.runner.vocabulary_size
+        revision = job.loader.get("revision")
+        self.commit, self.license = cached_commit(job.model, revision), find_license(job.model, revision)
+        inherited = self.initial and self.initial.config.vocabulary
+        self.vocabulary = min(size, self.job.recipe.vocabulary or inherited or usual_vocabulary(size))
+
+    def _check_initial(self, config: Any) -> None:
+        """No tensor of a head depends on the vocabulary, to which a fine-tune may have added."""
+        if self.initial and self.initial.config.base.fingerprint.architecture:
+            check_architecture(self.initial.config.base, config, free=["vocab_size"])
 
     def _find_checkpoint(self) -> Progress | None:
         """A resumed run keeps the defaults that it began with."""
         job, progress = self.job, None
         defaults = Recipe.model_fields.keys() - job.recipe.model_fields_set
         if self.accelerator.is_main_process:  # other nodes need not see its disk
-            progress = read_progress(job.output, self.identity, job.overwrite, defaults)
+            progress = find_progress(job.output, self.identity, job.overwrite, defaults)
         (progress,) = broadcast_object_list([progress])
         if progress:
-            kept = {name: progress.identity[name] for name in defaults & progress.identity.keys()}
-            self.job = replace(job, recipe=job.recipe.model_copy(update=kept))
+            kept = {
+                name: progress.identity[name] for name in (defaults - set(progress.chosen)) & progress.identity.keys()
+            }
+            self.job, self.identity = replace(job, recipe=job.recipe.model_copy(update=kept)), self.identity | kept
         return progress
+
+    def _resume(self, fresh: Progress, say: Callable[[str], None]) -> Progress | None:
+        """The checkpoint's progress, with what this command has adjusted."""
+        if not (resumed := self.resumed):
+            return None
+        try:
+            check_weights(self.job.output, resumed, fresh)
+        except SelfSpecError:
+            if self.job.overwrite:
+                return None
+            raise
+        adjusted = changes(resumed, self.identity)
+        say(f"Resuming after {resumed.tokens:,} tokens{''.join(f', with other {key}' for key in adjusted)}.")
+        resized = {key: getattr(fresh.sizes, key) for key in adjusted if key in Sizes.model_fields}
+        update = {name: getattr(fresh, name) for name in ("identity", "chosen", "fingerprint", "logits")}
+        return resumed.model_copy(update=update | {"sizes": resumed.sizes.model_copy(update=resized)})
 
     def _choose_exits(self, depth: int) -> list[Exit]:
         recipe = self.job.recipe
@@ -183,25 +226,26 @@ class _Run:
     def prepare(self, report: Callable[[Update], None], say: Callable[[str], None]) -> Trainer:
         job, runner, recipe, anatomy = self.job, self.runner, self.job.recipe, self.runner.anatomy
         context = anatomy.position_limit or getattr(anatomy.config, "max_position_embeddings", None) or 2048
-        writer = ScriptWriter(self.tokenizer, recipe, job.source, job.keep_answers, context)
+        writer = ScriptWriter(self.tokenizer, recipe, job.source, job.keep_answers, context, runner.vocabulary_size)
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if runner.device.type == "cpu" else writer.usual_longest()
-        teacher = Teacher(runner, [exit.layer for exit in self.exits], self._stop_tokens(), writer.longest, usual)
+        stops = stop_tokens(anatomy.model) | {self.tokenizer.eos_token_id} - {None}
+        teacher = Teacher(runner, [exit.layer for exit in self.exits], stops, writer.longest, usual)
         students = []
         for state, exit in enumerate(self.exits, 1):
             torch.manual_seed(recipe.seed + exit.layer)
             students.append(Student(runner, exit, state, self.initial.heads[exit.layer] if self.initial else None))
-        counts = (
-            self.initial.token_counts.long() if self.initial else torch.zeros(runner.vocabulary_size, dtype=torch.long)
-        )
+        counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
         lm_head = read_weight(anatomy.lm_head, head_like(runner))
         fresh = Progress(
             identity=self.identity,
             chosen=sorted(recipe.model_fields_set),
             sizes=fit_sizes(runner, recipe, len(students), usual or writer.longest),
             scripts=[0] * self.accelerator.num_processes,
+            fingerprint=self.fingerprint,
+            logits=sample_logits(runner),
         )
-        (progress,) = broadcast_object_list([self.resumed or fresh])
+        (progress,) = broadcast_object_list([self._resume(fresh, say) or fresh])
         trainer = Trainer(
             self.accelerator,
             recipe,
@@ -209,25 +253,16 @@ class _Run:
             writer,
             students,
             lm_head,
-            counts.clone(),
+            F.pad(counts, (0, runner.vocabulary_size - len(counts))).clone(),
             self.vocabulary,
             progress,
             report,
         )
-        if self.resumed:
-            trainer.restore(read_tensors(job.output) if self.accelerator.is_main_process else None)
-            say(f"Resuming after {progress.tokens:,} tokens.")
+        if progress.buffers:
+            trainer.restore(read_checkpoint(job.output)[1] if self.accelerator.is_main_process else None)
         settings = {name: str(value) for name, value in recipe.model_dump().items()}
         self.accelerator.init_trackers("selfspec", settings)
         return trainer
-
-    def _stop_tokens(self) -> set[int]:
-        ids = self.runner.anatomy.model.generation_config.eos_token_id
-        return {
-            token
-            for token in [*(ids if isinstance(ids, list) else [ids]), self.tokenizer.eos_token_id]
-            if token is not None
-        }
 
     def learn(self, trainer: Trainer) -> None:
         def checkpoint() -> None:
@@ -242,48 +277,37 @@ class _Run:
         trainer.run(self.start, budget and budget - self.reserve, checkpoint)
 
     def finish(self, trainer: Trainer) -> Outcome:
-        job, recipe, progress = self.job, self.job.recipe, trainer.progress
-        held_out = self._write_held_out(trainer)
-        common = trainer.common_tokens(self.vocabulary)
+        job, progress, revision = self.job, trainer.progress, self.job.loader.get("revision")
         before = self.initial.config.training if self.initial else Training()
-        revision, fingerprint = job.loader.get("revision"), take_fingerprint(self.runner)
+
+        def save(adapter: Adapter) -> Adapter:
+            training = Training(
+                tokens=before.tokens + progress.tokens,
+                minutes=round(before.minutes + (time.monotonic() - self.start) / 60, 1),
+                hardware=describe(self.runner.device),
+                recipe=job.recipe.model_dump(exclude_none=True) | progress.sizes.model_dump(),
+            )
+            adapter = replace(adapter, config=adapter.config.model_copy(update={"training": training}))
+            save_adapter(adapter, job.output)
+            return adapter
+
+        base = Base(
+            name=_recorded_name(job.model),
+            revision=revision,
+            commit=self.commit,
+            license=self.license,
+            fingerprint=self.fingerprint,
+        )
         config = AdapterConfig(
-            base=Base(
-                name=_recorded_name(job.model),
-                revision=revision,
-                license=find_license(job.model, revision),
-                fingerprint=fingerprint,
-            ),
-            exits=[score_head(student, held_out, common, trainer.lm_head) for student in trainer.students],
-            default_exit=self.exits[0].layer,
-            vocabulary=self.vocabulary,
+            base=base, exits=self.exits, default_exit=self.exits[0].layer, vocabulary=self.vocabulary
         )
         heads = {student.exit.layer: student.trained_tensors() for student in trainer.students}
         adapter = Adapter(config, heads, trainer.token_counts.clamp(max=2**31 - 1).int())
-        prompts = [
-            sample.tokens[: sample.prompt_length] for sample in held_out if sample.prompt_length < len(sample.tokens)
-        ]
-        adapter, forecasts = try_adapter(self.runner, adapter, prompts, self.end - 0.25 * min(self.reserve, 30))
-        training = Training(
-            tokens=before.tokens + progress.tokens,
-            minutes=round(before.minutes + (time.monotonic() - self.start) / 60, 1),
-            hardware=describe(self.runner.device),
-            recipe=recipe.model_dump(exclude_none=True) | progress.sizes.model_dump(),
-        )
-        adapter = replace(adapter, config=adapter.config.model_copy(update={"training": training}))
-        save_adapter(adapter, job.output)
+        outcome = finish(trainer, adapter, save, self.end, self.reserve)
         remove_checkpoint(job.output)
-        self.accelerator.log(
-            {f"agreement/exit_{exit.layer}": exit.agreement or 0 for exit in config.exits}, step=progress.steps
-        )
-        return Outcome(adapter, forecasts, trainer.writer.notes())
-
-    def _write_held_out(self, trainer: Trainer) -> list[Sample]:
-        tokens = min(HELD_OUT_TOKENS, max(256, trainer.progress.tokens // 10))
-        seconds = 0.35 * self.reserve
-        deadline, rows = time.monotonic() + seconds, trainer.rows_for(tokens, seconds)
-        scripts = itertools.islice(trainer.writer.held_out(), tokens)
-        return trainer.teacher.write(scripts, tokens, rows, torch.Generator().manual_seed(0), deadline)
+        agreements = {f"agreement/exit_{exit.layer}": exit.agreement or 0 for exit in outcome.adapter.exits}
+        self.accelerator.log(agreements, step=progress.steps)
+        return outcome
 
 
 def _recorded_name(model: str) -> str:
@@ -296,5 +320,6 @@ def _push(job: Job, adapter: Adapter, repo_id: str, say: Callable[[str], None]) 
         say(f"Pushed: {push_adapter(adapter, repo_id, private=job.private)}")
     except SelfSpecError as error:
         raise SelfSpecError(
-            f"{error} The adapter is safe in {job.output}. To retry: selfspec push {job.output} {repo_id}"
+            f"{error} The adapter is safe in {job.output}. "
+            f"To retry: selfspec push {shell(job.output)} {repo_id}{' --private' * bool(job.private)}"
         ) from error

@@ -55,6 +55,7 @@ class Teacher:
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
         self.longest_ride = 12 if runner.device.type == "cpu" else None
         self.scripts_taken = 0
+        self.overflows = 0  # texts that were dropped, since their states were not finite
 
     @torch.no_grad()
     @rounded_products()
@@ -71,7 +72,7 @@ class Teacher:
         store = self.runner.new_store(rows, self.slots, states=self.passes.states)
         live: dict[int, _Row] = {}
         samples: list[Sample] = []
-        learned = held = 0
+        learned, held, overflows = 0, 0, self.overflows
         while learned < tokens and held < (1 + READ_PER_WRITTEN) * tokens + self.longest * rows:
             before = learned
             for index in range(rows):
@@ -81,13 +82,13 @@ class Teacher:
                         learned += self._read(row, store, index, cached, tokens - learned)
                         if row.steps:
                             break
-                        cached = live.pop(index).tokens[: row.cached]
-                        samples += self._samples(row, store, index)
+                        live.pop(index)
+                        samples += (written := self._samples(row, store, index))
+                        cached = row.tokens[: row.cached] if written else []
                         held += len(row.tokens)
-                    if not (script := next(scripts, None)):
+                    if not (script := self._next_script(scripts)):
                         break
                     live[index] = _Row(deque(script))
-                    self.scripts_taken += 1
                     if row and time.monotonic() > deadline:  # kept answers are read here, and never reach a step
                         tokens = learned or tokens
             if live and learned < tokens:
@@ -95,7 +96,17 @@ class Teacher:
             on_tokens(learned - before)
             if not live or (learned and time.monotonic() > deadline):
                 break
-        return samples + [sample for index, row in live.items() for sample in self._samples(row, store, index)]
+        samples += [sample for index, row in live.items() for sample in self._samples(row, store, index)]
+        if self.overflows - overflows > max(len(samples), bool(samples) * 2):
+            raise SelfSpecError("The model's own states are not finite. Try --dtype bfloat16 or --dtype float32.")
+        return samples
+
+    def _next_script(self, scripts: Iterator[Script]) -> Script:
+        for script in scripts:
+            self.scripts_taken += 1
+            if script:
+                return script
+        return []
 
     def _read(self, row: _Row, store: Store, index: int, cached: list[int], room: int) -> int:
         """Runs the row's next fixed tokens, and returns how many positions were learned."""
@@ -175,7 +186,10 @@ class Teacher:
         states = torch.stack([state[0, index, 0, :length] for state in store.states]).float()
         tokens, logits = map(torch.stack, zip(*row.tops, strict=True))
         if not (states.isfinite().all() and logits.isfinite().all()):
-            raise SelfSpecError("The model's own states are not finite. Try --dtype bfloat16 or --dtype float32.")
+            self.overflows += 1
+            for tensor in store.tensors:
+                tensor[:, index] = 0  # no mask would hide this from the row's next text
+            return []
         sample = Sample(
             tokens=torch.tensor(row.tokens[:length]),
             states=unit(states).half().cpu(),

@@ -21,6 +21,7 @@ from selfspec.training.teacher import Sample, Teacher
 
 WARM_UP = 4  # steps
 GUIDED_SHARE = 0.8  # of the run: by then the lesson in copying has faded, and the head may use it as it likes
+NO_MEMORY = "The device ran out of memory. Lower step_tokens or prompt_tokens in a recipe, or pass --quantize 4bit."
 TOKENS_PER_ROW = 256  # a buffer too small for this would hold little but the starts of texts
 
 
@@ -78,6 +79,10 @@ class Trainer:
                 raise SelfSpecError(f"The checkpoint's tensor {name} is missing or misshapen: {START_AGAIN}.")
             live.copy_(self._sum(live))
 
+    def notes(self) -> list[str]:
+        overflows = f"{self.teacher.overflows:,} texts were dropped, since the model overflowed on them."
+        return self.writer.notes() + [overflows] * bool(self.teacher.overflows)
+
     def common_tokens(self, size: int) -> Tensor:
         """A mask over the vocabulary."""
         marks = torch.zeros_like(self.token_counts, dtype=torch.bool)
@@ -92,7 +97,10 @@ class Trainer:
             samples = self._fill_buffer()
             written = time.monotonic()
             tokens = int(self._total(sum(len(sample.learned) for sample in samples)))
-            self._learn(samples, tokens)
+            try:
+                self._learn(samples, tokens)
+            except torch.OutOfMemoryError:
+                raise SelfSpecError(NO_MEMORY) from None
             del samples  # or two buffers would be held while the next one fills
             ended = time.monotonic()
             progress.buffers += 1
@@ -131,7 +139,7 @@ class Trainer:
                 break
             except torch.OutOfMemoryError:
                 if rows == 1:
-                    raise
+                    raise SelfSpecError(NO_MEMORY) from None
                 sizes.teacher_rows, self._scripts = rows // 2, self._open_scripts()
         taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.scripts_taken)
         progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]

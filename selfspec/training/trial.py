@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, replace
 
 from torch import Tensor
+from transformers import GenerationConfig
 
 from selfspec.adapter.config import Speed
 from selfspec.adapter.files import Adapter
@@ -12,6 +13,7 @@ from selfspec.decoding.bridge import Bridge
 from selfspec.decoding.engine import Engine
 from selfspec.decoding.methods import Method
 from selfspec.drafting.costs import best_plan, predict_speedup
+from selfspec.runtime.family import stop_tokens
 from selfspec.runtime.machine import describe
 from selfspec.runtime.native import NativeRunner
 from selfspec.timing import time_generation
@@ -44,7 +46,14 @@ def try_adapter(
     ]
     best = max(forecasts, key=lambda forecast: forecast.speedup).layer
     engine.apply(engine.tuning.model_copy(update={"exit_layer": best}))
-    update = {"default_exit": best, "speed": _measure(engine, prompts[:PROMPTS], deadline)}
+    # The model's own settings may ask for beams, stop strings or anything else that this is not about.
+    model = runner.anatomy.model
+    own, stops = model.generation_config, sorted(stop_tokens(model))
+    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0)
+    try:
+        update = {"default_exit": best, "speed": _measure(engine, prompts[:PROMPTS], deadline)}
+    finally:
+        model.generation_config = own
     return replace(adapter, config=adapter.config.model_copy(update=update)), forecasts
 
 
@@ -61,9 +70,7 @@ def _measure(engine: Engine, prompts: list[Tensor], deadline: float) -> Speed | 
         ids = prompt[None].to(engine.runner.device)
         for name in seconds:
             generate = functools.partial(bridge.generate, Method(name))
-            run = time_generation(
-                generate, ids, min(NEW_TOKENS, room, max(affordable, 16)), do_sample=False, num_beams=1
-            )
+            run = time_generation(generate, ids, min(NEW_TOKENS, room, max(affordable, 16)))
             seconds[name] += run.decoding_seconds
         if run.stats:
             tokens, rounds = tokens + run.stats.new_tokens, rounds + run.stats.rounds

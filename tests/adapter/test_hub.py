@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import pytest
 import yaml
+from huggingface_hub import constants
 
+from selfspec import SelfSpecError, SelfSpecModel
 from tests import tiny
-from tests.fake_hub import TOKEN, FakeHub
+from tests.fake_hub import READ_ONLY_TOKEN, TOKEN, FakeHub
 
 PRELUDE = """
 import contextlib, io, pytest, torch
@@ -46,11 +49,14 @@ def user(hub, tmp_path):
     return run
 
 
+def read_all(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def test_the_round_trip(hub, user, tmp_path):
     base = tiny.save_model(tmp_path / "secret-folder")
     (base / "README.md").write_text("---\nlicense: mit\n---\n")
-    hub.commits["a" * 40] = {path.name: path.read_bytes() for path in base.iterdir()}
-    hub.repos["maker/tiny"] = {"private": False, "refs": {"main": "a" * 40}}
+    commit = hub.add("maker/tiny", read_all(base))
     hub.repos["maker/gated"] = {"private": False, "gated": True, "refs": {}}
     (tmp_path / "prompts.txt").write_text("My secret prompt\nAnother secret prompt\n")
     user(
@@ -66,6 +72,8 @@ def test_the_round_trip(hub, user, tmp_path):
     assert hub.repos["me/head"]["private"]
     for revision in ("main", "local"):
         assert not any(b"secret" in content for content in hub.files("me/head", revision).values())
+    recorded = json.loads(hub.files("me/head")["selfspec_config.json"])["base"]
+    assert (recorded["commit"], recorded["revision"]) == (commit, None)
     card = hub.files("me/head")["README.md"].decode()
     assert yaml.safe_load(card.split("---")[1]).items() >= {"base_model": "maker/tiny", "license": "mit"}.items()
     assert all(fact in card for fact in ('from_pretrained("me/head")', "300 tokens", "agreement", "Tokens a round"))
@@ -107,12 +115,69 @@ def test_a_failed_upload_keeps_the_adapter_and_says_how_to_retry(hub, user, mode
     hub.refuses_commits = True
     user(
         f"""
-        options = ["--tokens=99", "--output=head", "--push-to-hub=me/head"]
+        options = ["--tokens=99", "--output=my head", "--push-to-hub=me/head", "--private"]
         status, messages = cli("train", "--model", {str(model_folder)!r}, *options)
-        assert status == 1 and "selfspec push head me/head" in messages, messages
+        assert status == 1 and "selfspec push 'my head' me/head --private" in messages, messages
         """,
         HF_TOKEN=TOKEN,
     )
     hub.refuses_commits = False
-    user('assert cli("push", "head", "me/head")[0] == 0', HF_TOKEN=TOKEN)
+    user('assert cli("push", "my head", "me/head", "--private")[0] == 0', HF_TOKEN=TOKEN)
     assert "selfspec_config.json" in hub.files("me/head")
+
+
+def test_a_push_does_no_harm(hub, user, model_folder, adapter_folder):
+    ours = read_all(adapter_folder)
+    edited = ours["README.md"] + b"\nMy notes.\n"
+    hub.add("me/public", {".gitattributes": b""})
+    hub.add("me/model", read_all(model_folder) | {"README.md": b"My model"})
+    hub.add("me/notes", {"README.md": b"My notes"})
+    hub.add("me/edited", ours | {"README.md": edited})
+    hub.add("me/unedited", ours)
+    before = {name: hub.files(name) for name in ("me/public", "me/model")}
+    user(
+        f"""
+        train = ["train", "--model", {str(model_folder)!r}, "--output=head", "--push-to-hub"]
+        for command in (["push", {str(adapter_folder)!r}], train):
+            for arguments, cause in ((["me/public", "--private"], "is public"), (["me/model"], "holds a model")):
+                status, messages = cli(*command, *arguments)
+                assert status == 1 and cause in messages and "%" not in messages, messages
+        for name in ("notes", "edited", "unedited"):
+            status, messages = cli("push", {str(adapter_folder)!r}, "me/" + name)
+            assert status == 0 and ("stays as it is" in messages) == (name != "unedited"), messages
+
+        import os
+        os.environ["HF_TOKEN"] = {READ_ONLY_TOKEN!r}
+        status, messages = cli(*train, "me/public")
+        assert status == 1 and "may write there" in messages and "%" not in messages, messages
+        """,
+        HF_TOKEN=TOKEN,
+    )
+    assert before == {name: hub.files(name) for name in before}
+    assert [hub.files(f"me/{name}")["README.md"] for name in ("notes", "edited")] == [b"My notes", edited]
+    assert "selfspec_config.json" in hub.files("me/notes")
+    assert b'from_pretrained("me/unedited"' in hub.files("me/unedited")["README.md"]
+
+
+def test_the_hubs_answers_are_read_rightly(hub, model_folder, adapter_folder, tmp_path):
+    """In this process, so that the Hub can change between calls."""
+    hub.add("maker/tiny", read_all(model_folder))
+    hub.add("maker/other", read_all(model_folder))
+    hub.add("me/head", read_all(adapter_folder))
+    template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+
+    def load(name):
+        return SelfSpecModel.from_pretrained(name, cache_dir=tmp_path, token=False)
+
+    with (
+        mock.patch.multiple(constants, ENDPOINT=hub.url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_OFFLINE=False),
+        mock.patch("time.sleep"),
+    ):
+        load("maker/tiny")
+        hub.repos["maker/tiny"]["gated"] = True
+        for hub.outage in (None, 503):
+            assert load("maker/tiny").config.vocab_size == tiny.VOCABULARY
+        for hub.outage in (503, 429, "cut"):
+            for name in ("me/head", "maker/other"):
+                with pytest.raises(SelfSpecError, match="Hub is unavailable"):
+                    load(name)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter, save_adapter
 from selfspec.adapter.head import FUSE
-from selfspec.training.checkpoint import read_progress, read_tensors
+from selfspec.training.checkpoint import read_checkpoint
 from tests import tiny
 
 STORED = Path(__file__).with_name("stored")
@@ -39,8 +39,8 @@ def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_as_format_2
 @pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7), (3, 0.7)])
 def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(model_folder, tmp_path, version, default_share):
     output = Path(shutil.copytree(STORED / f"checkpoint-{version}", tmp_path / "run"))
-    assert read_progress(output, {}, overwrite=False).tokens == 300
-    read = read_tensors(output)
+    progress, read = read_checkpoint(output)
+    assert progress.tokens == 300
     for name, stored in (item for path in output.iterdir() for item in load_file(path).items()):
         assert torch.equal(read[name][tuple(map(slice, stored.shape))], stored)
         assert read[name].count_nonzero() == stored.count_nonzero()

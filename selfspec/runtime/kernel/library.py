@@ -3,11 +3,13 @@
 import ctypes
 import logging
 import os
+import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from ctypes import POINTER, c_float, c_int64, c_void_p
 from functools import cache
@@ -16,6 +18,8 @@ from typing import Any
 
 import torch
 
+from selfspec.errors import SelfSpecError
+from selfspec.runtime.atomic import write_files
 from selfspec.runtime.machine import allows_kernels, cache_folder, cpu_features, digest
 
 logger = logging.getLogger(__name__)
@@ -78,6 +82,15 @@ class CTree(ctypes.Structure):
     )
 
 
+def address(tensor: torch.Tensor | None, dtype: torch.dtype = torch.float32, size: int | None = None) -> int | None:
+    """C would read a tensor of any other kind in silence, and past its end."""
+    if tensor is None:
+        return None
+    if not (tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous() and size in (None, tensor.numel())):
+        raise RuntimeError(f"The CPU kernel needs dense {dtype}, not {tensor.dtype} {tuple(tensor.shape)}.")
+    return tensor.data_ptr()
+
+
 @contextmanager
 def rounded_products(allowed: bool = True) -> Iterator[None]:
     """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
@@ -111,23 +124,30 @@ def load_library() -> ctypes.CDLL | None:
 
 
 def build_library(*extra_flags: str) -> ctypes.CDLL:
-    flags = (*FLAGS, *extra_flags)
+    flags, compiler = (*FLAGS, *extra_flags), shlex.split(os.environ.get("CC") or shutil.which("gcc") or "cc")
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
-    # Home folders are shared between unlike machines, so the name covers the CPU too.
-    target = cache_folder() / f"kernel-{digest(sources, flags, cpu_features())}.so"
-    if target.exists():
-        return _declare(ctypes.CDLL(str(target)))
-    compiler = os.environ.get("CC") or shutil.which("gcc") or "cc"
+    # Home folders are shared between unlike machines. One that has no compiler takes any compiler's kernel.
+    machine = digest(sources, flags, cpu_features(), platform.libc_ver())
+    prefix = f"kernel-{machine}-{digest(_run(*compiler, '--version')) if shutil.which(compiler[0]) else '*'}-"
+    with suppress(OSError):
+        for path in cache_folder().glob(f"{prefix}*.so"):
+            # The loader would crash on a file that was cut short, so its name holds its checksum.
+            if path.stem.endswith(digest(path.read_bytes())):
+                return _declare(ctypes.CDLL(str(path)))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        built = Path(scratch) / target.name
-        command = [*compiler.split(), *flags, str(SOURCES / "layers.c"), "-o", str(built), "-lm"]
-        subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
+        built = Path(scratch) / "kernel.so"
+        _run(*compiler, *flags, str(SOURCES / "layers.c"), "-o", str(built), "-lm")
+        content = built.read_bytes()
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            built = Path(shutil.copy(built, target.with_suffix(f".{os.getpid()}"))).replace(target)
-        except OSError:
-            logger.info("%s is not writable, so the CPU kernel is built on every start.", target.parent)
-        return _declare(ctypes.CDLL(str(built)))
+            write_files(cache_folder(), {(name := f"{prefix}{digest(content)}.so"): content})
+            return _declare(ctypes.CDLL(str(cache_folder() / name)))
+        except (OSError, SelfSpecError):
+            logger.warning("The CPU kernel cannot be kept, so every start builds it. Set SELFSPEC_CACHE to a folder.")
+            return _declare(ctypes.CDLL(str(built)))
+
+
+def _run(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", timeout=300).stdout
 
 
 def _declare(library: ctypes.CDLL) -> ctypes.CDLL:
