@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Runs the tests on the oldest supported torch and transformers. Arguments go to pytest.
+# Runs the tests on the oldest version of each library that pyproject.toml admits. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 venv=${VENV:-.venv/oldest}
 python3 -m venv "$venv"
-"$venv/bin/pip" install --quiet "torch==2.11.*" "transformers==5.17.*" -e ".[dev]"
+bounds=$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z_]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
+"$venv/bin/pip" install --quiet $bounds -e ".[dev]"
 "$venv/bin/pytest" "$@"

@@ -1,0 +1,152 @@
+"""Everything that a release offered. Add to these lists, and never take from them."""
+
+import ast
+import importlib
+import inspect
+import json
+import re
+import runpy
+import shutil
+import sys
+from importlib.metadata import metadata
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import typer.main
+from transformers import AutoModelForCausalLM, pipeline
+
+import selfspec
+from selfspec import SelfSpecError, SelfSpecModel, serving
+from selfspec.cli import app
+from selfspec.training.recipe import load_recipe
+from tests import tiny
+from tests.adapter.test_stored_formats import STORED
+from tests.harness import assert_same
+
+ROOT = Path(__file__).parents[1]
+DRAFT = "speculation='auto', draft_length=None, draft_width=None, draft_size=None"
+SIGNATURES = {
+    SelfSpecModel: "base, adapter=None, compile=None",
+    SelfSpecModel.from_pretrained: "name, adapter=None, compile=None, *, base=None, adapter_revision=None, "
+    "base_revision=None, pack=True, **kwargs",
+    SelfSpecModel.from_model: "base, adapter=None, compile=None",
+    SelfSpecModel.generate: f"self, *args, {DRAFT}, **kwargs",
+    SelfSpecModel.custom_generate: f"self, model, input_ids, {DRAFT}, **prepared",
+    SelfSpecModel.save_pretrained: "self, folder",
+    SelfSpecModel.push_to_hub: "self, repo_id, *, private=None, token=None, revision=None, commit_message=None",
+    serving.generate: "model, **arguments",
+}
+METHODS = "auto off tree speculative spectr specinfer sequoia block spectr-gbv spectr-block"
+STATS = "new_tokens rounds drafted accepted draft_levels tokens_per_round acceptance_rate"
+LOADING, DATA = "--model --device --dtype --quantize", "--split --data-config --column"
+ANSWERING = f"{LOADING} --adapter --compile --max-new-tokens --temperature --seed"
+TIMING = f"{ANSWERING} {DATA} --prompts --per-task --json --plot"
+COMMANDS = {
+    "generate": f"prompt {ANSWERING} --show-drafts --speculation",
+    "chat": f"{ANSWERING} --show-drafts --system",
+    "train": f"{LOADING} {DATA} --output --tokens --minutes --exit-layers --init --recipe --seed --overwrite "
+    "--push-to-hub --private --tracker --data --keep-answers --revision",
+    "bench": f"{TIMING} --memory --peers --assistant --llama-cpp",
+    "tune": TIMING,
+    "push": "adapter repository --private",
+    "export": f"output {LOADING} --adapter",
+}
+CHOICES = """--dtype=auto --dtype=bfloat16 --dtype=float16 --dtype=float32 --dtype=bf16 --dtype=fp16 --dtype=fp32
+--quantize=4bit --quantize=8bit --device=cpu --device=auto"""
+RECIPE = (
+    "{tokens: 9, seed: 1, exit_layers: [1], rank: 2, vocabulary: 3, prompt_tokens: 8, answer_tokens: 4, "
+    "sampled_share: 0.5, teacher_rows: 5, buffer_tokens: 16, epochs: 3, step_tokens: 8, learning_rate: 0.1, "
+    "unroll: 3, state_weight: 0.5, prefix_only_share: 0.25, minutes: null}"
+)
+SCRIPTS = """batches compare_methods gpu_costs lockstep long_context near_ties profile_round training_curve
+training_footprint training_throughput"""
+
+
+def test_the_packages_names():
+    assert {"SelfSpecError", "SelfSpecModel"} <= set(selfspec.__all__)
+    assert issubclass(SelfSpecError, ValueError) and issubclass(SelfSpecModel, torch.nn.Module)
+    assert {"plot", "quantize", "serve", "llama", "dev"} <= set(metadata("selfspec").get_all("Provides-Extra"))
+
+
+@pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__qualname__)
+def test_a_call_that_fitted_still_fits(function):
+    released = inspect.signature(eval(f"lambda {SIGNATURES[function]}: None")).parameters.values()
+    now = list(inspect.signature(function).parameters.values())
+    for place, old in enumerate(released):
+        new = next(new for new in now if new.name == old.name)
+        assert (new.kind, new.default) == (old.kind, old.default)
+        assert old.kind != old.POSITIONAL_OR_KEYWORD or now.index(new) == place
+
+
+@pytest.mark.parametrize("speculation", METHODS.split())
+def test_each_method_and_its_stats(model_folder, adapter_folder, speculation):
+    model = SelfSpecModel.from_pretrained(model_folder, adapter_folder, device="cpu")
+    shape = {} if speculation == "off" else {"draft_length": 2, "draft_width": 1, "draft_size": 2}
+    ours = {"speculation": speculation} | shape
+    stats = assert_same(tiny.make_model(), model, tiny.prompts(9), ours=ours, max_new_tokens=6).stats
+    assert all(getattr(stats, name) >= 0 for name in STATS.split())
+
+
+def test_attributes_and_the_pipeline(model_folder, adapter_folder):
+    model = SelfSpecModel.from_pretrained(adapter_folder, base=model_folder, device_map="cpu", dtype="float32")
+    assert model.config is model.base.config and model.generation_config is model.base.generation_config
+    assert (model.device.type, model.dtype, model.name_or_path) == ("cpu", torch.float32, str(model_folder))
+    pipe = pipeline("text-generation", model=model, tokenizer=model.tokenizer, device="cpu")
+    assert pipe("Hi", max_new_tokens=2)[0]["generated_text"].startswith("Hi")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_options(command):
+    parameters = [name for option in typer.main.get_command(app).commands[command].params for name in option.opts]
+    released = COMMANDS[command].split()
+    assert set(released) <= set(parameters)
+    assert [name for name in parameters if name[0] != "-"] == [name for name in released if name[0] != "-"]
+
+
+@pytest.mark.parametrize("choice", CHOICES.split())
+def test_each_choice_gets_as_far_as_the_model(cli, choice):
+    assert "neither a folder nor a Hub id" in cli("generate", "Hi", "--model=./no/such/model", choice)[2]
+
+
+def test_train_py(model_folder, tmp_path, monkeypatch):
+    (tmp_path / "recipe.yaml").write_text(RECIPE)
+    assert load_recipe(tmp_path / "recipe.yaml").prefix_only_share == 0.25
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--model={model_folder}", f"--output={tmp_path}", "--tokens=16"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "train" / "train.py"), run_name="__main__")
+    assert SelfSpecModel.from_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*other weights")
+def test_a_stored_tuning_is_found_and_read(model_folder, tmp_path, monkeypatch):
+    (path,) = (STORED / "tuning-1").iterdir()
+    shutil.copy(path, tmp_path)
+    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
+    with mock.patch("selfspec.decoding.tuning.describe", return_value="any CPU"):
+        model = SelfSpecModel.from_pretrained(model_folder, STORED / "adapter-2", device="cpu")
+    assert model._engine.tuning.model_dump() == json.loads(path.read_text())
+
+
+def test_a_stored_export_speculates():
+    model = AutoModelForCausalLM.from_pretrained(STORED / "exported", trust_remote_code=True)
+    stock, ours = AutoModelForCausalLM.from_pretrained(STORED / "exported"), {"speculation": "tree"}
+    assert assert_same(stock, model, tiny.prompts(9), ours=ours, max_new_tokens=6).stats.drafted
+
+
+@pytest.mark.parametrize(("variable", "value"), [("SELFSPEC_KERNEL", "0"), ("CC", "false")])
+def test_the_environment_can_rule_the_kernel_out(variable, value, tmp_path, monkeypatch):
+    from selfspec.runtime.kernel.library import load_library
+
+    monkeypatch.setenv(variable, value)
+    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
+    assert load_library.__wrapped__() is None
+
+
+@pytest.mark.parametrize("name", [*SCRIPTS.split(), "common"])
+def test_a_script_finds_what_it_imports(name):
+    for node in ast.walk(ast.parse((ROOT / "scripts" / f"{name}.py").read_text())):
+        if isinstance(node, ast.ImportFrom) and re.match(r"selfspec\b", node.module):
+            module = importlib.import_module(node.module)
+            assert all(hasattr(module, part.name) for part in node.names)
