@@ -42,10 +42,10 @@ def test_the_kernel_is_kept_for_each_compiler_and_libc(build, tmp_path, monkeypa
         build()
     (other := tmp_path / "cc").write_text('#!/bin/sh\n[ "$1" = --version ] && echo other || exec gcc "$@"\n')
     other.chmod(0o755)
-    for compiler in (other, tmp_path / "none"):  # a machine with no compiler takes what is there
+    for compiler in (other, f"{other} -g", tmp_path / "none"):  # a machine with no compiler takes what is there
         monkeypatch.setenv("CC", str(compiler))
         build()
-    assert len(list(tmp_path.glob("*.so"))) == 3
+    assert len(list(tmp_path.glob("*.so"))) == 4
 
 
 @pytest.mark.parametrize("home", [RuntimeError("Could not determine home directory."), [Path(os.devnull)] * 99])

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -86,7 +87,8 @@ def encoding_of(path: Path) -> str:
         if head.startswith(signature):
             raise fault(path, f"the file is {description}")
     found = chardet.detect(head, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    return "utf-8" if found in (None, "ascii") else found.lower()
+    # chardet takes Chinese or Thai in UTF-16 with no byte-order mark for binary, and such files must go on opening.
+    return "utf-8" if found == "ascii" else (found or json.detect_encoding(head)).lower()
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

@@ -73,6 +73,12 @@ def test_text_breaks_only_at_line_ends(save, texts):
     assert texts(save("a.txt", "One\u2028still one\r\n\r\n Two".encode("utf-16"))) == ["One\u2028still one", "Two"]
 
 
+@pytest.mark.parametrize("text", ["为什么天空是蓝色的" * 9, "ทำไมท้องฟ้าถึงเป็นสีฟ้า" * 9])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_mark_and_hardly_a_zero_byte(save, texts, text, encoding):
+    assert texts(save("a.csv", f"prompt\n{text}\n".encode(encoding))) == [text]
+
+
 def test_gzip(save, texts, refusal):
     packed = gzip.compress(CSV.encode("utf-16"))
     assert texts(save("a.csv.gz", packed)) == TEXTS

@@ -128,7 +128,9 @@ def build_library(*extra_flags: str) -> ctypes.CDLL:
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
     # Home folders are shared between unlike machines. One that has no compiler takes any compiler's kernel.
     machine = digest(sources, flags, cpu_features(), platform.libc_ver())
-    prefix = f"kernel-{machine}-{digest(_run(*compiler, '--version')) if shutil.which(compiler[0]) else '*'}-"
+    prefix = (
+        f"kernel-{machine}-{digest(compiler[1:], _run(*compiler, '--version')) if shutil.which(compiler[0]) else '*'}-"
+    )
     with suppress(OSError):
         for path in cache_folder().glob(f"{prefix}*.so"):
             # The loader would crash on a file that was cut short, so its name holds its checksum.
