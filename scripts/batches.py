@@ -8,7 +8,7 @@ from common import load_cases, parser, print_markdown, seconds
 from torch.nn.utils.rnn import pad_sequence
 
 from selfspec import SelfSpecModel
-from selfspec.benchmarking.contestants import SHORT_NAMES, stock_models
+from selfspec.benchmarking.variants import SHORT_NAMES, stock_models
 
 TURNS = 5  # of `off` and `auto`, which are close enough for a machine's drift to matter
 

@@ -13,14 +13,14 @@ from selfspec.adapter.config import Exit
 from selfspec.benchmarking.cases import Case, encode_cases
 from selfspec.benchmarking.tasks import open_source, sample_tasks
 from selfspec.cli.options import DEFAULT_MODEL
-from selfspec.runtime.machine import synchronize
-from selfspec.runtime.native import NativeRunner
-from selfspec.runtime.weights import head_like, read_weight
+from selfspec.engine.protocols import Backend
+from selfspec.models.weights import head_like, read_weight
+from selfspec.system.machine import synchronize
 from selfspec.training.batches import collate, group
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import Script
 from selfspec.training.student import Student
 from selfspec.training.teacher import Sample, Teacher
+from selfspec.training.text_plans import TextPlan
 
 
 def parser(description: str | None, per_task: int = 2) -> argparse.ArgumentParser:
@@ -64,25 +64,25 @@ def seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) 
 class TrainingParts:
     """The teacher and one head, to be timed apart."""
 
-    runner: NativeRunner
+    backend: Backend
     exit: Exit
     vocabulary: int
 
     def __post_init__(self) -> None:
-        self.student = Student(self.runner, self.exit, 1, None)
-        self.lm_rows = read_weight(self.runner.anatomy.lm_head, head_like(self.runner))[: self.vocabulary]
+        self.student = Student(self.backend.parts, self.exit, 1, None)
+        self.lm_rows = read_weight(self.backend.parts.lm_head, head_like(self.backend.parts))[: self.vocabulary]
         self.samples: list[Sample] = []
 
-    def write(self, scripts: Iterator[Script], tokens: int, rows: int, stop_tokens: set[int]) -> None:
-        teacher = Teacher(self.runner, [self.exit.layer], stop_tokens, longest=2048)
-        self.samples = teacher.write(scripts, tokens, rows, torch.Generator().manual_seed(0))
+    def write(self, plans: Iterator[TextPlan], tokens: int, rows: int, stop_tokens: set[int]) -> None:
+        teacher = Teacher(self.backend, [self.exit.layer], stop_tokens, longest=2048)
+        self.samples = teacher.write(plans, tokens, rows, torch.Generator().manual_seed(0))
         self.groups = group(self.samples, 1024 if self.lm_rows.is_cpu else 2048, random.Random(0))
 
     def begin(self) -> None:
         self.student.begin(self.samples, lambda total: total)
 
     def learn_one_epoch(self) -> None:
-        row_of = torch.arange(self.runner.vocabulary_size, device=self.lm_rows.device) % self.vocabulary
+        row_of = torch.arange(self.backend.parts.vocabulary_size, device=self.lm_rows.device) % self.vocabulary
         for part in self.groups:
             batch = collate(part, self.lm_rows.device)
             loss = self.student.loss(batch, self.lm_rows, row_of, Recipe(), guidance=1)

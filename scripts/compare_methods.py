@@ -5,8 +5,8 @@ import statistics
 from common import load_cases, parser, print_markdown
 
 from selfspec import SelfSpecModel
-from selfspec.benchmarking.contestants import contestant
-from selfspec.benchmarking.race import race
+from selfspec.benchmarking.results import time_all
+from selfspec.benchmarking.variants import variant
 
 options = parser(__doc__, per_task=8)
 options.add_argument("--draft-size", type=int, default=4)
@@ -36,10 +36,10 @@ def ratio(tops: list[float], bottoms: list[float], digits: int) -> str:
     return f"{value:.{digits}f} ± {statistics.stdev(residuals) * len(tops) ** 0.5 / sum(bottoms):.{digits}f}"
 
 
-entrants, cases = [contestant(name, model, **shape) for name, shape in shapes.items()], load_cases(model, arguments)
+entrants, cases = [variant(name, model, **shape) for name, shape in shapes.items()], load_cases(model, arguments)
 rows = {name: [name] for name in shapes}
 for temperature in arguments.temperatures:
-    results = race(entrants, cases, arguments.max_new_tokens, {"do_sample": True, "temperature": temperature})
+    results = time_all(entrants, cases, arguments.max_new_tokens, {"do_sample": True, "temperature": temperature})
     for result in results:
         runs = result.runs
         rows[result.name].append(ratio([r.stats.new_tokens for r in runs], [r.stats.rounds for r in runs], 2))

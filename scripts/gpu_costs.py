@@ -18,8 +18,8 @@ from selfspec.adapter.config import AdapterConfig, Base, Exit
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.fingerprint import take_fingerprint
 from selfspec.benchmarking.limits import read_bandwidth, streamed_bytes
-from selfspec.runtime.machine import best_device, describe
-from selfspec.runtime.probe import choose_runner
+from selfspec.models.parts import ModelParts
+from selfspec.system.machine import best_device, describe
 from selfspec.timing import time_generation
 from selfspec.training.student import Student
 
@@ -29,6 +29,7 @@ OFF, TREE = {"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:2])
+parser.add_argument("--tiny", action="store_const", dest="shapes", const=["tiny"], help="the same as --shapes tiny")
 parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
 parser.add_argument("--new-tokens", type=int, default=128)
 options, device, lengths = parser.parse_args(), best_device(), random.Random(0)
@@ -43,11 +44,11 @@ def allocated() -> int:
 
 def useless_head(base: torch.nn.Module) -> Adapter:
     """It is untrained, but claims a trained head's rates: `auto` plans for a large tree, and must find out."""
-    runner, size = choose_runner(base), base.config.vocab_size
+    parts, size = ModelParts(base), base.config.vocab_size
     exit = Exit(layer=1, rank=128, greedy_rates=[0.6, 0.11, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01])
-    origin = Base(name=None, fingerprint=take_fingerprint(runner))
+    origin = Base(name=None, fingerprint=take_fingerprint(parts))
     config = AdapterConfig(base=origin, exits=[exit], default_exit=1, vocabulary=size // 8)
-    return Adapter(config, {1: Student(runner, exit, 1, None).trained_tensors()}, torch.zeros(size, dtype=torch.int32))
+    return Adapter(config, {1: Student(parts, exit, 1, None).trained_tensors()}, torch.zeros(size, dtype=torch.int32))
 
 
 def measure(model: torch.nn.Module, context: int, new_tokens: int, **arguments: object) -> tuple[float, float, float]:

@@ -12,10 +12,10 @@ from shapes import SHAPES, random_model
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from selfspec.runtime.machine import best_device, describe, synchronize
+from selfspec.system.machine import best_device, describe, synchronize
 from selfspec.training import run
 from selfspec.training.recipe import load_recipe
-from selfspec.training.scripts import OPENINGS
+from selfspec.training.text_plans import OPENINGS
 from selfspec.training.trainer import Trainer
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -7,7 +7,7 @@ from common import load_cases, parser, print_markdown
 from greenlet import getcurrent, greenlet
 
 from selfspec import SelfSpecModel
-from selfspec.benchmarking.race import WARM_UP_TOKENS, Result
+from selfspec.benchmarking.results import WARM_UP_TOKENS, Result
 from selfspec.timing import Timed
 
 TURN = 8  # tokens

@@ -8,8 +8,8 @@ from common import parser, print_markdown
 
 from selfspec import SelfSpecModel
 from selfspec.benchmarking.limits import peak_memory
-from selfspec.benchmarking.race import pace
-from selfspec.text import encode_chat
+from selfspec.benchmarking.results import pace
+from selfspec.chat import encode_chat
 from selfspec.timing import time_generation
 
 if __name__ == "__main__":

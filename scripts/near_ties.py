@@ -4,7 +4,7 @@ import torch
 from common import load_cases, parser, print_markdown
 
 from selfspec import SelfSpecModel
-from selfspec.benchmarking.contestants import SHORT_NAMES, load_stock
+from selfspec.benchmarking.variants import SHORT_NAMES, load_stock
 
 arguments = parser(__doc__).parse_args()
 packed = SelfSpecModel.from_pretrained(arguments.model)

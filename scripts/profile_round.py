@@ -8,27 +8,34 @@ import torch
 from common import load_cases, parser, print_markdown, seconds
 
 from selfspec import SelfSpecModel
+from selfspec.acceptors.device import DeviceMatching
+from selfspec.acceptors.host import HostMatching
+from selfspec.backends.cache import SlotCache
+from selfspec.backends.cpu.backend import CpuBackend, KernelCache, KernelHeads
+from selfspec.backends.heads import LoadedHeads
+from selfspec.backends.modules import ModuleBackend
 from selfspec.benchmarking.limits import streamed_bytes
-from selfspec.benchmarking.race import pace
-from selfspec.decoding.drafts import Drafts
-from selfspec.decoding.fused_round import FusedRound
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.round import Round
-from selfspec.drafting.head_drafter import HeadDrafter
-from selfspec.drafting.planner import Planner
-from selfspec.runtime.matrices import Arena, pack
-from selfspec.runtime.passes import Passes
+from selfspec.benchmarking.results import pace
+from selfspec.drafters.auto import AutoDrafter
+from selfspec.drafters.tree import TreeDrafter
+from selfspec.engine.decoder import Decoder
+from selfspec.kernel.matrices import Arena, pack
+from selfspec.planning.planner import Planner
 from selfspec.timing import time_generation
 
 PARTS = {
-    "verify: the rest, and the LM head": [(Round, "verify"), (FusedRound, "verify")],
-    "trunk": [(Passes, "trunk"), (FusedRound, "run_trunk")],
-    "head": [(FusedRound, "run_head"), *((HeadDrafter, name) for name in ("at_root", "at_nodes", "catch_up"))],
-    "growing the tree": [(Drafts, "draft")],
-    "planner and copy drafter": [(Drafts, "plan"), (Drafts, "record"), (Planner, "go_deeper"), (Planner, "leaves")],
-    "accepting and committing": [(Generation, "_accept")],
-    "closing up the cache": [(Round, "close_up"), (FusedRound, "close_up")],
-    "other": [(Generation, "_run_round")],
+    "verifying": [(ModuleBackend, "verify"), (CpuBackend, "verify")],
+    "the head, with its trunk": [(KernelHeads, "logits"), (LoadedHeads, "logits"), (LoadedHeads, "catch_up")],
+    "growing the tree": [(TreeDrafter, "draft_to")],
+    "the planner and the copy drafter": [
+        (AutoDrafter, "draft"),
+        (AutoDrafter, "observe"),
+        (Planner, "go_deeper"),
+        (Planner, "leaves"),
+    ],
+    "accepting and committing": [(HostMatching, "accept"), (DeviceMatching, "accept")],
+    "moving the accepted path": [(SlotCache, "keep"), (KernelCache, "keep")],
+    "other": [(Decoder, "step")],
 }
 spent: Counter[str] = Counter()
 running: list[str] = []

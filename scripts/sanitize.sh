@@ -7,6 +7,6 @@ cd "$(dirname "$0")/.."
 runtime="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
 for lanes in 8 16; do
     CC="gcc -g -fsanitize=address -DLANES=$lanes" LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
-        python -m pytest -p tests.sanitizing --capture=sys tests/runtime/test_kernel.py tests/runtime/test_odd_sizes.py \
-        tests/decoding/test_fused_round.py tests/training/test_products.py "$@"
+        python -m pytest -p tests.sanitizing --capture=sys tests/backends/test_kernel.py tests/backends/test_odd_sizes.py \
+        tests/backends/test_kernel_steps.py tests/training/test_products.py "$@"
 done

@@ -4,6 +4,7 @@ from common import load_cases, parser, print_markdown
 from matplotlib.figure import Figure
 
 from selfspec import SelfSpecModel
+from selfspec.model import runtime_of
 from selfspec.timing import time_generation
 
 options = parser(__doc__, per_task=4)
@@ -16,7 +17,7 @@ def measure(adapter: str) -> tuple[int, float, float]:
     model, tree = SelfSpecModel.from_pretrained(adapter), {"speculation": "tree", "draft_size": 8, "do_sample": False}
     cases = load_cases(model, arguments)
     stats = [time_generation(model.generate, case.ids, arguments.max_new_tokens, **tree).stats for case in cases]
-    training = model._engine.adapter.config.training
+    training = runtime_of(model).adapter.config.training
     return training.tokens, training.minutes, sum(s.new_tokens for s in stats) / sum(s.rounds for s in stats)
 
 

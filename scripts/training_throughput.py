@@ -7,19 +7,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from selfspec import SelfSpecModel
 from selfspec.adapter.config import Exit
 from selfspec.benchmarking.limits import streamed_bytes
+from selfspec.model import runtime_of
 from selfspec.training.products import fast_products
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import ScriptWriter
+from selfspec.training.text_plans import TextPlanner
 
 TOKENS = 12288
 
 model = SelfSpecModel.from_pretrained(parser(__doc__).parse_args().model)
-device, parts = model.device, TrainingParts(model._engine.runner, Exit(layer=2, rank=96), vocabulary=4096)
+device, parts = model.device, TrainingParts(runtime_of(model).backend, Exit(layer=2, rank=96), vocabulary=4096)
 square = torch.randn(2048, 2048, dtype=parts.student.dtype, device=device)
 machine = 2 * 2048**3 / seconds(lambda: square @ square, device, 10)
 
-scripts = ScriptWriter(model.tokenizer, Recipe(), None, False, 2048).training(0, 1, 0)
-teacher = seconds(lambda: parts.write(scripts, TOKENS, 48, {model.tokenizer.eos_token_id}), device)
+plans = TextPlanner(model.tokenizer, Recipe(), None, False, 2048).training(0, 1, 0)
+teacher = seconds(lambda: parts.write(plans, TOKENS, 48, {model.tokenizer.eos_token_id}), device)
 parts.begin()
 with fast_products(device):
     head = seconds(parts.learn_one_epoch, device)

@@ -16,14 +16,15 @@ from transformers import (
     BitsAndBytesConfig,
     PreTrainedConfig,
 )
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 
 from selfspec.adapter.hub import HUB_ARGUMENTS, MODEL_CONFIGS, explain_hub_error, is_outage
+from selfspec.compat import has_file, mark_peft_adapter
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.runtime.family import check_supported
-from selfspec.runtime.fine_tunes import refuse_prompt_learning, unwrap
-from selfspec.runtime.machine import best_device, has_fast_bfloat16
-from selfspec.runtime.packing import is_packable, pack_model
+from selfspec.models.fine_tunes import refuse_prompt_learning, unwrap
+from selfspec.models.packing import is_packable, pack_model
+from selfspec.models.parts import check_supported
+from selfspec.system.machine import best_device, has_fast_bfloat16
 
 FILE_ARGUMENTS = (*HUB_ARGUMENTS, "revision", "subfolder")
 SHARED_ARGUMENTS = (*FILE_ARGUMENTS, "trust_remote_code")
@@ -142,7 +143,7 @@ def _load_fine_tune(name: str, config: Any, arguments: dict[str, Any]) -> Any:
     with explained(base_name):
         base = AutoModelForCausalLM.from_pretrained(base_name, **base_arguments)
     place = pick(arguments, FILE_ARGUMENTS)
-    if cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False, **place):
+    if has_file(name, "tokenizer_config.json", **place):
         tokens = len(load_tokenizer(name, **arguments))
         if tokens > len(base.get_input_embeddings().weight):
             base.resize_token_embeddings(tokens)
@@ -153,7 +154,7 @@ def _load_fine_tune(name: str, config: Any, arguments: dict[str, Any]) -> Any:
             f"The fine-tune {name} does not fit its base, {base_name} ({' '.join(str(error).split())[:250]}). "
             "If it added tokens, save its tokenizer beside it."
         ) from error
-    base._hf_peft_config_loaded = True  # so that transformers' set_adapter and disable_adapters find it
+    mark_peft_adapter(base)
     return model.eval()
 
 

@@ -5,7 +5,7 @@ import inspect
 import logging
 import os
 import warnings
-from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,11 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from selfspec.adapter.files import Adapter, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, same_weights, take_fingerprint
-from selfspec.adapter.hub import HUB_ARGUMENTS, find_adapter, find_bundled, open_adapter
+from selfspec.adapter.hub import HUB_ARGUMENTS, find_adapter, open_adapter
 from selfspec.adapter.publishing import push_adapter
-from selfspec.decoding.bridge import Bridge
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.methods import choose_method
+from selfspec.backends.modules import Options
 from selfspec.errors import SelfSpecError
+from selfspec.hf.bridge import Bridge
 from selfspec.loading import (
     SHARED_ARGUMENTS,
     asks_for_bfloat16,
@@ -30,10 +29,11 @@ from selfspec.loading import (
     load_tokenizer,
     pick,
 )
+from selfspec.methods import choose
+from selfspec.models.fine_tunes import unwrap
+from selfspec.models.packing import is_packed
 from selfspec.quoting import shell
-from selfspec.runtime.fine_tunes import needs_peft, unwrap
-from selfspec.runtime.packing import is_packed
-from selfspec.runtime.probe import choose_runner
+from selfspec.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +41,20 @@ Location = str | os.PathLike[str]
 POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where the base was loaded from, and how."""
+
+    name: str
+    arguments: dict[str, Any]  # that its tokenizer needs too
+    prefill_in_16_bits: bool = False
+
+
 class SelfSpecModel(nn.Module):
     """A causal language model whose `generate` speculates. Every other attribute is the base model's."""
 
     def __init__(
-        self, base: Any, adapter: Adapter | None = None, compile: bool | None = None, name: str | None = None
+        self, base: Any, adapter: Adapter | None = None, compile: bool | None = None, source: Source | None = None
     ) -> None:
         """Use `from_pretrained` or `from_model`."""
         super().__init__()
@@ -59,25 +68,23 @@ class SelfSpecModel(nn.Module):
             raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
         if adapter:
             check_architecture(adapter.config.base, base.config)
-        with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
-            runner = choose_runner(base, triton=compile is None)
-            fingerprint = take_fingerprint(runner)
-            self._engine = Engine(runner, adapter or find_bundled(fingerprint), compile)
-        if adapter and not same_weights(adapter.config.base.fingerprint, fingerprint):
-            commit = adapter.config.base.commit
+        self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
+        self._runtime = Runtime.open(base, adapter, Options(compile, self._source.prefill_in_16_bits), tuned)
+        if adapter and not same_weights(
+            adapter.config.base.fingerprint, take_fingerprint(self._runtime.backend.parts)
+        ):
+            theirs = adapter.config.base
             warnings.warn(
-                f"The adapter was trained on other weights ({adapter.config.base.name or 'an unnamed model'}"
-                f"{f', at revision {commit}' if commit else ''}). The "
-                "output stays right, but drafts may be worse; `selfspec train --init` adapts it to this model.",
+                f"The adapter was trained on other weights ({theirs.name or 'an unnamed model'}"
+                f"{f', at revision {theirs.commit}' if theirs.commit else ''}). The output stays right, but drafts "
+                "may be worse; `selfspec train --init` adapts it to this model.",
                 stacklevel=3,
             )
-        self._bridge = Bridge(self._engine, tuned)
-        self._source: tuple[str, dict[str, Any]] = (name or base.name_or_path, {})
-        self._tokenizer: Any = None
-        if self._engine.adapter is None:
+        if self._runtime.adapter is None:
+            is_unsaved = source is None and hasattr(base, "peft_config")
             logger.warning(
                 "This model has no exit head, so it drafts by copying alone. To train one: selfspec train --model %s",
-                shell(name or ("YOUR_FINE_TUNE" if hasattr(base, "peft_config") else base.name_or_path or "NAME")),
+                shell("YOUR_FINE_TUNE" if is_unsaved else self._source.name or "NAME"),
             )
 
     @classmethod
@@ -125,10 +132,8 @@ class SelfSpecModel(nn.Module):
         config = load_config(name, **kwargs)
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
-        model = cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile, name)
-        model._source = (name, pick(kwargs, SHARED_ARGUMENTS))
-        model._engine.rounds_prompts = asks_for_bfloat16(kwargs)
-        return model
+        source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs))
+        return cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile, source)
 
     @classmethod
     def from_model(cls, base: Any, adapter: Location | None = None, compile: bool | None = None) -> "SelfSpecModel":
@@ -145,8 +150,8 @@ class SelfSpecModel(nn.Module):
         **kwargs: Any,
     ) -> Any:
         """The arguments and results of transformers' `generate`. A result that is a dict also has `.stats`."""
-        method = choose_method(speculation, draft_length, draft_width, draft_size)
-        return self._bridge.generate(method, **dict(zip(POSITIONAL, args, strict=False)), **kwargs)
+        choice = choose(speculation, draft_length, draft_width, draft_size)
+        return Bridge(self._runtime).generate(choice, **dict(zip(POSITIONAL, args, strict=False)), **kwargs)
 
     def custom_generate(
         self,
@@ -161,17 +166,17 @@ class SelfSpecModel(nn.Module):
         """For `base.generate(..., custom_generate=model.custom_generate)`."""
         if model is not self.base:
             raise SelfSpecError("custom_generate was given to another model than the one that it wraps.")
-        choose = functools.partial(choose_method, speculation, draft_length, draft_width, draft_size)
-        return self._bridge.continue_prepared(choose, input_ids, prepared)
+        choice = functools.partial(choose, speculation, draft_length, draft_width, draft_size)
+        return Bridge(self._runtime).continue_prepared(choice, input_ids, prepared)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return (self._bridge.tuned or self.base)(*args, **kwargs)
+        return (self._runtime.tuned or self.base)(*args, **kwargs)
 
     @property
     def tokenizer(self) -> Any:
         """The base model's, loaded when first asked for."""
         if self._tokenizer is None:
-            self._tokenizer = load_tokenizer(self._source[0], **self._source[1])
+            self._tokenizer = load_tokenizer(self._source.name, **self._source.arguments)
         return self._tokenizer
 
     def save_pretrained(self, folder: Location) -> None:
@@ -194,32 +199,21 @@ class SelfSpecModel(nn.Module):
         )
 
     def _adapter(self) -> Adapter:
-        if self._engine.adapter is None:
+        if self._runtime.adapter is None:
             raise SelfSpecError("This model has no adapter to save. Make one with `selfspec train`.")
-        return self._engine.adapter
-
-    def _without_head(self) -> "SelfSpecModel":
-        """The same weights, drafting by copying alone."""
-        model = object.__new__(type(self))
-        vars(model).update(vars(self))
-        model._engine = Engine(self._engine.runner, None, self._engine.compile)
-        model._engine.rounds_prompts = self._engine.rounds_prompts
-        model._bridge = Bridge(model._engine, self._bridge.tuned)
-        return model
+        return self._runtime.adapter
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `copy` and `pickle`. The engine holds locks and addresses, so a copy builds its own."""
-        engine = self._engine
-        parts = (self._bridge.tuned or self.base, engine.adapter, engine.compile, self._source[0])
-        return {"parts": parts, "source": self._source, "rounds_prompts": engine.rounds_prompts}
+        """For `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own."""
+        runtime = self._runtime
+        return {"arguments": (runtime.tuned or self.base, runtime.adapter, runtime.options.compile, self._source)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        SelfSpecModel.__init__(self, *state["parts"])
-        self._source, self._engine.rounds_prompts = state["source"], state["rounds_prompts"]
+        SelfSpecModel.__init__(self, *state["arguments"])
 
     def _apply(self, fn: Any, recurse: bool = True) -> "SelfSpecModel":
-        """Serves `to`, `cuda`, `half` and their like. The runner was fitted to one dtype and device."""
-        now = torch.empty(0, dtype=self.base.dtype, device=self._engine.runner.device)
+        """Serves `to`, `cuda`, `half` and their like. The backend was fitted to one dtype and device."""
+        now = torch.empty(0, dtype=self.base.dtype, device=self._runtime.backend.parts.device)
         if (wanted := fn(now)).dtype != now.dtype or wanted.device != now.device:
             raise SelfSpecError(
                 f"A SelfSpecModel cannot be moved or cast. Load it with device_map={str(wanted.device)!r} "
@@ -240,3 +234,12 @@ class SelfSpecModel(nn.Module):
             self.base.generation_config = value
         else:
             super().__setattr__(name, value)
+
+
+def runtime_of(model: SelfSpecModel) -> Runtime:
+    """For selfspec's own commands. As an attribute it would be public, and might hide one of the base's."""
+    return model._runtime
+
+
+def source_of(model: SelfSpecModel) -> Source:
+    return model._source

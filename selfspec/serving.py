@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from selfspec.adapter.files import save_adapter
+from selfspec.compat import has_peft_adapter
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.model import SelfSpecModel
-from selfspec.runtime.locks import Lock
+from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.system.locks import Lock
 
 ADAPTER_FOLDER = "selfspec"
 STUB = '''"""Makes this model's generate speculate. It needs the selfspec package."""
@@ -28,7 +29,7 @@ def export_model(output: Path, name: str, adapter: str | None, **loader: Any) ->
     if output.exists() and any(output.iterdir()):
         raise SelfSpecError(f"{output} is not empty. Choose a new folder.")
     model = SelfSpecModel.from_pretrained(name, adapter, pack=False, **loader)
-    if getattr(model.base, "_hf_peft_config_loaded", False):
+    if has_peft_adapter(model.base):
         raise SelfSpecError(
             f"A server needs whole weights. Merge {name} with peft's merge_and_unload, and export that."
         )
@@ -38,8 +39,8 @@ def export_model(output: Path, name: str, adapter: str | None, **loader: Any) ->
             staged = Path(scratch) / "model"
             model.base.save_pretrained(staged)
             model.tokenizer.save_pretrained(staged)
-            if model._engine.adapter:
-                save_adapter(model._engine.adapter.without_local_path(), staged / ADAPTER_FOLDER)
+            if head := runtime_of(model).adapter:
+                save_adapter(head.without_local_path(), staged / ADAPTER_FOLDER)
             (staged / "custom_generate").mkdir()
             (staged / "custom_generate" / "generate.py").write_text(STUB)
             staged.replace(output)
@@ -58,4 +59,4 @@ def generate(model: Any, **arguments: Any) -> Any:
             adapter = Path(model.name_or_path) / ADAPTER_FOLDER
             # Set directly, or the wrapper would become a submodule of the model that it wraps.
             vars(model)["_selfspec"] = SelfSpecModel.from_model(model, adapter if adapter.is_dir() else None)
-    return model._selfspec.generate(**arguments)
+    return vars(model)["_selfspec"].generate(**arguments)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfspec.decoding.ledger import Stats
+from selfspec.engine.text import Stats
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 import gc
+import itertools
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,9 +10,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and then runs kernels in numpy
 
-from selfspec.decoding.tuning import measure_costs
-from selfspec.drafting.costs import Costs
-from selfspec.drafting.prices import Prices
+from selfspec.measuring import measure_costs
+from selfspec.planning.costs import Costs
 from tests import tiny
 
 STEADY_COSTS = Costs(tokens=[1, 8, 16], passes=[2e-3, 2.1e-3, 4e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
@@ -55,16 +56,13 @@ def private_cache(tmp_path_factory):
 def plans_ignore_the_clock():
     """Timings choose the exit and the trees, and so would make tests pass or fail by the machine's load."""
 
-    def steady_costs(round, repeats):
-        measured = measure_costs(round, 1)  # measuring must still work on every model
-        return STEADY_COSTS if round.runner.device.type == "cpu" else measured
-
-    def uncorrected_prices(costs, exit_layer, limits, corrections):
-        return Prices(costs, exit_layer, limits, None)
+    def steady_costs(backend, adapter, repeats):
+        measured = measure_costs(backend, adapter, 1)  # measuring must still work on every model
+        return STEADY_COSTS if backend.parts.device.type == "cpu" else measured
 
     with (
-        mock.patch("selfspec.decoding.engine.measure_costs", steady_costs),
-        mock.patch("selfspec.decoding.drafts.Prices", uncorrected_prices),
+        mock.patch("selfspec.runtime.measure_costs", steady_costs),
+        mock.patch("selfspec.engine.decoder.time", SimpleNamespace(perf_counter=itertools.repeat(0.0).__next__)),
     ):
         yield
 

@@ -5,10 +5,10 @@ from unittest import mock
 
 import torch
 
-from selfspec.drafting.copying import Copy, CopyDrafter
-from selfspec.drafting.likely import Plan
-from selfspec.drafting.planner import Planner
-from selfspec.runtime.family import cache_keyword
+from selfspec.drafters.chains import chain_draft
+from selfspec.engine.protocols import Drafter
+from selfspec.methods import METHODS, Method
+from selfspec.models.parts import cache_keyword
 
 DRAFTERS = ("perfect", "middling", "useless")
 DRAFT = 5
@@ -25,34 +25,32 @@ class Recorder:
         self.events.append("end")
 
 
-@contextlib.contextmanager
-def scripted(quality, sequences, mask):
+class Scripted(Drafter):
     """Every round drafts a chain from the known result: all right, wrong at each third token, or all wrong."""
-    start = mask.shape[1]
-    rows = [
-        (row[:start][real.bool()].tolist(), row[start:].tolist()) for row, real in zip(sequences, mask, strict=True)
-    ]
 
-    def propose(self, count):
-        texts = [prompt + answer for prompt, answer in rows]
-        known = next((text for text in texts if text[: len(self.text)] == self.text), [])
-        tokens = (known[len(self.text) :] + [0] * count)[:count]
-        for step in range(count):
-            if quality == "useless" or (quality == "middling" and (len(self.text) + step) % 3 == 0):
+    max_nodes = DRAFT + 1
+
+    def __init__(self, quality, sequences, mask):
+        start, self.quality = mask.shape[1], quality
+        self.known = [
+            [*row[:start][real.bool()].tolist(), *row[start:].tolist()]
+            for row, real in zip(sequences, mask, strict=True)
+        ]
+
+    def draft(self, text, cache):
+        return chain_draft(text, [self.chain(row, len(text.texts[row])) for row in text.rows])
+
+    def chain(self, row, start):
+        tokens = (self.known[row][start:] + [0] * DRAFT)[:DRAFT]
+        for step in range(DRAFT):
+            if self.quality == "useless" or (self.quality == "middling" and (start + step) % 3 == 0):
                 tokens[step] = (tokens[step] + 1) % 4
-        return Copy(tokens, 8)
+        return tokens
 
-    def plan(self, chances, context, room):
-        self.prices.update(len(chances), context)
-        size = min(DRAFT, self.limits.copied, self.limits.size)
-        return Plan(size=size, copied=size)
 
-    with (
-        mock.patch.object(CopyDrafter, "propose", propose),
-        mock.patch.object(Planner, "plan", plan),
-        mock.patch("selfspec.decoding.engine.best_plan", return_value=Plan(size=DRAFT)),  # not the head's choice
-    ):
-        yield
+def scripted(quality, sequences, mask):
+    """Puts that drafter in the place of `auto`."""
+    return mock.patch.dict(METHODS, auto=Method(lambda setup: Scripted(quality, sequences, mask), needs_head=False))
 
 
 def run(model, inputs, seed=0, **arguments):

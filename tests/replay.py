@@ -7,7 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from selfspec import SelfSpecModel
-from selfspec.runtime.recording import Recorder
+from selfspec.backends.modules import Options
+from selfspec.backends.recording import Recorder, check_model
+from selfspec.runtime import Runtime
 
 READS_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -43,12 +45,7 @@ def waits_for_the_host(operator, args):
 
 
 class TapeRecorder(Recorder):
-    def __init__(self, device):
-        super().__init__(device)
-        self.captures = 0
-
     def record(self, work):
-        self.captures += 1
         with Tape() as tape:
             work()
         return tape.replay
@@ -57,12 +54,6 @@ class TapeRecorder(Recorder):
 def wrap(base, adapter=None):
     """Rounds as on CUDA: of a fixed shape, matched on the device, and replayed."""
     model = SelfSpecModel.from_model(base, adapter)
-    engine, fit = model._engine, model._engine._fit
-
-    def fit_as_on_cuda(runner):
-        fit(runner)
-        engine.fixed_shapes, engine.recorder = True, TapeRecorder(runner.device)
-
-    engine._fit = fit_as_on_cuda
-    fit_as_on_cuda(engine.runner)
+    options = Options(open_recorder=lambda model, device: check_model(TapeRecorder(device), model))
+    model._runtime = Runtime.open(base, model._runtime.adapter, options)
     return model

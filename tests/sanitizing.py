@@ -2,6 +2,6 @@
 
 import torch
 
-from selfspec.runtime.matrices import Arena
+from selfspec.kernel.matrices import Arena
 
 Arena.take = lambda self, shape, dtype: torch.empty(shape, dtype=dtype)

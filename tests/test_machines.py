@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from selfspec import SelfSpecModel
-from selfspec.runtime.fused import FusedRunner
-from selfspec.runtime.kernel import library
+from selfspec.backends.cpu.backend import CpuBackend
+from selfspec.kernel import library
 from tests import tiny
 from tests.harness import assert_same, run
 
@@ -28,7 +28,7 @@ def build(tmp_path, monkeypatch):
 @pytest.mark.parametrize("size", [0, 9000])
 def test_a_kernel_that_was_cut_short_is_built_again(build, tmp_path, size):
     build()
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.so")
     whole = path.read_bytes()
     path.unlink()  # this process has the old file mapped
     path.write_bytes(whole[:size])
@@ -71,7 +71,7 @@ def test_torchs_default_dtype_changes_nothing(model_folder, adapter_folder, tmp_
         again = tiny.train_adapter(model_folder, tmp_path / "again", 64) / "exit-1/adapter_model.safetensors"
     finally:
         torch.set_default_dtype(torch.float32)
-    assert isinstance(model._engine.runner, FusedRunner) == bool(library.load_library())
+    assert isinstance(model._runtime.backend, CpuBackend) == bool(library.load_library())
     assert torch.equal(torch.cat(output.scores), torch.cat(expected.scores))
     assert again.read_bytes() == head.read_bytes()
     assert_same(tiny.make_model(), model, tiny.prompts(9), max_new_tokens=5)
@@ -82,7 +82,7 @@ def test_torchs_default_dtype_changes_nothing(model_folder, adapter_folder, tmp_
 )
 def test_no_other_tensor_reaches_c(tensor):
     with pytest.raises(RuntimeError, match="needs dense"):
-        library.address(tensor, size=4)
+        library.pointer(tensor, (4,))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits the size of files")

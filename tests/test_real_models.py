@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
-from selfspec.text import encode_chat
+from selfspec.chat import encode_chat
 from tests import tiny
 from tests.harness import run
 

@@ -124,9 +124,9 @@ def test_a_stored_tuning_is_found_and_read(model_folder, tmp_path, monkeypatch):
     (path,) = (STORED / "tuning-1").iterdir()
     shutil.copy(path, tmp_path)
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
-    with mock.patch("selfspec.decoding.tuning.describe", return_value="any CPU"):
+    with mock.patch("selfspec.planning.tuning.describe", return_value="any CPU"):
         model = SelfSpecModel.from_pretrained(model_folder, STORED / "adapter-2", device="cpu")
-    assert model._engine.tuning.model_dump() == json.loads(path.read_text())
+    assert model._runtime.tuning.model_dump() == json.loads(path.read_text())
 
 
 def test_a_stored_export_speculates():
@@ -137,7 +137,7 @@ def test_a_stored_export_speculates():
 
 @pytest.mark.parametrize(("variable", "value"), [("SELFSPEC_KERNEL", "0"), ("CC", "false")])
 def test_the_environment_can_rule_the_kernel_out(variable, value, tmp_path, monkeypatch):
-    from selfspec.runtime.kernel.library import load_library
+    from selfspec.kernel.library import load_library
 
     monkeypatch.setenv(variable, value)
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from selfspec import SelfSpecModel
-from selfspec.runtime.family import cache_keyword
+from selfspec.models.parts import cache_keyword
 from tests import replay, tiny
 from tests.harness import DRAFTERS, assert_same
 

@@ -1,9 +1,9 @@
 """The model card. It is made from the config alone, so it cannot hold anyone's prompts."""
 
-import math
 import re
+from typing import Any
 
-import yaml
+from huggingface_hub import ModelCardData
 
 from selfspec.adapter.config import AdapterConfig
 from selfspec.quoting import markdown
@@ -24,7 +24,7 @@ def is_unedited(card: bytes, config: AdapterConfig) -> bool:
 
 def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
     base = None if config.base.is_local else config.base.name
-    header = {
+    header: dict[str, Any] = {
         "library_name": "selfspec",
         "pipeline_tag": "text-generation",
         "tags": ["selfspec", "speculative-decoding"],
@@ -47,7 +47,8 @@ def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str
         facts["Speed over plain decoding"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
     table = "\n".join(f"| {fact} | {markdown(value)} |" for fact, value in facts.items())
     return f"""---
-{yaml.safe_dump({key: value for key, value in header.items() if value}, width=math.inf)}---
+{ModelCardData(**header).to_yaml(original_order=sorted(header))}
+---
 {MARK}
 
 # selfspec exit head for {markdown(base or "a local model")}

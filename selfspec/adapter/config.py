@@ -38,6 +38,7 @@ class Base(Record):
 class Exit(Record):
     """One head. Its figures come from held-out text."""
 
+    kind: str = "exit"
     layer: int = Field(ge=1)
     rank: int = Field(ge=1, le=MAX_RANK)
     agreement: Share | None = None  # how often its first choice is the model's

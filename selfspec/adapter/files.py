@@ -13,9 +13,9 @@ from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
 from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Exit
-from selfspec.adapter.head import FUSE, PEFT_PREFIX, lora_settings, with_third_input
 from selfspec.errors import SelfSpecError, describe_invalid
-from selfspec.runtime.atomic import write_files
+from selfspec.heads.exit import FUSE, PEFT_PREFIX, lora_settings, with_third_input
+from selfspec.system.atomic import write_files
 
 CONFIG_FILE = "selfspec_config.json"
 VOCABULARY_FILE = "vocabulary.safetensors"

@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig
 
 from selfspec.adapter.config import Base, Fingerprint
 from selfspec.errors import SelfSpecError
-from selfspec.runtime.native import NativeRunner
-from selfspec.runtime.weights import copy_norm, head_like, linear_names, read_weight
+from selfspec.models.parts import ModelParts
+from selfspec.models.weights import copy_norm, head_like, linear_names, read_weight
 
 SHAPE = (
     "model_type",
@@ -29,15 +29,15 @@ def architecture(config: PreTrainedConfig) -> dict[str, object]:
 
 
 @torch.no_grad()
-def take_fingerprint(runner: NativeRunner) -> Fingerprint:
-    anatomy, like = runner.anatomy, head_like(runner)
-    token = torch.tensor([anatomy.config.vocab_size // 3], device=runner.device)
-    plain = [anatomy.embedding(token), *copy_norm(runner).parameters()]
+def take_fingerprint(parts: ModelParts) -> Fingerprint:
+    like = head_like(parts)
+    token = torch.tensor([parts.config.vocab_size // 3], device=parts.device)
+    plain = [parts.embedding(token), *copy_norm(parts).parameters()]
     linear = None
-    if not getattr(anatomy.model, "is_quantized", False):
-        layer = anatomy.layers[runner.depth // 2]
+    if not getattr(parts.model, "is_quantized", False):
+        layer = parts.layers[parts.depth // 2]
         linear = _sample([read_weight(layer.get_submodule(name), like)[0] for name in linear_names(layer)[:3]])
-    return Fingerprint(architecture=architecture(anatomy.config), plain_weights=_sample(plain), linear_weights=linear)
+    return Fingerprint(architecture=architecture(parts.config), plain_weights=_sample(plain), linear_weights=linear)
 
 
 def _sample(tensors: list[torch.Tensor]) -> list[float]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from selfspec.chat import INCOMPLETE, Refused, encode_text, render_chat, shows_all
 from selfspec.data import Prompt
 from selfspec.errors import SelfSpecError
 from selfspec.model import SelfSpecModel
-from selfspec.text import INCOMPLETE, Refused, encode_text, render_chat, shows_all
 
 logger = logging.getLogger(__name__)
 

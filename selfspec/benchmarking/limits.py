@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from selfspec.benchmarking.contestants import load_stock
+from selfspec.benchmarking.variants import load_stock
+from selfspec.kernel.matrices import Arena, pack
 from selfspec.model import SelfSpecModel
-from selfspec.runtime.machine import synchronize
-from selfspec.runtime.matrices import Arena, pack
-from selfspec.runtime.packing import Packed
+from selfspec.models.packing import Packed
+from selfspec.system.machine import synchronize
 
 PROBE_SHAPE = (65536, 4096)  # 512 MB in 16 bits, far more than any cache
 

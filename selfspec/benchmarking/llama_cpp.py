@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from selfspec.benchmarking.contestants import Contestant
+from selfspec.benchmarking.variants import Variant
 from selfspec.errors import SelfSpecError
-from selfspec.runtime.family import stop_tokens
+from selfspec.models.parts import stop_tokens
 from selfspec.timing import Stopwatch, Timed
 
 NAME = "llama.cpp f16"
@@ -22,7 +22,7 @@ def check_installed() -> None:
         raise SelfSpecError("--llama-cpp needs: pip install llama-cpp-python gguf. The first builds for this CPU.")
 
 
-def llama_cpp_contestant(model: PreTrainedModel, context: int) -> Contestant:
+def llama_cpp_variant(model: PreTrainedModel, context: int) -> Variant:
     import llama_cpp
     import numpy
 
@@ -34,33 +34,31 @@ def llama_cpp_contestant(model: PreTrainedModel, context: int) -> Contestant:
         path = Path(scratch) / "model.gguf"
         _write_gguf(model, path)
         # Llama() insists on a tokenizer, and the peer is given token ids.
-        internals = llama_cpp._internals
         llama_cpp.llama_backend_init()
-        weights = internals.LlamaModel(
-            path_model=str(path), params=llama_cpp.llama_model_default_params(), verbose=False
-        )
+        weights = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     settings = llama_cpp.llama_context_default_params()
     settings.n_ctx = settings.n_batch = context
     settings.n_threads = settings.n_threads_batch = threads
-    session = internals.LlamaContext(model=weights, params=settings, verbose=False)
-    batch = internals.LlamaBatch(n_tokens=context, embd=0, n_seq_max=1, verbose=False)
+    if not (state := weights and llama_cpp.llama_init_from_model(weights, settings)):
+        raise SelfSpecError("llama.cpp could not load the converted model. Leave out --llama-cpp.")
     stops = stop_tokens(model)
 
     def run(ids: torch.Tensor, max_new_tokens: int, **sampling: Any) -> Timed:
-        session.kv_cache_clear()
-        watch, unread, past = Stopwatch(), ids[0].tolist(), 0
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(state), True)
+        watch, unread = Stopwatch(), ids[0].tolist()
         watch.put(ids)
         tokens: list[int] = []
         while len(tokens) < max_new_tokens and not (tokens and tokens[-1] in stops):
-            batch.set_batch(batch=unread, n_past=past, logits_all=False)
-            session.decode(batch)
-            past += len(unread)
-            unread = [int(numpy.ctypeslib.as_array(session.get_logits(), (config.vocab_size,)).argmax())]
+            array = (llama_cpp.llama_token * len(unread))(*unread)
+            if llama_cpp.llama_decode(state, llama_cpp.llama_batch_get_one(array, len(unread))):
+                raise SelfSpecError("llama.cpp failed to decode. Leave out --llama-cpp.")
+            logits = numpy.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(state, -1), (config.vocab_size,))
+            unread = [int(logits.argmax())]
             tokens += unread
             watch.put(ids[0, :1])
         return watch.result(tokens)
 
-    return Contestant(NAME, run, NAME)
+    return Variant(NAME, run, NAME)
 
 
 def _write_gguf(model: PreTrainedModel, path: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from selfspec.errors import SelfSpecError
 from selfspec.quoting import printable
-from selfspec.runtime.atomic import write_files
+from selfspec.system.atomic import write_files
 
 FORMATS = (".png", ".svg", ".pdf")
 STRONG, WEAK = "#2563eb", "#b6bfcc"

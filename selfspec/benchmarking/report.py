@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from selfspec.benchmarking.race import Result, fastest, pace
+from selfspec.benchmarking.results import Result, fastest, pace
 
 
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
     stock, off, auto = (fastest(results, group) for group in ("stock", "off", "auto"))
     reference = [result for result in results if result.group == "stock"][-1]
-    contestants = {
+    variants = {
         result.name: {
             "tokens_per_second": result.tokens_per_second,
             "over_stock": result.tokens_per_second / stock.tokens_per_second,
@@ -37,7 +37,7 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
         "prompts": len(auto.runs),
         "stock": stock.name,
         "reference": reference.name,
-        "contestants": contestants,
+        "contestants": variants,
         "auto_by_task": tasks,
         "auto_over": {group: auto.tokens_per_second / fastest(results, group).tokens_per_second for group in groups},
     }

@@ -6,29 +6,31 @@ from typing import Any
 
 from torch import Tensor
 
+from selfspec.acceptors.device import matching
 from selfspec.benchmarking.cases import Case
-from selfspec.benchmarking.contestants import Contestant
-from selfspec.benchmarking.race import Result, pace, race
-from selfspec.decoding.methods import NAMES, Method
-from selfspec.decoding.tuning import Tuning
-from selfspec.drafting.costs import Costs, best_plan, tree_plan, typical_costs
-from selfspec.drafting.likely import Plan
-from selfspec.model import SelfSpecModel
+from selfspec.benchmarking.results import Result, pace, time_all
+from selfspec.benchmarking.variants import Variant
+from selfspec.methods import METHODS
+from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.planning.costs import Costs, best_plan, tree_plan, typical_costs
+from selfspec.planning.plan import Plan
+from selfspec.planning.tuning import Tuning
 from selfspec.timing import Timed, time_generation
 
 
 @dataclass(frozen=True)
-class Setup:
+class Trial:
     name: str
     tuning: Tuning
     arguments: dict[str, Any]
+    can_be_stored: bool = False  # as the set-up of `auto`
 
-    def contestant(self, model: SelfSpecModel) -> Contestant:
+    def variant(self, model: SelfSpecModel) -> Variant:
         def run(ids: Tensor, new_tokens: int, **sampling: Any) -> Timed:
-            model._engine.apply(self.tuning)
+            runtime_of(model).apply(self.tuning)
             return time_generation(model.generate, ids, new_tokens, **sampling, **self.arguments)
 
-        return Contestant(self.name, run, self.arguments["speculation"])
+        return Variant(self.name, run, self.arguments["speculation"])
 
 
 @dataclass(frozen=True)
@@ -40,27 +42,30 @@ class Finding:
     measured: float
 
 
-def list_setups(model: SelfSpecModel, tuning: Tuning, sampling: bool) -> list[Setup]:
+def list_setups(model: SelfSpecModel, tuning: Tuning, sampling: bool) -> list[Trial]:
     """Plain decoding comes first. The classic methods differ from a tree only when sampling."""
-    engine = model._engine
-    setups = [Setup("off", tuning, {"speculation": "off"})]
-    if engine.adapter is None:
-        return [*setups, Setup("auto, copies only", tuning, {"speculation": "auto"})]
-    for exit in engine.adapter.exits:
+    runtime = runtime_of(model)
+    fixed_shapes = not runtime.backend.traits.free_host_reads
+    setups = [Trial("off", tuning, {"speculation": "off"})]
+    if runtime.adapter is None:
+        return [*setups, Trial("auto, copies only", tuning, {"speculation": "auto"}, True)]
+    for exit in runtime.adapter.exits:
         here = tuning.model_copy(update={"exit_layer": exit.layer})
         best = best_plan(tuning.costs, exit)
         plans = dict.fromkeys([best, _scaled(best, 0.5), _scaled(best, 2)])
-        if not engine.fixed_shapes:
-            setups.append(Setup(f"auto, exit {exit.layer}", here, {"speculation": "auto"}))
+        if not fixed_shapes:
+            setups.append(Trial(f"auto, exit {exit.layer}", here, {"speculation": "auto"}, True))
         for plan in plans if exit.layer == tuning.exit_layer else [best]:
             name = f"exit {exit.layer}, size {plan.size}, length {plan.levels}"
-            if engine.fixed_shapes:
-                setups.append(Setup(f"auto, {name}", here.model_copy(update={"plan": plan}), {"speculation": "auto"}))
+            if fixed_shapes:
+                setups.append(
+                    Trial(f"auto, {name}", here.model_copy(update={"plan": plan}), {"speculation": "auto"}, True)
+                )
             else:
                 shape = {"draft_size": plan.size, "draft_length": plan.levels, "draft_width": plan.width}
-                setups.append(Setup(f"tree, {name}", here, {"speculation": "tree", **shape}))
-    classic = [name for name in NAMES if Method(name).is_sampled and sampling]
-    return setups + [Setup(name, tuning, {"speculation": name}) for name in classic]
+                setups.append(Trial(f"tree, {name}", here, {"speculation": "tree", **shape}))
+    classic = [name for name, method in METHODS.items() if method.acceptor is not matching and sampling]
+    return setups + [Trial(name, tuning, {"speculation": name}) for name in classic]
 
 
 def _scaled(plan: Plan, factor: float) -> Plan:
@@ -70,7 +75,7 @@ def _scaled(plan: Plan, factor: float) -> Plan:
 
 def try_setups(
     model: SelfSpecModel,
-    setups: Sequence[Setup],
+    setups: Sequence[Trial],
     cases: Sequence[Case],
     new_tokens: int,
     sampling: dict[str, Any],
@@ -82,15 +87,15 @@ def try_setups(
 
     def measuring(cases: Sequence[Case]) -> Iterator[Case]:
         for case in track(cases):
-            samples.append(model._engine.measure(repeats=1).costs)
+            samples.append(runtime_of(model).measure(repeats=1).costs)
             yield case
 
-    results = race([setup.contestant(model) for setup in setups], cases, new_tokens, sampling, seed, measuring)
-    costs = typical_costs([*samples, model._engine.measure(repeats=1).costs])
+    results = time_all([setup.variant(model) for setup in setups], cases, new_tokens, sampling, seed, measuring)
+    costs = typical_costs([*samples, runtime_of(model).measure(repeats=1).costs])
     return costs, _findings(setups, results, costs)
 
 
-def _findings(setups: Sequence[Setup], results: Sequence[Result], costs: Costs) -> list[Finding]:
+def _findings(setups: Sequence[Trial], results: Sequence[Result], costs: Costs) -> list[Finding]:
     """The prediction prices the rounds that were run: their nodes and draft levels, on the cost curve."""
     plain = 1 / pace(results[0].runs)
     contexts = [

@@ -40,12 +40,13 @@ def bench(
     """Time stock generate, plain decoding and speculation on the same prompts."""
     options.check_outputs(json_file, plot)
     tasks = options.read_tasks(prompts, per_task, split, data_config, column)
-    from selfspec.benchmarking import contestants, limits, plots
+    from selfspec.benchmarking import limits, plots, variants
     from selfspec.benchmarking.cases import encode_cases
-    from selfspec.benchmarking.llama_cpp import check_installed, llama_cpp_contestant
-    from selfspec.benchmarking.race import race
+    from selfspec.benchmarking.llama_cpp import check_installed, llama_cpp_variant
     from selfspec.benchmarking.report import summarize
-    from selfspec.runtime.machine import describe
+    from selfspec.benchmarking.results import time_all
+    from selfspec.model import source_of
+    from selfspec.system.machine import describe
 
     if llama_cpp:
         if temperature or quantize:
@@ -53,15 +54,17 @@ def bench(
         check_installed()
     loader = options.loader_arguments(device, dtype, quantize)
     ours = options.load_model(model, adapter, loader, compile)
-    cases, stock = encode_cases(tasks, ours, max_new_tokens), contestants.stock_models(ours)
-    entrants = contestants.stock_contestants(stock)
+    cases, stock = encode_cases(tasks, ours, max_new_tokens), variants.stock_models(ours)
+    entrants = variants.stock_variants(stock)
     if peers or assistant:
-        entrants += contestants.transformers_peers(stock, assistant)
+        entrants += variants.transformers_peers(stock, assistant)
     if llama_cpp:
-        entrants.append(llama_cpp_contestant(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens))
-    entrants += contestants.own_contestants(ours)
+        entrants.append(llama_cpp_variant(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens))
+    entrants += variants.own_variants(ours)
 
-    results = race(entrants, cases, max_new_tokens, options.sampling_arguments(temperature, seed), seed or 0, track)
+    results = time_all(
+        entrants, cases, max_new_tokens, options.sampling_arguments(temperature, seed), seed or 0, track
+    )
     bandwidth = limits.read_bandwidth(ours.device)
     report = {
         "model": ours.name_or_path,
@@ -72,10 +75,12 @@ def bench(
         "bandwidth_limit": bandwidth / limits.streamed_bytes(ours.base),
     } | summarize(results)
     if memory:
-        ids, (name, hub) = cases[0].ids[0].tolist(), ours._source
+        ids, source = cases[0].ids[0].tolist(), source_of(ours)
         first, second = options.names(model, adapter)
         report["peak_bytes"] = {
-            "stock bf16": limits.peak_memory(name, ids, max_new_tokens, stock=True, **loader, **hub),
+            "stock bf16": limits.peak_memory(
+                source.name, ids, max_new_tokens, stock=True, **loader, **source.arguments
+            ),
             "auto": limits.peak_memory(
                 first, ids, max_new_tokens, stock=False, adapter=second, compile=compile, **loader
             ),

@@ -27,9 +27,9 @@ def chat(
     """Talk with a model. Earlier turns stay in the cache."""
     from transformers import DynamicCache
 
+    from selfspec.chat import encode_chat, render_chat, shows_all
     from selfspec.cli.streaming import stream_answer
-    from selfspec.runtime.family import cache_keyword
-    from selfspec.text import encode_chat, render_chat, shows_all
+    from selfspec.models.parts import cache_keyword
 
     loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}

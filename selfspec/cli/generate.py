@@ -25,11 +25,11 @@ def generate(
     """Answer one prompt."""
     if not prompt.strip():
         raise SelfSpecError("The prompt is empty. Give some text.")
+    from selfspec.chat import encode_chat
     from selfspec.cli.streaming import stream_answer
-    from selfspec.decoding.methods import choose_method
-    from selfspec.text import encode_chat
+    from selfspec.methods import choose
 
-    choose_method(speculation, None, None, None)
+    choose(speculation)
     loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
     tokens = encode_chat(loaded.tokenizer, [{"role": "user", "content": prompt}])
     sampling = options.sampling_arguments(temperature, seed)

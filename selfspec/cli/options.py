@@ -80,7 +80,7 @@ def loader_arguments(device: str | None, dtype: Precision, quantize: Bits | None
     import torch
 
     from selfspec.loading import check_device, quantization
-    from selfspec.runtime.machine import best_device
+    from selfspec.system.machine import best_device
 
     arguments: dict[str, Any] = {}
     if device == "auto":

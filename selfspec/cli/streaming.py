@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from selfspec.cli.console import console
-from selfspec.decoding.ledger import Source
+from selfspec.engine.text import Source
 from selfspec.model import SelfSpecModel
 from selfspec.quoting import printable
 from selfspec.timing import Stopwatch, Timed
@@ -16,7 +16,10 @@ RESET = "\x1b[0m"
 
 
 class Printer:
-    """Unlike TextStreamer it prints token by token, so that each can have its colour."""
+    """Unlike TextStreamer it prints token by token, so that each can have its colour.
+
+    tokenizers' DecodeStream would serve only some tokenizers, and cannot give up a last incomplete character.
+    """
 
     def __init__(self, tokenizer: Any, coloured: bool) -> None:
         self.tokenizer, self.coloured = tokenizer, coloured

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from typer import Exit, Option
 
 from selfspec.cli import options
@@ -131,31 +131,29 @@ def _parse_layers(text: str | None) -> list[int] | None:
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[["Update"], None]]:
-    columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"))
-    bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=2)
-    task = bar.add_task("", total=1)
-    first: tuple[float, float] | None = None
+    columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), left := TimeRemainingColumn())
+    # The teacher and the head take turns, so the pace is averaged over many minutes.
+    bar = Progress(
+        *columns, console=console, disable=not console.is_terminal, refresh_per_second=2, speed_estimate_period=3600
+    )
     logged = 0.0
 
     def report(update: "Update") -> None:
-        nonlocal first, logged
-        now = time.monotonic()
-        if first is None:
-            first = now, update.done
+        nonlocal logged
+        if not bar.tasks:
+            bar.add_task("", total=1, completed=update.done)  # type: ignore[arg-type]
             bar.start()  # only now, or it would fight the loaders' bars
+        (task,) = bar.tasks
         text = f"{update.tokens:,} tokens" + ("" if update.loss is None else f", loss {update.loss:.2f}")
-        if update.done > first[1]:
-            left = round((now - first[0]) * (1 - update.done) / (update.done - first[1]))
-            text += f", {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
-        bar.update(task, completed=update.done, description=text)
-        if not console.is_terminal and now > logged + LOG_EVERY:
-            logged = now
-            console.print(f"{update.done:4.0%} {text}")
+        bar.update(task.id, completed=update.done, description=text)
+        if not console.is_terminal and time.monotonic() > logged + LOG_EVERY:
+            logged = time.monotonic()
+            console.print(f"{update.done:4.0%} {text}, {left.render(task)} left")
 
     try:
         yield report
     finally:
-        if first and console.is_terminal:
+        if bar.tasks and console.is_terminal:
             bar.stop()
 
 

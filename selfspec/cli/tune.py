@@ -30,11 +30,12 @@ def tune(
     from selfspec.benchmarking import plots
     from selfspec.benchmarking.cases import encode_cases
     from selfspec.benchmarking.search import list_setups, try_setups
-    from selfspec.decoding.tuning import save_tuning
-    from selfspec.runtime.machine import describe
+    from selfspec.model import runtime_of
+    from selfspec.planning.tuning import save_tuning
+    from selfspec.system.machine import describe
 
     loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
-    cases, tuning = encode_cases(tasks, loaded, max_new_tokens), loaded._engine.measure(repeats=3)
+    cases, tuning = encode_cases(tasks, loaded, max_new_tokens), runtime_of(loaded).measure(repeats=3)
     setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
     costs, found = try_setups(loaded, setups, cases, max_new_tokens, sampling, seed or 0, track)
 
@@ -51,10 +52,10 @@ def tune(
     header = ("set-up", "acceptance", "tokens a round", "predicted", "measured")
     print_table(header, rows, f"Speed-up over plain decoding at temperature {temperature:g}")
 
-    autos = [pair for pair in zip(setups, found, strict=True) if pair[0].arguments["speculation"] == "auto"]
+    autos = [pair for pair in zip(setups, found, strict=True) if pair[0].can_be_stored]
     best, _ = max(autos, key=lambda pair: pair[1].measured)
     tuning = best.tuning.model_copy(update={"costs": costs})
-    path = save_tuning(loaded._engine.key, tuning)
+    path = save_tuning(runtime_of(loaded).key, tuning)
     console.print(f"Fastest: {max(found, key=lambda finding: finding.measured).name}.")
     console.print(f"From now on this machine uses: {best.name}. Stored in {path}")
     if json_file:

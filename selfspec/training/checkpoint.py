@@ -14,9 +14,9 @@ from torch import Tensor
 
 from selfspec.adapter.config import Fingerprint
 from selfspec.adapter.files import checksum
-from selfspec.adapter.head import with_third_input
 from selfspec.errors import SelfSpecError
-from selfspec.runtime.atomic import write_files
+from selfspec.heads.exit import with_third_input
+from selfspec.system.atomic import write_files
 
 FORMAT_VERSION = 3
 CHECKPOINT_FILE = "checkpoint.safetensors"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from selfspec.adapter.config import Exit
-from selfspec.drafting.sequoia import measure_rates
+from selfspec.planning.sequoia import measure_rates
 from selfspec.training.batches import collate
 from selfspec.training.student import Student
 from selfspec.training.teacher import Sample
@@ -28,19 +28,20 @@ def score_head(student: Student, samples: list[Sample], common: Tensor, lm_head:
         logits = logits.masked_fill(~(occurred | common[vocabulary]), -torch.inf)[batch.in_answer]
         top = logits.topk(min(CANDIDATES, len(vocabulary)))
         same = vocabulary[top.indices][..., None] == batch.top_tokens[batch.in_answer, None]
-        law = (same * batch.top_logits[batch.in_answer].softmax(-1)[:, None]).sum(-1)
-        parts.append((top.values.cpu(), same[..., 0].cpu(), law.cpu()))
-    logits, is_right, law = (torch.cat(part) for part in zip(*parts, strict=True))
+        target = (same * batch.top_logits[batch.in_answer].softmax(-1)[:, None]).sum(-1)
+        parts.append((top.values.cpu(), same[..., 0].cpu(), target.cpu()))
+    logits, is_right, target = (torch.cat(part) for part in zip(*parts, strict=True))
     if not len(logits):
         return student.exit
     logits = logits.clamp(min=-1e4)
     is_right &= logits > -1e4
-    laws = (SHARPNESS[:, None, None] * logits).softmax(-1)
-    sharpness = SHARPNESS[(laws - is_right.float()).square().sum((1, 2)).argmin()]
-    overlap = torch.minimum(laws, law).sum((1, 2)).argmax()
+    drafts = (SHARPNESS[:, None, None] * logits).softmax(-1)
+    sharpness = SHARPNESS[(drafts - is_right.float()).square().sum((1, 2)).argmin()]
+    overlap = torch.minimum(drafts, target).sum((1, 2)).argmax()
     rates = is_right.float().mean(0)[:RANKS].tolist()
-    sampled = measure_rates(law, laws[overlap], RANKS, torch.Generator().manual_seed(0))
+    sampled = measure_rates(target, drafts[overlap], RANKS, torch.Generator().manual_seed(0))
     return Exit(
+        kind=student.exit.kind,
         layer=student.exit.layer,
         rank=student.exit.rank,
         agreement=round(rates[0], 4),

@@ -39,7 +39,7 @@ def finish(
         prompts = [text.tokens[: text.prompt_length] for text in held_out if text.prompt_length < len(text.tokens)]
         try:
             deadline = end - 0.25 * min(reserve, 30)
-            adapter, outcome.forecasts = try_adapter(trainer.teacher.runner, outcome.adapter, prompts, deadline)
+            adapter, outcome.forecasts = try_adapter(trainer.teacher.backend, outcome.adapter, prompts, deadline)
         except Exception as error:
             outcome.notes.append(f"The heads are saved, but could not be timed ({first_line(error)}).")
         else:
@@ -51,5 +51,5 @@ def finish(
 def _write_held_out(trainer: Trainer, seconds: float) -> list[Sample]:
     tokens = min(HELD_OUT_TOKENS, max(256, trainer.progress.tokens // 10))
     deadline, rows = time.monotonic() + seconds, trainer.rows_for(tokens, seconds)
-    scripts = itertools.islice(trainer.writer.held_out(), tokens)
-    return trainer.teacher.write(scripts, tokens, rows, torch.Generator().manual_seed(0), deadline)
+    plans = itertools.islice(trainer.writer.held_out(), tokens)
+    return trainer.teacher.write(plans, tokens, rows, torch.Generator().manual_seed(0), deadline)

@@ -1,7 +1,6 @@
 """Gives the head's large products to the kernel's 16-bit integers, on CPUs that have no bf16 arithmetic."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from selfspec.runtime.kernel.library import load_library, rounded_products
-from selfspec.runtime.machine import has_fast_bfloat16
-from selfspec.runtime.matrices import PanelMatrix
+from selfspec.kernel.library import load_library, rounded_products
+from selfspec.kernel.matrices import PanelMatrix
+from selfspec.system.machine import has_fast_bfloat16
 
 SHORTEST_SIDE = 256  # a thinner product would not repay copying its factors
 INPUT_STEP = 16  # the kernel rounds only multiples of so many inputs
@@ -30,7 +29,7 @@ def fast_products(device: torch.device) -> Iterator[None]:
 
 
 class _KernelProducts(TorchDispatchMode):
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: Any) -> None:
         super().__init__()
         self.library = library
 

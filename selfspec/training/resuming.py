@@ -9,13 +9,11 @@ import torch
 from selfspec.adapter.config import AdapterConfig, Base, Exit, Fingerprint, Training
 from selfspec.adapter.files import CONFIG_FILE, Adapter, checksum
 from selfspec.adapter.fingerprint import same_weights
-from selfspec.adapter.head import FUSE, PEFT_PREFIX
 from selfspec.adapter.hub import open_adapter
 from selfspec.errors import SelfSpecError
+from selfspec.heads.exit import FUSE, PEFT_PREFIX
+from selfspec.models.parts import ModelParts
 from selfspec.quoting import shell
-from selfspec.runtime.native import NativeRunner
-from selfspec.runtime.passes import Passes
-from selfspec.runtime.store import Span
 from selfspec.training.checkpoint import CHECKPOINT_FILE, START_AGAIN, Progress, Sizes, read_checkpoint
 from selfspec.training.recipe import usual_vocabulary
 
@@ -76,12 +74,8 @@ def _another_run(folder: Path, fault: str) -> SelfSpecError:
     )
 
 
-@torch.no_grad()
-def sample_logits(runner: NativeRunner) -> list[float]:
-    positions = torch.arange(8, device=runner.device)[None]
-    tokens, store = (positions * 397 + 11) % runner.vocabulary_size, runner.new_store(1, 8, states=1)
-    final = Passes(runner, []).run(tokens, Span.causal(positions, 8), store)
-    return runner.logits(runner.norm(final))[0, :, : LOGITS // 8].nan_to_num(0, 0, 0).flatten().tolist()
+def sample_logits(parts: ModelParts) -> list[float]:
+    return parts.sample_logits[0, :LOGITS].nan_to_num(0, 0, 0).tolist()
 
 
 def open_initial(name: str) -> Adapter:

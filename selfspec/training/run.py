@@ -18,15 +18,15 @@ from selfspec.adapter.files import CONFIG_FILE, Adapter, check_exit_layer, save_
 from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
 from selfspec.adapter.hub import MODEL_CONFIGS, cached_commit, find_license
 from selfspec.adapter.publishing import prepare_repository, push_adapter
+from selfspec.backends.choosing import choose_backend
 from selfspec.data import PromptSource
 from selfspec.errors import SelfSpecError
 from selfspec.loading import is_fine_tune, load_base, load_config, load_tokenizer
+from selfspec.models.fine_tunes import needs_peft, unwrap
+from selfspec.models.parts import stop_tokens
+from selfspec.models.weights import head_like, read_weight
 from selfspec.quoting import shell
-from selfspec.runtime.family import stop_tokens
-from selfspec.runtime.fine_tunes import needs_peft, unwrap
-from selfspec.runtime.machine import best_device, describe, digest
-from selfspec.runtime.probe import choose_runner
-from selfspec.runtime.weights import head_like, read_weight
+from selfspec.system.machine import best_device, describe, digest
 from selfspec.training.checkpoint import (
     CHECKPOINT_FILE,
     Progress,
@@ -38,10 +38,10 @@ from selfspec.training.checkpoint import (
 from selfspec.training.finishing import Outcome, finish
 from selfspec.training.recipe import Recipe, usual_vocabulary
 from selfspec.training.resuming import changes, check_weights, find_progress, open_initial, sample_logits
-from selfspec.training.scripts import ScriptWriter
 from selfspec.training.sizes import fit_sizes
 from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
+from selfspec.training.text_plans import TextPlanner
 from selfspec.training.trainer import Trainer, Update
 
 DEFAULT_RANK = 96
@@ -163,8 +163,9 @@ class _Run:
                 f"{job.model} is {method}, which only peft's own generate runs. A head would not help."
             )
         self._check_initial(base.config)
-        self.runner = choose_runner(base)
-        self.fingerprint, size = take_fingerprint(self.runner), self.runner.vocabulary_size
+        self.backend = choose_backend(base)
+        self.parts = self.backend.parts
+        self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
         revision = job.loader.get("revision")
         self.commit, self.license = cached_commit(job.model, revision), find_license(job.model, revision)
         inherited = self.initial and self.initial.config.vocabulary
@@ -224,26 +225,26 @@ class _Run:
         return [known.get(layer) or Exit(layer=layer, rank=recipe.rank or DEFAULT_RANK) for layer in layers]
 
     def prepare(self, report: Callable[[Update], None], say: Callable[[str], None]) -> Trainer:
-        job, runner, recipe, anatomy = self.job, self.runner, self.job.recipe, self.runner.anatomy
-        context = anatomy.position_limit or getattr(anatomy.config, "max_position_embeddings", None) or 2048
-        writer = ScriptWriter(self.tokenizer, recipe, job.source, job.keep_answers, context, runner.vocabulary_size)
+        job, recipe, parts = self.job, self.job.recipe, self.parts
+        context = parts.position_limit or getattr(parts.config, "max_position_embeddings", None) or 2048
+        writer = TextPlanner(self.tokenizer, recipe, job.source, job.keep_answers, context, parts.vocabulary_size)
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
-        usual = None if runner.device.type == "cpu" else writer.usual_longest()
-        stops = stop_tokens(anatomy.model) | {self.tokenizer.eos_token_id} - {None}
-        teacher = Teacher(runner, [exit.layer for exit in self.exits], stops, writer.longest, usual)
+        usual = None if parts.device.type == "cpu" else writer.usual_longest()
+        stops = stop_tokens(parts.model) | {self.tokenizer.eos_token_id} - {None}
+        teacher = Teacher(self.backend, [exit.layer for exit in self.exits], stops, writer.longest, usual)
         students = []
         for state, exit in enumerate(self.exits, 1):
             torch.manual_seed(recipe.seed + exit.layer)
-            students.append(Student(runner, exit, state, self.initial.heads[exit.layer] if self.initial else None))
+            students.append(Student(parts, exit, state, self.initial.heads[exit.layer] if self.initial else None))
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
-        lm_head = read_weight(anatomy.lm_head, head_like(runner))
+        lm_head = read_weight(parts.lm_head, head_like(parts))
         fresh = Progress(
             identity=self.identity,
             chosen=sorted(recipe.model_fields_set),
-            sizes=fit_sizes(runner, recipe, len(students), usual or writer.longest),
+            sizes=fit_sizes(parts, recipe, len(students), usual or writer.longest),
             scripts=[0] * self.accelerator.num_processes,
             fingerprint=self.fingerprint,
-            logits=sample_logits(runner),
+            logits=sample_logits(parts),
         )
         (progress,) = broadcast_object_list([self._resume(fresh, say) or fresh])
         trainer = Trainer(
@@ -253,7 +254,7 @@ class _Run:
             writer,
             students,
             lm_head,
-            F.pad(counts, (0, runner.vocabulary_size - len(counts))).clone(),
+            F.pad(counts, (0, parts.vocabulary_size - len(counts))).clone(),
             self.vocabulary,
             progress,
             report,
@@ -284,7 +285,7 @@ class _Run:
             training = Training(
                 tokens=before.tokens + progress.tokens,
                 minutes=round(before.minutes + (time.monotonic() - self.start) / 60, 1),
-                hardware=describe(self.runner.device),
+                hardware=describe(self.parts.device),
                 recipe=job.recipe.model_dump(exclude_none=True) | progress.sizes.model_dump(),
             )
             adapter = replace(adapter, config=adapter.config.model_copy(update={"training": training}))

@@ -2,20 +2,20 @@
 
 import torch
 
-from selfspec.runtime.machine import free_memory
-from selfspec.runtime.native import NativeRunner
+from selfspec.models.parts import ModelParts
+from selfspec.system.machine import free_memory
 from selfspec.training.checkpoint import Sizes
 from selfspec.training.recipe import Recipe
 from selfspec.training.teacher import READ_PER_WRITTEN
 
 
-def fit_sizes(runner: NativeRunner, recipe: Recipe, exits: int, longest: int) -> Sizes:
+def fit_sizes(parts: ModelParts, recipe: Recipe, exits: int, longest: int) -> Sizes:
     """Powers of two and their halfway points, so that a little more free memory changes nothing."""
-    on_cpu, config = runner.device.type == "cpu", runner.anatomy.config
-    free, width = free_memory(runner.device), config.hidden_size
-    cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in runner.layouts)
+    on_cpu, config = parts.device.type == "cpu", parts.config
+    free, width = free_memory(parts.device), config.hidden_size
+    cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in parts.shapes)
     slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
-    row = slack * longest * (cache + runner.dtype.itemsize * width * (1 + exits)) + 12 * config.vocab_size
+    row = slack * longest * (cache + parts.dtype.itemsize * width * (1 + exits)) + 12 * config.vocab_size
     step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
     buffer_token = (1 + READ_PER_WRITTEN) * 2 * width * (1 + exits)
     return Sizes(

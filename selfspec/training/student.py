@@ -9,12 +9,14 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from torch import Tensor, nn
 
 from selfspec.adapter.config import Exit
-from selfspec.adapter.head import ExitHead, check_tensors, lora_settings, unit
-from selfspec.runtime.machine import has_fast_bfloat16
-from selfspec.runtime.native import NativeRunner, additive_mask
-from selfspec.runtime.weights import copy_norm, head_like
+from selfspec.heads import head_type
+from selfspec.heads.exit import lora_settings, unit
+from selfspec.models.attention import additive_mask
+from selfspec.models.parts import ModelParts
+from selfspec.models.weights import copy_norm, head_like
+from selfspec.system.machine import has_fast_bfloat16
+from selfspec.training.attention_loss import AttentionLoss
 from selfspec.training.batches import Batch, collate
-from selfspec.training.guide import Guide
 from selfspec.training.optimizer import Learned, Muon, whiten, whiten_into
 from selfspec.training.recipe import Recipe
 from selfspec.training.teacher import Sample
@@ -28,19 +30,19 @@ DEPTH_DECAY = 0.7  # a deeper draft token counts only if those before it were ri
 
 
 class Student:
-    def __init__(self, runner: NativeRunner, exit: Exit, state: int, initial: dict[str, Tensor] | None) -> None:
-        self.anatomy, self.exit, self.state = runner.anatomy, exit, state
+    def __init__(self, parts: ModelParts, exit: Exit, state: int, initial: dict[str, Tensor] | None) -> None:
+        self.parts, self.exit, self.state = parts, exit, state
         self.is_new = initial is None
-        self.device = head_like(runner).device
+        self.device = head_like(parts).device
         self.dtype = torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
-        self.head = ExitHead(runner)
+        self.head = head_type(exit.kind)(parts)
         for weight in self.head.parameters():  # a CPU's LayerNorm refuses narrower weights than its input
             weight.data = weight.data.to(self.dtype if weight.ndim > 1 else torch.float32)
         self.head.fuse.float()
-        self.norm = copy_norm(runner).float()
+        self.norm = copy_norm(parts).float()
         if initial:
-            check_tensors(self.head, exit, initial)
-        self.guide, width = Guide(self.head.twin), self.head.fuse.weight.shape[0]
+            self.head.check(exit.rank, initial)
+        self.attention_loss, width = AttentionLoss(self.head.twin), self.head.fuse.weight.shape[0]
         self.lora_whiteners = {  # wider inputs would cost too much
             name: torch.eye(width, device=self.device)
             for name in self.head.lora_targets
@@ -97,8 +99,8 @@ class Student:
         width, inputs = self.fuse.shape
         moments, sums = self.fuse.new_zeros(inputs + width, inputs), self.fuse.new_zeros(2)
         for sample in samples:
-            states = sample.states.to(self.device).float()
-            both = torch.cat([_inputs(states[self.state], states[0]), states[0]], -1)[sample.learned]
+            finals, exits = sample.states[[0, self.state]].to(self.device).float()
+            both = torch.cat([exits, _shift(finals), _shift(exits), finals], -1)[sample.learned]
             moments.addmm_(both.T, both[:, :inputs])
             sums += sums.new_tensor([1, sample.scale]) * len(both)
         count, scale = total(sums)
@@ -131,18 +133,22 @@ class Student:
         """The normed output at each learned position, as the 1st, 2nd, ... token of a draft."""
         exits, before = batch.states[self.state], batch.states[0]
         slots = torch.arange(exits.shape[1], device=self.device)
-        arguments = self.anatomy.layer_arguments(exits, batch.positions, len(self.anatomy.layers) - 1)
-        arguments[self.anatomy.cache_keyword] = _GrowingCache()
-        self.guide.seen.clear()
+        arguments = self.parts.layer_arguments(exits, batch.positions, len(self.parts.layers) - 1)
+        arguments[self.parts.cache_keyword] = _GrowingCache()
+        self.attention_loss.seen.clear()
+
+        def run_twin(fused: Tensor) -> Tensor:
+            return self.head.twin(fused.float(), **arguments)
+
         for step in range(steps):
+            mask = unrolled_mask(slots, step, self.parts.windows[-1])[None]
+            arguments["attention_mask"] = additive_mask(mask, exits)
             with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-                fused = self.head.fuse(_inputs(exits, before * batch.has_history)).float()
-                mask = additive_mask(unrolled_sight(slots, step, self.anatomy.windows[-1])[None], exits)
-                before = unit(self.head.twin(fused, attention_mask=mask, **arguments).float())
+                before = unit(self.head(exits, _shift(before * batch.has_history), _shift(exits), run_twin).float())
             yield self.norm(before.flatten(0, 1)[batch.learned])
 
     def logits(self, normed: Tensor, lm_rows: Tensor) -> Tensor:
-        return self.anatomy.shape_logits(F.linear(normed.to(self.dtype), lm_rows.to(self.dtype)).float())
+        return self.parts.shape_logits(F.linear(normed.to(self.dtype), lm_rows.to(self.dtype)).float())
 
     def loss(self, batch: Batch, lm_rows: Tensor, row_of: Tensor, recipe: Recipe, guidance: float) -> Tensor:
         """`row_of` gives each token's row of `lm_rows`, or -1. `guidance` weighs the lesson in copying."""
@@ -161,23 +167,19 @@ class Student:
             share = branch.norm(dim=-1, keepdim=True) / (self.scale * branch.shape[-1] ** 0.5)
             return F.cross_entropy(self.logits(self.norm(branch) * share, lm_rows), row_of[tokens])
 
-        if self.guide.seen:
-            total = total + self.guide.saturation()
+        if self.attention_loss.seen:
+            total = total + self.attention_loss.saturation()
             if guidance:
-                total = total + guidance * self.guide.copying(batch.text, branch_surprise)
-            self.guide.seen.clear()
+                total = total + guidance * self.attention_loss.copying(batch.text, branch_surprise)
+            self.attention_loss.seen.clear()
         return total
 
 
-def unrolled_sight(positions: Tensor, step: int, window: int | None) -> Tensor:
+def unrolled_mask(positions: Tensor, step: int, window: int | None) -> Tensor:
     """A token `step` places into a draft sees true entries up to its root, then one entry of each later step."""
     behind = positions[:, None] - positions
     blocks = [behind >= step] + [behind == step - earlier for earlier in range(1, step + 1)]
     return torch.cat([block if window is None else block & (behind < window) for block in blocks], 1)
-
-
-def _inputs(exits: Tensor, finals: Tensor) -> Tensor:
-    return torch.cat([exits, _shift(finals), _shift(exits)], -1)
 
 
 def _precise(tensor: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from selfspec.adapter.head import unit
+from selfspec.backends.cache import SlotCache
+from selfspec.engine.protocols import Backend
+from selfspec.engine.tree import CHUNK, PassLayout
 from selfspec.errors import SelfSpecError
-from selfspec.runtime.kernel.library import rounded_products
-from selfspec.runtime.native import NativeRunner
-from selfspec.runtime.passes import CHUNK, Passes
-from selfspec.runtime.store import Span, Store
-from selfspec.training.scripts import Read, Script, Write
+from selfspec.heads.exit import unit
+from selfspec.kernel.library import rounded_products
+from selfspec.training.text_plans import Read, TextPlan, Write
 
 TOP = 32  # tokens kept of each distribution
 READ_PER_WRITTEN = 3  # a buffer closes early if it holds more prompt tokens than this for each learned one
@@ -46,22 +46,22 @@ class _Row:
 
 class Teacher:
     def __init__(
-        self, runner: NativeRunner, exits: Sequence[int], stop_tokens: set[int], longest: int, slots: int | None = None
+        self, backend: Backend, exits: Sequence[int], stop_tokens: set[int], longest: int, slots: int | None = None
     ) -> None:
         """A row's cache starts with `slots`, and grows up to `longest` if a text needs it."""
-        self.runner, self.stop_tokens, self.longest, self.slots = runner, stop_tokens, longest, slots or 64
-        self.passes = Passes(runner, exits)
-        # A pass of its own would stream all the weights for a few tokens, so short reads ride along with the steps.
+        self.backend, self.stop_tokens, self.longest, self.slots = backend, stop_tokens, longest, slots or 64
+        self.exits, self.device = list(exits), backend.parts.device
+        # A pass of its own would stream all the weights for a few tokens, so a short read goes a token a step.
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
-        self.longest_ride = 12 if runner.device.type == "cpu" else None
-        self.scripts_taken = 0
+        self.longest_inline_read = 12 if self.device.type == "cpu" else None
+        self.plans_taken = 0
         self.overflows = 0  # texts that were dropped, since their states were not finite
 
     @torch.no_grad()
     @rounded_products()
     def write(
         self,
-        scripts: Iterator[Script],
+        plans: Iterator[TextPlan],
         tokens: int,
         rows: int,
         generator: torch.Generator,
@@ -69,7 +69,7 @@ class Teacher:
         on_tokens: Callable[[int], None] = lambda count: None,
     ) -> list[Sample]:
         """Texts with `tokens` learned positions in all, or fewer at the deadline. Finished rows are refilled."""
-        store = self.runner.new_store(rows, self.slots, states=self.passes.states)
+        cache = self.backend.new_cache(rows, self.slots, self.exits, heads=False)
         live: dict[int, _Row] = {}
         samples: list[Sample] = []
         learned, held, overflows = 0, 0, self.overflows
@@ -79,36 +79,36 @@ class Teacher:
                 cached: list[int] = []
                 while learned < tokens:
                     if row := live.get(index):
-                        learned += self._read(row, store, index, cached, tokens - learned)
+                        learned += self._read(row, cache, index, cached, tokens - learned)
                         if row.steps:
                             break
                         live.pop(index)
-                        samples += (written := self._samples(row, store, index))
+                        samples += (written := self._samples(row, cache, index))
                         cached = row.tokens[: row.cached] if written else []
                         held += len(row.tokens)
-                    if not (script := self._next_script(scripts)):
+                    if not (plan := self._next_plan(plans)):
                         break
-                    live[index] = _Row(deque(script))
+                    live[index] = _Row(deque(plan))
                     if row and time.monotonic() > deadline:  # kept answers are read here, and never reach a step
                         tokens = learned or tokens
             if live and learned < tokens:
-                learned += self._step(live, store, generator, tokens - learned)
+                learned += self._step(live, cache, generator, tokens - learned)
             on_tokens(learned - before)
             if not live or (learned and time.monotonic() > deadline):
                 break
-        samples += [sample for index, row in live.items() for sample in self._samples(row, store, index)]
+        samples += [sample for index, row in live.items() for sample in self._samples(row, cache, index)]
         if self.overflows - overflows > max(len(samples), bool(samples) * 2):
             raise SelfSpecError("The model's own states are not finite. Try --dtype bfloat16 or --dtype float32.")
         return samples
 
-    def _next_script(self, scripts: Iterator[Script]) -> Script:
-        for script in scripts:
-            self.scripts_taken += 1
-            if script:
-                return script
+    def _next_plan(self, plans: Iterator[TextPlan]) -> TextPlan:
+        for plan in plans:
+            self.plans_taken += 1
+            if plan:
+                return plan
         return []
 
-    def _read(self, row: _Row, store: Store, index: int, cached: list[int], room: int) -> int:
+    def _read(self, row: _Row, cache: SlotCache, index: int, cached: list[int], room: int) -> int:
         """Runs the row's next fixed tokens, and returns how many positions were learned."""
         start, answer = row.cached, 0
         while row.steps and isinstance(step := row.steps[0], Read):
@@ -125,27 +125,28 @@ class Teacher:
         while start < min(end, len(cached)) and cached[start] == row.tokens[start]:
             start += 1
         row.cached = start
-        if end - start > (0 if answer else len(store.rows) if self.longest_ride is None else self.longest_ride):
+        if end - start > (
+            0 if answer else len(cache.rows) if self.longest_inline_read is None else self.longest_inline_read
+        ):
             row.cached = end
-            store.reserve(end + 1)
-            tokens = torch.tensor([row.tokens[start:end]], device=self.runner.device)
-            self.passes.read(tokens, [start], store.row(index))
+            cache.grow(end + 1)
+            self.backend.read([row.tokens[:end]], [start], cache.row(index))
         for first in range(end - answer, end, CHUNK):
             positions = range(first, min(first + CHUNK, end))
-            finals = store.states[0][0, index, 0, positions.start : positions.stop]
+            finals = cache.states[0][0, index, 0, positions.start : positions.stop]
             logits, tokens = self._top(finals)
             row.learned += positions
             row.tops += zip(tokens, logits, strict=True)
         return answer
 
-    def _step(self, live: dict[int, _Row], store: Store, generator: torch.Generator, room: int) -> int:
+    def _step(self, live: dict[int, _Row], cache: SlotCache, generator: torch.Generator, room: int) -> int:
         """Runs each row's next token, and returns how many rows wrote a new one. An empty row runs a dummy."""
-        rows = [live.get(index) for index in range(len(store.rows))]
+        rows = [live.get(index) for index in range(len(cache.rows))]
         inputs = [(row.tokens[row.cached], row.cached) if row else (0, 0) for row in rows]
         extent = max(position for _, position in inputs) + 1
-        store.reserve(extent)
-        tokens, positions = torch.tensor(inputs, device=self.runner.device).split(1, dim=1)
-        logits, tokens = self._top(self.passes.run(tokens, Span.causal(positions, extent), store)[:, 0])
+        cache.grow(extent)
+        tokens, positions = torch.tensor(inputs, device=self.device).split(1, dim=1)
+        logits, tokens = self._top(self.backend.run(tokens, PassLayout.causal(positions, extent), cache)[:, 0])
         heat = [[row.steps[0].temperature if row and isinstance(row.steps[0], Write) else 0.0] for row in rows]
         noise = -torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20).log()
         picks = tokens.gather(1, (logits + torch.tensor(heat) * noise).argmax(1, keepdim=True))[:, 0].tolist()
@@ -175,19 +176,19 @@ class Teacher:
             row.written = 0
 
     def _top(self, finals: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.runner.logits(self.runner.norm(finals))
+        logits = self.backend.logits(finals)
         top = logits.topk(min(TOP, logits.shape[-1]))
         return top.values.cpu(), top.indices.cpu()
 
-    def _samples(self, row: _Row, store: Store, index: int) -> list[Sample]:
+    def _samples(self, row: _Row, cache: SlotCache, index: int) -> list[Sample]:
         if not row.learned:
             return []
         length = row.learned[-1] + 1
-        states = torch.stack([state[0, index, 0, :length] for state in store.states]).float()
+        states = torch.stack([state[0, index, 0, :length] for state in cache.states]).float()
         tokens, logits = map(torch.stack, zip(*row.tops, strict=True))
         if not (states.isfinite().all() and logits.isfinite().all()):
             self.overflows += 1
-            for tensor in store.tensors:
+            for tensor in cache.tensors:
                 tensor[:, index] = 0  # no mask would hide this from the row's next text
             return []
         sample = Sample(

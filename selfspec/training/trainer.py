@@ -9,15 +9,15 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from selfspec.drafting.vocabulary import commonest
+from selfspec.backends.vocabulary import commonest
 from selfspec.errors import SelfSpecError
 from selfspec.training.batches import Batch, collate, group
 from selfspec.training.checkpoint import START_AGAIN, Progress
 from selfspec.training.products import fast_products
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import Script, ScriptWriter
 from selfspec.training.student import Student
 from selfspec.training.teacher import Sample, Teacher
+from selfspec.training.text_plans import TextPlan, TextPlanner
 
 WARM_UP = 4  # steps
 GUIDED_SHARE = 0.8  # of the run: by then the lesson in copying has faded, and the head may use it as it likes
@@ -42,7 +42,7 @@ class Trainer:
         accelerator: Accelerator,
         recipe: Recipe,
         teacher: Teacher,
-        writer: ScriptWriter,
+        writer: TextPlanner,
         students: list[Student],
         lm_head: Tensor,
         token_counts: Tensor,
@@ -55,7 +55,7 @@ class Trainer:
         self.progress, self.report = progress, report
         self.rank, self.ranks = accelerator.process_index, accelerator.num_processes
         self.loss: float | None = None
-        self._scripts = self._open_scripts()
+        self._plans = self._open_plans()
         self._start = self._end = 0.0
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -113,7 +113,7 @@ class Trainer:
             return self.progress.tokens >= self.recipe.tokens
         return self.progress.buffers > 0 and self._total(self._clock_share()) / self.ranks > 0.97
 
-    def _open_scripts(self) -> Iterator[Script]:
+    def _open_plans(self) -> Iterator[TextPlan]:
         return self.writer.training(self.rank, self.ranks, self.progress.scripts[self.rank])
 
     def _fill_buffer(self) -> list[Sample]:
@@ -133,15 +133,15 @@ class Trainer:
         while True:
             rows = self.rows_for(quota, deadline - now)
             generator = torch.Generator().manual_seed(self._random("text").getrandbits(62))
-            self.teacher.scripts_taken = count = 0
+            self.teacher.plans_taken = count = 0
             try:
-                samples = self.teacher.write(self._scripts, quota, rows, generator, deadline, on_tokens)
+                samples = self.teacher.write(self._plans, quota, rows, generator, deadline, on_tokens)
                 break
             except torch.OutOfMemoryError:
                 if rows == 1:
                     raise SelfSpecError(NO_MEMORY) from None
-                sizes.teacher_rows, self._scripts = rows // 2, self._open_scripts()
-        taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.scripts_taken)
+                sizes.teacher_rows, self._plans = rows // 2, self._open_plans()
+        taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.plans_taken)
         progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]
         return samples
 
@@ -156,7 +156,11 @@ class Trainer:
         if self.progress.buffers:
             pace = self.progress.tokens / self.ranks / (self.progress.seconds * self.progress.teacher_share)
         else:
-            pace = 4e10 / (12 * self.teacher.runner.depth * self.lm_head.shape[1] ** 2) if self.lm_head.is_cpu else 1e4
+            pace = (
+                4e10 / (12 * self.teacher.backend.parts.depth * self.lm_head.shape[1] ** 2)
+                if self.lm_head.is_cpu
+                else 1e4
+            )
         return int(min(quota, pace * seconds))
 
     def _learn(self, samples: list[Sample], tokens: int) -> None:

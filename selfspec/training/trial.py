@@ -9,13 +9,14 @@ from transformers import GenerationConfig
 
 from selfspec.adapter.config import Speed
 from selfspec.adapter.files import Adapter
-from selfspec.decoding.bridge import Bridge
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.methods import Method
-from selfspec.drafting.costs import best_plan, predict_speedup
-from selfspec.runtime.family import stop_tokens
-from selfspec.runtime.machine import describe
-from selfspec.runtime.native import NativeRunner
+from selfspec.backends.modules import Options
+from selfspec.engine.protocols import Backend
+from selfspec.hf.bridge import Bridge
+from selfspec.methods import choose
+from selfspec.models.parts import stop_tokens
+from selfspec.planning.costs import best_plan, predict_speedup
+from selfspec.runtime import Runtime
+from selfspec.system.machine import describe
 from selfspec.timing import time_generation
 
 PROMPTS, NEW_TOKENS = 6, 64
@@ -30,11 +31,11 @@ class Forecast:
 
 
 def try_adapter(
-    runner: NativeRunner, adapter: Adapter, prompts: list[Tensor], deadline: float
+    backend: Backend, adapter: Adapter, prompts: list[Tensor], deadline: float
 ) -> tuple[Adapter, list[Forecast]]:
     """Returns the adapter with its best exit as the default, and with the measured speed."""
-    engine = Engine(runner, adapter)
-    costs = engine.costs
+    runtime = Runtime(backend, adapter, Options())
+    costs = runtime.tuning.costs
     forecasts = [
         Forecast(
             exit.layer,
@@ -45,31 +46,33 @@ def try_adapter(
         for exit in adapter.config.exits
     ]
     best = max(forecasts, key=lambda forecast: forecast.speedup).layer
-    engine.apply(engine.tuning.model_copy(update={"exit_layer": best}))
+    runtime.apply(runtime.tuning.model_copy(update={"exit_layer": best}))
     # The model's own settings may ask for beams, stop strings or anything else that this is not about.
-    model = runner.anatomy.model
+    model = backend.parts.model
     own, stops = model.generation_config, sorted(stop_tokens(model))
     model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0)
     try:
-        update = {"default_exit": best, "speed": _measure(engine, prompts[:PROMPTS], deadline)}
+        update = {"default_exit": best, "speed": _measure(runtime, prompts[:PROMPTS], deadline)}
     finally:
         model.generation_config = own
     return replace(adapter, config=adapter.config.model_copy(update=update)), forecasts
 
 
-def _measure(engine: Engine, prompts: list[Tensor], deadline: float) -> Speed | None:
-    anatomy, bridge = engine.runner.anatomy, Bridge(engine)
+def _measure(runtime: Runtime, prompts: list[Tensor], deadline: float) -> Speed | None:
+    parts, bridge = runtime.backend.parts, Bridge(runtime)
     seconds, tokens, rounds = {"off": 0.0, "auto": 0.0}, 0, 0
     for prompt in prompts:
-        room = (anatomy.position_limit or 1 << 30) - len(prompt)
+        room = (parts.position_limit or 1 << 30) - len(prompt)
         affordable = (
-            int((deadline - time.monotonic()) / engine.costs.verify(1) / 3) if deadline < float("inf") else room
+            int((deadline - time.monotonic()) / runtime.tuning.costs.verify(1) / 3)
+            if deadline < float("inf")
+            else room
         )
         if tokens and affordable < NEW_TOKENS:
             break
-        ids = prompt[None].to(engine.runner.device)
+        ids = prompt[None].to(parts.device)
         for name in seconds:
-            generate = functools.partial(bridge.generate, Method(name))
+            generate = functools.partial(bridge.generate, choose(name))
             run = time_generation(generate, ids, min(NEW_TOKENS, room, max(affordable, 16)))
             seconds[name] += run.decoding_seconds
         if run.stats:
@@ -77,6 +80,4 @@ def _measure(engine: Engine, prompts: list[Tensor], deadline: float) -> Speed | 
     if not (rounds and seconds["auto"]):
         return None
     over_plain = round(seconds["off"] / seconds["auto"], 2)
-    return Speed(
-        tokens_per_round=round(tokens / rounds, 2), over_plain=over_plain, hardware=describe(engine.runner.device)
-    )
+    return Speed(tokens_per_round=round(tokens / rounds, 2), over_plain=over_plain, hardware=describe(parts.device))

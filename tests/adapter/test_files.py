@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.adapter.files import load_adapter
-from selfspec.adapter.head import ExitHead
 from selfspec.adapter.hub import BUNDLED
-from selfspec.runtime.probe import choose_runner
+from selfspec.heads.exit import ExitHead
+from selfspec.models.parts import ModelParts
 from tests import tiny
 
 HEAD = "exit-1/adapter_model.safetensors"
@@ -49,7 +49,7 @@ def test_only_json_safetensors_and_trained_tensors_are_saved(adapter):
 
 
 def test_peft_reads_the_head(adapter):
-    head = ExitHead(choose_runner(tiny.make_model()))
+    head = ExitHead(ModelParts(tiny.make_model()))
     PeftModel.from_pretrained(head, adapter / "exit-1")
     stored = load_file(adapter / HEAD)
     assert torch.equal(head.fuse.modules_to_save.default.weight, stored[FUSE].float())

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter, save_adapter
-from selfspec.adapter.head import FUSE
+from selfspec.heads.exit import FUSE
 from selfspec.training.checkpoint import read_checkpoint
 from tests import tiny
 

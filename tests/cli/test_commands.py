@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
-from selfspec.decoding.tuning import measure_costs
-from selfspec.runtime.passes import Passes
+from selfspec.backends.modules import ModuleBackend
+from selfspec.measuring import measure_costs
 from tests import tiny
 
 
@@ -46,13 +46,13 @@ def test_show_drafts_only_adds_colour(cli, adapter_folder):
 
 def test_chat_keeps_its_cache(cli, model_folder, adapter_folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("A long first question\n\nMore\n/reset\nHi\n/exit\nunread\n"))
-    with mock.patch.object(Passes, "read", autospec=True, side_effect=Passes.read) as read:
+    with mock.patch.object(ModuleBackend, "read", autospec=True, side_effect=ModuleBackend.read) as read:
         status, text, _ = cli("chat", "--model", adapter_folder, "--max-new-tokens", 8, "--device", "cpu")
     first = stock_answer(model_folder, [user("A long first question")], max_new_tokens=8)
     turns = [user("A long first question"), {"role": "assistant", "content": first}, user("More")]
     answers = [first, *(stock_answer(model_folder, messages, max_new_tokens=8) for messages in (turns, [user("Hi")]))]
     assert (status, text) == (0, "".join(answer + "\n" for answer in answers))
-    assert read.call_args_list[1].args[2][0] >= len("A long first question")
+    assert read.call_args_list[-2].args[2][0] >= len("A long first question")
 
 
 def test_train_reports_each_exit_and_names_its_folder(cli, model_folder, tmp_path, monkeypatch):
@@ -112,7 +112,7 @@ def test_bench(cli, adapter_folder, tmp_path):
 
 
 def test_auto_finds_what_tune_stored(cli, adapter_folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("selfspec.decoding.engine.measure_costs", measure_costs)  # fresh costs must differ
+    monkeypatch.setattr("selfspec.runtime.measure_costs", measure_costs)  # fresh costs must differ
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
     status, _, messages = cli(
         "tune", "--model", adapter_folder, "--max-new-tokens", 8, "--per-task", 1, "--json", tmp_path / "r.json"
@@ -120,10 +120,10 @@ def test_auto_finds_what_tune_stored(cli, adapter_folder, tmp_path, monkeypatch,
     assert status == 0, messages
     report = json.loads((tmp_path / "r.json").read_text())
     assert {"off", "sequoia", "spectr-block"} < {setup["name"] for setup in report["setups"]}
-    assert SelfSpecModel.from_pretrained(adapter_folder)._engine.tuning.model_dump() == report["tuning"]
+    assert SelfSpecModel.from_pretrained(adapter_folder)._runtime.tuning.model_dump() == report["tuning"]
     assert list(tmp_path.glob("tuning-*.png"))
     next(tmp_path.glob("tuning-*.json")).write_text("{}")
-    assert SelfSpecModel.from_pretrained(adapter_folder)._engine.tuning.model_dump() != report["tuning"]
+    assert SelfSpecModel.from_pretrained(adapter_folder)._runtime.tuning.model_dump() != report["tuning"]
     assert "measured afresh" in caplog.text
 
 

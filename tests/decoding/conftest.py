@@ -21,14 +21,6 @@ def fused(adapter_folder):
 
 
 @pytest.fixture(scope="session")
-def fixed(base, adapter_folder):
-    """Rounds as on an accelerator: of a fixed shape, and matched on the device."""
-    model = SelfSpecModel.from_model(base, adapter_folder)
-    model._engine.fixed_shapes = True
-    return model
-
-
-@pytest.fixture(scope="session")
 def graphed(base, adapter_folder):
     return replay.wrap(base, adapter_folder)
 

@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache, StaticCache
 
 from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.runtime.family import cache_keyword
+from selfspec.models.parts import cache_keyword
 from tests import tiny
 from tests.harness import Recorder
 

@@ -7,9 +7,9 @@ import torch
 from transformers import DynamicCache
 
 from selfspec import SelfSpecError, SelfSpecModel
+from selfspec.backends.modules import ModuleBackend
 from selfspec.benchmarking.limits import streamed_bytes
-from selfspec.decoding.round import Round
-from selfspec.runtime.family import cache_keyword, stop_tokens
+from selfspec.models.parts import cache_keyword, stop_tokens
 from tests import tiny
 from tests.harness import Recorder
 
@@ -61,7 +61,7 @@ def test_the_streamer_ends_whatever_fails(base, native, route):
     arguments = {"custom_generate": native.custom_generate} if route == "custom_generate" else {}
     if route == "stock":
         arguments = {"output_hidden_states": True, "logits_processor": [mock.Mock(side_effect=MemoryError)]}
-    with mock.patch.object(Round, "new_store", side_effect=MemoryError), pytest.raises(MemoryError):
+    with mock.patch.object(ModuleBackend, "new_cache", side_effect=MemoryError), pytest.raises(MemoryError):
         (base if route == "custom_generate" else native).generate(**CALL, streamer=streamer, **arguments)
     assert streamer.events.count("end") == 1
 
@@ -72,7 +72,7 @@ def test_zero_can_be_a_stop_token():
 
 def test_weights_of_16_and_32_bits_are_told_apart(model_folder):
     full, half = (SelfSpecModel.from_pretrained(model_folder, device="cpu", dtype=t) for t in ("float32", "bfloat16"))
-    assert full._engine.key != half._engine.key
+    assert full._runtime.key != half._runtime.key
     weights = sum(weight.numel() for name, weight in tiny.make_model().named_parameters() if "embed" not in name)
     assert streamed_bytes(full.base) == streamed_bytes(tiny.make_model()) == 4 * weights
     assert streamed_bytes(half.base) == 2 * weights + 2 * 9 * 32  # the norms stay in float32

@@ -1,7 +1,8 @@
-"""The sampled methods end to end. Their rules are proved exactly in tests/verifying."""
+"""The sampled methods end to end. Their rules are proved exactly in tests/acceptors."""
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,14 +11,16 @@ from scipy.stats import chisquare
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.decoding.methods import CHAINS, NAMES, Method, choose_method
-from selfspec.drafting import sampled
-from selfspec.training.scripts import Read, ScriptWriter, Write
-from selfspec.verifying import Verdict
+from selfspec.acceptors.rules import Verdict
+from selfspec.acceptors.sampling import by_rule
+from selfspec.drafters import sampled
+from selfspec.methods import METHODS, choose
+from selfspec.planning.plan import Shape
+from selfspec.training.text_plans import Read, TextPlanner, Write
 from tests import tiny
 from tests.harness import assert_same
 
-SAMPLED = [name for name in NAMES if Method(name).is_sampled]
+SAMPLED = [name for name in METHODS if name not in ("auto", "off", "tree")]
 PROMPT = tiny.prompts(6)
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.2}
 PROCESSORS = [
@@ -47,7 +50,7 @@ def exact_law(base):
 def trimmed(model_folder, adapter_folder, tmp_path_factory):
     """Two heads that know under half of the vocabulary, and have met texts like those of the test."""
     script = [Read(PROMPT["input_ids"][0].tolist()), Write(LENGTH + 2, 0.25, is_answer=True)]
-    with mock.patch.object(ScriptWriter, "training", return_value=itertools.repeat(script)):
+    with mock.patch.object(TextPlanner, "training", return_value=itertools.repeat(script)):
         job, output = {"init": str(adapter_folder)}, tmp_path_factory.mktemp("trimmed")
         folder = tiny.train_adapter(model_folder, output, 900, job, vocabulary=120, step_tokens=128)
     return SelfSpecModel.from_pretrained(folder, device="cpu")
@@ -93,7 +96,8 @@ def test_a_planted_bias_fails_that_test(trimmed, exact_law):
             else Verdict([], choose(target(0)))
         )
 
-    with mock.patch.dict(CHAINS, speculative=(2, 1, lambda: accept_whatever_is_possible)):
+    biased = replace(METHODS["speculative"], acceptor=by_rule(lambda: accept_whatever_is_possible))
+    with mock.patch.dict(METHODS, speculative=biased):
         assert fit(trimmed, exact_law, speculation="speculative")[0] < 1e-6
 
 
@@ -148,7 +152,7 @@ def test_specinfer_merges_two_heads_and_copies(native):
         native.generate(**text, do_sample=True, speculation="specinfer")
     first, second = extend.call_args_list[0].args[1][0]
     assert not torch.equal(first, second)
-    assert any(call.args[0]._copied for call in extend.call_args_list)
+    assert any(call.args[0].copied for call in extend.call_args_list)
 
 
 def test_gbv_drafts_from_the_prefix_alone(trimmed):
@@ -186,7 +190,7 @@ def test_gbv_drafts_from_the_prefix_alone(trimmed):
     ],
 )
 def test_missing_numbers_follow_from_those_given(arguments, shape):
-    assert choose_method(*arguments) == Method(arguments[0], *shape)
+    assert choose(*arguments).shape == Shape(*shape)
 
 
 @pytest.mark.parametrize(

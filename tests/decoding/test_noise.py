@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from selfspec.decoding import noise
+from selfspec.engine import noise
 
 
 @pytest.mark.parametrize("size", [1, 15, 49152])

@@ -9,7 +9,7 @@ import torch
 from transformers import DynamicCache, GenerationConfig, LogitsProcessor, StoppingCriteria, TextIteratorStreamer
 
 from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.runtime.family import cache_keyword
+from selfspec.models.parts import cache_keyword
 from tests import tiny
 from tests.harness import DRAFT, DRAFTERS, Recorder, assert_same, assert_same_cache, scripted
 

@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfspec import SelfSpecModel
-from selfspec.decoding.methods import NAMES
+from selfspec.methods import METHODS
 from tests import tiny
 
 
-@pytest.mark.parametrize("speculation", NAMES)
+@pytest.mark.parametrize("speculation", METHODS)
 def test_no_token_passes_a_layer_twice(base, native, speculation):
     tokens, calls, layers = Counter(), Counter(), base.model.layers
 

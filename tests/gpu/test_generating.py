@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
-from selfspec.decoding.generation import Generation
-from selfspec.decoding.graphed import GraphedRound
-from selfspec.decoding.methods import NAMES
-from selfspec.runtime.family import LLAMA_SHAPED
+from selfspec.engine.decoder import Decoder
+from selfspec.methods import METHODS
+from selfspec.models.parts import LLAMA_SHAPED
 from tests import replay, tiny
 from tests.harness import assert_same
 
@@ -52,15 +51,15 @@ def same(base, model, *lengths, seed=0, tokens=30, **arguments):
 
 
 def watch_captures(model):
-    recorder = model._engine.recorder
+    recorder = model._runtime.backend.recorder
     return mock.patch.object(recorder, "record", side_effect=recorder.record)
 
 
 def test_every_method_equals_stock(base, model, caplog):
-    for speculation in NAMES:
+    for speculation in METHODS:
         stats = same(base, model, 3, 11, ours={"speculation": speculation}).stats
         assert stats.accepted or speculation in ("off", "auto")
-    for speculation in NAMES[3:]:
+    for speculation in list(METHODS)[3:]:
         inputs = tiny.prompts(9, device=base.device)
         assert (
             model.generate(**inputs, speculation=speculation, min_new_tokens=9, max_new_tokens=9, **QWEN_25).numel()
@@ -76,7 +75,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
         rows = 1 if settings.get("do_sample") else rng.choice([1, 1, 3])
         lengths = [rng.choice([1, 5, 60, 240, 370]) + rng.randrange(9) for _ in range(rows)]
         same(base, model, *lengths, seed=seed, ours=ours, eos_token_id=[258, rng.randrange(256)], **settings)
-    assert isinstance(next(iter(model._engine._rounds.values())), GraphedRound)
+    assert all(cache.graphs._graphs for cache in model._runtime.backend._kept.values())
     assert NOTICE not in caplog.text
 
 
@@ -84,7 +83,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
 def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
     base = tiny.make_model(max_position_embeddings=4096).to(device)
     model = wrap(base, adapter_folder)
-    with mock.patch("selfspec.decoding.static.USUAL_SLOTS", 1), mock.patch("selfspec.decoding.generation.GROWTH", 1):
+    with mock.patch("selfspec.backends.static.USUAL_SLOTS", 1), mock.patch("selfspec.hf.generation.GROWTH", 1):
         for length in (235, 2100, 9):
             same(base, model, length, ours=TREE, eos_token_id=None)
     assert NOTICE not in caplog.text
@@ -96,7 +95,7 @@ def test_every_family_gives_stocks_tokens(family, device, caplog):
     model = wrap(base)
     same(base, model, 12, drafter="middling", tokens=16)
     has_kernels = device == "cuda" and base.config.model_type in LLAMA_SHAPED
-    assert (type(model._engine.runner).__name__ == "TritonRunner") == has_kernels
+    assert (type(model._runtime.backend).__name__ == "TritonBackend") == has_kernels
     assert caplog.text.count(NOTICE) <= any(weight.ndim == 3 for weight in base.parameters())  # experts may read
 
 
@@ -109,11 +108,11 @@ def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothin
             self.count += 1
             return operator(*args, **kwargs or {})
 
-    counts, run_round = [], Generation._run_round
+    counts, run_round = [], Decoder.step
 
-    def counted(generation):
+    def counted(decoder):
         with Calls() as calls:
-            run_round(generation)
+            run_round(decoder)
         counts.append(calls.count)
 
     def generate(length, **ours):
@@ -123,7 +122,7 @@ def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothin
     methods = [{"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}]
     for ours in methods:
         generate(20, **ours)
-    with watch_captures(model) as record, mock.patch.object(Generation, "_run_round", counted):
+    with watch_captures(model) as record, mock.patch.object(Decoder, "step", counted):
         for ours in methods:
             generate(47, **ours)
     assert not record.called
@@ -146,7 +145,7 @@ def test_a_round_waits_for_the_device_once(model_folder, adapter_folder, setting
 
 
 def test_a_replay_that_differs_is_dropped_with_one_notice(base, model, caplog):
-    with mock.patch.object(model._engine.recorder, "record", return_value=lambda: None):
+    with mock.patch.object(model._runtime.backend.recorder, "record", return_value=lambda: None):
         for settings in ({}, QWEN_25):
             assert same(base, model, 9, ours=TREE, **settings).stats.accepted
     assert caplog.text.count(NOTICE) == caplog.text.count("a replay differs") == 1
@@ -192,13 +191,12 @@ def test_graphs_follow_changes_to_the_base(base, model):
     check()
     scale = [3.0]
     hook = layer.register_forward_hook(lambda module, inputs, output: output.roll(1, -1) * scale[0])
-    if base.device.type == "cuda":  # the stand-in is put in place whatever the model
-        check()
-        scale[0] = -3.0
-        check()
-        hook.remove()
-        check()
-        assert model._engine.recorder.is_on
+    check()
+    scale[0] = -3.0
+    check()
+    hook.remove()
+    check()
+    assert base.device.type == "cpu" or model._runtime.backend.recorder.is_on  # a CPU has no graphs to go back to
 
 
 def test_calls_may_differ_in_thread_and_in_autograd_mode(base, model, caplog):
@@ -231,8 +229,8 @@ def test_the_other_ways_to_run(model_folder, adapter_folder, setup, monkeypatch,
     monkeypatch.setenv("SELFSPEC_KERNEL", "0" if setup == "no kernels" else "1")
     base = AutoModelForCausalLM.from_pretrained(model_folder).cuda()
     model = SelfSpecModel.from_model(base, adapter_folder, {"compile=True": True, "compile=False": False}.get(setup))
-    assert type(model._engine.runner).__name__ == "NativeRunner"
-    assert (model._engine.recorder is None) == (setup == "compile=False")
+    assert type(model._runtime.backend).__name__ == "ModuleBackend"
+    assert (model._runtime.backend.recorder is None) == (setup == "compile=False")
     ours, outputs = TREE | {"draft_size": 5, "draft_length": 2}, []
     for length in (9, 1, 300):
         assert same(base, model, length, ours=ours, **QWEN_25).stats.drafted

@@ -6,17 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from selfspec.drafting.tree import Tree
-from selfspec.runtime.native import visible
-from selfspec.runtime.probe import choose_runner
-from selfspec.runtime.store import Span
+from selfspec.backends.layers import visible
+from selfspec.backends.modules import ModuleBackend, Options
+from selfspec.engine.tree import PassLayout, Tree
+from selfspec.models.parts import ModelParts
 from tests import tiny
 
 pytest.importorskip("triton")
 
-from selfspec.runtime.cuda.attention import Visible, attend
-from selfspec.runtime.cuda.rowwise import add_and_normalize, gate
-from selfspec.runtime.cuda.runner import TritonRunner
+from selfspec.backends.cuda.attention import Visible, attend
+from selfspec.backends.cuda.backend import TritonBackend
+from selfspec.backends.cuda.rowwise import add_and_normalize, gate
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
@@ -42,10 +42,10 @@ def random_span(rng, batch, longest, device):
     first = torch.tensor([rng.randint(0, int(length)) for length in lengths], device=device)
     first = rng.choice([None, first])
     if rng.random() < 0.3:
-        return Span.causal(lengths + torch.arange(tokens, device=device), extent, first)
+        return PassLayout.causal(lengths + torch.arange(tokens, device=device), extent, first)
     parents = [[rng.randint(max(0, node - 3), max(0, node - 1)) for node in range(tokens)] for _ in range(batch)]
-    tree = Tree(*(part.to(device) for part in vars(Tree.of_lists(parents, parents)).values()))
-    return Span(**vars(tree.span(lengths, extent, rng.randrange(tokens))) | {"first": first})
+    tree = Tree.of_lists(parents, parents).to(device)
+    return PassLayout(**vars(tree.layout(lengths, extent, rng.randrange(tokens))) | {"first": first})
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,15 @@ def test_attention_sees_what_the_mask_shows(device, key_heads, group, size, is_h
     torch.manual_seed(0)
     for _ in range(60 if device == "cuda" else 8):
         batch, longest = rng.choice([1, 1, 3]), rng.choice([1, 40, 5000 if device == "cuda" else 200])
-        span, window = random_span(rng, batch, longest, device), rng.choice([None, None, 3, 70])
-        queries = 2 * torch.randn(*span.slots.shape, key_heads * group, size, device=device, dtype=dtype)
-        keys, values = torch.randn(2, batch, key_heads, span.extent, size, device=device, dtype=dtype)
+        layout, window = random_span(rng, batch, longest, device), rng.choice([None, None, 3, 70])
+        queries = 2 * torch.randn(*layout.slots.shape, key_heads * group, size, device=device, dtype=dtype)
+        keys, values = torch.randn(2, batch, key_heads, layout.extent, size, device=device, dtype=dtype)
         expected = F.scaled_dot_product_attention(
             *(part.double() for part in (queries.transpose(1, 2), keys, values)),
-            visible(span, window)[:, None],
+            visible(layout, window)[:, None],
             enable_gqa=True,
         )
-        mixed = attend(queries, keys, values, Visible.of(span, window), size**-0.5)
+        mixed = attend(queries, keys, values, Visible.of(layout, window), size**-0.5)
         assert error(mixed, expected.transpose(1, 2).flatten(2)) < TOLERANCE[dtype]
 
 
@@ -85,14 +85,11 @@ def test_norms_and_gates_round_as_stock_does(device):
 def test_a_stack_gives_the_states_and_the_cache_of_the_models_own_layers(device, family):
     kinds = tiny.FAMILIES[family][1].get("layer_types")
     base = tiny.make_model(family, num_hidden_layers=2, **{"layer_types": kinds[:2]} if kinds else {})
-    native = choose_runner(base.to(device), triton=False)
-    results = []
-    for runner in (native, TritonRunner(native.anatomy, native.layouts)):
-        store, layers = runner.new_store(2, 24), runner.stack(0, 2)
-        tokens = tiny.prompts(12, 12, device=device)["input_ids"]
-        prompt = Span.causal(torch.arange(12, device=device).expand(2, -1), 12)
-        tree = Tree.of_chain(tokens[:, :3]).with_children(torch.zeros_like(tokens[:, :1]), tokens[:, 5:6])
-        span = tree.span(torch.tensor([[12], [7]], device=device), 16)
-        layers(runner.embed(tokens, prompt.positions), prompt, store, keys_only=True)
-        results.append([runner.norm(layers(runner.embed(tree.tokens, span.positions), span, store)), *store.tensors])
+    parts, tokens, results = ModelParts(base.to(device)), tiny.prompts(12, 12)["input_ids"], []
+    tree = Tree.of_chain(tokens[:, :3]).with_children(torch.zeros_like(tokens[:, :1]), tokens[:, 5:6]).to(device)
+    for backend in (kind(parts, Options()) for kind in (ModuleBackend, TritonBackend)):
+        cache = backend.new_cache(2, 24)
+        backend.read(tokens.tolist(), [0, 0], cache)
+        cache.reserve([12, 7], 4)
+        results.append([backend.verify(tree, cache), *cache.tensors])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -7,9 +7,9 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 
-from selfspec.decoding.matching import NONE, Picker, SeenTokens
-from selfspec.decoding.request import Request
-from selfspec.drafting.tree import Tree
+from selfspec.acceptors.picking import NONE, Picker, SeenTokens
+from selfspec.engine.request import Request
+from selfspec.engine.tree import Tree
 from tests import replay, tiny
 from tests.harness import assert_same
 
@@ -45,7 +45,7 @@ def check_a_tree(chosen, sampling, seed, device):
         prompts, [getattr(transformers, name)(chosen[name]) for name in PROCESSORS if name in chosen], sampling
     )
     texts, picker, tree = prompts.tolist(), Picker.of(call), Tree.of_lists(drafts.tolist(), parents)
-    tree = Tree(*(part.to(device) for part in vars(tree).values()))
+    tree = tree.to(device)
     seen = picker.penalty and SeenTokens(call, texts, VOCABULARY, prompts.device)
     for text, root in zip(texts, drafts[:, 0].tolist(), strict=True):
         text += [int(torch.randint(12, ())), root]

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
-from selfspec.adapter.head import FUSE
 from selfspec.data import open_prompts
+from selfspec.heads.exit import FUSE
 from selfspec.training import run
 from selfspec.training.recipe import load_recipe
 from selfspec.training.teacher import Teacher

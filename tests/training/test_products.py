@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfspec.runtime.kernel.library import load_library
+from selfspec.kernel.library import load_library
 from selfspec.training import products
 
 sides = st.integers(16, 70)

@@ -170,19 +170,22 @@ def test_init_continues_and_sums_the_budget(model_folder, adapter_folder, tmp_pa
 
 
 def test_buffers_and_disk_do_not_grow_with_the_tokens(model_folder, tmp_path):
-    held, write = [], Teacher.write
+    held, disk, write, save = [], [], Teacher.write, run.save_checkpoint
+
+    def weigh(folder, *arguments):
+        save(folder, *arguments)
+        disk.append(sum(path.stat().st_size for path in folder.iterdir()))
 
     def measure(*arguments):
         samples = write(*arguments)
         held.append(sum(len(sample.learned) for sample in samples))
         return samples
 
-    with mock.patch.object(Teacher, "write", measure):
-        folders = [
-            tiny.train_adapter(model_folder, tmp_path / str(n), tokens=n, buffer_tokens=300) for n in (300, 3000)
-        ]
+    with mock.patch.object(Teacher, "write", measure), mock.patch.object(run, "save_checkpoint", weigh):
+        tiny.train_adapter(model_folder, tmp_path, tokens=3000, buffer_tokens=300)
     assert max(held) == 300
-    assert list(map(len, weights(folders[0]).values())) == list(map(len, weights(folders[1]).values()))
+    assert len(disk) == 10
+    assert max(disk) - min(disk) < 200  # bytes: the digits of its counters and checksums
 
 
 def test_the_teacher_takes_fewer_rows_when_memory_runs_out(model_folder, tmp_path):

@@ -3,18 +3,15 @@ import torch
 
 from selfspec.adapter.config import Exit
 from selfspec.adapter.files import load_adapter
-from selfspec.adapter.head import unit
+from selfspec.backends.choosing import choose_backend
 from selfspec.data import open_prompts
-from selfspec.decoding.engine import Engine
-from selfspec.decoding.methods import Method
-from selfspec.drafting.growth import Roots
-from selfspec.drafting.tree import Tree
-from selfspec.runtime.probe import choose_runner
+from selfspec.engine.tree import Tree
+from selfspec.heads.exit import unit
 from selfspec.training.batches import collate
 from selfspec.training.recipe import Recipe
-from selfspec.training.scripts import Read, ScriptWriter, Write
 from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
+from selfspec.training.text_plans import Read, TextPlanner, Write
 from tests import tiny
 
 
@@ -23,10 +20,10 @@ def base():
     return tiny.make_model()
 
 
-def write(base, scripts, tokens=1000, rows=2, stop=(), ride=0):
-    teacher = Teacher(choose_runner(base), [2], set(stop), longest=500)
-    teacher.longest_ride = ride
-    return teacher.write(iter(scripts), tokens, rows, torch.Generator().manual_seed(0))
+def write(base, plans, tokens=1000, rows=2, stop=(), inline=0):
+    teacher = Teacher(choose_backend(base), [2], set(stop), longest=500)
+    teacher.longest_inline_read = inline
+    return teacher.write(iter(plans), tokens, rows, torch.Generator().manual_seed(0))
 
 
 def test_the_supervised_positions_of_a_two_token_answer(base):
@@ -38,11 +35,11 @@ def test_the_supervised_positions_of_a_two_token_answer(base):
         assert torch.equal(sample.top_tokens[:, 0], base(sample.tokens[None]).logits[0, 2:].argmax(-1).int())
 
 
-@pytest.mark.parametrize("ride", [0, 48, None])
-def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, ride):
+@pytest.mark.parametrize("inline", [0, 48, None])
+def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, inline):
     prompts = [[1, 2, 3, *range(10 * n, 11 * n)] for n in range(1, 8)]  # with a common opening, as a template has
     stop = list(range(0, 256, 12))
-    samples = write(base, [[Read(prompt), Write(15, 0, True)] for prompt in prompts], stop=stop, rows=3, ride=ride)
+    samples = write(base, [[Read(prompt), Write(15, 0, True)] for prompt in prompts], stop=stop, rows=3, inline=inline)
     assert len(samples) == len(prompts)
     assert len({len(sample.learned) for sample in samples}) > 1
     for sample in samples:
@@ -55,37 +52,33 @@ def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, ride):
 
 @pytest.mark.parametrize("tokens", [1, 7, 50])
 def test_the_quota_is_met_exactly(base, tokens):
-    scripts = [[Read([n]), Write(3, 1.0), Read([n]), Write(9, 0, True)] for n in range(20)]
-    assert sum(len(sample.learned) for sample in write(base, scripts, tokens, rows=4)) == tokens
+    plans = [[Read([n]), Write(3, 1.0), Read([n]), Write(9, 0, True)] for n in range(20)]
+    assert sum(len(sample.learned) for sample in write(base, plans, tokens, rows=4)) == tokens
 
 
 def test_drafting_computes_what_training_unrolled(base, adapter_folder):
-    adapter, runner = load_adapter(adapter_folder), choose_runner(base)
+    adapter, backend = load_adapter(adapter_folder), choose_backend(base)
     (sample,) = write(base, [[Read([5, 6, 7]), Write(7, 0, True)]])
-    student = Student(runner, Exit(layer=2, rank=8), 1, adapter.heads[2])
+    student = Student(backend.parts, Exit(layer=2, rank=8), 1, adapter.heads[2])
     student.dtype = torch.float32
     student.head.float()
-    trained = [normed @ base.lm_head.weight.T for normed in student.unrolled(collate([sample], runner.device), 3)]
+    trained = [normed @ base.lm_head.weight.T for normed in student.unrolled(collate([sample], base.device), 3)]
 
-    engine = Engine(runner, adapter)
-    engine.apply(engine.tuning.model_copy(update={"exit_layer": 2}))
-    round, text, root = engine.round_for(Method("tree")), sample.tokens[None], 5
-    store = round.new_store(1, 16)
+    heads, cache, text, root = backend.load_heads(adapter, [2]), backend.new_cache(1, 16, [2]), sample.tokens[None], 5
     with torch.no_grad():
-        round.passes.read(text[:, :root], [0], store)
-        growth = round.growth(store, Roots(text[:, root : root + 1], torch.tensor([[root]]), 16, redo=root))
+        backend.read(text[:, :root].tolist(), [0], cache)
+        cache.reserve([root], 3)
         for depth in range(3):
-            growth.grow_to(Tree.of_chain(text[:, root : root + depth + 1]))
-            drafted = growth.consult_heads()[0][0, 0, : tiny.VOCABULARY]
-            expected = trained[depth][root + depth - 2, round.drafter.vocabulary.tokens[: tiny.VOCABULARY]]
-            torch.testing.assert_close(drafted, expected, atol=0.05, rtol=0)
+            (logits,) = heads.logits(Tree.of_chain(text[:, root : root + depth + 1]), cache, depth, redo=root)
+            expected = trained[depth][root + depth - 2, heads.vocabulary.tokens[: tiny.VOCABULARY]]
+            torch.testing.assert_close(logits[0, 0, : tiny.VOCABULARY], expected, atol=0.05, rtol=0)
 
 
 def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(f"{n} {'x' * n}" for n in range(40)))
     source = open_prompts(str(tmp_path / "prompts.txt"))
-    writer = ScriptWriter(tiny.make_tokenizer(), Recipe(prompt_tokens=40), source, False, 512)
-    held_out = {tuple(script[0].tokens) for script in writer.held_out()}
+    writer = TextPlanner(tiny.make_tokenizer(), Recipe(prompt_tokens=40), source, False, 512)
+    held_out = {tuple(plan[0].tokens) for plan in writer.held_out()}
     stream = writer.training(0, 1, 0)
     trained = {tuple(next(stream)[0].tokens) for _ in range(100)}
     assert (len(held_out), len(trained), held_out & trained) == (4, 36, set())
@@ -95,6 +88,6 @@ def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_pat
 
 def test_the_usual_length_follows_the_data_and_not_the_limit(tmp_path):
     (path := tmp_path / "prompts.txt").write_text("\n".join("a" * (n % 50 + 1) for n in range(100)))
-    writer = ScriptWriter(tiny.make_tokenizer(), Recipe(), open_prompts(str(path)), False, 4096)
+    writer = TextPlanner(tiny.make_tokenizer(), Recipe(), open_prompts(str(path)), False, 4096)
     template, answer = 7, 192
     assert (writer.usual_longest(), writer.longest) == (50 + template + answer + 1, 1024 + answer + 1)

@@ -1,0 +1,1 @@
+"""Ways to accept a path through a draft. Each is an Acceptor."""

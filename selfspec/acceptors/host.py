@@ -1,0 +1,83 @@
+"""Matching on the host: picks a token as stock would, and goes on while the tree holds it. It suits any call."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from selfspec.engine.protocols import Accepted, Acceptor, Cache, Draft
+from selfspec.engine.text import Source, Text
+from selfspec.system.machine import upload
+
+
+class Emitter:
+    """Commits one round's tokens. A row's place is its number in `text.rows`."""
+
+    def __init__(self, text: Text, draft: Draft) -> None:
+        self.text, self.draft = text, draft
+        self.tokens: list[list[int]] = [[] for _ in text.rows]
+        self.paths: list[list[int]] = [[] for _ in text.rows]  # the root, then the accepted nodes
+
+    def emit(self, places: list[int], tokens: list[int], drafted: bool) -> None:
+        sources, copied = [], self.draft.copied
+        for place, token in zip(places, tokens, strict=True):
+            (emitted := self.tokens[place]).append(token)
+            is_copy = bool(copied) and emitted == list(copied[place][: len(emitted)])
+            sources.append(Source.MODEL if not drafted else Source.COPY if is_copy else Source.HEAD)
+        self.text.emit([self.text.rows[place] for place in places], tokens, sources)
+
+    def accepted(self, cache: Cache) -> Accepted:
+        if all(path == list(range(len(path))) for path in self.paths):
+            return Accepted(self.tokens, None)
+        count = self.draft.depth if cache.keeps_shapes else max(map(len, self.paths)) - 1
+        return Accepted(
+            self.tokens, upload([(path[1:] + [0] * count)[:count] for path in self.paths], self.text.device)
+        )
+
+
+class HostMatching(Acceptor):
+    def accept(self, draft: Draft, logits: Tensor, text: Text, cache: Cache) -> Accepted:
+        walk(emitter := Emitter(text, draft), logits, range(len(text.rows)))
+        return emitter.accepted(cache)
+
+
+def walk(emitter: Emitter, logits: Tensor, only: Sequence[int]) -> None:
+    text, tree = emitter.text, emitter.draft.tree
+    edges = zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True)
+    children = [{edge: node for node, edge in reversed([*enumerate(zip(*row, strict=True))][1:])} for row in edges]
+    for places in filter(None, text.groups(list(only))):
+        group, nodes = [text.rows[place] for place in places], [0] * len(places)
+        while any(map(text.is_active, group)):
+            here = logits[places[0], nodes[0]][None] if len(places) == 1 else logits[places, nodes]
+            raw, scores = text.score(group, here)
+            text.keep(group, raw, scores)
+            tokens = list(map(text.forced, group, _pick(text, group, scores)))
+            for place, node in zip(places, nodes, strict=True):
+                emitter.paths[place].append(node)
+            steps = zip(places, zip(nodes, tokens, strict=True), strict=True)
+            nodes = [children[place].get(edge, 0) for place, edge in steps]
+            emitter.emit(places, tokens, drafted=all(nodes))
+            if not all(nodes):
+                break
+
+
+def _pick(text: Text, group: list[int], scores: Tensor) -> list[int]:
+    if not text.request.config.do_sample:
+        return _argmax(scores)
+    if text.noise:
+        return _argmax(to_probs(scores) / text.noise.pop(group[0]))
+    return torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
+
+
+def _argmax(scores: Tensor) -> list[int]:
+    """Over a vocabulary, numpy's takes a tenth of the time of torch's on a CPU. Both return the first of equals."""
+    return (scores.float().numpy() if scores.is_cpu else scores).argmax(-1).tolist()
+
+
+def to_probs(scores: Tensor) -> Tensor:
+    probs = scores.softmax(-1)
+    if probs[0, 0].isnan():  # softmax spreads one bad score over the whole row
+        raise RuntimeError(
+            "The probability tensor contains `inf` or `nan`: the model overflowed, or the processors left no token."
+        )
+    return probs

@@ -1,0 +1,122 @@
+"""The one key-value cache that drafting and verifying share.
+
+Each row holds its tokens without padding, so a committed token's slot is its position. A round's tree
+follows in the next slots, and `keep` moves the accepted path together.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfspec.models.parts import LayerShape, ModelParts
+from selfspec.system.machine import upload
+
+GROWTH = 256  # slots
+FINAL = 0  # the state for the last layer's output; state 1 + i is that of exits[i]
+
+
+class SlotCache:
+    """Keys, values and hidden states, all shaped [layer, row, head, slot, size]."""
+
+    keeps_shapes = False
+    stacks_layers = True  # neighbouring layers that are alike share a tensor, so that one operation moves them all
+
+    def __init__(self, parts: ModelParts, rows: int, capacity: int, exits: Sequence[int], heads: bool = True) -> None:
+        def zeros(count: int, heads: int, size: int, like: LayerShape) -> Tensor:
+            return torch.zeros(count, rows, heads, capacity, size, dtype=like.dtype, device=like.device)
+
+        self.exits, last = list(exits), parts.shapes[-1]
+        shapes = parts.shapes + [last] * len(exits) * heads
+        runs = [list(run) for _, run in groupby(shapes)] if self.stacks_layers else [[shape] for shape in shapes]
+        self.address = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
+        self.keys = [zeros(len(run), run[0].heads, run[0].key_size, run[0]) for run in runs]
+        self.values = [zeros(len(run), run[0].heads, run[0].value_size, run[0]) for run in runs]
+        self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + len(exits))]
+        self.rows = torch.arange(rows, device=parts.device)[:, None]
+        self.lengths = torch.zeros_like(self.rows)  # of the committed tokens
+        self.extent = capacity  # no slot of this round reaches it
+        self.first = [0] * rows
+        self.gap: Tensor | None = None  # `first` on the device, or None if it is all zeros
+
+    @property
+    def capacity(self) -> int:
+        return self.keys[0].shape[3]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.keys, *self.values, *self.states]
+
+    def reserve(self, lengths: list[int], nodes: int) -> None:
+        self.extent = max(lengths) + nodes
+        self.grow(self.extent)
+        self.lengths = upload([[length] for length in lengths], self.rows.device)
+
+    def keep(self, paths: Tensor | None) -> None:
+        if paths is not None:
+            self.launch(_move_paths, paths, reach=paths.shape[1])
+
+    def keep_rows(self, places: list[int]) -> None:
+        self._replace(lambda tensor: tensor[:, places].contiguous())
+        self.rows = self.rows[: len(places)]
+        self.set_first([self.first[place] for place in places])
+
+    def launch(self, step: Callable[..., Any], *inputs: Any, reach: int) -> Any:
+        return step(self, *inputs)
+
+    def replay(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        return function(*inputs)
+
+    def set_first(self, first: list[int]) -> None:
+        self.first, self.gap = first, upload(first, self.rows.device) if any(first) else None
+
+    def grow(self, slots: int) -> None:
+        if slots > self.capacity:
+            self._resize(slots + max(GROWTH, self.capacity // 4))
+
+    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+        """Keys and values, [row, head, slot, size]."""
+        block, offset = self.address[index]
+        return self.keys[block][offset], self.values[block][offset]
+
+    def write(self, index: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        block, offset = self.address[index]
+        rows, slots = self.rows.to(keys.device), slots.to(keys.device)
+        layer = torch.full_like(rows, offset)  # a number would make a view, which a compiler updates by copying it
+        for target, source in ((self.keys[block], keys), (self.values[block], values)):
+            target[layer, rows, :, slots] = source.transpose(1, 2).to(target.dtype)
+
+    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
+        target = self.states[index]
+        rows = self.rows.to(target.device)
+        target[:, rows, :, slots.to(target.device)] = states.to(target)[:, :, None, None]
+
+    def read_state(self, index: int, slots: Tensor) -> Tensor:
+        source = self.states[index]
+        return source[0, self.rows.to(source.device), 0, slots.to(source.device)]
+
+    def row(self, row: int) -> "SlotCache":
+        """One row, sharing this cache's memory."""
+        view = copy.copy(self)
+        view._replace(lambda tensor: tensor[:, row : row + 1])
+        view.rows = self.rows[:1]
+        return view
+
+    def _resize(self, capacity: int) -> None:
+        extra = capacity - self.capacity
+        self._replace(lambda tensor: torch.nn.functional.pad(tensor, (0, 0, 0, extra)))
+
+    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.keys = [change(tensor) for tensor in self.keys]
+        self.values = [change(tensor) for tensor in self.values]
+        self.states = [change(tensor) for tensor in self.states]
+
+
+def _move_paths(cache: SlotCache, paths: Tensor) -> None:
+    sources, targets = cache.lengths + paths, cache.lengths + torch.arange(1, paths.shape[1] + 1, device=paths.device)
+    for tensor in cache.tensors:
+        rows = cache.rows.to(tensor.device)
+        tensor[:, rows, :, targets.to(tensor.device)] = tensor[:, rows, :, sources.to(tensor.device)]

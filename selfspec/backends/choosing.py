@@ -1,0 +1,57 @@
+"""Picks a backend, and trusts it only after it has matched the model's own forward."""
+
+import logging
+
+import torch
+from transformers import PreTrainedModel
+
+from selfspec.backends.cpu.backend import CpuBackend
+from selfspec.backends.cuda.backend import TritonBackend
+from selfspec.backends.modules import ModuleBackend, Options
+from selfspec.engine.tree import Tree
+from selfspec.errors import SelfSpecError, first_line
+from selfspec.models.parts import REMEDY, ModelParts
+
+logger = logging.getLogger(__name__)
+
+BACKENDS: list[type[ModuleBackend]] = [CpuBackend, TritonBackend]  # tried in turn, before the general one
+
+
+@torch.inference_mode(False)  # later calls may be outside it
+@torch.no_grad()
+def choose_backend(model: PreTrainedModel, options: Options | None = None) -> ModuleBackend:
+    parts, options, name = ModelParts(model), options or Options(), type(model).__name__
+    exact = parts.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
+    tolerance = 1e-3 if exact else 0.25 if getattr(model, "is_loaded_in_8bit", False) else 0.08
+    for kind in (kind for kind in BACKENDS if kind.suits(parts, options)):
+        try:
+            if _error(backend := kind(parts, options)) <= tolerance:
+                return backend
+            fault = f"it does not match {name}"
+        except Exception as failure:  # compilers and drivers have no error class in common
+            fault = first_line(failure)
+        logger.warning(
+            "The kernel cannot be used (%s), so the model's own layers run, which is slower.%s",
+            fault,
+            kind.if_unusable,
+        )
+    try:
+        error = _error(backend := ModuleBackend(parts, options))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as failure:
+        raise SelfSpecError(f"The layers of {name} cannot be called one by one ({failure}). {REMEDY}") from failure
+    if not error <= tolerance:
+        remedy = "The model is in training mode: call model.eval() first." if model.training else REMEDY
+        raise SelfSpecError(f"Run layer by layer, {name} differs from its own forward by {error:.1%}. {remedy}")
+    return backend
+
+
+def _error(backend: ModuleBackend) -> float:
+    """Reads a prompt, then a tree whose first child is a decoy, and compares the logits at the other."""
+    parts = backend.parts
+    *prompt, root, last = parts.sample_text
+    cache = backend.new_cache(1, len(prompt) + 3)
+    backend.read([prompt], [0], cache)
+    cache.reserve([len(prompt)], 3)
+    tree = Tree.of_lists([[root, prompt[0], last]], [[0, 0, 0]]).to(parts.device)
+    expected = parts.sample_logits.to(parts.device)
+    return float((backend.verify(tree, cache)[:, -1] - expected).norm() / expected.norm())

@@ -1,0 +1,1 @@
+"""Llama-shaped models with packed weights, run by the C kernel."""

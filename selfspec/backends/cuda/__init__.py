@@ -1,0 +1,1 @@
+"""Llama-shaped models on NVIDIA GPUs, with Triton kernels between their products."""

@@ -1,0 +1,83 @@
+"""Runs an adapter's heads, by their torch forward, over tokens that have been through the trunk."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfspec.adapter.files import Adapter
+from selfspec.backends.cache import FINAL, SlotCache
+from selfspec.backends.vocabulary import DraftVocabulary
+from selfspec.engine.tree import CHUNK, PassLayout, Tree
+from selfspec.heads import head_type
+from selfspec.models.weights import copy_norm
+
+CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
+
+
+class LoadedHeads:
+    """The first one's output stands in for the last layer's until a token is verified.
+
+    With `prefix_only` they never read the last layer, so their probabilities depend on the text alone.
+    """
+
+    def __init__(
+        self,
+        backend: Any,
+        adapter: Adapter,
+        exits: Sequence[int],
+        vocabulary: DraftVocabulary,
+        prefix_only: bool,
+        built: dict[int, nn.Module],
+    ) -> None:
+        parts, by_layer = backend.parts, {exit.layer: exit for exit in adapter.exits}
+        self.backend, self.vocabulary, self.prefix_only = backend, vocabulary, prefix_only
+        self.exits = [by_layer[layer] for layer in exits]
+        self.modules: list[tuple[Any, Any]] = [
+            (exit, built.get(exit.layer) or head_type(exit.kind)(parts).merged(parts, adapter.heads[exit.layer]))
+            for exit in self.exits
+        ]
+        self.twins = [backend.stack([head.twin], parts.depth + index) for index, (_, head) in enumerate(self.modules)]
+        self.norm = backend.normalizer(copy_norm(parts))
+
+    def logits(self, tree: Tree, cache: SlotCache, start: int, redo: int) -> list[Tensor]:
+        layout = tree.layout(cache.lengths, cache.extent, start)
+        self.backend.trunk(tree.tokens[:, start:], layout, cache)
+        if start:
+            outputs = self._run(cache, replace(layout, first=cache.gap), cache.lengths + tree.parents[:, start:])
+        else:  # the entries of the tokens before the root were made from stand-ins, or not at all
+            positions = (cache.lengths + torch.arange(-redo, 1, device=cache.lengths.device)).clamp(min=0)
+            outputs = self._run(cache, PassLayout.causal(positions, cache.extent, cache.gap), positions - 1)
+            outputs = [output[:, -1:] for output in outputs]
+        cache.write_state(FINAL, layout.slots, outputs[0])
+        return [self.vocabulary.logits(self.norm(output)) for output in outputs]
+
+    def catch_up(self, cache: SlotCache, count: int) -> None:
+        if cache.keeps_shapes and count <= CATCH_UP:
+            cache.launch(self._catch_up, CATCH_UP, reach=CATCH_UP)
+        else:
+            self._catch_up(cache, count)
+
+    def _catch_up(self, cache: SlotCache, count: int) -> None:
+        """A row that is shorter than `count` runs on past its end."""
+        starts = (cache.lengths - count).clamp(min=0)
+        for offset in range(0, count, CHUNK):
+            end = min(offset + CHUNK, count)
+            positions = starts + torch.arange(offset, end, device=starts.device)
+            layout = PassLayout.causal(positions, cache.extent - count + end, cache.gap)
+            self._run(cache, layout, positions - 1, keys_only=True)
+
+    def _run(
+        self, cache: SlotCache, layout: PassLayout, parent_slots: Tensor, keys_only: bool = False
+    ) -> list[Tensor]:
+        finals = cache.read_state(FINAL, parent_slots)
+        has_parent = (parent_slots >= 0)[..., None].to(finals.device)
+        finals = torch.zeros_like(finals) if self.prefix_only else torch.where(has_parent, finals, 0)
+        outputs = []
+        for state, ((_, head), twin) in enumerate(zip(self.modules, self.twins, strict=True), FINAL + 1):
+            exits, before = (cache.read_state(state, slots) for slots in (layout.slots, parent_slots))
+            before = torch.where(has_parent, before, 0)
+            outputs.append(head(exits, finals, before, lambda x, twin=twin: twin(x, layout, cache, keys_only)))
+        return outputs

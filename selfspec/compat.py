@@ -1,0 +1,52 @@
+"""Every use of transformers' private names. A new version of transformers should break nothing else."""
+
+from typing import Any
+
+from transformers.utils import cached_file
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def supports_sdpa(model: Any) -> bool:
+    return model._supports_sdpa
+
+
+def is_stateful(model: Any) -> bool:
+    return getattr(model, "_is_stateful", False)
+
+
+def has_peft_adapter(model: Any) -> bool:
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def mark_peft_adapter(model: Any) -> None:
+    """So that transformers' `set_adapter` and `disable_adapters` find one that peft has loaded."""
+    model._hf_peft_config_loaded = True
+
+
+def has_file(name: str, file: str, **place: Any) -> bool:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **place) is not None
+
+
+def pad_token(generation_config: Any) -> int:
+    return int(generation_config._pad_token_tensor)
+
+
+def dropped_mask_length(generation_config: Any) -> int | None:
+    """`generate` passes on only the length of a mask that is all ones."""
+    return getattr(generation_config, "_mask_length", None)
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def stock_loop(model: Any, beams: bool) -> Any:
+    """Which takes a call that `generate` has prepared."""
+    return model._beam_search if beams else model._sample

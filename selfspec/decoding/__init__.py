@@ -1,1 +1,0 @@
-"""The round, and its bridge to transformers' generate."""

@@ -1,0 +1,1 @@
+"""Sources of drafts. Each is a Drafter."""

@@ -1,0 +1,63 @@
+"""Drafts from the head and from copies of the text, in whatever shape the planner expects to be fastest."""
+
+from dataclasses import replace
+
+from selfspec.drafters.chains import chain_draft
+from selfspec.drafters.copying import CopyDrafter
+from selfspec.drafters.setup import Setup
+from selfspec.drafters.tree import TreeDrafter
+from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter
+from selfspec.engine.text import Text
+from selfspec.engine.tree import bucket
+from selfspec.planning.cost_model import CostModel
+from selfspec.planning.costs import best_plan
+from selfspec.planning.plan import Plan
+from selfspec.planning.planner import Copy, Planner
+
+HOST_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
+
+
+class AutoDrafter(Drafter):
+    def __init__(self, setup: Setup) -> None:
+        self.limits, self.stops_early = _limits(setup), setup.backend.traits.free_host_reads
+        self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
+        self.max_nodes, self.exits = self.limits.size + 1, self.head.exits if self.head else ()
+        cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
+        self.planner = Planner(cost_model, self.limits, fixed=not self.stops_early)
+        self.copiers = [CopyDrafter(tokens) for tokens in setup.text.texts]
+        self.copies: list[Copy] = []
+
+    def draft(self, text: Text, cache: Cache) -> Draft:
+        self.copies = [self.copiers[row].propose(self.limits.copied) for row in text.rows]
+        probs = [self.planner.copy_probs(copy) for copy in self.copies]
+        room = text.request.config.max_length - min(text.columns[row] for row in text.rows) - 1
+        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, room)
+        if not (self.head and plan.levels):
+            return chain_draft(text, [copy.tokens[: plan.size] for copy in self.copies])
+        copied = [copy.tokens[: plan.copied] for copy in self.copies] if plan.copied else []
+        probs, advisor = [row[: plan.copied] for row in probs], self.planner if self.stops_early else None
+        draft = self.head.draft_to(plan, text, cache, copied, probs, advisor)
+        was_found = any(copy.match for copy in self.copies)
+        return replace(draft, levels=self.planner.levels, copied=copied if was_found else ())
+
+    def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
+        self.planner.record(draft.tree.size, self.copies, accepted.tokens, seconds)
+
+
+def _limits(setup: Setup) -> Plan:
+    """Bounds on a draft that may stop early. One that may not has this very shape."""
+    shape, costs, exit, texts = setup.shape, setup.tuning.costs, setup.exit, setup.text.texts
+    batch, context = len(texts), bucket(max(map(len, texts)))
+    if setup.backend.traits.free_host_reads:
+        limits = HOST_LIMITS if exit else replace(HOST_LIMITS, levels=0)
+    elif exit:
+        tuned = setup.tuning.plan if batch == 1 else None
+        limits = tuned or best_plan(costs, exit, batch, context, shape.size or 63, shape.length or 6)
+        limits = replace(limits, copied=min(limits.size, 8))
+    else:
+        step = costs.verify(1, batch, context)
+        cheap = [size for size in (3, 7) if costs.verify(size + 1, batch, context) < 1.3 * step]
+        limits = Plan(size=max(cheap, default=1), copied=7)
+    size = min(limits.size, shape.size or limits.size)
+    length = min(size, shape.length or size)
+    return Plan(min(limits.levels, length), min(limits.width, shape.width or size), size, min(limits.copied, length))

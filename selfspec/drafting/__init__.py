@@ -1,1 +1,0 @@
-"""Proposing a tree of likely next tokens."""

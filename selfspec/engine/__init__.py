@@ -1,0 +1,1 @@
+"""The one round, and the four protocols that it stands on."""

@@ -1,0 +1,159 @@
+"""The text so far. Tokens enter one at a time, through the stock processors, stopping criteria and streamer."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from selfspec.compat import pad_token
+from selfspec.engine.noise import Noise
+from selfspec.engine.request import Request
+
+
+class Source(Enum):
+    HEAD = "head"
+    COPY = "copy"
+    MODEL = "model"
+
+
+@dataclass
+class Stats:
+    """Sums over the rows of a batch, except `rounds`."""
+
+    new_tokens: int = 0
+    rounds: int = 0  # full-depth passes, the prompt's included
+    drafted: int = 0
+    accepted: int = 0
+    draft_levels: int = 0  # calls of the head
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.new_tokens / max(self.rounds, 1)
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
+
+class Text:
+    """Rows move in groups: each on its own where the processors allow it, and otherwise all in step."""
+
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self.request, self.device, self.stats = request, device, Stats()
+        self.noise: Noise | None = None  # if the acceptor draws its randomness ahead
+        batch, self.start = request.input_ids.shape
+        prompts = request.input_ids.cpu()
+        # Users' own processors and criteria expect the text where stock has it.
+        self.ids = (prompts if request.is_stateless else request.input_ids).long().clone()
+        self.texts = [row[mask].tolist() for row, mask in zip(prompts, request.mask, strict=True)]  # without padding
+        self.rows = list(range(batch))  # that are still in the cache
+        self.columns = [self.start] * batch
+        self.finished = [False] * batch
+        self.in_step = batch == 1 or not request.is_stateless
+        # As in stock: a finished row is padded if an EOS token is known, and otherwise runs on until all are finished.
+        has_eos = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
+        self.pad = pad_token(request.config) if has_eos else None
+        shows_padding = request.cache is not None or request.keeps_scores or request.keeps_logits
+        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None
+        self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
+        self._scores: list[list[Tensor]] = [[] for _ in self._processors]
+        self._logits: list[list[Tensor]] = [[] for _ in self._processors]
+        self._streamed = self.start
+        reads_logits = request.processors or request.keeps_scores or request.keeps_logits
+        self._leaves_logits_alone = request.input_ids.is_cpu and not reads_logits
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each of `rows`, without its root: the last token, which is not in the cache yet."""
+        return [len(self.texts[row]) - 1 for row in self.rows]
+
+    @property
+    def fillers(self) -> list[int] | None:
+        """Where finished rows run on, the only token that each can emit, and -1 for the others."""
+        if len(self.ids) == 1 or not self.runs_finished_rows:
+            return None
+        return [self.forced(row, -1) for row in self.rows]
+
+    def count_round(self, nodes: list[int], levels: int) -> None:
+        self.stats.rounds += 1
+        self.stats.draft_levels += levels
+        self.stats.drafted += sum(
+            size - 1 for size, row in zip(nodes, self.rows, strict=True) if not self.finished[row]
+        )
+
+    def groups(self, rows: list[int]) -> list[list[int]]:
+        return [rows] if self.in_step else [[row] for row in rows]
+
+    def is_active(self, row: int) -> bool:
+        return not self.finished[row] or (self.runs_finished_rows and self.columns[row] < max(self.columns))
+
+    def prefix(self, group: list[int]) -> Tensor:
+        return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()
+
+    def score(self, group: list[int], logits: Tensor, drafted: list[int] | None = None) -> tuple[Tensor, Tensor]:
+        """The raw and the processed logits, for the group's text followed by `drafted`."""
+        if logits.is_cpu and self._leaves_logits_alone:
+            return logits, logits
+        prefix = self.prefix(group)
+        if drafted:
+            prefix = torch.cat([prefix, prefix.new_tensor([drafted])], 1)
+        raw = logits.to(self.request.input_ids.device, copy=True)
+        return raw, self._processors[group[0]](prefix.to(raw.device), raw)
+
+    def keep(self, group: list[int], raw: Tensor, scores: Tensor) -> None:
+        if self.request.keeps_scores:
+            self._scores[group[0]].append(scores)
+        if self.request.keeps_logits:
+            self._logits[group[0]].append(raw)
+
+    def forced(self, row: int, token: int) -> int:
+        return self.pad if self.finished[row] and self.pad is not None else token
+
+    def emit(self, group: list[int], tokens: list[int], sources: list[Source]) -> None:
+        column = self.columns[group[0]]
+        if column == self.ids.shape[1]:
+            self.ids = torch.nn.functional.pad(self.ids, (0, max(column, 256)), value=self.pad or 0)
+        ids = self.ids.numpy() if self.ids.is_cpu else self.ids  # which sets an element several times sooner
+        for row, token, source in zip(group, tokens, sources, strict=True):
+            ids[row, column] = token
+            self.texts[row].append(token)
+            self.columns[row] += 1
+            if not self.finished[row]:
+                self.stats.new_tokens += 1
+                self.stats.accepted += source is not Source.MODEL
+        length, ends = self.request.plain_stops
+        if column + 1 >= length or not ends.isdisjoint(tokens):
+            scores = tuple(self._scores[group[0]]) if self.request.keeps_scores else None
+            for row, stop in zip(group, self.request.criteria(self.prefix(group), scores).tolist(), strict=True):
+                self.finished[row] |= stop
+        if self.request.streamer is not None:
+            self._stream(sources[0])
+
+    def _stream(self, source: Source) -> None:
+        """Sends each column once every row has it."""
+        streamer = self.request.streamer
+        ready = min(
+            (self.columns[row] for row in range(len(self.ids)) if self.is_active(row)), default=max(self.columns)
+        )
+        while self._streamed < ready:
+            if hasattr(streamer, "note_source"):
+                streamer.note_source(source)
+            streamer.put(self.ids[:, self._streamed].to("cpu", copy=True))
+            self._streamed += 1
+
+    @property
+    def sequences(self) -> Tensor:
+        return self.ids[:, : max(self.columns)].to(self.request.input_ids.device).contiguous()
+
+    @property
+    def scores(self) -> tuple[Tensor, ...] | None:
+        return _by_step(self._scores) if self.request.keeps_scores else None
+
+    @property
+    def logits(self) -> tuple[Tensor, ...] | None:
+        return _by_step(self._logits) if self.request.keeps_logits else None
+
+
+def _by_step(groups: list[list[Tensor]]) -> tuple[Tensor, ...]:
+    return tuple(groups[0]) if len(groups) == 1 else tuple(torch.cat(step) for step in zip(*groups, strict=True))

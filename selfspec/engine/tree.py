@@ -1,0 +1,95 @@
+"""The draft tree. Node 0 is the root, the last emitted token, and node n is cached in slot length + n."""
+
+from dataclasses import dataclass
+
+import numpy
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 512  # tokens of plain text in one pass, so that masks grow linearly with the context
+SMALLEST_BUCKET = 256
+
+
+def bucket(slots: int) -> int:
+    """The next of 256, 384, 512, 768, 1024, ..., for what cannot afford a shape for every length."""
+    power = max(SMALLEST_BUCKET, 1 << (slots - 1).bit_length())
+    return power * 3 // 4 if power > SMALLEST_BUCKET and slots <= power * 3 // 4 else power
+
+
+@dataclass(frozen=True)
+class PassLayout:
+    """The tokens of one pass: where each is written, and what each sees."""
+
+    positions: Tensor  # [batch, tokens]
+    slots: Tensor  # [batch, tokens]
+    prefix: Tensor  # [batch, tokens]: a token sees the slots below this...
+    branch: Tensor | None  # [batch, tokens, nodes]: ...and slot prefix + n where this is true
+    extent: int  # no slot reaches this, known without reading the device
+    first: Tensor | None = None  # [batch]: slots below this are empty
+    ends_the_text: bool = False  # every row is plain text whose last token has the last slot of the extent
+
+    @classmethod
+    def causal(cls, positions: Tensor, extent: int, first: Tensor | None = None) -> "PassLayout":
+        return cls(positions, positions, positions + 1, None, extent, first)
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Tensor  # [batch, nodes]
+    parents: Tensor  # [batch, nodes]; the root is its own parent
+    ancestors: Tensor  # [batch, nodes, nodes]: whether column n lies on the way to the row's node, itself included
+
+    @property
+    def size(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def depths(self) -> Tensor:
+        return self.ancestors.sum(-1) - 1
+
+    @classmethod
+    def of_root(cls, tokens: Tensor) -> "Tree":
+        """`tokens` is [batch, 1]."""
+        return cls(tokens, torch.zeros_like(tokens), torch.ones_like(tokens, dtype=torch.bool)[..., None])
+
+    @classmethod
+    def of_chain(cls, tokens: Tensor) -> "Tree":
+        nodes = torch.arange(tokens.shape[1], device=tokens.device)
+        return cls(
+            tokens, (nodes - 1).clamp(min=0).expand_as(tokens), (nodes <= nodes[:, None]).expand(len(tokens), -1, -1)
+        )
+
+    @classmethod
+    def of_lists(cls, tokens: list[list[int]], parents: list[list[int]]) -> "Tree":
+        """On the CPU. Parents come before their children."""
+        ancestors = numpy.zeros((len(tokens), len(tokens[0]), len(tokens[0])), bool)
+        for sees, row in zip(ancestors, parents, strict=True):
+            for node, parent in enumerate(row):
+                sees[node] = sees[parent]
+                sees[node, node] = True
+        return cls(*map(torch.from_numpy, (numpy.array(tokens, "int64"), numpy.array(parents, "int64"), ancestors)))
+
+    def to(self, device: torch.device) -> "Tree":
+        return Tree(self.tokens.to(device), self.parents.to(device), self.ancestors.to(device))
+
+    def select(self, nodes: Tensor) -> "Tree":
+        """The tree of `nodes`, [batch, count], which must list parents before their children."""
+        rows = self.ancestors.gather(1, nodes[..., None].expand(-1, -1, self.size))
+        ancestors = rows.gather(2, nodes[:, None].expand(-1, nodes.shape[1], -1))
+        parents = (self.parents.gather(1, nodes)[..., None] == nodes[:, None]).byte().argmax(-1)
+        return Tree(self.tokens.gather(1, nodes), parents, ancestors)
+
+    def with_children(self, parents: Tensor, tokens: Tensor) -> "Tree":
+        """Appends nodes, [batch, count], whose parents are in the tree already."""
+        size, count = self.size, tokens.shape[1]
+        inherited = self.ancestors.gather(1, parents[..., None].expand(-1, -1, size))
+        themselves = torch.eye(count, dtype=torch.bool, device=tokens.device).expand(len(tokens), -1, -1)
+        ancestors = torch.cat([F.pad(self.ancestors, (0, count)), torch.cat([inherited, themselves], 2)], 1)
+        return Tree(torch.cat([self.tokens, tokens], 1), torch.cat([self.parents, parents], 1), ancestors)
+
+    def layout(self, lengths: Tensor, extent: int, start: int = 0) -> PassLayout:
+        """For a pass over the nodes from `start` on, after `lengths`, [batch, 1], committed tokens."""
+        branch = self.ancestors[:, start:]
+        slots = lengths + torch.arange(start, self.size, device=lengths.device)
+        return PassLayout(branch.sum(-1) + (lengths - 1), slots, lengths.expand_as(slots), branch, extent)

@@ -1,0 +1,88 @@
+"""Carries a conversation between our cache and the transformers Cache that callers hold."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from selfspec.backends.cache import SlotCache
+from selfspec.engine.request import Request
+
+
+@dataclass(frozen=True)
+class History:
+    """What the head needs of the cached tokens. It rides on the Cache, and is dropped if that no longer fits it."""
+
+    input_ids: Tensor
+    mask: Tensor
+    exits: list[int]
+    states: list[Tensor]
+    first: list[int]
+
+
+def is_plain_cache(cache: Any) -> bool:
+    plain_layers = all(
+        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in getattr(cache, "layers", ())
+    )
+    return isinstance(cache, DynamicCache) and plain_layers and not cache.offloading
+
+
+def load_cache(request: Request, ours: SlotCache) -> list[int]:
+    """Copies the caller's cache into ours, and returns how many tokens each row then has."""
+    cache, mask = request.cache, request.mask
+    if cache is None or not (past := cache.get_seq_length()):
+        return [0] * len(mask)
+    lengths = mask[:, :past].sum(1).tolist()
+    for index, layer in enumerate(cache.layers):
+        held = mask[:, past - layer.keys.shape[2] : past]  # a sliding layer holds only its window
+        for source, target in zip((layer.keys, layer.values), ours.layer(index), strict=True):
+            for row, length in enumerate(lengths):
+                real = source[row][:, held[row].to(source.device)]
+                target[row, :, length - real.shape[1] : length] = real
+    history = _history(request, past)
+    if history and history.exits == ours.exits:
+        for source, target in zip(history.states, ours.states, strict=True):
+            target[..., : max(lengths), :] = source[..., : max(lengths), :]
+        ours.set_first(list(map(min, history.first, lengths)))
+    else:
+        ours.set_first(list(lengths))
+    return lengths
+
+
+def _history(request: Request, past: int) -> History | None:
+    """If it covers all that the caller's cache holds."""
+    history, mask = getattr(request.cache, "selfspec_history", None), request.mask
+    if not isinstance(history, History) or len(history.mask) != len(mask):
+        return None
+    known = min(past, history.mask.shape[1])  # stock `generate` may have added to the cache since
+    same_mask = torch.equal(history.mask[:, :known], mask[:, :known])
+    if not (same_mask and torch.equal(history.input_ids[:, :known], request.input_ids[:, :known].cpu())):
+        warnings.warn(
+            "The cache was filled from other tokens than this prompt starts with, so the answer follows a mix of "
+            "the two. Pass a new cache, or crop this one to where they agree.",
+            stacklevel=2,
+        )
+        return None
+    return history if known == past else None
+
+
+def extend_cache(request: Request, sequences: Tensor, ours: SlotCache, depth: int) -> None:
+    """Appends what stock `generate` would have: every column but the last, padding included."""
+    cache, mask = request.cache, request.mask
+    past, end = cache.get_seq_length(), sequences.shape[1] - 1
+    mask = F.pad(mask, (0, end - mask.shape[1]), value=True)
+    slots = (mask.cumsum(1) - 1).clamp(min=0)[:, past:]
+    extended = copy.copy(cache)  # so that an interrupt leaves the caller's as it was
+    extended.layers = list(map(copy.copy, cache.layers))
+    for index in range(depth):
+        keys, values = ours.layer(index)
+        rows, columns = ours.rows.to(keys.device), slots.to(keys.device)
+        extended.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
+    states = [state[..., : int(slots.max()) + 1, :].clone() for state in ours.states]
+    extended.selfspec_history = History(sequences[:, :end].to("cpu", copy=True), mask, ours.exits, states, ours.first)
+    vars(cache).update(vars(extended))

@@ -1,0 +1,67 @@
+// What Python sees of the kernel. cffi reads this same file, so it holds no preprocessor lines.
+typedef int64_t i64;
+
+typedef struct {
+    const char *panels;   // [panel][input][PANEL]
+    const float *bias;    // may be null
+    const float *scales;  // for INT8: what one step of each output's weights stands for
+    i64 outputs, inputs, format;
+} Matrix;
+
+enum { BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRED };  // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]
+
+typedef struct {
+    Matrix query, key, value, output, gate, up, down;
+    const float *attention_norm, *mlp_norm;
+    const float *query_norm, *key_norm;  // may be null
+    i64 head_size, window;               // a window of 0 sees everything
+    float epsilon, scaling;
+} Layer;
+
+typedef struct {
+    i64 batch, tokens, nodes, extent;
+    const i64 *positions, *slots, *prefix;  // [batch][tokens]
+    const uint8_t *branch;                  // [batch][tokens][nodes], or null
+    const i64 *first;                       // [batch], or null
+    const float *rotations;                 // [position][cos, sin][head_size / 2]
+    float *keys, *values;                   // the first layer's: [batch][head][slot][head_size]
+    i64 layer_stride, row_stride, head_stride;
+} PassLayout;
+
+typedef struct {
+    Matrix embedding, lm_head;
+    const Layer *layers;
+    const float *norm;
+    i64 depth;
+} Model;
+
+typedef struct {
+    Matrix fuse, vocabulary;
+    const Layer *twin;
+    const float *bias;  // of each slot of the vocabulary
+    i64 prefix_only;
+} Head;
+
+typedef struct {
+    PassLayout cache;       // without the arrays that describe a pass; `nodes` is the tree's size
+    float *exits, *finals;  // [batch][slot][width]: the states after the trunk, and after the last layer
+    i64 slots, exit;        // the trunk is the first `exit` layers
+    const i64 *lengths;           // [batch]
+    const i64 *tokens, *parents;  // [batch][nodes]
+} Tree;
+
+enum { DONE, NO_MEMORY, UNKNOWN_TOKEN };
+
+i64 panel_width(void);
+i64 request_amx(void);
+int can_round(void);
+i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 may_round);
+void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon);
+i64 run_layers(const Layer *layers, i64 count, float *hidden, const PassLayout *layout, i64 keys_only, i64 threads,
+               i64 may_round);
+i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits, const Head *head);
+i64 run_rest(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits);
+void keep(float *cache, i64 layers, i64 batch, i64 heads, i64 slots, i64 size, const i64 *lengths, const i64 *path,
+          i64 count);
+void likeliest(float *probs, i64 *picked, const float *logits, const i64 *tokens, i64 rows, i64 size, i64 count,
+               float sharpness);

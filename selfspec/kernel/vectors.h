@@ -1,0 +1,93 @@
+// Portable SIMD: the compiler lowers these vector types to AVX2, AVX-512 or NEON.
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include "interface.h"
+
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEILING(a, b) (((a) + (b) - 1) / (b))
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int8v){__VA_ARGS__})
+#endif
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef float float8 __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int32_t int8v __attribute__((vector_size(32), aligned(4), may_alias));
+
+#define AT(pointer) (*(floats *)(pointer))
+#define AT8(pointer) (*(float8 *)(pointer))
+
+INLINE float8 splat8(float x) { return (float8){x, x, x, x, x, x, x, x}; }
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+
+INLINE floats choose(integers condition, floats a, floats b) {
+    return (floats)((condition & (integers)a) | (~condition & (integers)b));
+}
+
+INLINE floats max_each(floats a, floats b) { return choose(a > b, a, b); }
+
+INLINE float sum8(float8 v) { return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7])); }
+
+INLINE float sum(floats v) {
+    float total = 0;
+    for (int i = 0; i < LANES; i += 8) total += sum8(AT8((float *)&v + i));
+    return total;
+}
+
+INLINE float largest(floats v) {
+    float top = v[0];
+    for (int i = 1; i < LANES; i++) top = MAX(top, v[i]);
+    return top;
+}
+
+INLINE float8 add_pairs(float8 a, float8 b) {
+    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+}
+
+// Lane i of the result is the sum of v[i].
+INLINE float8 sum_each(const float8 v[8]) {
+    float8 a = add_pairs(add_pairs(v[0], v[1]), add_pairs(v[2], v[3]));
+    float8 b = add_pairs(add_pairs(v[4], v[5]), add_pairs(v[6], v[7]));
+    return SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+}
+
+// e^x = 2^n e^r, with a Taylor series for the small r. The clamp keeps later products out of slow subnormals.
+INLINE floats exp_each(floats x) {
+    x = -max_each(-max_each(x, splat(-60)), splat(-60));
+    integers biased = __builtin_convertvector(x * 1.44269504f + 127.5f, integers);
+    floats n = __builtin_convertvector(biased - 127, floats);
+    floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, split so that the first product is exact
+    floats series = r * (1.0f / 5040) + 1.0f / 720;
+    series = ((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
+    series = ((series * r + 0.5f) * r + 1) * r + 1;
+    return series * (floats)(biased << 23);
+}
+
+// `weight` may be null. `size` is a multiple of 8.
+static void rms_norm(float *out, const float *x, const float *weight, i64 size, float epsilon) {
+    float8 squares = {0};
+    for (i64 i = 0; i < size; i += 8) squares += AT8(x + i) * AT8(x + i);
+    float scale = 1 / sqrtf(sum8(squares) / size + epsilon);
+    for (i64 i = 0; i < size; i += 8) AT8(out + i) = AT8(x + i) * scale * (weight ? AT8(weight + i) : splat8(1));
+}

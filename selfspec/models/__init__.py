@@ -1,0 +1,1 @@
+"""A transformers model taken apart: its parts, its weights, and changes to them."""

@@ -1,0 +1,158 @@
+"""Swaps a CPU model's linear layers for packed ones, in place. The stock forward keeps working over them."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from selfspec.errors import SelfSpecError
+from selfspec.kernel.matrices import FORMATS, Arena, Matrix, PanelMatrix, can_pack, pack
+from selfspec.models.parts import check_tokens
+
+UNCHANGEABLE = (
+    "These weights are packed for the CPU kernel, and cannot be changed. "
+    "Load the model with pack=False, or change it first and then load it."
+)
+
+
+class Packed(nn.Module):
+    """What a packed module adds to its stock class. It stays of that class, so that peft can still wrap it."""
+
+    matrix: Matrix
+
+    @classmethod
+    def convert(cls, module: nn.Module, matrix: Matrix) -> None:
+        for name in ("weight", "bias"):
+            module._parameters.pop(name, None)
+        module.__class__, vars(module)["matrix"] = cls, matrix
+
+    @property
+    @torch.inference_mode(False)  # where a tensor would not count its changes
+    def weight(self) -> Tensor:
+        """A copy of the weights, as the module held them."""
+        return self._dense().as_subclass(ReadOnly)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.matrix.bias
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            raise SelfSpecError(UNCHANGEABLE)
+        super().__setattr__(name, value)
+
+    def _dense(self) -> Tensor:
+        return self.matrix.dense().to(torch.float32, copy=True)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._dense()
+        if self.bias is not None:
+            destination[prefix + "bias"] = self.bias
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *details: Any) -> None:
+        if prefix + "weight" in state or prefix + "bias" in state:
+            raise SelfSpecError(UNCHANGEABLE)
+
+
+class PackedLinear(Packed, nn.Linear):  # type: ignore[misc, override]
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix(x)
+
+
+class PackedConv1D(Packed, Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix(x)
+
+    def _dense(self) -> Tensor:
+        return super()._dense().T.contiguous()
+
+
+class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
+    bias = None  # a tied LM head may have one
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        check_tokens(tokens, self.num_embeddings)
+        rows, scale = self.matrix.rows(tokens).float(), getattr(self, "scalar_embed_scale", None)
+        return rows if scale is None else rows * scale
+
+
+class ReadOnly(Tensor):
+    """Refuses to be written to, as do its views: a change to a copy would be lost in silence."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        copies = [part for part in (*args, *(kwargs or {}).values()) if isinstance(part, cls)]
+        with torch._C.DisableTorchFunctionSubclass():
+            before = [(part._version, part.data_ptr()) for part in copies]
+            result = function(*args, **kwargs or {})
+            if before != [(part._version, part.data_ptr()) for part in copies]:
+                raise SelfSpecError(UNCHANGEABLE)
+            storages = {part.untyped_storage().data_ptr() for part in copies}
+            is_view = isinstance(result, Tensor) and result.untyped_storage().data_ptr() in storages
+        return result.as_subclass(cls) if is_view else result
+
+
+def is_packed(model: nn.Module) -> bool:
+    return any(isinstance(module, Packed) for module in model.modules())
+
+
+def is_packable(model: PreTrainedModel) -> bool:
+    """Plain weights on the CPU. Stacked experts are no linear layers, and would double in size as float32."""
+    plain = all(weight.is_cpu and weight.ndim <= 2 and weight.dtype in FORMATS for weight in model.parameters())
+    hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
+    # Other peft methods than plain LoRA read the base layer's weights on every call.
+    tuners = getattr(model, "peft_config", {}).values()
+    only_lora = all(tuner.peft_type == "LORA" and not tuner.target_parameters for tuner in tuners)
+    only_lora &= not any(
+        getattr(part, "lora_variant", None) or hasattr(part, "token_adapter") for part in model.modules()
+    )
+    return plain and only_lora and not hooked and can_pack()
+
+
+def pack_model(model: PreTrainedModel) -> None:
+    """Only for a model that selfspec loaded: the old weights' memory is handed back. Activations become float32."""
+    arena = Arena()
+    embedding = model.get_input_embeddings()
+    tied = embedding.weight.data_ptr() == model.get_output_embeddings().weight.data_ptr()
+    replaceable = type(embedding) is nn.Embedding or "scalar_embed_scale" in vars(embedding)
+    owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
+    for weight in pack_linears(model, arena):
+        if owners.count(weight.data_ptr()) == 1:
+            _release(weight)
+
+    head = getattr(model.get_output_embeddings(), "matrix", None)
+    if replaceable and isinstance(head, PanelMatrix):
+        table = head if tied else pack(embedding.weight, None, arena)
+        assert table is not None
+        weight = embedding.weight
+        PackedEmbedding.convert(embedding, table)
+        _release(weight)
+    model.float()
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # the last views of the checkpoint file
+
+
+def pack_linears(root: nn.Module, arena: Arena, in_8_bits: bool = False) -> Iterator[Tensor]:
+    """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
+    names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
+    for name in (name for name in names if ".lora_" not in name):  # peft reads those weights on every call
+        module: Any = root.get_submodule(name)
+        weight, transposed = module.weight, isinstance(module, Conv1D)
+        if matrix := pack(weight.T if transposed else weight, module.bias, arena, in_8_bits):
+            (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
+            yield weight
+
+
+def _release(weight: Tensor) -> None:
+    """Weights are views of one mapped file, whose pages would all stay resident until the last view died."""
+    if sys.platform == "linux" and weight.is_contiguous():
+        start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+        size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if size > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -1,0 +1,127 @@
+"""Reads weights as plain tensors, whether they are packed, quantised, offloaded or wrapped by peft."""
+
+import copy
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from selfspec.kernel.matrices import PanelMatrix
+from selfspec.models.attention import private_config
+from selfspec.models.packing import Packed
+from selfspec.models.parts import ModelParts
+
+
+@torch.no_grad()
+def read_weight(module: Any, like: Tensor) -> Tensor:
+    """A linear layer's weights, [outputs, inputs]. `like` has the dtype and device of its activations."""
+    if isinstance(module := _in_use(module), Packed):
+        return module.matrix.dense()
+    if type(module) in (nn.Linear, Conv1D):
+        with align_module_device(module):
+            weight = module.weight.detach().to(like.device)
+        return weight.T if isinstance(module, Conv1D) else weight
+    # Any other format reveals its weights through what it does to the unit vectors. A last zero row gives the bias.
+    inputs = next(
+        part.nx if isinstance(part, Conv1D) else part.in_features for part in module.modules() if _has_inputs(part)
+    )
+    units = torch.eye(inputs + 1, inputs, dtype=like.dtype, device=like.device)
+    images = torch.cat([module(part[None])[0].to(like.device) for part in units.split(1024)])
+    return (images[:-1] - images[-1]).T
+
+
+def _has_inputs(module: nn.Module) -> bool:
+    return isinstance(module, Conv1D) or "in_features" in vars(module)
+
+
+def _in_use(module: Any) -> Any:
+    """peft's `modules_to_save` keeps a trained copy beside the original."""
+    if "modules_to_save" not in module._modules:
+        return module
+    active = (
+        [] if module.disable_adapters else [name for name in module.active_adapters if name in module.modules_to_save]
+    )
+    return module.modules_to_save[active[0]] if active else module.original_module
+
+
+def row_reader(module: Any, like: Tensor) -> Callable[[Tensor], Tensor]:
+    """Looks up rows of a linear layer's weights, holding no second copy where the format allows."""
+    if isinstance(module := _in_use(module), Packed) and isinstance(module.matrix, PanelMatrix):
+        return module.matrix.rows
+    return read_weight(module, like).__getitem__
+
+
+def linear_names(layer: nn.Module) -> list[str]:
+    """The linear layers under `layer`. One that peft has wrapped counts once, under its own name."""
+    names: list[str] = []
+    for name, module in layer.named_modules():
+        is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D)
+        if is_linear and not (names and name.startswith(names[-1] + ".")):
+            names.append(name)
+    return names
+
+
+def _unwrapped(module: Any) -> Any:
+    """Without what peft has added to it."""
+    module = _in_use(module)
+    return getattr(module, "base_layer", module)
+
+
+def read_bias(module: Any) -> Tensor | None:
+    module = _unwrapped(module)
+    with align_module_device(module):
+        return None if getattr(module, "bias", None) is None else module.bias.detach()
+
+
+def head_like(parts: ModelParts) -> Tensor:
+    """An empty tensor with the dtype and device of the last layer, where the exit head lives."""
+    return torch.empty(0, dtype=parts.dtype, device=parts.shapes[-1].device)
+
+
+def copy_last_layer(parts: ModelParts) -> nn.Module:
+    """New modules over the last layer's frozen weights. Plain weights are shared, so never change them in place."""
+    source, like = parts.layers[-1], head_like(parts)
+    with torch.device("meta"):
+        layer = type(source)(private_config(parts), layer_idx=parts.depth - 1)
+    for name, module in list(layer.named_modules()):
+        original = functools.reduce(
+            lambda part, step: getattr(_unwrapped(part), step), filter(None, name.split(".")), source
+        )
+        if isinstance(module, nn.Linear | Conv1D):
+            layer.set_submodule(name, plain_linear(read_weight(original, like), read_bias(original)))
+        else:
+            _share_tensors(_unwrapped(original), module, like)
+    return layer.eval()
+
+
+def copy_norm(parts: ModelParts) -> nn.Module:
+    """The final norm without its hooks, over shared weights."""
+    source = _unwrapped(parts.norm)
+    norm = copy.copy(source)
+    for hooked in ("forward", "_old_forward", "_hf_hook"):
+        vars(norm).pop(hooked, None)
+    norm._forward_pre_hooks, norm._forward_hooks = OrderedDict(), OrderedDict()
+    norm._parameters, norm._buffers = dict(source._parameters), dict(source._buffers)
+    _share_tensors(source, norm, head_like(parts))
+    return norm
+
+
+def plain_linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.to(weight.device), requires_grad=False)
+    return linear
+
+
+def _share_tensors(source: nn.Module, target: nn.Module, like: Tensor) -> None:
+    with align_module_device(source):
+        for name, weight in source.named_parameters(recurse=False):
+            setattr(target, name, nn.Parameter(weight.detach().to(like.device), requires_grad=False))
+        for name, buffer in source.named_buffers(recurse=False):
+            setattr(target, name, buffer.to(like.device))

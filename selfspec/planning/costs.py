@@ -1,0 +1,89 @@
+"""What the parts of a round cost on this machine."""
+
+import bisect
+from collections.abc import Sequence
+from functools import lru_cache
+from statistics import median
+
+from pydantic import Field, model_validator
+
+from selfspec.adapter.config import Exit, Record
+from selfspec.planning.plan import Plan
+from selfspec.planning.sequoia import best_tree
+
+
+class Costs(Record):
+    """In seconds."""
+
+    tokens: list[int] = Field(min_length=2)
+    passes: list[float] = Field(min_length=2)  # a full pass over so many tokens, with a short context
+    reading: float  # more for each token of context in a row
+    attending: float  # and more again for each further token that reads it
+    head: float  # a draft level, without its trunk
+    layer: float  # one layer of the trunk
+
+    @model_validator(mode="after")
+    def _is_a_curve(self) -> "Costs":
+        if self.tokens != sorted(set(self.tokens)) or len(self.passes) != len(self.tokens) or min(self.passes) <= 0:
+            raise ValueError("tokens and passes do not form a curve")
+        return self
+
+    def verify(self, nodes: float, batch: int = 1, context: float = 0) -> float:
+        """A round with no draft level. `nodes` counts the root."""
+        count = nodes * batch
+        upper = min(max(bisect.bisect_left(self.tokens, count), 1), len(self.tokens) - 1)
+        (x0, x1), (y0, y1) = self.tokens[upper - 1 : upper + 1], self.passes[upper - 1 : upper + 1]
+        attention = batch * context * (self.reading + (nodes - 1) * self.attending)
+        return y0 + (y1 - y0) * (count - x0) / (x1 - x0) + attention
+
+    def plus(self, one: float, each: float) -> "Costs":
+        """With more work in every round: `one` for the root, and `each` for every other token."""
+        passes = [seconds + one + (count - 1) * each for count, seconds in zip(self.tokens, self.passes, strict=True)]
+        return self.model_copy(update={"passes": passes})
+
+    def level(self, exit_layer: int, rows: int = 1) -> float:
+        return (self.head + exit_layer * self.layer) * self.verify(rows) / self.passes[0]
+
+    def round(self, plan: Plan, exit_layer: int, batch: int = 1, context: float = 0) -> float:
+        return self.verify(plan.size + 1, batch, context) + plan.levels * self.level(exit_layer, batch * plan.width)
+
+
+def typical_costs(samples: Sequence[Costs]) -> Costs:
+    """The median of each cost."""
+    tokens, parts = samples[0].tokens, ("reading", "attending", "head", "layer")
+    passes = [median(costs.verify(count) for costs in samples) for count in tokens]
+    return Costs(tokens=tokens, passes=passes, **{part: median(getattr(c, part) for c in samples) for part in parts})
+
+
+def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0) -> Plan:
+    """By default the expanded nodes leave room for two levels' worth of leaves."""
+    return Plan(levels, width or max(1, size // (levels + 1)), size, copied)
+
+
+def predict_speedup(costs: Costs, exit: Exit, plan: Plan, batch: int = 1, context: float = 0) -> float:
+    """Over plain decoding, from the head's held-out acceptance rates alone."""
+    tokens = _expected_tokens(tuple(exit.greedy_rates), plan.size, plan.levels)
+    return tokens * costs.verify(1, batch, context) / costs.round(plan, exit.layer, batch, context)
+
+
+@lru_cache(maxsize=1024)
+def _expected_tokens(rates: tuple[float, ...], size: int, levels: int) -> float:
+    """Every call of `generate` weighs the same fifty shapes."""
+    return best_tree(rates, size, levels)[0]
+
+
+def best_plan(
+    costs: Costs, exit: Exit, batch: int = 1, context: float = 0, max_size: int = 63, max_levels: int = 6
+) -> Plan:
+    sizes = {min(size, max_size) for size in (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)}
+    plans = [tree_plan(size, levels) for size in sorted(sizes) for levels in range(1, min(size, max_levels) + 1)]
+    return max(plans, key=lambda plan: predict_speedup(costs, exit, plan, batch, context))
+
+
+def best_exit(costs: Costs, exits: Sequence[Exit]) -> Exit:
+    """The first stands unless another is clearly faster here."""
+
+    def speedup(exit: Exit) -> float:
+        return predict_speedup(costs, exit, best_plan(costs, exit)) * (1.03 if exit is exits[0] else 1)
+
+    return max(exits, key=speedup)

@@ -1,0 +1,75 @@
+"""Keeps what `selfspec tune` found."""
+
+import logging
+from dataclasses import astuple
+from pathlib import Path
+
+from pydantic import ValidationError, model_validator
+
+from selfspec.adapter.config import Record
+from selfspec.adapter.files import Adapter
+from selfspec.adapter.fingerprint import architecture
+from selfspec.engine.protocols import Backend
+from selfspec.errors import SelfSpecError
+from selfspec.models.packing import Packed, is_packed
+from selfspec.planning.costs import Costs
+from selfspec.planning.plan import MAX_DRAFT_SIZE, Plan
+from selfspec.system.atomic import write_files
+from selfspec.system.machine import cache_folder, describe, digest
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class Tuning(Record):
+    format_version: int = FORMAT_VERSION
+    costs: Costs
+    exit_layer: int  # 0 without a head
+    plan: Plan | None = None  # the fastest fixed shape at batch 1, where one was measured
+
+    @model_validator(mode="after")
+    def _is_sound(self) -> "Tuning":
+        if self.plan and not 1 <= min(self.plan.width, self.plan.size) <= max(astuple(self.plan)) <= MAX_DRAFT_SIZE:
+            raise ValueError("the plan is out of range")
+        return self
+
+
+def tuning_keys(backend: Backend, adapter: Adapter | None) -> list[str]:
+    """Best first. The last is blind to the packed weights' width; earlier releases stored their tunings under it."""
+    parts, model = backend.parts, backend.parts.model
+    weights = (parts.dtype, is_packed(model), str(getattr(model.config, "quantization_config", None)))
+    placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
+    heads = adapter and [(exit.layer, exit.rank, exit.agreement) for exit in adapter.config.exits]
+    shared = digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
+    widths = sorted({part.matrix.itemsize for part in model.modules() if isinstance(part, Packed)})
+    return [digest(shared, widths), shared] if widths else [shared]
+
+
+def tuning_path(key: str) -> Path:
+    return cache_folder() / f"tuning-{key}.json"
+
+
+def save_tuning(key: str, tuning: Tuning) -> Path:
+    try:
+        path = tuning_path(key)
+    except OSError as error:
+        raise SelfSpecError(f"The tuning cannot be stored: {error}. Set SELFSPEC_CACHE to a folder.") from error
+    write_files(path.parent, {path.name: tuning.model_dump_json(indent=2).encode()})
+    return path
+
+
+def load_tuning(key: str, exits: list[int]) -> Tuning | None:
+    try:
+        if not (path := tuning_path(key)).exists():
+            return None
+    except OSError:  # a machine may have no cache folder
+        return None
+    try:
+        tuning = Tuning.model_validate_json(path.read_bytes())
+        if tuning.format_version == FORMAT_VERSION and tuning.exit_layer in (exits or [0]):
+            return tuning
+    except (OSError, ValidationError):
+        pass
+    logger.warning("%s cannot be used, so costs are measured afresh. Run `selfspec tune` to replace it.", path)
+    return None

@@ -1,1 +1,0 @@
-"""Running slices of a model's layers fast, over one cache."""

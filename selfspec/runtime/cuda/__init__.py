@@ -1,1 +1,0 @@
-"""Triton kernels for Llama-shaped layers, and the runner that calls them. Importing these needs Triton."""

@@ -1,0 +1,193 @@
+"""Turns prompts into scripts: what the teacher reads, and where it writes on its own."""
+
+import copy
+import itertools
+import json
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from selfspec.chat import INCOMPLETE, Refused, encode_text, has_template, render_chat, shows_all
+from selfspec.data import Prompt, PromptSource
+from selfspec.errors import SelfSpecError
+from selfspec.training.recipe import Recipe
+
+OPENINGS = Path(__file__).with_name("openings.json")
+SHUFFLE_WINDOW = 4096  # prompts
+HELD_OUT = 32  # prompts at most, and never more than a tenth
+MOST_REFUSED = 20_000  # rows in succession
+MEASURED = 512  # scripts, to find how long the texts get
+
+
+@dataclass(frozen=True)
+class Read:
+    tokens: list[int]
+    is_answer: bool = False  # the file's own answer, learned like a written one
+
+
+@dataclass(frozen=True)
+class Write:
+    limit: int
+    temperature: float
+    is_answer: bool = False
+
+
+TextPlan = list[Read | Write]
+
+
+class TextPlanner:
+    def __init__(
+        self,
+        tokenizer: Any,
+        recipe: Recipe,
+        source: PromptSource | None,
+        keep_answers: bool,
+        context: int,
+        vocabulary_size: int = 1 << 31,
+    ) -> None:
+        self.tokenizer, self.recipe, self.source, self.keep_answers = tokenizer, recipe, source, keep_answers
+        self.answer_tokens = min(recipe.answer_tokens, context // 2)
+        self.prompt_tokens = min(recipe.prompt_tokens, context - self.answer_tokens - 1)
+        self.longest = self.prompt_tokens + self.answer_tokens + 1
+        self.openings = json.loads(OPENINGS.read_text(encoding="utf-8"))
+        self.vocabulary_size = vocabulary_size
+        self._start_counting()
+        count = source.count if source else None
+        self.held_out_count = HELD_OUT if count is None else min(HELD_OUT, count // 10)
+
+    def _start_counting(self) -> None:
+        """Each of these holds the numbers of rows."""
+        self.shortened_prompts: set[int] = set()
+        self.shortened_answers: set[int] = set()
+        self.replaced_answers: set[int] = set()
+        self.incomplete: set[int] = set()
+        self.refusals: dict[int, str] = {}
+        self._refused_in_a_row = 0
+
+    def training(self, share: int, shares: int, skip: int) -> Iterator[TextPlan]:
+        """An endless stream: every `shares`-th script, after the `skip` that this process has had."""
+        if self.source is None:
+            return (self._invent(self._random("training", n)) for n in itertools.count(share + skip * shares, shares))
+        prompts = itertools.islice(enumerate(self._passes()), share + skip * shares, None, shares)
+        return (self._answer(row, prompt, self._random("training", n), again) for n, (row, prompt, again) in prompts)
+
+    def held_out(self) -> Iterator[TextPlan]:
+        """Greedy answers to prompts that training never sees. With none to spare, the model invents them."""
+        rows = enumerate(itertools.islice(self.source or (), self.held_out_count))
+        if reads := [read for row, prompt in rows if (read := self._prompt(row, prompt))]:
+            return ([read, Write(self.answer_tokens, 0, is_answer=True)] for read in reads)
+        return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
+
+    def usual_longest(self) -> int:
+        """The most tokens that any of the first scripts can come to."""
+        aside = copy.copy(self)  # these may never be learned, and must not count in the notes
+        aside._start_counting()
+        plans = itertools.islice(aside.training(0, 1, 0), MEASURED)
+        lengths = (sum(len(step.tokens) if isinstance(step, Read) else step.limit for step in s) for s in plans)
+        return min(max(lengths) + 1, self.longest)
+
+    def notes(self) -> list[str]:
+        example = next(iter(self.refusals.values()), "")
+        counts = (
+            (self.refusals.keys(), f"rows were skipped. The first: {example.rstrip('.')}"),
+            (self.incomplete, INCOMPLETE),
+            (self.replaced_answers, "answers hold tokens that the model lacks, so it wrote its own"),
+            (self.shortened_prompts, f"prompts were shortened to {self.prompt_tokens} tokens (prompt_tokens)"),
+            (self.shortened_answers, f"answers were shortened to {self.answer_tokens} tokens (answer_tokens)"),
+        )
+        return [f"{len(rows):,} {what}." for rows, what in counts if rows]
+
+    def _random(self, *purpose: object) -> random.Random:
+        return random.Random(repr((self.recipe.seed, *purpose)))
+
+    def _passes(self) -> Iterator[tuple[int, Prompt, bool]]:
+        assert self.source is not None
+        for turn in itertools.count():
+            rows = itertools.islice(enumerate(self.source), self.held_out_count, None)
+            row = None
+            for row, prompt in _shuffled(rows, self._random("order", turn)):
+                yield row, prompt, turn > 0
+            if row is None:  # a stream, whose length was unknown, had no more than was held out
+                if not self.held_out_count:
+                    raise SelfSpecError(
+                        "The data holds no prompts any more. Put them back, and run the command again."
+                    )
+                self.held_out_count = 0
+
+    def _prompt(self, row: int, prompt: Prompt) -> Read | None:
+        """None for a row that this model cannot read."""
+        try:
+            text = render_chat(self.tokenizer, prompt.messages, prompt.tools)
+            tokens = encode_text(self.tokenizer, text)
+            if not 0 <= max(tokens, default=-1) < self.vocabulary_size:
+                raise Refused(f"The model has no embedding for some tokens of {text[-60:]!r}.")
+        except Refused as refusal:
+            self.refusals[row] = str(refusal)
+            return None
+        if not shows_all(text, prompt.messages, prompt.tools):
+            self.incomplete.add(row)
+        if len(tokens) > self.prompt_tokens:
+            self.shortened_prompts.add(row)
+            half = self.prompt_tokens // 2  # both ends hold the template and, mostly, the question
+            tokens = tokens[:half] + tokens[-half:]
+        return Read(tokens)
+
+    def _answer(self, row: int, prompt: Prompt, rng: random.Random, again: bool) -> TextPlan:
+        """A skipped row gives an empty script, so that the others keep their numbers."""
+        assert self.source is not None
+        if not (read := self._prompt(row, prompt)):
+            self._refused_in_a_row += 1
+            if self._refused_in_a_row > min(2 * (self.source.count or MOST_REFUSED), MOST_REFUSED):
+                raise SelfSpecError(f"No prompt suits this model. {self.refusals[row]} Mend the rows of --data.")
+            return []
+        self._refused_in_a_row = 0
+        if self.keep_answers and prompt.answer:
+            answer = self._encode(prompt.answer if has_template(self.tokenizer) else f" {prompt.answer}")
+            if len(answer) > self.answer_tokens:
+                self.shortened_answers.add(row)
+            if 0 <= max(answer, default=-1) < self.vocabulary_size:
+                return [read, Read(answer[: self.answer_tokens], is_answer=True)]
+            self.replaced_answers.add(row)
+        # A greedy answer to a prompt met before would teach nothing new.
+        return [read, self._written_answer(again or rng.random() < self.recipe.sampled_share)]
+
+    def _written_answer(self, sampled: bool) -> Write:
+        return Write(self.answer_tokens, 0.8 if sampled else 0, is_answer=True)
+
+    def _invent(self, rng: random.Random, greedy: bool = False) -> TextPlan:
+        """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
+        chat = has_template(self.tokenizer)
+        before, after = self._around_user_turn() if chat else (self.tokenizer.bos_token or "", "")
+        kinds = self.openings["chat" if chat else "plain"]
+        (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
+        topic, text = rng.choice(self.openings["topics"]), before
+        plan: TextPlan = []
+        for part in kind["parts"]:
+            if isinstance(part, int):
+                plan += [Read(self._encode(text)), Write(min(part, self.prompt_tokens // 4), 1.0)]
+                text = ""
+            else:
+                text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
+        sampled = not greedy and rng.random() < self.recipe.sampled_share
+        return [*plan, Read(self._encode(text + after)), self._written_answer(sampled)]
+
+    def _around_user_turn(self) -> tuple[str, str]:
+        mark = "SELFSPEC-PROMPT"
+        turn = [{"role": "user", "content": mark}]
+        before, found, after = render_chat(self.tokenizer, turn).partition(mark)
+        if not found:
+            raise SelfSpecError("The model's chat template does not show the user's words. Give prompts with --data.")
+        return before, after
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _shuffled(rows: Iterable[tuple[int, Prompt]], rng: random.Random) -> Iterator[tuple[int, Prompt]]:
+    """Shuffles a window at a time, so that memory stays flat."""
+    stream = iter(rows)
+    while window := list(itertools.islice(stream, SHUFFLE_WINDOW)):
+        rng.shuffle(window)
+        yield from window

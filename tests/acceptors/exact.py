@@ -1,0 +1,155 @@
+"""Exact laws of the shipped draws and rules, found by replaying them once for every sequence of random choices."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from selfspec.acceptors.rules import SequentialGBV, block_k_seq, k_seq, multi_step, traversal
+from selfspec.acceptors.rules.gbv import Record
+from selfspec.drafters.drawing import ChainDraw, ShapeDraw
+from selfspec.planning.sequoia import star
+
+
+class _Replay:
+    """A `Choose` that follows a script, then takes first options and notes the scripts that lead to the others."""
+
+    def __init__(self, script, chance, unexplored):
+        self.script, self.chance, self.unexplored = script, chance, unexplored
+        self.made = 0
+
+    def __call__(self, weights):
+        if self.made == len(self.script):
+            weights = weights.tolist()
+            assert all(weight >= 0 for weight in weights), weights
+            scale = self.chance / sum(weights)
+            options = [((*self.script, index), scale * weight) for index, weight in enumerate(weights) if weight]
+            self.script, self.chance = options.pop()
+            self.unexplored += options
+        self.made += 1
+        return self.script[self.made - 1]
+
+
+def outcomes(procedure):
+    """Every result of `procedure(choose)`, with its chance."""
+    unexplored = [((), 1.0)]
+    while unexplored:
+        choose = _Replay(*unexplored.pop(), unexplored)
+        yield procedure(choose), choose.chance
+
+
+@dataclass(frozen=True)
+class Method:
+    """A draw and a rule. `carry` gives the records that the next round gets."""
+
+    start: Callable
+    rule: Callable
+    drafters: int = 1
+    carry: Callable = tuple
+
+
+def chains(rule, length, width=1, copied=(), **options):
+    return Method(lambda choose: ChainDraw(length, width, choose, copied), rule, **options)
+
+
+def shape(rule, parents):
+    return Method(lambda choose: ShapeDraw(parents, choose), rule)
+
+
+METHODS = {
+    "speculative": lambda length, width: chains(multi_step, length),
+    "block": lambda length, width: chains(traversal, length),
+    "gbv": lambda length, width: chains(SequentialGBV, length),
+    "spectr": lambda length, width: chains(k_seq, length, width),
+    "specinfer": lambda length, width: chains(multi_step, length, width),
+    "spectr-gbv": lambda length, width: chains(SequentialGBV, length, width),
+    "spectr-block": lambda length, width: chains(block_k_seq, length, width),
+    "traversal-trie": lambda length, width: chains(traversal, length, width),
+    "sequoia": lambda length, width: shape(multi_step, star(length, width)),
+    "traversal-star": lambda length, width: shape(traversal, star(length, width)),
+}
+
+
+def spell(proposal, node):
+    return tuple(proposal.tokens[step] for step in proposal.path(node))
+
+
+def propose(model, method, text, choose):
+    drawing = method.start(choose)
+    while drawing.frontier:
+        prefixes = {node: text + spell(drawing.proposal, node) for node in drawing.frontier}
+        drawing.extend(
+            {node: [model.q(prefix, n) for n in range(method.drafters)] for node, prefix in prefixes.items()}
+        )
+    return drawing.proposal
+
+
+@cache
+def _proposals(model, method, text):
+    return [
+        (proposal, [model.p(text + spell(proposal, node)) for node in range(len(proposal.tokens))], chance)
+        for proposal, chance in outcomes(lambda choose: propose(model, method, text, choose))
+    ]
+
+
+def _verdicts(method, proposal, targets, records):
+    def verify(choose):
+        if method.rule is not SequentialGBV:
+            return method.rule(proposal, targets.__getitem__, choose), ()
+        rule = SequentialGBV(records)
+        return rule(proposal, targets.__getitem__, choose), method.carry(rule.records)
+
+    return outcomes(verify)
+
+
+@cache
+@torch.inference_mode()
+def round_law(model, method, text=(), records=()):
+    """The chance of each (emitted tokens, records left) in one round."""
+    law = defaultdict(float)
+    for proposal, targets, drawn in _proposals(model, method, text):
+        for ((path, extra), left), chance in _verdicts(method, proposal, targets, records):
+            # Rounding lets states that differ in the last bit share their future.
+            left = tuple(Record(positions, float(f"{weight:.13g}")) for positions, weight in left)
+            law[(*(proposal.tokens[node] for node in path), extra), left] += drawn * chance
+    return law
+
+
+def text_law(model, method, count):
+    """The law of the first `count` tokens, over as many rounds as they take."""
+    law, states = defaultdict(float), {((), ()): 1.0}
+    while states:
+        following = defaultdict(float)
+        for (text, records), reached in states.items():
+            for (emitted, left), chance in round_law(model, method, model.recall(text), records).items():
+                if len(text + emitted) >= count:
+                    law[(text + emitted)[:count]] += reached * chance
+                else:
+                    following[text + emitted, left] += reached * chance
+        states = following
+    return law
+
+
+def bias(model, method, count):
+    """The largest error in the chance of any text of `count` tokens."""
+    law = text_law(model, method, count)
+    return max(
+        abs(law[text] - math.prod(model.p(text[:at])[token].item() for at, token in enumerate(text)))
+        for text in itertools.product(range(len(model.p(()))), repeat=count)
+    )
+
+
+def expected_accepted(model, method, round_number=1):
+    states = {((), ()): 1.0}
+    for _ in range(round_number):
+        accepted, following = 0.0, defaultdict(float)
+        for (text, records), reached in states.items():
+            for (emitted, left), chance in round_law(model, method, text, records).items():
+                accepted += reached * chance * (len(emitted) - 1)
+                following[model.recall(text + emitted), left] += reached * chance
+        states = following
+    return accepted

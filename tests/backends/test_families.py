@@ -1,0 +1,87 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from selfspec import SelfSpecError, SelfSpecModel
+from selfspec.backends.cpu.backend import CpuBackend
+from selfspec.kernel.library import load_library
+from selfspec.models.parts import LLAMA_SHAPED
+from tests import tiny
+from tests.harness import assert_same
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_family_trains_and_generates(family, tmp_path):
+    folder = tiny.save_model(tmp_path / "model", family, chat=family != "gpt2")
+    adapter = tiny.train_adapter(folder, tmp_path / "adapter", tokens=1000)
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    loaded = SelfSpecModel.from_pretrained(adapter, device="cpu")
+    if load_library():
+        assert isinstance(loaded._runtime.backend, CpuBackend) == (base.config.model_type in LLAMA_SHAPED)
+    for model in (loaded, SelfSpecModel.from_model(base, adapter)):
+        tree = {"speculation": "tree", "draft_size": 12}
+        output = assert_same(base, model, tiny.prompts(3, 13), ours=tree, max_new_tokens=30, output_logits=True)
+        assert output.stats.accepted > 0
+        assert_same(base, model, tiny.prompts(9), "perfect", max_new_tokens=20, do_sample=True)
+
+
+def test_a_draft_deeper_than_the_window(tmp_path):
+    folder = tiny.save_model(tmp_path, "mistral", sliding_window=2)
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    for model in (SelfSpecModel.from_pretrained(folder, device="cpu"), SelfSpecModel.from_model(base)):
+        assert_same(base, model, tiny.prompts(9), "perfect", max_new_tokens=20, output_logits=True)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (
+            "llama",
+            {
+                "max_position_embeddings": 24,
+                "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+            },
+        ),
+        ("phi3", {"original_max_position_embeddings": 24, "rope_parameters": LONGROPE}),
+    ],
+)
+def test_rope_that_changes_with_the_length(family, changes, caplog):
+    base = tiny.make_model(family, **changes)
+    model = SelfSpecModel.from_model(base)
+    assert assert_same(base, model, tiny.prompts(9), "perfect", max_new_tokens=15, output_logits=True).stats.accepted
+    inputs = tiny.prompts(9) | {"max_new_tokens": 30}
+    assert torch.equal(model.generate(**inputs), base.generate(**inputs))
+    assert "more than 24 tokens" in caplog.text
+
+
+def test_a_hybrid_model_is_refused_by_its_layer_type(tmp_path):
+    AutoConfig.for_model("qwen3_next", num_hidden_layers=4).save_pretrained(tmp_path)
+    with pytest.raises(SelfSpecError, match="linear_attention"):
+        SelfSpecModel.from_pretrained(tmp_path)
+
+
+def test_a_recurrent_model_is_refused():
+    config = AutoConfig.for_model("mamba", hidden_size=8, num_hidden_layers=2, vocab_size=16)
+    with pytest.raises(SelfSpecError, match="roll"):
+        SelfSpecModel.from_model(AutoModelForCausalLM.from_config(config))
+
+
+def test_an_encoder_decoder_is_refused():
+    config = AutoConfig.for_model("t5", d_model=8, d_ff=8, num_layers=1, vocab_size=16)
+    with pytest.raises(SelfSpecError, match="encoder-decoder"):
+        SelfSpecModel.from_model(AutoModelForSeq2SeqLM.from_config(config))
+
+
+def test_a_forward_that_does_more_than_its_layers_is_refused():
+    base = tiny.make_model()
+    base.model.register_forward_hook(lambda module, inputs, output: output.last_hidden_state.neg_() is None or output)
+    with pytest.raises(SelfSpecError, match="differs from its own forward"):
+        SelfSpecModel.from_model(base)
+
+
+def test_dropout_is_named_as_the_cause():
+    with pytest.raises(SelfSpecError, match=r"model\.eval\(\)"):
+        SelfSpecModel.from_model(tiny.make_model("gpt2").train())
