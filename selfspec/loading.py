@@ -114,11 +114,15 @@ def load_tokenizer(name: str, **arguments: Any) -> Any:
     return tokenizer
 
 
-def load_base(name: str, *, pack: bool = True, **arguments: Any) -> Any:
+def load_base(
+    name: str, *, pack: bool = True, quantize: str | None = None, low_bit_draft: bool | None = None, **arguments: Any
+) -> Any:
     """A transformers model, or a PeftModel around one. On a CPU its weights are packed for the few-row kernel."""
     device = arguments.pop("device", None)
     if device is not None and arguments.get("device_map") is not None:
         raise SelfSpecError("Both device and device_map are given. Leave one out.")
+    if quantize:
+        arguments["quantization_config"] = quantization(quantize, device or best_device(), arguments.get("dtype"))
     if arguments.get("device_map") is None:
         device = check_device(device) if device is not None else best_device()
         needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None

@@ -98,13 +98,17 @@ class SelfSpecModel(nn.Module):
         adapter_revision: str | None = None,
         base_revision: str | None = None,
         pack: bool = True,
+        quantize: str | None = None,
+        low_bit_draft: bool | None = None,
         **kwargs: Any,
     ) -> "SelfSpecModel":
         """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
 
         `revision` belongs to `name`, and `base=` overrides an adapter's base. `pack=False` keeps a CPU model's
-        stock modules and dtype, at the price of the fast kernel. Other keywords go to transformers. The kernel
-        computes in float32, except that `dtype=torch.bfloat16` lets it read prompts faster, in 16 bits.
+        stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit" or "4bit". `low_bit_draft`
+        says whether a 4-bit copy of the weights drafts; by default it does where it costs next to no memory.
+        Other keywords go to transformers. The kernel computes in float32, except that `dtype=torch.bfloat16` lets
+        it read prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
         if loaded := None if kwargs.get("subfolder") else find_adapter(name, kwargs.get("revision"), **hub):
@@ -133,7 +137,8 @@ class SelfSpecModel(nn.Module):
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
         source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs))
-        return cls(load_base(name, pack=pack and not compile, **kwargs), loaded, compile, source)
+        model = load_base(name, pack=pack and not compile, quantize=quantize, low_bit_draft=low_bit_draft, **kwargs)
+        return cls(model, loaded, compile, source)
 
     @classmethod
     def from_model(cls, base: Any, adapter: Location | None = None, compile: bool | None = None) -> "SelfSpecModel":
