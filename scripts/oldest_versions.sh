@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests on the oldest version of each library that pyproject.toml admits. Arguments go to pytest.
+# Runs all the tests on the oldest version of each library that pyproject.toml admits. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,4 +8,4 @@ python3 -m venv "$venv"
 bounds=$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z_]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
 # The Triton that comes with that torch cannot interpret kernels under a later numpy.
 "$venv/bin/pip" install --quiet $bounds "numpy<2.4" -e ".[dev]"
-"$venv/bin/pytest" "$@"
+"$venv/bin/pytest" -m "slow or not slow" "$@"

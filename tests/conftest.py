@@ -32,8 +32,11 @@ def pytest_ignore_collect(collection_path, config):
     return (config.option.markexpr == "gpu" and is_other) or None
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
