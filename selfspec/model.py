@@ -54,7 +54,12 @@ class SelfSpecModel(nn.Module):
     """A causal language model whose `generate` speculates. Every other attribute is the base model's."""
 
     def __init__(
-        self, base: Any, adapter: Adapter | None = None, compile: bool | None = None, source: Source | None = None
+        self,
+        base: Any,
+        adapter: Adapter | None = None,
+        compile: bool | None = None,
+        source: Source | None = None,
+        remember: bool = False,
     ) -> None:
         """Use `from_pretrained` or `from_model`."""
         super().__init__()
@@ -69,7 +74,7 @@ class SelfSpecModel(nn.Module):
         if adapter:
             check_architecture(adapter.config.base, base.config)
         self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
-        self._runtime = Runtime.open(base, adapter, Options(compile, self._source.prefill_in_16_bits), tuned)
+        self._runtime = Runtime.open(base, adapter, Options(compile, self._source.prefill_in_16_bits), tuned, remember)
         if adapter and not same_weights(
             adapter.config.base.fingerprint, take_fingerprint(self._runtime.backend.parts)
         ):
@@ -100,6 +105,7 @@ class SelfSpecModel(nn.Module):
         pack: bool = True,
         quantize: str | None = None,
         low_bit_draft: bool | None = None,
+        remember: bool = True,
         **kwargs: Any,
     ) -> "SelfSpecModel":
         """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
@@ -107,8 +113,8 @@ class SelfSpecModel(nn.Module):
         `revision` belongs to `name`, and `base=` overrides an adapter's base. `pack=False` keeps a CPU model's
         stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit" or "4bit". `low_bit_draft`
         says whether a 4-bit copy of the weights drafts; by default it does where it costs next to no memory.
-        Other keywords go to transformers. The kernel computes in float32, except that `dtype=torch.bfloat16` lets
-        it read prompts faster, in 16 bits.
+        `remember=False` keeps nothing of one call for the next. Other keywords go to transformers. The kernel
+        computes in float32, except that `dtype=torch.bfloat16` lets it read prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
         if loaded := None if kwargs.get("subfolder") else find_adapter(name, kwargs.get("revision"), **hub):
@@ -138,7 +144,7 @@ class SelfSpecModel(nn.Module):
             check_architecture(loaded.config.base, config)
         source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs))
         model = load_base(name, pack=pack and not compile, quantize=quantize, low_bit_draft=low_bit_draft, **kwargs)
-        return cls(model, loaded, compile, source)
+        return cls(model, loaded, compile, source, remember)
 
     @classmethod
     def from_model(cls, base: Any, adapter: Location | None = None, compile: bool | None = None) -> "SelfSpecModel":
@@ -173,6 +179,10 @@ class SelfSpecModel(nn.Module):
             raise SelfSpecError("custom_generate was given to another model than the one that it wraps.")
         choice = functools.partial(choose, speculation, draft_length, draft_width, draft_size)
         return Bridge(self._runtime).continue_prepared(choice, input_ids, prepared)
+
+    def forget(self) -> None:
+        """Drops the prompts and answers that earlier calls left in memory."""
+        self._runtime.forget()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return (self._runtime.tuned or self.base)(*args, **kwargs)

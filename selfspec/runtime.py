@@ -29,20 +29,24 @@ logger = logging.getLogger(__name__)
 
 
 class Runtime:
-    def __init__(self, backend: Backend, adapter: Adapter | None, options: Options, tuned: Any = None) -> None:
+    def __init__(
+        self, backend: Backend, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool = False
+    ) -> None:
         """`tuned` is the PeftModel around the backend's model, if there is one."""
-        self.adapter, self.options, self.tuned = adapter, options, tuned
+        self.adapter, self.options, self.tuned, self.remembers = adapter, options, tuned, remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self.key = ""
         self._noticed: set[str] = set()
         self._fit(backend)
 
     @classmethod
-    def open(cls, model: Any, adapter: Adapter | None, options: Options, tuned: Any = None) -> "Runtime":
+    def open(
+        cls, model: Any, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool = False
+    ) -> "Runtime":
         """With no adapter given, a bundled one serves if it was made for these weights."""
         with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
             backend = choose_backend(model, options)
-            return cls(backend, adapter or find_bundled(take_fingerprint(backend.parts)), options, tuned)
+            return cls(backend, adapter or find_bundled(take_fingerprint(backend.parts)), options, tuned, remember)
 
     def follow_model(self) -> None:
         """Starts afresh if the user has changed the model since the last call."""
@@ -51,6 +55,9 @@ class Runtime:
             if self.adapter:
                 check_architecture(self.adapter.config.base, model.config)
             self._fit(choose_backend(model, self.options))
+
+    def forget(self) -> None:
+        """No text is kept between calls yet."""
 
     def _fit(self, backend: Backend) -> None:
         parts, exits = backend.parts, self.adapter.exits if self.adapter else []

@@ -28,7 +28,8 @@ _wrapping = Lock()
 def export_model(output: Path, name: str, adapter: str | None, **loader: Any) -> None:
     if output.exists() and any(output.iterdir()):
         raise SelfSpecError(f"{output} is not empty. Choose a new folder.")
-    model = SelfSpecModel.from_pretrained(name, adapter, pack=False, **loader)
+    # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
+    model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
     if has_peft_adapter(model.base):
         raise SelfSpecError(
             f"A server needs whole weights. Merge {name} with peft's merge_and_unload, and export that."

@@ -35,6 +35,8 @@ def bench(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
+    low_bit_draft: options.LowBitDraft = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     compile: options.Compile = None,
 ) -> None:
     """Time stock generate, plain decoding and speculation on the same prompts."""
@@ -52,7 +54,7 @@ def bench(
         if temperature or quantize:
             raise SelfSpecError("llama.cpp is timed greedy and at 16 bits. Leave out --temperature and --quantize.")
         check_installed()
-    loader = options.loader_arguments(device, dtype, quantize)
+    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
     ours = options.load_model(model, adapter, loader, compile)
     cases, stock = encode_cases(tasks, ours, max_new_tokens), variants.stock_models(ours)
     entrants = variants.stock_variants(stock)
@@ -77,10 +79,9 @@ def bench(
     if memory:
         ids, source = cases[0].ids[0].tolist(), source_of(ours)
         first, second = options.names(model, adapter)
+        for_stock = {name: value for name, value in loader.items() if name != "low_bit_draft"} | source.arguments
         report["peak_bytes"] = {
-            "stock bf16": limits.peak_memory(
-                source.name, ids, max_new_tokens, stock=True, **loader, **source.arguments
-            ),
+            "stock bf16": limits.peak_memory(source.name, ids, max_new_tokens, stock=True, **for_stock),
             "auto": limits.peak_memory(
                 first, ids, max_new_tokens, stock=False, adapter=second, compile=compile, **loader
             ),

@@ -2,9 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from selfspec.cli import options
 from selfspec.cli.console import console
@@ -14,7 +12,7 @@ from selfspec.errors import SelfSpecError
 def chat(
     model: options.Model = None,
     adapter: options.AdapterName = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    system: options.System = None,
     max_new_tokens: options.MaxNewTokens = 512,
     temperature: options.Temperature = 0,
     seed: options.Seed = None,
@@ -22,26 +20,24 @@ def chat(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
+    low_bit_draft: options.LowBitDraft = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     compile: options.Compile = None,
 ) -> None:
     """Talk with a model. Earlier turns stay in the cache."""
     from transformers import DynamicCache
 
-    from selfspec.chat import encode_chat, render_chat, shows_all
+    from selfspec.chat import encode_chat
     from selfspec.cli.streaming import stream_answer
     from selfspec.models.parts import cache_keyword
 
-    loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
+    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
+    loaded = options.load_model(model, adapter, loader, compile)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
-    opening = [{"role": "system", "content": system}] if system else []
+    opening = options.opening_turns(system, loaded.tokenizer)
     # Without a config the cache keeps every token, so it can be cut back even under a sliding window.
     messages, cache = opening, DynamicCache()
     cached: list[int] = []
-    if system and not shows_all(
-        render_chat(loaded.tokenizer, [*opening, {"role": "user", "content": "Hi"}]),
-        [{"role": "system", "content": system.strip()}],
-    ):
-        console.print("This model's chat template does not show a system prompt.", style="yellow")
     console.print("/reset starts over; /exit or Ctrl-D leaves.", style="dim")
     for line in _lines():
         if line == "/reset":

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console
@@ -16,10 +16,14 @@ def export(
     adapter: options.AdapterName = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
-    quantize: options.Quantize = None,
+    quantize: Annotated[
+        options.Bits | None, Option(help="Quantise with bitsandbytes.", rich_help_panel=options.LOADING)
+    ] = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Write a model folder whose stock `generate` speculates, for `transformers serve`."""
     from selfspec.serving import export_model
 
-    export_model(output, *options.names(model, adapter), **options.loader_arguments(device, dtype, quantize))
+    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
+    export_model(output, *options.names(model, adapter), **loader)
     console.print(f"Serve it with: transformers serve {shell(output)} --trust-remote-code")

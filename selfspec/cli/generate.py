@@ -12,6 +12,7 @@ def generate(
     prompt: Annotated[str, Argument(help="A chat model answers it; a base model continues it.")],
     model: options.Model = None,
     adapter: options.AdapterName = None,
+    system: options.System = None,
     max_new_tokens: options.MaxNewTokens = 256,
     temperature: options.Temperature = 0,
     seed: options.Seed = None,
@@ -20,6 +21,8 @@ def generate(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
+    low_bit_draft: options.LowBitDraft = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     compile: options.Compile = None,
 ) -> None:
     """Answer one prompt."""
@@ -30,7 +33,9 @@ def generate(
     from selfspec.methods import choose
 
     choose(speculation)
-    loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
-    tokens = encode_chat(loaded.tokenizer, [{"role": "user", "content": prompt}])
+    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
+    loaded = options.load_model(model, adapter, loader, compile)
+    opening = options.opening_turns(system, loaded.tokenizer)
+    tokens = encode_chat(loaded.tokenizer, [*opening, {"role": "user", "content": prompt}])
     sampling = options.sampling_arguments(temperature, seed)
     stream_answer(loaded, tokens, show_drafts, max_new_tokens=max_new_tokens, speculation=speculation, **sampling)

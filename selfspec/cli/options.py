@@ -49,7 +49,20 @@ Dtype = Annotated[
     Precision,
     Option(help="How the weights are rounded. On a CPU, bfloat16 reads prompts faster.", rich_help_panel=LOADING),
 ]
-Quantize = Annotated[Bits | None, Option(help="Quantise with bitsandbytes.", rich_help_panel=LOADING)]
+Quantize = Annotated[
+    Bits | None,
+    Option(help="Quantise the weights: for the kernel on a CPU, else with bitsandbytes.", rich_help_panel=LOADING),
+]
+LowBitDraft = Annotated[
+    bool | None,
+    Option(
+        help="Draft with a 4-bit copy of the weights. By default where that costs next to no memory.",
+        rich_help_panel=LOADING,
+    ),
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run the Python code that the model brings.", rich_help_panel=LOADING)
+]
 Compile = Annotated[
     bool | None,
     Option(
@@ -57,6 +70,7 @@ Compile = Annotated[
         rich_help_panel=LOADING,
     ),
 ]
+System = Annotated[str | None, Option(help="A system prompt.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
@@ -76,11 +90,17 @@ JsonFile = Annotated[Path | None, Option("--json", help="Write the results here.
 PlotFile = Annotated[Path | None, Option(help="Write a plot here: .png, .svg or .pdf.", dir_okay=False)]
 
 
-def loader_arguments(device: str | None, dtype: Precision, quantize: Bits | None) -> dict[str, Any]:
+def loader_arguments(
+    device: str | None,
+    dtype: Precision,
+    quantize: Bits | None,
+    low_bit_draft: bool | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """For `from_pretrained` or `load_base`. What was left at its default is left out."""
     import torch
 
-    from selfspec.loading import check_device, quantization
-    from selfspec.system.machine import best_device
+    from selfspec.loading import check_device
 
     arguments: dict[str, Any] = {}
     if device == "auto":
@@ -91,8 +111,11 @@ def loader_arguments(device: str | None, dtype: Precision, quantize: Bits | None
         short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
         arguments["dtype"] = getattr(torch, short.get(dtype.value, dtype.value))
     if quantize:
-        where = arguments.get("device") or best_device()
-        arguments["quantization_config"] = quantization(quantize.value, where, arguments.get("dtype"))
+        arguments["quantize"] = quantize.value
+    if low_bit_draft is not None:
+        arguments["low_bit_draft"] = low_bit_draft
+    if trust_remote_code:
+        arguments["trust_remote_code"] = True
     return arguments
 
 
@@ -107,6 +130,19 @@ def load_model(
 def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
     """An adapter given alone names its own base."""
     return (adapter or DEFAULT_MODEL, None) if model is None else (model, adapter)
+
+
+def opening_turns(system: str | None, tokenizer: Any) -> list[dict[str, str]]:
+    """What `--system` puts before a conversation."""
+    from selfspec.chat import render_chat, shows_all
+
+    if not system:
+        return []
+    opening = [{"role": "system", "content": system}]
+    text = render_chat(tokenizer, [*opening, {"role": "user", "content": "Hi"}])
+    if not shows_all(text, [{"role": "system", "content": system.strip()}]):
+        console.print("This model's chat template does not show a system prompt.", style="yellow")
+    return opening
 
 
 def read_tasks(

@@ -59,6 +59,7 @@ def train(
     device: options.Device = None,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Train an exit head for a model. The same command resumes an interrupted run."""
     started = time.monotonic()
@@ -82,7 +83,8 @@ def train(
     from selfspec.training import run
 
     output = output or Path(f"{Path(model).resolve().name}-selfspec")
-    loader = options.loader_arguments(device, dtype, quantize) | ({"revision": revision} if revision else {})
+    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
+    loader |= {"revision": revision} if revision else {}
     job = run.Job(
         model,
         output,

@@ -22,6 +22,8 @@ def tune(
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
+    low_bit_draft: options.LowBitDraft = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     compile: options.Compile = None,
 ) -> None:
     """Find the fastest set-up for this model on this machine, and store it for `auto`."""
@@ -34,7 +36,8 @@ def tune(
     from selfspec.planning.tuning import save_tuning
     from selfspec.system.machine import describe
 
-    loaded = options.load_model(model, adapter, options.loader_arguments(device, dtype, quantize), compile)
+    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
+    loaded = options.load_model(model, adapter, loader, compile)
     cases, tuning = encode_cases(tasks, loaded, max_new_tokens), runtime_of(loaded).measure(repeats=3)
     setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
     costs, found = try_setups(loaded, setups, cases, max_new_tokens, sampling, seed or 0, track)

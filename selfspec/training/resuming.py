@@ -12,8 +12,10 @@ from selfspec.adapter.fingerprint import same_weights
 from selfspec.adapter.hub import open_adapter
 from selfspec.errors import SelfSpecError
 from selfspec.heads.exit import FUSE, PEFT_PREFIX
+from selfspec.loading import quantization
 from selfspec.models.parts import ModelParts
 from selfspec.quoting import shell
+from selfspec.system.machine import best_device
 from selfspec.training.checkpoint import CHECKPOINT_FILE, START_AGAIN, Progress, Sizes, read_checkpoint
 from selfspec.training.recipe import usual_vocabulary
 
@@ -53,6 +55,19 @@ def find_progress(
 
 def changes(progress: Progress, identity: dict[str, Any]) -> list[str]:
     return [key for key, value in progress.identity.items() if identity.get(key, value) != value]
+
+
+def describe_loading(loader: dict[str, Any]) -> str:
+    """For a checkpoint, where `quantize` stands for our own formats and `quantization_config` for bitsandbytes'."""
+    return str({name: value for name, value in loader.items() if name != "token"})
+
+
+def loader_to_resume(progress: Progress, loader: dict[str, Any]) -> dict[str, Any]:
+    """A run that began on bitsandbytes' weights ends on them: ours round otherwise, and so are another teacher."""
+    if not (loader.get("quantize") and "'quantization_config':" in progress.identity.get("loading", "")):
+        return loader
+    config = quantization(loader["quantize"], loader.get("device") or best_device(), loader.get("dtype"))
+    return dict(("quantization_config", config) if item[0] == "quantize" else item for item in loader.items())
 
 
 def check_weights(folder: Path, resumed: Progress, fresh: Progress) -> None:

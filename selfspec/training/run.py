@@ -37,7 +37,15 @@ from selfspec.training.checkpoint import (
 )
 from selfspec.training.finishing import Outcome, finish
 from selfspec.training.recipe import Recipe, usual_vocabulary
-from selfspec.training.resuming import changes, check_weights, find_progress, open_initial, sample_logits
+from selfspec.training.resuming import (
+    changes,
+    check_weights,
+    describe_loading,
+    find_progress,
+    loader_to_resume,
+    open_initial,
+    sample_logits,
+)
 from selfspec.training.sizes import fit_sizes
 from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
@@ -147,16 +155,18 @@ class _Run:
         self.tokenizer = load_tokenizer(job.model, **job.loader)
         self.identity = recipe.model_dump() | {
             "model": _recorded_name(job.model),
-            "loading": str({name: value for name, value in job.loader.items() if name != "token"}),
+            "loading": describe_loading(job.loader),
             "data": job.source and job.source.digest,
             "keep_answers": job.keep_answers,
             "init": self.initial and digest(self.initial.config.checksums),
             "processes": accelerator.num_processes,
         }
         self.resumed = self._find_checkpoint()
+        loader = loader_to_resume(self.resumed, job.loader) if self.resumed else job.loader
+        self.identity["loading"] = describe_loading(loader)
         if job.push_to and accelerator.is_main_process:
             prepare_repository(job.push_to, job.private)
-        loader = job.loader | ({"device": accelerator.device} if accelerator.num_processes > 1 else {})
+        loader = loader | ({"device": accelerator.device} if accelerator.num_processes > 1 else {})
         base, tuned = unwrap(load_base(job.model, **loader))
         if method := tuned and needs_peft(tuned):
             raise SelfSpecError(
