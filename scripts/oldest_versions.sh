@@ -6,6 +6,5 @@ cd "$(dirname "$0")/.."
 venv=${VENV:-.venv/oldest}
 python3 -m venv "$venv"
 bounds=$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z_]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml)
-# The Triton that comes with that torch cannot interpret kernels under a later numpy.
-"$venv/bin/pip" install --quiet $bounds "numpy<2.4" -e ".[dev]"
+"$venv/bin/pip" install --quiet $bounds -e ".[dev]"
 "$venv/bin/pytest" -m "slow or not slow" "$@"

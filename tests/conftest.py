@@ -7,9 +7,6 @@ from unittest import mock
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this on import, and then runs kernels in numpy
-
 from selfspec.measuring import measure_costs
 from selfspec.planning.costs import Costs
 from tests import tiny
@@ -45,6 +42,10 @@ def pytest_collection_finish():
     """The imported libraries hold a million objects, which every full collection would walk again."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report their frozen objects as leaks
 
 
 @pytest.fixture(scope="session", autouse=True)

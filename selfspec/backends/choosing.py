@@ -6,7 +6,6 @@ import torch
 from transformers import PreTrainedModel
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.backends.cuda.backend import TritonBackend
 from selfspec.backends.modules import ModuleBackend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
@@ -14,7 +13,7 @@ from selfspec.models.parts import REMEDY, ModelParts
 
 logger = logging.getLogger(__name__)
 
-BACKENDS: list[type[ModuleBackend]] = [CpuBackend, TritonBackend]  # tried in turn, before the general one
+BACKENDS: list[type[ModuleBackend]] = [CpuBackend]  # tried in turn, before the general one
 
 
 @torch.inference_mode(False)  # later calls may be outside it
@@ -30,11 +29,7 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Mo
             fault = f"it does not match {name}"
         except Exception as failure:  # compilers and drivers have no error class in common
             fault = first_line(failure)
-        logger.warning(
-            "The kernel cannot be used (%s), so the model's own layers run, which is slower.%s",
-            fault,
-            kind.if_unusable,
-        )
+        logger.warning("The kernel cannot be used (%s), so the model's own layers run, which is slower.", fault)
     try:
         error = _error(backend := ModuleBackend(parts, options))
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as failure:

@@ -36,8 +36,6 @@ class Options:
 class ModuleBackend:
     tuning_name = "NativeRunner"  # part of stored tunings' keys
     cache_type = SlotCache
-    reads_whole_extent = True  # attention costs as much as the extent, however few slots are visible
-    if_unusable = ""  # what a notice adds
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
@@ -86,7 +84,7 @@ class ModuleBackend:
         cache = None if trial else self._kept.pop(tuple(exits), None)
         if not (cache and cache.reuse(rows, slots)):
             del cache  # first, or both would be held
-            arguments = (self.parts, rows, slots, exits, self.recorder, self.reads_whole_extent)
+            arguments = (self.parts, rows, slots, exits, self.recorder)
             cache = CompiledCache(compiler, *arguments) if compiler else StaticCache(*arguments)
         try:
             yield cache

@@ -22,11 +22,10 @@ class StaticCache(SlotCache):
 
     @torch.inference_mode(False)  # the next call may be outside it
     def __init__(
-        self, parts: ModelParts, rows: int, slots: int, exits: Sequence[int], recorder: Recorder | None, buckets: bool
+        self, parts: ModelParts, rows: int, slots: int, exits: Sequence[int], recorder: Recorder | None
     ) -> None:
-        """Without `buckets`, attention finds each row's length for itself, and the extent is the whole cache."""
         super().__init__(parts, rows, _capacity(rows, slots), exits)
-        self.graphs, self.buckets = recorder and Graphs(recorder), buckets
+        self.graphs = recorder and Graphs(recorder)
         self.gap = torch.zeros_like(self.rows[:, 0])
 
     def reuse(self, rows: int, slots: int) -> bool:
@@ -41,7 +40,7 @@ class StaticCache(SlotCache):
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         self.grow(slots := max(lengths) + nodes)
-        self.extent = bucket(slots) if self.buckets else self.capacity
+        self.extent = bucket(slots)
         self.lengths.copy_(torch.tensor([[length] for length in lengths]), non_blocking=self.lengths.is_cuda)
 
     def launch(self, step: Callable[..., Any], *inputs: Any, reach: int) -> Any:

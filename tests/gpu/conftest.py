@@ -5,5 +5,5 @@ import pytest
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu), "cpu"])
 def device(request):
-    """The CPU keeps these tests working where there is no GPU, with stand-ins for graphs and for Triton."""
+    """The CPU keeps these tests working where there is no GPU, with a stand-in for graphs."""
     return request.param

@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM
 from selfspec import SelfSpecModel
 from selfspec.engine.decoder import Decoder
 from selfspec.methods import METHODS
-from selfspec.models.parts import LLAMA_SHAPED
 from tests import replay, tiny
 from tests.harness import assert_same
 
@@ -94,8 +93,6 @@ def test_every_family_gives_stocks_tokens(family, device, caplog):
     base = tiny.make_model(family).to(device)
     model = wrap(base)
     same(base, model, 12, drafter="middling", tokens=16)
-    has_kernels = device == "cuda" and base.config.model_type in LLAMA_SHAPED
-    assert (type(model._runtime.backend).__name__ == "TritonBackend") == has_kernels
     assert caplog.text.count(NOTICE) <= any(weight.ndim == 3 for weight in base.parameters())  # experts may read
 
 
@@ -224,13 +221,11 @@ def test_results_outlast_the_next_call(base, model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("setup", ["compile=True", "compile=False", "no kernels"])
-def test_the_other_ways_to_run(model_folder, adapter_folder, setup, monkeypatch, caplog):
-    monkeypatch.setenv("SELFSPEC_KERNEL", "0" if setup == "no kernels" else "1")
+@pytest.mark.parametrize("compile", [True, False])
+def test_compiled_and_eager_rounds_equal_stock(model_folder, adapter_folder, compile, caplog):
     base = AutoModelForCausalLM.from_pretrained(model_folder).cuda()
-    model = SelfSpecModel.from_model(base, adapter_folder, {"compile=True": True, "compile=False": False}.get(setup))
-    assert type(model._runtime.backend).__name__ == "ModuleBackend"
-    assert (model._runtime.backend.recorder is None) == (setup == "compile=False")
+    model = SelfSpecModel.from_model(base, adapter_folder, compile)
+    assert (model._runtime.backend.recorder is not None) == compile
     ours, outputs = TREE | {"draft_size": 5, "draft_length": 2}, []
     for length in (9, 1, 300):
         assert same(base, model, length, ours=ours, **QWEN_25).stats.drafted
@@ -243,9 +238,7 @@ def test_the_other_ways_to_run(model_folder, adapter_folder, setup, monkeypatch,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kernels", ["1", "0"])
-def test_half_precision_is_as_close_to_float32_as_stock_is(dtype, kernels, monkeypatch):
-    monkeypatch.setenv("SELFSPEC_KERNEL", kernels)
+def test_half_precision_is_as_close_to_float32_as_stock_is(dtype):
     sizes = {"hidden_size": 512, "initializer_range": 0.04, "max_position_embeddings": 4096}
     base, inputs = tiny.make_model(**sizes).to("cuda", dtype), tiny.prompts(2300, device="cuda")
     call = {"max_new_tokens": 40, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}

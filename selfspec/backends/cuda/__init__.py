@@ -1,1 +1,0 @@
-"""Llama-shaped models on NVIDIA GPUs, with Triton kernels between their products."""
