@@ -59,7 +59,7 @@ class SelfSpecModel(nn.Module):
         adapter: Adapter | None = None,
         compile: bool | None = None,
         source: Source | None = None,
-        remember: bool = False,
+        remember: bool | None = None,
     ) -> None:
         """Use `from_pretrained` or `from_model`."""
         super().__init__()
@@ -147,9 +147,15 @@ class SelfSpecModel(nn.Module):
         return cls(model, loaded, compile, source, remember)
 
     @classmethod
-    def from_model(cls, base: Any, adapter: Location | None = None, compile: bool | None = None) -> "SelfSpecModel":
-        """Wraps a loaded model, which stays as it was."""
-        return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile)
+    def from_model(
+        cls, base: Any, adapter: Location | None = None, compile: bool | None = None, *, remember: bool | None = None
+    ) -> "SelfSpecModel":
+        """Wraps a loaded model, which stays as it was.
+
+        Its weights are yours to change, so it keeps earlier answers as drafts, but no prefix cache. `remember=True`
+        keeps both, and `remember=False` neither.
+        """
+        return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile, remember=remember)
 
     def generate(
         self,
@@ -219,9 +225,10 @@ class SelfSpecModel(nn.Module):
         return self._runtime.adapter
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own."""
+        """For `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own, empty."""
         runtime = self._runtime
-        return {"arguments": (runtime.tuned or self.base, runtime.adapter, runtime.options.compile, self._source)}
+        base = runtime.tuned or self.base
+        return {"arguments": (base, runtime.adapter, runtime.options.compile, self._source, runtime.remember)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SelfSpecModel.__init__(self, *state["arguments"])

@@ -17,6 +17,7 @@ from selfspec.engine.text import Text
 from selfspec.errors import SelfSpecError
 from selfspec.heads import head_type
 from selfspec.measuring import measure_costs, measure_matching
+from selfspec.memory.recall import Memory
 from selfspec.methods import Choice
 from selfspec.models.changes import Snapshot
 from selfspec.models.fine_tunes import needs_peft
@@ -30,10 +31,15 @@ logger = logging.getLogger(__name__)
 
 class Runtime:
     def __init__(
-        self, backend: Backend, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool = False
+        self,
+        backend: Backend,
+        adapter: Adapter | None,
+        options: Options,
+        tuned: Any = None,
+        remember: bool | None = False,
     ) -> None:
         """`tuned` is the PeftModel around the backend's model, if there is one."""
-        self.adapter, self.options, self.tuned, self.remembers = adapter, options, tuned, remember
+        self.adapter, self.options, self.tuned, self.remember = adapter, options, tuned, remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self.key = ""
         self._noticed: set[str] = set()
@@ -41,7 +47,7 @@ class Runtime:
 
     @classmethod
     def open(
-        cls, model: Any, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool = False
+        cls, model: Any, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool | None = False
     ) -> "Runtime":
         """With no adapter given, a bundled one serves if it was made for these weights."""
         with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
@@ -55,9 +61,12 @@ class Runtime:
             if self.adapter:
                 check_architecture(self.adapter.config.base, model.config)
             self._fit(choose_backend(model, self.options))
+        elif self.memory.is_stale():
+            self.forget()
 
     def forget(self) -> None:
-        """No text is kept between calls yet."""
+        with self.lock:
+            self.memory = Memory(self.backend.parts, self.remember, self.notice)
 
     def _fit(self, backend: Backend) -> None:
         parts, exits = backend.parts, self.adapter.exits if self.adapter else []
@@ -65,6 +74,7 @@ class Runtime:
             assert self.adapter is not None
             head_type(exit.kind)(parts).check(exit.rank, self.adapter.heads[exit.layer])
         self.backend = backend
+        self.forget()
         self._matching_costs: dict[Hashable, tuple[float, float]] = {}
         keys, layers = tuning_keys(backend, self.adapter), [exit.layer for exit in exits]
         stored = (tuning for key in keys if (tuning := load_tuning(key, layers)))
@@ -98,7 +108,7 @@ class Runtime:
             if picker.kind not in self._matching_costs:
                 self._matching_costs[picker.kind] = measure_matching(self.backend, picker)
             tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*self._matching_costs[picker.kind])})
-        setup = Setup(self.backend, self.adapter, tuning, self.corrections, text, choice.shape)
+        setup = Setup(self.backend, self.adapter, tuning, self.corrections, text, choice.shape, self.memory.answers)
         return choice.method.drafter(setup), acceptor
 
     def notice(self, message: str) -> None:

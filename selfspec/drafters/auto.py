@@ -24,7 +24,7 @@ class AutoDrafter(Drafter):
         self.max_nodes, self.exits = self.limits.size + 1, self.head.exits if self.head else ()
         cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
         self.planner = Planner(cost_model, self.limits, fixed=not self.stops_early)
-        self.copiers = [CopyDrafter(tokens) for tokens in setup.text.texts]
+        self.copiers = [CopyDrafter(tokens, setup.answers) for tokens in setup.text.texts]
         self.copies: list[Copy] = []
 
     def draft(self, text: Text, cache: Cache) -> Draft:

@@ -8,6 +8,7 @@ from selfspec.adapter.config import Exit
 from selfspec.adapter.files import Adapter
 from selfspec.engine.protocols import Backend, Heads
 from selfspec.engine.text import Text
+from selfspec.memory.answers import Answers
 from selfspec.planning.cost_model import Corrections
 from selfspec.planning.plan import Shape
 from selfspec.planning.tuning import Tuning
@@ -21,6 +22,7 @@ class Setup:
     corrections: defaultdict[int, Corrections] | None
     text: Text
     shape: Shape
+    answers: Answers | None = None  # of earlier calls
 
     @property
     def exit(self) -> Exit | None:

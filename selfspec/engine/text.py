@@ -26,6 +26,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     draft_levels: int = 0  # calls of the head
+    cached_tokens: int = 0  # of the prompt, which a cache held already
 
     @property
     def tokens_per_round(self) -> float:

@@ -1,16 +1,19 @@
 """Notices what a user does to the base model, since runners and recorded graphs hold its modules and addresses."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 TENSOR_TABLES = ("_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
+SAMPLES = 61  # of a matrix's values
 
 
 class Snapshot:
@@ -47,9 +50,42 @@ class Snapshot:
         return [*chain.from_iterable(self._views), *code], places
 
 
+class Values:
+    """What a Snapshot leaves out, and stored states still depend on: new values in an old tensor, and hooks.
+
+    A write through `.data` is counted nowhere, so vectors are compared in full, and matrices by a sample.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta]
+        self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._hook_tables = [vars(module)[name] for module in model.modules() for name in HOOK_TABLES]
+        self._samples: dict[Any, list[Tensor]] = defaultdict(list)  # live views, in groups that one copy can join
+        for values in (tensor.data for tensor in tensors):
+            if type(values) is Tensor and values.is_contiguous():
+                step = (values.numel() // SAMPLES) | 1 if values.ndim > 1 else 1
+                self._samples[values.device, values.dtype].append(values.view(-1)[::step])
+        self._versions, self._bytes = self._read()
+
+    def have_changed(self) -> bool:
+        versions, content = self._read()
+        return versions != self._versions or not all(map(torch.equal, content, self._bytes))
+
+    def has_hooks(self) -> bool:
+        return _holds_hooks(filter(None, self._hook_tables))
+
+    def _read(self) -> tuple[list[int], list[Tensor]]:
+        content = [torch.cat(views).view(torch.uint8) for views in self._samples.values()]
+        return [tensor._version for tensor in self._counted], content
+
+
 def has_hooks(module: nn.Module) -> bool:
+    return _holds_hooks(vars(module)[name] for name in HOOK_TABLES)
+
+
+def _holds_hooks(own: Iterable[dict[int, Any]]) -> bool:
     """transformers' own recorders do not count, since they lie idle."""
-    tables = (*GLOBAL_HOOKS, *(vars(module)[name] for name in HOOK_TABLES))
+    tables = (*GLOBAL_HOOKS, *own)
     hooks = chain.from_iterable(table.values() for table in tables)
     return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 

@@ -1,0 +1,91 @@
+"""The prefix cache: keys, values and states of earlier texts, in a trie of blocks. A shared start lies once."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+BLOCK = 64  # tokens; texts that part inside a block each hold their own copy of its start
+
+
+@dataclass(eq=False)
+class Block:
+    tokens: list[int]  # only a text's last block has fewer than BLOCK
+    tensors: list[Tensor]
+    parent: Hashable  # a Block, or for the first one the layout
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+class PrefixCache:
+    """A text's `tensors` have a slot for each token on their last axis but one. `layout` says what they hold."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget, self.size = budget, 0  # bytes
+        self._children: dict[Hashable, list[Block]] = {}
+        # Least recently used first. A block is used after its children, so the first is always a leaf.
+        self._blocks: OrderedDict[Block, None] = OrderedDict()
+
+    def load(self, text: list[int], tensors: list[Tensor], layout: Hashable) -> int:
+        """Fills in the longest start of `text` that is known, and returns its length."""
+        path, known = self._find(text, layout)
+        for start, block in zip(range(0, known, BLOCK), path, strict=True):
+            count = min(BLOCK, known - start)
+            for target, source in zip(tensors, block.tensors, strict=True):
+                target.narrow(-2, start, count).copy_(source.narrow(-2, 0, count))
+        return known
+
+    def store(self, text: list[int], tensors: list[Tensor], layout: Hashable) -> bool:
+        """Keeps as much of the start of `text` as the budget holds, and returns whether that is all."""
+        token_size = sum(tensor.nbytes // tensor.shape[-2] for tensor in tensors)
+        kept = text[: self.budget // token_size]
+        path, known = self._find(kept, layout)
+        if known < len(kept):
+            if known % BLOCK and len((last := path.pop()).tokens) == known % BLOCK:
+                self._drop(last)  # the text goes on from its end, so a longer block replaces it
+            self._touch(path)
+            while self.size + (len(kept) - BLOCK * len(path)) * token_size > self.budget:
+                self._drop(next(iter(self._blocks)))
+            for start in range(BLOCK * len(path), len(kept), BLOCK):
+                tokens = kept[start : start + BLOCK]
+                copies = [tensor.narrow(-2, start, len(tokens)).clone() for tensor in tensors]
+                path.append(self._add(Block(tokens, copies, path[-1] if path else layout)))
+        self._touch(path)
+        return len(kept) == len(text)
+
+    def _find(self, text: list[int], layout: Hashable) -> tuple[list[Block], int]:
+        """The blocks along `text`, and how many of its tokens they hold. The last may go on otherwise."""
+        path: list[Block] = []
+        known = 0
+        while known == BLOCK * len(path) and (children := self._children.get(path[-1] if path else layout)):
+            wanted = text[known : known + BLOCK]
+            count, best = max(((_shared(child.tokens, wanted), child) for child in children), key=lambda pair: pair[0])
+            if not count:
+                break
+            path.append(best)
+            known += count
+        return path, known
+
+    def _touch(self, path: list[Block]) -> None:
+        for block in reversed(path):
+            self._blocks.move_to_end(block)
+
+    def _add(self, block: Block) -> Block:
+        self._children.setdefault(block.parent, []).append(block)
+        self._blocks[block] = None
+        self.size += block.size
+        return block
+
+    def _drop(self, leaf: Block) -> None:
+        self._children[leaf.parent].remove(leaf)
+        self._children.pop(leaf, None)
+        del self._blocks[leaf]
+        self.size -= leaf.size
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
