@@ -1,10 +1,12 @@
 """The command line. Each command imports torch only when it runs, so `--help` is instant."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
-from selfspec.cli import bench, chat, export, generate, push, train, tune
+from selfspec.cli import bench, chat, export, generate, push, serve, train, tune
 from selfspec.cli.console import console, route_messages
 from selfspec.errors import SelfSpecError
 
@@ -14,8 +16,32 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, chat.chat, train.train, bench.bench, tune.tune, push.push, export.export):
+for command in (
+    generate.generate,
+    chat.chat,
+    serve.serve,
+    train.train,
+    bench.bench,
+    tune.tune,
+    push.push,
+    export.export,
+):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("selfspec", metadata.version("selfspec"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """typer takes the options that precede a command from this signature."""
 
 
 def main(arguments: list[str] | None = None) -> None:

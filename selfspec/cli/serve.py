@@ -1,0 +1,73 @@
+"""selfspec serve"""
+
+import signal
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from selfspec.cli import options
+from selfspec.cli.console import console
+from selfspec.errors import SelfSpecError
+
+EXTRA = ("fastapi", "uvicorn", "llguidance")
+
+
+def serve(
+    model: options.Model = None,
+    adapter: options.AdapterName = None,
+    name: Annotated[str | None, Option(help="What requests call the model. By default --model, as typed.")] = None,
+    lora: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="One more LoRA of the same base. Repeat it for several.")
+    ] = None,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="SELFSPEC_API_KEY", help="Refuse requests that lack it.")] = None,
+    max_queue: Annotated[int, Option(min=0, help="How many requests may wait. One more gets a 429.")] = 64,
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="The most tokens of a prompt and its answer. By default the model's limit.")
+    ] = None,
+    remember: Annotated[bool, Option(help="Reuse earlier prompts and answers, which timing can give away.")] = True,
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.auto,
+    quantize: options.Quantize = None,
+    low_bit_draft: options.LowBitDraft = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    compile: options.Compile = None,
+) -> None:
+    """Answer OpenAI's clients over HTTP."""
+    if missing := [package for package in EXTRA if find_spec(package) is None]:
+        raise SelfSpecError(f'The server needs {", ".join(missing)}. In selfspec\'s folder: pip install ".[serve]"')
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
+        raise SelfSpecError("--api-key must be ASCII text with no spaces, and not empty. Choose another.")
+    loras = _parse_loras(lora or [])
+    from selfspec.server.listening import is_loopback, listen, url
+
+    with listen(host, port) as listener:
+        from selfspec.server.catalog import Catalog
+        from selfspec.server.running import Server
+
+        loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
+        loaded = options.load_model(model, adapter, loader | {"remember": remember}, compile)
+        catalog = Catalog(loaded, name or options.names(model, adapter)[0], loras)
+        server = Server(catalog, max_queue=max_queue, max_model_len=max_model_len, api_key=api_key, log=console.print)
+        if api_key is None and not is_loopback(listener):
+            console.print("Anyone who reaches this port can use the model. To stop that: --api-key", style="yellow")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            console.print(f"Serving {', '.join(catalog.served)} at {url(listener)}")
+            server.run(listener)
+
+
+def _parse_loras(pairs: list[str]) -> dict[str, str]:
+    loras: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path):
+            raise SelfSpecError(f"--lora takes NAME=PATH, such as tickets=./my-lora, not {pair!r}.")
+        if name in loras:
+            raise SelfSpecError(f"Two models are named {name}. Give --lora another name.")
+        loras[name] = str(Path(path).expanduser()) if path.startswith("~/") else path  # zsh leaves it after an =
+    return loras

@@ -1,0 +1,99 @@
+"""HTTP's side of a request: its key, its body, its response, and a client that hangs up."""
+
+import asyncio
+import json
+import logging
+import secrets
+import traceback
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from selfspec.server.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 4 << 20
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def check_key(request: Request, key: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if not secrets.compare_digest(given.strip().encode("latin-1"), key.encode()) or scheme.lower() != "bearer":
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        raise ApiError(message, status=401, code="invalid_api_key")
+
+
+async def receive_body(request: Request) -> bytes:
+    # Any web page can post other types to a server on loopback.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError("Send the body with the header 'Content-Type: application/json'.", status=415)
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                param = "messages" if request.url.path.endswith("/chat/completions") else "prompt"
+                raise ApiError(f"The body exceeds {MAX_BODY_BYTES >> 20} MiB. Shorten {param}.", param, 413)
+    except ClientDisconnect:
+        raise ApiError("The body was cut short.") from None
+    return bytes(body)
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, since a model can spell a lone surrogate, which UTF-8 cannot hold."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_response(error: Exception) -> Response:
+    if not isinstance(error, ApiError):
+        logger.error("A request failed. %s", "".join(traceback.format_exception(error)))
+        error = ApiError.unexpected(error)
+    return json_response(error.body, error.status, HEADERS.get(error.status))
+
+
+class EventStream(StreamingResponse):
+    def __init__(self, groups: AsyncIterator[list[Any]]) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(self._events(groups), headers=headers, media_type="text/event-stream")
+
+    async def _events(self, groups: AsyncIterator[list[Any]]) -> AsyncIterator[str]:
+        try:
+            async for group in groups:
+                yield "".join(f"data: {json.dumps(event)}\n\n" for event in group)
+        except ApiError as error:  # too late for a status
+            yield f"data: {json.dumps(error.body)}\n\n"
+        yield "data: [DONE]\n\n"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """`UntilHangUp` listens to the client."""
+        await self.stream_response(send)
+
+
+class UntilHangUp(Response):
+    """Sends a response that is still to be made, and cancels the making or the sending if the client leaves."""
+
+    def __init__(self, making: Callable[[], AbstractAsyncContextManager[Response]]) -> None:
+        super().__init__()
+        self.making = making
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            async with AsyncExitStack() as stack:
+                try:
+                    response = await stack.enter_async_context(self.making())
+                except Exception as error:
+                    response = error_response(error)
+                await response(scope, receive, send)
+
+        responding = asyncio.create_task(respond())
+        listening = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
+        listening.add_done_callback(lambda _: responding.cancel())
+        with suppress(asyncio.CancelledError):
+            await responding
+        listening.cancel()

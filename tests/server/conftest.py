@@ -1,0 +1,31 @@
+"""A real server on loopback, with a tiny model and two LoRAs."""
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from selfspec import SelfSpecModel
+from tests.server.running import running
+
+
+@pytest.fixture(scope="session")
+def loras(model_folder, tmp_path_factory):
+    folders = {}
+    for name, targets in (("tickets", "all-linear"), ("poems.v2", ["q_proj", "v_proj"])):
+        torch.manual_seed(len(name))
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, init_lora_weights=False)
+        folders[name] = str(tmp_path_factory.mktemp("lora"))
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), config).save_pretrained(folders[name])
+    return folders
+
+
+@pytest.fixture(scope="session")
+def stock(model_folder):
+    return AutoModelForCausalLM.from_pretrained(model_folder)
+
+
+@pytest.fixture(scope="module")
+def served(adapter_folder):
+    with running(SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), max_queue=15) as server:
+        yield server

@@ -1,0 +1,122 @@
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+
+from selfspec.model import runtime_of
+from selfspec.server import app, bodies, grammars, responses
+from selfspec.server.listening import listen
+from selfspec.server.running import Server
+from tests.server.running import expected
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs" / "serving.md").read_text()
+
+
+def test_the_version_and_help_need_no_heavy_library():
+    program = """
+import contextlib, sys
+from selfspec.cli import app, main
+for arguments in (["--version"], ["--help"], *([c.callback.__name__, "--help"] for c in app.registered_commands)):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+assert not {"torch", "numpy", "transformers", "fastapi", "datasets", "prompt_toolkit"} & set(sys.modules)
+"""
+    printed = subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, check=True).stdout
+    version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[1]
+    assert printed.startswith(f"selfspec {version}\n")
+
+
+@pytest.fixture
+def serve(cli, model_folder):
+    """Runs the command up to the point where it would wait for requests."""
+
+    def run(*arguments):
+        with mock.patch.object(Server, "run", autospec=True) as started, mock.patch("signal.signal"):
+            status, _, messages = cli("serve", "--model", model_folder, "--port", 0, "--device", "cpu", *arguments)
+        return status, messages, started.call_args and started.call_args[0][0]
+
+    return run
+
+
+def test_by_default_it_listens_on_loopback_and_remembers(serve, model_folder):
+    status, messages, server = serve()
+    assert f"Serving {model_folder} at http://127.0.0.1:" in messages
+    assert (status, server.api.key, runtime_of(server.worker.catalog.model).remembers) == (0, None, True)
+
+
+def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
+    monkeypatch.setenv("SELFSPEC_API_KEY", "sesame")
+    _, _, server = serve("--no-remember", "--name=a", f"--lora=b={loras['tickets']}", "--max-model-len=99")
+    assert list(server.api.catalog.served) == ["a", str(model_folder), "b"]
+    assert (server.api.key, server.api.context) == ("sesame", 99)
+    assert not runtime_of(server.worker.catalog.model).remembers
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--lora", "folder"], "NAME=PATH"),
+        (["--lora", "a=b", "--lora", "a=c"], "Two models"),
+        (["--api-key", ""], "not empty"),
+        (["--max-model-len", 513], "only 512 positions"),
+    ],
+)
+def test_a_bad_flag(serve, arguments, words):
+    status, messages, server = serve(*arguments)
+    assert (status, server) == (1, None)
+    assert words in messages
+
+
+def test_a_port_in_use_is_found_before_the_model_loads(serve):
+    with listen("127.0.0.1", 0) as taken:
+        assert "Change --port" in serve("--port", taken.getsockname()[1], "--model", "./no/such/model")[1]
+
+
+def test_a_missing_extra(serve, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    assert 'needs llguidance. In selfspec\'s folder: pip install ".[serve]"' in serve()[1]
+
+
+def test_the_page_states_each_limit():
+    limits = {name: value for module in (app, bodies, grammars, responses) for name, value in vars(module).items()}
+    stated = re.findall(r"\d[\d,]*(?: MiB)?", PAGE.partition("## Limits")[2].partition("\n## ")[0])
+    for name, value in limits.items():
+        if name.startswith("MAX_"):
+            assert (f"{value >> 20} MiB" if name.endswith("BYTES") else f"{value:,}") in stated, name
+
+
+@pytest.mark.slow
+def test_the_pages_commands(loras, tmp_path, monkeypatch, capsys):
+    """As written, but for a shorter training and a free port."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    Path("my-lora").symlink_to(loras["tickets"])
+    train, serve = (shlex.split(line) for line in re.findall(r"^selfspec .*", PAGE, re.MULTILINE)[:2])
+    place = train.index("--minutes")
+    train[place : place + 2] = ["--tokens", "64"]
+    subprocess.run([sys.executable, "-m", *train], check=True)
+    with subprocess.Popen([sys.executable, "-m", *serve, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+        (watchdog := threading.Timer(900, server.kill)).start()
+        try:
+            port = next(found[1] for line in server.stderr if (found := re.match(r"Serving .*:(\d+)/v1", line)))
+            page = PAGE.replace(":8000", f":{port}")
+            exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope := {})
+            curl = re.search(r"^curl .*?(?=```)", page, re.DOTALL | re.MULTILINE)[0]
+            answer = json.loads(subprocess.run(["sh", "-c", curl], stdout=subprocess.PIPE, check=True).stdout)
+            server.send_signal(signal.SIGTERM)
+            assert server.wait() == 0
+        finally:
+            watchdog.cancel()
+            server.kill()
+    text = expected(peft.AutoPeftModelForCausalLM.from_pretrained("my-lora"), scope["messages"], 100)
+    assert capsys.readouterr().out == answer["choices"][0]["message"]["content"] == text

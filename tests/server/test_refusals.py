@@ -1,0 +1,122 @@
+import json
+
+import openai
+import pytest
+
+from selfspec import SelfSpecModel
+from tests.server.running import HELLO, expected, running
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": value}}}
+
+
+def user(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+TOOL = {"type": "function", "function": {"name": "tide"}}
+CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": "{oops"}}
+BAD_CHATS = [
+    ("n", {"n": 2}),
+    ("logprobs", {"logprobs": True}),
+    ("temprature", {"temprature": 1}),
+    ("temperature", {"temperature": -1}),
+    ("temperature", {"temperature": "hot"}),
+    ("top_p", {"top_p": 1.5}),
+    ("seed", {"seed": 2**64}),
+    ("max_tokens", {"max_tokens": 0}),
+    ("max_tokens", {"max_tokens": 501}),
+    ("max_tokens", {"max_completion_tokens": 5}),
+    ("stop[0]", {"stop": [""]}),
+    ("stop[0]", {"stop": "a" * 257}),
+    ("stop", {"stop": ["a"] * 17}),
+    ("logit_bias", {"logit_bias": {"260": 1}}),
+    ("logit_bias.tide", {"logit_bias": {"tide": 1}}),
+    ("messages", {"messages": []}),
+    ("messages", {"messages": HELLO * 4097}),
+    ("messages", user("a" * 512)),
+    ("messages[0]", user(None)),
+    ("messages[0].content[0].type", user([{"type": "image_url", "image_url": {"url": "data:,"}}])),
+    ("messages[0].role", {"messages": [{"role": "narrator", "content": "Hi"}]}),
+    ("messages[0].tool_calls[0].function.arguments", {"messages": [{"role": "assistant", "tool_calls": [CALL]}]}),
+    ("response_format", {"response_format": {"type": "json_schema"}}),
+    ("response_format", schema({"type": "tide"})),
+    ("response_format", schema({"$ref": "#/$defs/missing"})),
+    ("response_format", schema({"type": "array", "uniqueItems": True})),
+    ("response_format", schema({"description": "a" * 100_000})),
+    ("response_format", {"tools": [TOOL], "response_format": {"type": "json_object"}}),
+    ("tools", {"tools": [TOOL, TOOL]}),
+    ("tools", {"tools": [TOOL] * 129}),
+    ("tool_choice", {"tool_choice": "required"}),
+    ("tool_choice", {"tool_choice": "any"}),
+    ("tool_choice", {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "wind"}}}),
+]
+
+
+@pytest.mark.parametrize(("field", "fields"), BAD_CHATS, ids=[field for field, _ in BAD_CHATS])
+def test_a_bad_chat_names_its_field(served, field, fields):
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError) as caught:
+            served.chat(extra_body=fields, stream=stream)
+        assert (caught.value.param, caught.value.type) == (field, "invalid_request_error")
+        assert field in caught.value.body["message"]
+
+
+@pytest.mark.parametrize("prompt", ["", [], [260], [-1], ["a", "b"], "a" * 512, 5, None])
+def test_a_bad_prompt(served, prompt):
+    with pytest.raises(openai.BadRequestError) as caught:
+        served.client.completions.create(model="tiny", prompt=prompt)
+    assert caught.value.param == "prompt"
+
+
+def test_an_unknown_model_is_told_the_known_ones(served):
+    with pytest.raises(openai.NotFoundError, match="Choose from: tiny") as caught:
+        served.chat(model="gpt-4o")
+    assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
+
+
+def test_what_is_no_request_at_all(served, stock):
+    chat = "/v1/chat/completions"
+    for arguments, status, words in [
+        ((chat, b"{oops"), 400, "not valid JSON"),
+        ((chat, b"\xff"), 400, "not valid JSON"),
+        ((chat, b"[" * 10_000), 400, "not valid JSON"),
+        ((chat, b'{"temperature": NaN}'), 400, "not valid JSON"),
+        ((chat, json.dumps(user("\ud83c")).encode()), 400, "not valid JSON"),
+        ((chat, b"[]"), 400, "JSON object"),
+        ((chat, b"{}", "text/plain"), 415, "Content-Type"),
+        ((chat, json.dumps(user("a" * (4 << 20))).encode()), 413, "messages"),
+        ((chat,), 405, "POST /v1/chat/completions"),
+        (("/v1/embeddings", b"{}"), 404, "POST /v1/chat/completions"),
+    ]:
+        got, body = served.raw(*arguments)
+        assert (got, set(body["error"])) == (status, {"message", "type", "param", "code"})
+        assert words in body["error"]["message"]
+    assert served.text() == expected(stock)
+
+
+def test_a_failure_is_a_500_and_the_server_goes_on(served, stock, caplog):
+    with served.steered(lambda step, scores: scores if step < 20 else {}["a secret"]):
+        with pytest.raises(openai.InternalServerError, match="KeyError") as caught:
+            served.chat()
+        with pytest.raises(openai.APIError, match="KeyError"):
+            list(served.chat(stream=True))
+    assert "a secret" in caplog.text
+    assert "a secret" not in str(caught.value)
+    assert served.text() == expected(stock)
+
+
+def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
+    model.tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    with running(model, api_key="sesame", max_model_len=40) as served:
+        assert served.chat(max_tokens=None, logit_bias={"40": 100}).usage.total_tokens == 40
+        with pytest.raises(openai.BadRequestError, match=r"drops messages\[0\]"):
+            served.chat(messages=[{"role": "system", "content": "Be brief."}, *HELLO])
+        with pytest.raises(openai.AuthenticationError):
+            served.client.with_options(api_key="barley").completions.create(model="tiny", prompt="a")
+        assert served.raw("/v1/models")[0] == served.raw("/v1/chat/completions", b"{}")[0] == 401
+        assert served.raw("/health")[0] == 200
