@@ -19,7 +19,8 @@ from selfspec.benchmarking.results import pace
 from selfspec.drafters.auto import AutoDrafter
 from selfspec.drafters.tree import TreeDrafter
 from selfspec.engine.decoder import Decoder
-from selfspec.kernel.matrices import Arena, pack
+from selfspec.kernel.arena import Arena
+from selfspec.kernel.matrices import pack
 from selfspec.planning.planner import Planner
 from selfspec.timing import time_generation
 

@@ -1,6 +1,7 @@
 """Loads a base model and its tokenizer in the fastest set-up, with errors that name the cause."""
 
 import importlib.util
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,11 +22,15 @@ from transformers.utils import find_adapter_config_file
 from selfspec.adapter.hub import HUB_ARGUMENTS, MODEL_CONFIGS, explain_hub_error, is_outage
 from selfspec.compat import has_file, mark_peft_adapter
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.kernel.library import load_library
 from selfspec.models.fine_tunes import refuse_prompt_learning, unwrap
-from selfspec.models.packing import is_packable, pack_model
+from selfspec.models.packing import is_packable, pack_model, packing_obstacle
 from selfspec.models.parts import check_supported
 from selfspec.system.machine import best_device, has_fast_bfloat16
 
+logger = logging.getLogger(__name__)
+
+BITS = {"8bit": 8, "4bit": 4}
 FILE_ARGUMENTS = (*HUB_ARGUMENTS, "revision", "subfolder")
 SHARED_ARGUMENTS = (*FILE_ARGUMENTS, "trust_remote_code")
 OFFLOAD_ARGUMENTS = ("offload_folder", "max_memory")
@@ -117,26 +122,60 @@ def load_tokenizer(name: str, **arguments: Any) -> Any:
 def load_base(
     name: str, *, pack: bool = True, quantize: str | None = None, low_bit_draft: bool | None = None, **arguments: Any
 ) -> Any:
-    """A transformers model, or a PeftModel around one. On a CPU its weights are packed for the few-row kernel."""
+    """A transformers model, or a PeftModel around one. On a CPU its weights are packed for the few-row kernel.
+
+    `low_bit_draft` is only checked here, before the weights are read.
+    """
     device = arguments.pop("device", None)
     if device is not None and arguments.get("device_map") is not None:
         raise SelfSpecError("Both device and device_map are given. Leave one out.")
+    device = _main_device(arguments.get("device_map")) if device is None else check_device(device)
+    on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and load_library() is not None
+    _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
+    if quantize and on_kernel:
+        model = _load(name, device, arguments)
+        if is_packable(base := unwrap(model)[0]):
+            pack_model(base, BITS[quantize])
+            return model
+        logger.warning("bitsandbytes quantises this model, not the faster kernel, as %s.", packing_obstacle(base))
+        del model, base
     if quantize:
-        arguments["quantization_config"] = quantization(quantize, device or best_device(), arguments.get("dtype"))
-    if arguments.get("device_map") is None:
-        device = check_device(device) if device is not None else best_device()
-        needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None
-        arguments["device_map"] = {"": device} if needs_map else None
-    with explained(name):
-        fine_tune = _fine_tune_config(name, arguments)
-        model = (
-            _load_fine_tune(name, fine_tune, arguments)
-            if fine_tune
-            else AutoModelForCausalLM.from_pretrained(name, **arguments)
-        )
+        arguments["quantization_config"] = quantization(quantize, device, arguments.get("dtype"))
+    model = _load(name, device, arguments)
     if pack and is_packable(base := unwrap(model)[0]):
         pack_model(base)
     return model
+
+
+def _main_device(device_map: Any) -> torch.device:
+    places = list(device_map.values()) if isinstance(device_map, dict) else [device_map]
+    return torch.device("cpu") if {str(place) for place in places} <= {"cpu", "disk"} else best_device()
+
+
+def _check_low_bits(quantize: Any, low_bit_draft: Any, on_kernel: bool, arguments: dict[str, Any]) -> None:
+    if quantize not in (None, *BITS):
+        raise SelfSpecError(f"quantize must be '8bit' or '4bit', not {quantize!r}.")
+    if quantize and arguments.get("quantization_config") is not None:
+        raise SelfSpecError("Both quantize and quantization_config are given. Leave one out.")
+    if not isinstance(low_bit_draft, bool | None):
+        raise SelfSpecError(f"low_bit_draft must be True or False, not {low_bit_draft!r}.")
+    if low_bit_draft and quantize == "4bit":
+        raise SelfSpecError("low_bit_draft=True gains nothing for a model that is in 4 bits itself. Leave it out.")
+    if low_bit_draft and not on_kernel:
+        raise SelfSpecError(
+            "low_bit_draft=True needs the CPU kernel, which does not run on a GPU, with compile=True or pack=False, "
+            "or without a C compiler. Leave it out."
+        )
+
+
+def _load(name: str, device: torch.device, arguments: dict[str, Any]) -> Any:
+    if arguments.get("device_map") is None:
+        needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None
+        arguments = arguments | {"device_map": {"": device} if needs_map else None}
+    with explained(name):
+        if fine_tune := _fine_tune_config(name, arguments):
+            return _load_fine_tune(name, fine_tune, arguments)
+        return AutoModelForCausalLM.from_pretrained(name, **arguments)
 
 
 def _load_fine_tune(name: str, config: Any, arguments: dict[str, Any]) -> Any:
@@ -173,7 +212,7 @@ def check_device(name: str | int | torch.device) -> torch.device:
 
 def quantization(bits: str, device: torch.device, dtype: torch.dtype | None) -> BitsAndBytesConfig:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise SelfSpecError("--quantize needs bitsandbytes: pip install bitsandbytes")
+        raise SelfSpecError("Off the CPU kernel, quantising needs bitsandbytes: pip install bitsandbytes")
     if bits == "8bit":
         return BitsAndBytesConfig(load_in_8bit=True)
     compute = dtype or (torch.bfloat16 if has_fast_bfloat16(device) else torch.float32)

@@ -48,6 +48,7 @@ class Source:
     name: str
     arguments: dict[str, Any]  # that its tokenizer needs too
     prefill_in_16_bits: bool = False
+    low_bit_draft: bool | None = None
 
 
 class SelfSpecModel(nn.Module):
@@ -74,7 +75,8 @@ class SelfSpecModel(nn.Module):
         if adapter:
             check_architecture(adapter.config.base, base.config)
         self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
-        self._runtime = Runtime.open(base, adapter, Options(compile, self._source.prefill_in_16_bits), tuned, remember)
+        options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
+        self._runtime = Runtime.open(base, adapter, options, tuned, remember)
         if adapter and not same_weights(
             adapter.config.base.fingerprint, take_fingerprint(self._runtime.backend.parts)
         ):
@@ -142,7 +144,7 @@ class SelfSpecModel(nn.Module):
         config = load_config(name, **kwargs)
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
-        source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs))
+        source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft)
         model = load_base(name, pack=pack and not compile, quantize=quantize, low_bit_draft=low_bit_draft, **kwargs)
         return cls(model, loaded, compile, source, remember)
 

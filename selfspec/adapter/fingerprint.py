@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from selfspec.adapter.config import Base, Fingerprint
 from selfspec.errors import SelfSpecError
+from selfspec.models.packing import is_quantized
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_norm, head_like, linear_names, read_weight
 
@@ -34,7 +35,7 @@ def take_fingerprint(parts: ModelParts) -> Fingerprint:
     token = torch.tensor([parts.config.vocab_size // 3], device=parts.device)
     plain = [parts.embedding(token), *copy_norm(parts).parameters()]
     linear = None
-    if not getattr(parts.model, "is_quantized", False):
+    if not is_quantized(parts.model):
         layer = parts.layers[parts.depth // 2]
         linear = _sample([read_weight(layer.get_submodule(name), like)[0] for name in linear_names(layer)[:3]])
     return Fingerprint(architecture=architecture(parts.config), plain_weights=_sample(plain), linear_weights=linear)
@@ -57,8 +58,11 @@ def check_architecture(base: Base, config: PreTrainedConfig, free: Collection[st
 
 def same_weights(theirs: Fingerprint, ours: Fingerprint) -> bool:
     pairs = [(theirs.plain_weights, ours.plain_weights), (theirs.linear_weights, ours.linear_weights)]
+    slack = 1e-5
+    if theirs.linear_weights is None or ours.linear_weights is None:  # the embedding may be in 8 bits
+        slack += ROUNDING * max(map(abs, ours.plain_weights[:SAMPLE]), default=0)
     return theirs.architecture == ours.architecture and all(
-        len(a) == len(b) and torch.allclose(torch.tensor(a), torch.tensor(b), rtol=ROUNDING, atol=1e-5)
+        len(a) == len(b) and torch.allclose(torch.tensor(a), torch.tensor(b), rtol=ROUNDING, atol=slack)
         for a, b in pairs
         if a is not None and b is not None
     )

@@ -9,6 +9,7 @@ from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.backends.modules import ModuleBackend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.models.packing import is_quantized
 from selfspec.models.parts import REMEDY, ModelParts
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ BACKENDS: list[type[ModuleBackend]] = [CpuBackend]  # tried in turn, before the 
 @torch.no_grad()
 def choose_backend(model: PreTrainedModel, options: Options | None = None) -> ModuleBackend:
     parts, options, name = ModelParts(model), options or Options(), type(model).__name__
-    exact = parts.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
+    exact = parts.dtype in (torch.float32, torch.float64) and not is_quantized(model)
     tolerance = 1e-3 if exact else 0.25 if getattr(model, "is_loaded_in_8bit", False) else 0.08
     for kind in (kind for kind in BACKENDS if kind.suits(parts, options)):
         try:

@@ -14,12 +14,13 @@ from selfspec.backends.cache import FINAL, SlotCache
 from selfspec.backends.compiled import CompiledCache, Compiler
 from selfspec.backends.heads import LoadedHeads
 from selfspec.backends.layers import ModuleStack, Stack
+from selfspec.backends.low_bit import LowBitModel, make_copies
 from selfspec.backends.recording import Recorder, open_recorder
 from selfspec.backends.static import StaticCache
 from selfspec.backends.vocabulary import DraftVocabulary
-from selfspec.engine.protocols import Traits
+from selfspec.engine.protocols import LowBit, Traits
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
-from selfspec.kernel.library import rounded_products
+from selfspec.kernel.library import products_in_order, rounded_products
 from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
 
@@ -30,6 +31,7 @@ GPU_CHUNK = 2048  # tokens of a prompt; a smaller pass takes longer to launch th
 class Options:
     compile: bool | None = None  # None replays graphs on CUDA, True compiles them first, and False is eager
     prefill_in_16_bits: bool = False  # on the CPU kernel
+    low_bit_draft: bool | None = False  # None drafts in 4 bits where that costs next to no memory
     open_recorder: Callable[[nn.Module, torch.device], Recorder | None] = open_recorder
 
 
@@ -53,6 +55,8 @@ class ModuleBackend:
             calls_every_module=is_eager_cpu and not self._owns_model,
             tuning_key=(self.tuning_name, bool(self.compiler) or (bool(self.recorder) and "graphs")),
         )
+        has_copies = make_copies(parts.model, options.low_bit_draft)
+        self.low_bit: LowBit | None = LowBitModel(self.verify, parts.vocabulary_size) if has_copies else None
         self._stacks: dict[tuple[int, int], Stack] = {}
         self._kept: dict[tuple[int, ...], StaticCache] = {}
         self._heads: dict[tuple[tuple[int, ...], bool], LoadedHeads] = {}
@@ -129,7 +133,8 @@ class ModuleBackend:
             self.run(tokens[:, first:end], replace(layout, ends_the_text=len(set(starts)) == 1), cache)
 
     def verify(self, tree: Tree, cache: SlotCache, nodes_done: int = 0) -> Tensor:
-        return cache.launch(self._verify, tree, nodes_done, reach=tree.size)
+        with products_in_order():
+            return cache.launch(self._verify, tree, nodes_done, reach=tree.size)
 
     def _verify(self, cache: SlotCache, tree: Tree, nodes_done: int) -> Tensor:
         layout = tree.layout(cache.lengths, cache.extent)

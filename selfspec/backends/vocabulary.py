@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from selfspec.kernel.arena import Arena
 from selfspec.kernel.library import pointer
-from selfspec.kernel.matrices import Arena, PanelMatrix, pack
+from selfspec.kernel.matrices import KernelMatrix, pack
 from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import head_like, row_reader
@@ -36,8 +37,8 @@ class DraftVocabulary:
         self.tokens = F.pad(common, (0, self.spare)).to(self.like.device)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)  # minus infinity for an empty slot
         weights = self.read(self.tokens)
-        packed = pack(weights.bfloat16(), None, Arena(), in_8_bits=True) if is_packed(parts.model) else None
-        self.weights = packed if isinstance(packed, PanelMatrix) else weights.to(self.like.dtype)
+        packed = pack(weights.bfloat16(), None, Arena(), bits=8) if is_packed(parts.model) else None
+        self.weights = packed if isinstance(packed, KernelMatrix) else weights.to(self.like.dtype)
         self.clear()
 
     def clear(self) -> None:
@@ -56,19 +57,19 @@ class DraftVocabulary:
             slots, ids = upload([list(changes), list(changes.values())], self.like.device)
             self.tokens[slots] = ids
             self.bias.index_fill_(0, slots, 0)
-            if isinstance(self.weights, PanelMatrix):
+            if isinstance(self.weights, KernelMatrix):
                 self.weights.set_rows(slots, self.read(ids))
             else:
                 self.weights[slots] = self.read(ids).to(self.weights.dtype)
 
     def logits(self, normed: Tensor) -> Tensor:
-        product = self.weights(normed) if isinstance(self.weights, PanelMatrix) else F.linear(normed, self.weights)
+        product = self.weights(normed) if isinstance(self.weights, KernelMatrix) else F.linear(normed, self.weights)
         return self.shape_logits(product) + self.bias
 
     def likeliest(self, logits: Tensor, sharpness: float, count: int) -> tuple[Tensor, Tensor]:
         """The `count` largest chances after each node, and their tokens."""
         count = min(count, self.common_slots)
-        if not isinstance(self.weights, PanelMatrix):
+        if not isinstance(self.weights, KernelMatrix):
             probs, slots = (logits * sharpness).softmax(-1).topk(count)
             return probs, self.tokens[slots]
         batch, nodes, size = logits.shape

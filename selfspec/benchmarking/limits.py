@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from selfspec.benchmarking.variants import load_stock
-from selfspec.kernel.matrices import Arena, pack
+from selfspec.kernel.arena import Arena
+from selfspec.kernel.matrices import pack
 from selfspec.model import SelfSpecModel
 from selfspec.models.packing import Packed
 from selfspec.system.machine import synchronize
@@ -21,7 +22,7 @@ PROBE_SHAPE = (65536, 4096)  # 512 MB in 16 bits, far more than any cache
 
 def read_bandwidth(device: torch.device) -> float:
     """Bytes a second, by the faster of a plain sum and our own one-row product."""
-    weights = torch.ones(PROBE_SHAPE, dtype=torch.bfloat16, device=device)
+    weights = torch.ones(PROBE_SHAPE, dtype=torch.float16, device=device)
     readers: list[Callable[[], object]] = [weights.view(torch.float32).sum]
     if device.type == "cpu" and (matrix := pack(weights, None, Arena())):
         readers.append(lambda: matrix(torch.ones(1, PROBE_SHAPE[1])))
@@ -39,10 +40,8 @@ def streamed_bytes(model: Any) -> int:
     """The weights that one plain step reads."""
     modules = [*model.get_decoder().modules(), model.get_output_embeddings()]
     modules = [module for module in modules if module is not model.get_input_embeddings()]
-    packed = sum(
-        module.matrix.itemsize * module.matrix.shape.numel() for module in modules if isinstance(module, Packed)
-    )
-    return packed + sum(w.nbytes for module in modules for w in module.parameters(recurse=False))
+    bits = sum(module.matrix.bits * module.matrix.shape.numel() for module in modules if isinstance(module, Packed))
+    return int(bits / 8) + sum(w.nbytes for module in modules for w in module.parameters(recurse=False))
 
 
 def peak_memory(name: str, ids: list[int], new_tokens: int, stock: bool, **arguments: Any) -> int:

@@ -77,11 +77,20 @@ class Heads(Protocol):
         """Shows the heads the last `count` committed tokens."""
 
 
+class LowBit(Protocol):
+    """A rougher and faster copy of the model, over the same cache."""
+
+    def verify(self, tree: Tree, cache: Any, nodes_done: int, /) -> Tensor: ...
+
+    def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]: ...
+
+
 class Backend(Protocol):
     """One model, in one weight format, on its devices. It takes only the caches that it made."""
 
     parts: ModelParts
     traits: Traits
+    low_bit: LowBit | None
 
     def new_cache(self, rows: int, slots: int, exits: Sequence[int] = (), heads: bool = True) -> Any:
         """For rounds of any shape. It records the states at `exits`, and has a layer for each one's head."""

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfspec.errors import SelfSpecError
-from selfspec.kernel.matrices import Arena
+from selfspec.kernel.arena import Arena
 from selfspec.models.packing import is_packed, pack_linears
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_last_layer, head_like, linear_names, plain_linear
@@ -72,7 +72,7 @@ class ExitHead(nn.Module):
             merged = linear.weight.to(torch.float32, copy=True).addmm_(b, a)
             self.set_submodule(name, plain_linear(merged.to(dtype), linear.bias))
         if packed:
-            for _ in pack_linears(self, Arena(), in_8_bits=True):
+            for _ in pack_linears(self, Arena(), bits=8):
                 pass
         return self
 

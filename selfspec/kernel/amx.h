@@ -9,15 +9,14 @@
 #define AMX_INPUTS 32  // of one instruction
 
 // Linux lends the registers only to a process that asks: ARCH_REQ_XCOMP_PERM, for XFEATURE_XTILEDATA.
-i64 request_amx(void) { return syscall(SYS_arch_prctl, 0x1023, 18) == 0; }
-
-typedef struct {
-    __m512i *x;  // [block of rows][step of inputs][part][row]
-    i64 height, steps, parts;
-} Split;
+i64 request_amx(void) {
+    static _Atomic int answer = -1;
+    return answer < 0 ? answer = syscall(SYS_arch_prctl, 0x1023, 18) == 0 : answer;
+}
 
 // Registers 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights.
-static void shape_registers(i64 height) {
+static void shape_registers(i64 slab_rows) {
+    const i64 height = MIN(slab_rows, AMX_ROWS);
     struct {
         uint8_t palette, reserved[15];
         uint16_t bytes[16];
@@ -29,34 +28,30 @@ static void shape_registers(i64 height) {
 
 INLINE __m512 widen_half(__m256i half) { return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(half), 16); }
 
-// Leaves `x` null if memory ran out. The rows that fill up the last block hold anything, and change no other's sums.
-static Split split_rows(const float *x, i64 rows, i64 inputs, i64 parts) {
-    Split s = {NULL, MIN(rows, AMX_ROWS), inputs / AMX_INPUTS, parts};
-    if (!(s.x = aligned_alloc(64, 64 * CEILING(rows, AMX_ROWS) * s.steps * parts * s.height))) return s;
-    for (i64 row = 0; row < rows; row++) {
-        __m512i *out = s.x + row / AMX_ROWS * s.steps * parts * s.height + row % AMX_ROWS;
-        for (i64 step = 0; step < s.steps; step++, x += AMX_INPUTS) {
-            __m512 low = _mm512_loadu_ps(x), high = _mm512_loadu_ps(x + LANES);
-            for (i64 part = 0; part < parts; part++, out += s.height) {
-                const __m512i both = *out = (__m512i)_mm512_cvtne2ps_pbh(high, low);
-                low -= widen_half(_mm512_castsi512_si256(both)), high -= widen_half(_mm512_extracti64x4_epi64(both, 1));
-            }
+// Writes one row into [block of rows][step of inputs][part][row]. The rows that fill up the last block hold anything,
+// and change no other's sums.
+static void split_row(void *form, i64 row, i64 slab_rows, const float *x, i64 inputs, i64 parts) {
+    const i64 height = MIN(slab_rows, AMX_ROWS), steps = inputs / AMX_INPUTS;
+    __m512i *out = (__m512i *)form + row / AMX_ROWS * steps * parts * height + row % AMX_ROWS;
+    for (i64 step = 0; step < steps; step++, x += AMX_INPUTS) {
+        __m512 low = _mm512_loadu_ps(x), high = _mm512_loadu_ps(x + LANES);
+        for (i64 part = 0; part < parts; part++, out += height) {
+            const __m512i both = *out = (__m512i)_mm512_cvtne2ps_pbh(high, low);
+            low -= widen_half(_mm512_castsi512_si256(both)), high -= widen_half(_mm512_extracti64x4_epi64(both, 1));
         }
     }
-    shape_registers(s.height);
-    return s;
 }
 
-INLINE void multiply_blocks(const Split *s, Tile *tile, int p, i64 first, int blocks) {
-    const i64 block_size = s->steps * s->parts * s->height, pace = AMX_INPUTS * tile->pace;
-    const __m512i *x = s->x + first / AMX_ROWS * block_size;
-    const char *weights = tile->panel[p], *ahead = weights + tile->ahead;
+INLINE void multiply_blocks(Tile *tile, int p, const __m512i *x, i64 height, i64 parts, int blocks) {
+    const i64 steps = tile->inputs / AMX_INPUTS, block_size = steps * parts * height, pace = AMX_INPUTS * tile->pace;
+    const char *weights = tile->panel[p], *ahead = tile->ahead[p];
+    __asm__ volatile("" ::: "memory");  // the weights may just have been unpacked
     _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
-    for (i64 step = 0; step < s->steps; step++, weights += 2 * AMX_INPUTS * PANEL, ahead += pace) {
-        for (i64 line = 0; line < pace; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    for (i64 step = 0; step < steps; step++, weights += 2 * AMX_INPUTS * PANEL, ahead += pace) {
+        prefetch(ahead, pace);
         _tile_loadd(6, weights, 4 * PANEL);
         _tile_loadd(7, weights + 2 * PANEL, 4 * PANEL);
-        for (i64 part = 0; part < s->parts; part++, x += s->height) {
+        for (i64 part = 0; part < parts; part++, x += height) {
             _tile_loadd(4, x, 64);
             _tile_dpbf16ps(0, 4, 6); _tile_dpbf16ps(1, 4, 7);
             if (blocks == 1) continue;
@@ -71,17 +66,15 @@ INLINE void multiply_blocks(const Split *s, Tile *tile, int p, i64 first, int bl
     __asm__ volatile("" ::: "memory");
 }
 
-static void multiply_split(const Split *s, Tile *tile, i64 first, int rows) {
+static void multiply_split(Tile *tile, const void *x, int rows, i64 slab_rows, i64 parts) {
     for (int p = 0; p < tile->panels; p++) {
-        if (rows > AMX_ROWS) multiply_blocks(s, tile, p, first, 2);
-        else multiply_blocks(s, tile, p, first, 1);
+        if (rows > AMX_ROWS) multiply_blocks(tile, p, x, MIN(slab_rows, AMX_ROWS), parts, 2);
+        else multiply_blocks(tile, p, x, MIN(slab_rows, AMX_ROWS), parts, 1);
     }
 }
 #else
 i64 request_amx(void) { return 0; }
-typedef struct {
-    void *x;
-} Split;
-INLINE Split split_rows(const float *x, i64 rows, i64 inputs, i64 parts) { return (Split){0}; }
-INLINE void multiply_split(const Split *s, Tile *tile, i64 first, int rows) {}
+INLINE void shape_registers(i64 slab_rows) {}
+INLINE void split_row(void *form, i64 row, i64 slab_rows, const float *x, i64 inputs, i64 parts) {}
+INLINE void multiply_split(Tile *tile, const void *x, int rows, i64 slab_rows, i64 parts) {}
 #endif

@@ -62,7 +62,6 @@ INLINE void mix(const Query *q, const float *values, i64 first, i64 end, i64 siz
 }
 
 // Each query fetches its share of the next block, which spreads the memory traffic over the arithmetic.
-// It goes to the second-level cache, which keeps more fetches in flight than the first.
 INLINE void fetch_share(const float *block, i64 size, int query, int queries) {
     const i64 lines = KEY_BLOCK * size / 16, share = (lines + queries - 1) / queries;
     for (i64 i = query * share; i < MIN(lines, (query + 1) * share); i++)

@@ -1,14 +1,34 @@
 // What Python sees of the kernel. cffi reads this same file, so it holds no preprocessor lines.
 typedef int64_t i64;
 
-typedef struct {
-    const char *panels;   // [panel][input][PANEL]
-    const float *bias;    // may be null
-    const float *scales;  // for INT8: what one step of each output's weights stands for
-    i64 outputs, inputs, format;
-} Matrix;
+// PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]. TWELVE is described in twelve.h, and the last two in groups.h.
+enum { BFLOAT16, FLOAT16, FLOAT32, PAIRED, TWELVE, INT8, INT4 };
+enum { GROUP = 32 };
 
-enum { BFLOAT16, FLOAT16, FLOAT32, INT8, PAIRED };  // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]
+// What a product of many rows may do for speed. Only IN_ORDER gives a row the same bits as it would have alone.
+typedef enum { IN_ORDER, ANY_ORDER, ROUNDED } Precision;
+
+typedef struct {
+    uint32_t input;
+    uint16_t lane, weight;  // a bfloat16
+} Correction;
+
+typedef struct {
+    const float *down, *up;  // [rank][input] and [output][rank]
+    i64 rank;
+    float scaling;
+} Lora;
+
+typedef struct {
+    const char *panels;  // [panel][input][PANEL], in the plain formats
+    i64 outputs, inputs, format;
+    const float *bias;              // may be null
+    const float *scales;            // [panel][PANEL], from TWELVE on
+    const Correction *corrections;  // for TWELVE
+    const i64 *starts;              // [panel + 1]: of each panel's corrections
+    const Lora *loras;
+    i64 lora_count;
+} Matrix;
 
 typedef struct {
     Matrix query, key, value, output, gate, up, down;
@@ -50,15 +70,18 @@ typedef struct {
     const i64 *tokens, *parents;  // [batch][nodes]
 } Tree;
 
-enum { DONE, NO_MEMORY, UNKNOWN_TOKEN };
+typedef enum { DONE, NO_MEMORY, UNKNOWN_TOKEN } Outcome;
 
 i64 panel_width(void);
 i64 request_amx(void);
 int can_round(void);
-i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 may_round);
+i64 pack_twelve(const Matrix *m, i64 *counts, i64 room, const uint16_t *plain, i64 threads);
+i64 quantize(const Matrix *to, const Matrix *from, const float *importance, i64 threads);
+i64 read_outputs(float *out, const Matrix *m, const i64 *ids, i64 count, i64 threads);
+i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 precision);
 void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon);
 i64 run_layers(const Layer *layers, i64 count, float *hidden, const PassLayout *layout, i64 keys_only, i64 threads,
-               i64 may_round);
+               i64 precision);
 i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits, const Head *head);
 i64 run_rest(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits);
 void keep(float *cache, i64 layers, i64 batch, i64 heads, i64 slots, i64 size, const i64 *lengths, const i64 *path,

@@ -1,39 +1,30 @@
-"""Builds the kernel for this CPU on first use, and passes tensors to it."""
+"""Loads the kernel on first use, and passes tensors to it."""
 
 import logging
-import os
-import platform
-import shlex
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from cffi import FFI
-from filelock import FileLock
 from torch import Tensor
 
-from selfspec.errors import SelfSpecError
-from selfspec.system.atomic import write_files
-from selfspec.system.machine import allows_kernels, cache_folder, cpu_features, digest
+from selfspec.kernel.building import FAILURES, SOURCES, open_kernel
+from selfspec.system.cores import usable_cores
+from selfspec.system.machine import allows_kernels
 
 logger = logging.getLogger(__name__)
-
-SOURCES = Path(__file__).parent
-FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
-
-NO_MEMORY = "No memory left for the CPU kernel's activations."
 
 ffi = FFI()
 ffi.cdef((SOURCES / "interface.h").read_text())
 _POINTER = ffi.typeof("void *")
-_may_round = ContextVar("may_round", default=False)
+ENUMS = SimpleNamespace(
+    **{name: value for kind in ("Precision", "Outcome") for name, value in ffi.typeof(kind).relements.items()}
+)
+_precision = ContextVar("precision", default=ENUMS.ANY_ORDER)
 
 
 def pointer(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Any:
@@ -45,19 +36,39 @@ def pointer(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = to
     return ffi.cast(_POINTER, tensor.data_ptr())
 
 
+def check(outcome: int) -> None:
+    if outcome == ENUMS.NO_MEMORY:
+        raise MemoryError("No memory left for the CPU kernel's activations.")
+    if outcome == ENUMS.UNKNOWN_TOKEN:
+        raise IndexError("A token lies outside the model's vocabulary. Check pad_token_id and the prompt.")
+
+
 @contextmanager
-def rounded_products() -> Iterator[None]:
-    """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
-    token = _may_round.set(True)
+def _with_precision(precision: int) -> Iterator[None]:
+    token = _precision.set(precision)
     try:
         yield
     finally:
-        _may_round.reset(token)
+        _precision.reset(token)
 
 
-def call_settings() -> tuple[int, bool]:
+def rounded_products() -> Any:
+    """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
+    return _with_precision(ENUMS.ROUNDED)
+
+
+def products_in_order() -> Any:
+    """Gives each row of this thread's products the bits that it would have alone."""
+    return _with_precision(ENUMS.IN_ORDER)
+
+
+def count_threads() -> int:
+    return min(torch.get_num_threads(), usable_cores())
+
+
+def call_settings() -> tuple[int, int]:
     """The last two arguments of `linear` and `run_layers`."""
-    return torch.get_num_threads(), _may_round.get()
+    return count_threads(), _precision.get()
 
 
 @cache
@@ -67,41 +78,16 @@ def load_library() -> Any:
         return None
     try:
         return build_library()
-    except (OSError, subprocess.SubprocessError) as error:
+    except FAILURES as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
         logger.warning(
             "The CPU kernel could not be built (%s), so slower PyTorch kernels are used. "
-            "Install gcc, or set CC to a C compiler with OpenMP.",
+            "Install gcc or clang, or pip install 'selfspec[zig]', which brings a compiler. "
+            "CC, if set, names the one to use.",
             cause,
         )
         return None
 
 
 def build_library(*extra_flags: str) -> Any:
-    flags, compiler = (*FLAGS, *extra_flags), shlex.split(os.environ.get("CC") or shutil.which("gcc") or "cc")
-    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
-    # Home folders are shared between unlike machines. One that has no compiler takes any compiler's kernel.
-    machine = digest(sources, flags, cpu_features(), platform.libc_ver())
-    prefix = (
-        f"kernel-{machine}-{digest(compiler[1:], _run(*compiler, '--version')) if shutil.which(compiler[0]) else '*'}-"
-    )
-    with suppress(OSError):
-        for path in cache_folder().glob(f"{prefix}*.so"):
-            # The loader would crash on a file that was cut short, so its name holds its checksum.
-            if path.stem.endswith(digest(path.read_bytes())):
-                return ffi.dlopen(str(path))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        built = Path(scratch) / "kernel.so"
-        _run(*compiler, *flags, str(SOURCES / "layers.c"), "-o", str(built), "-lm")
-        content = built.read_bytes()
-        try:
-            with FileLock(cache_folder() / "kernel.lock", timeout=10):  # several processes may start at once
-                write_files(cache_folder(), {(name := f"{prefix}{digest(content)}.so"): content})
-            return ffi.dlopen(str(cache_folder() / name))
-        except (OSError, SelfSpecError):
-            logger.warning("The CPU kernel cannot be kept, so every start builds it. Set SELFSPEC_CACHE to a folder.")
-            return ffi.dlopen(str(built))
-
-
-def _run(*command: str) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", timeout=300).stdout
+    return open_kernel(ffi.dlopen, *extra_flags)

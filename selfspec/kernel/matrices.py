@@ -1,25 +1,42 @@
 """Weight matrices laid out for products with few rows on a CPU. All take and return float32."""
 
-import contextlib
-import mmap
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from selfspec.kernel.library import NO_MEMORY, call_settings, ffi, load_library, pointer
+from selfspec.kernel.arena import Arena
+from selfspec.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, exact_panels
+from selfspec.kernel.library import call_settings, check, load_library, pointer
 
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum
-HUGE_PAGE = 2 << 20
+_drafting = ContextVar("drafting", default=False)
+
+
+@contextmanager
+def in_4_bits() -> Iterator[None]:
+    """Lets this thread's products read the matrices' 4-bit copies."""
+    token = _drafting.set(True)
+    try:
+        yield
+    finally:
+        _drafting.reset(token)
+
+
+def is_drafting() -> bool:
+    return _drafting.get()
 
 
 class Matrix(ABC):
     shape: torch.Size  # [outputs, inputs]
     bias: Tensor | None
-    itemsize = 2  # bytes of a weight
+    bits: float = 16  # of a weight, in memory
+    is_quantized = False
 
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor: ...
@@ -36,46 +53,14 @@ class Matrix(ABC):
         return pack, (self.dense().clone(), self.bias)
 
 
-class Arena:
-    """Hands out memory backed by huge pages, which stream faster than ordinary ones."""
+class KernelMatrix(Matrix):
+    """In one of our own kernel's formats."""
 
-    CHUNK = 256 << 20  # address space only: a page costs nothing until it is written
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = torch.Size(shape).numel() * dtype.itemsize
-        if not hasattr(mmap, "MADV_HUGEPAGE"):
-            return torch.empty(shape, dtype=dtype)
-        if size > len(self._free):
-            region = mmap.mmap(-1, max(size, self.CHUNK) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):
-                region.madvise(mmap.MADV_HUGEPAGE)
-            memory = torch.frombuffer(region, dtype=torch.uint8)
-            self._free = memory[-memory.data_ptr() % HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken.view(dtype).view(shape)
-
-
-class PanelMatrix(Matrix):
-    """For our own kernel: panels of outputs side by side, so that a product reads memory front to back."""
-
-    def __init__(self, library: Any, weight: Tensor, bias: Tensor | None, arena: Arena | None = None) -> None:
-        self.shape, self.bias, self.library = weight.shape, bias, library
-        (outputs, inputs), self.itemsize = weight.shape, weight.itemsize
-        self._width = width = library.panel_width()
-        paired = weight.dtype == torch.bfloat16 and inputs % 32 == 0 and library.request_amx()
-        weight = weight.unflatten(1, (-1, 2 if paired else 1))  # AMX takes two inputs at once
-        shape = (-(-outputs // width), weight.shape[1], width, weight.shape[2])
-        self.panels = arena.take(shape, weight.dtype) if arena else torch.empty(shape, dtype=weight.dtype)
-        whole = outputs // width
-        self.panels[:whole] = weight[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
-        self.panels[whole:] = 0
-        self.panels[whole : whole + 1, :, : outputs % width] = weight[whole * width :].transpose(0, 1)
-        kind = library.PAIRED if paired else (*FORMATS, torch.int8).index(weight.dtype)
-        arrays = pointer(self.panels, shape, weight.dtype), pointer(bias, (outputs,)), ffi.NULL
-        self.struct = ffi.new("Matrix *", [*arrays, outputs, inputs, kind])
+    def __init__(self, panels: Panels, bias: Tensor | None = None) -> None:
+        self.panels, self.bias, self.library, self.shape = panels, bias, panels.library, panels.shape
+        self.bits, self.is_quantized, self.struct = panels.bits, isinstance(panels, GroupPanels), panels.describe()
+        self.struct.bias = pointer(bias, self.shape[:1])
+        self.draft: KernelMatrix | None = None  # a copy in 4 bits
 
     def __call__(self, x: Tensor) -> Tensor:
         outputs, inputs = self.shape
@@ -83,45 +68,42 @@ class PanelMatrix(Matrix):
             raise RuntimeError(f"Expected {inputs} features on the CPU, not shape {tuple(x.shape)} on {x.device}.")
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
-        if not self.library.linear(
-            pointer(y, y.shape), pointer(x, x.shape), x.numel() // inputs, self.struct, *call_settings()
-        ):
-            raise MemoryError(NO_MEMORY)
+        arrays = pointer(y, y.shape), pointer(x, x.shape)
+        check(self.library.linear(*arrays, x.numel() // inputs, self.in_use.struct, *call_settings()))
         return y
 
-    def dense(self) -> Tensor:
-        return self.panels.transpose(1, 2).flatten(2).flatten(0, 1)[: self.shape[0]]
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return self.panels[ids // self._width, :, ids % self._width].flatten(-2)
-
-    def set_rows(self, ids: Tensor, rows: Tensor) -> None:
-        rows = rows.to(self.panels.dtype).unflatten(-1, (-1, self.panels.shape[-1]))
-        self.panels[ids // self._width, :, ids % self._width] = rows
-
-
-class Int8Matrix(PanelMatrix):
-    """Weights rounded to 8 bits, and so read in half the time. Only for drafting, where an error changes no output."""
-
-    def __init__(self, library: Any, weight: Tensor, bias: Tensor | None, arena: Arena | None = None) -> None:
-        steps, self.scales = _round_rows(weight)
-        super().__init__(library, steps, bias, arena)
-        self.struct.scales = pointer(self.scales, weight.shape[:1])
+    @property
+    def in_use(self) -> "KernelMatrix":
+        return self.draft if self.draft and is_drafting() else self
 
     def dense(self) -> Tensor:
-        return super().dense() * self.scales[:, None]
+        return self.panels.dense()
 
     def rows(self, ids: Tensor) -> Tensor:
-        return super().rows(ids) * self.scales[ids, None]
+        return self.panels.rows(ids)
 
     def set_rows(self, ids: Tensor, rows: Tensor) -> None:
-        steps, self.scales[ids] = _round_rows(rows)
-        super().set_rows(ids, steps)
+        """Only of a quantised matrix."""
+        assert isinstance(self.panels, GroupPanels)
+        self.panels.set_outputs(
+            ids, GroupPanels.of(PlainPanels(self.library, rows), self.panels.level_bits).by_output()
+        )
+
+    def make_draft(self, arena: Arena) -> None:
+        """Once only, so the copy outlasts a change of LoRA."""
+        self.draft = self.draft or KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Rounding quantised weights again would change them."""
+        if isinstance(self.panels, GroupPanels):
+            return _restore, (self.shape, self.panels.by_output(), self.bias)
+        return super().__reduce__()
 
 
-def _round_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scales = weight.abs().amax(1).float().clamp(min=1e-20) / 127
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
+def _restore(shape: torch.Size, outputs: tuple[Tensor, Tensor, Tensor], bias: Tensor | None) -> KernelMatrix:
+    panels = GroupPanels(load_library(), shape, outputs[1].shape[-1])
+    panels.set_outputs(torch.arange(shape[0]), outputs)
+    return KernelMatrix(panels, bias)
 
 
 class FbgemmMatrix(Matrix):
@@ -156,18 +138,19 @@ def can_pack() -> bool:
 def narrowest(weight: Tensor) -> Tensor:
     """The weights in 16 bits if that loses nothing, as with a half-precision checkpoint loaded in float32."""
     if weight.dtype == torch.float32:
-        for dtype in FORMATS[:2]:
+        for dtype in FLOATS[:2]:
             if torch.equal(weight[:1].to(dtype).float(), weight[:1]) and torch.equal(weight.to(dtype).float(), weight):
                 return weight.to(dtype)
     return weight
 
 
 def pack(
-    weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None, in_8_bits: bool = False
+    weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None, bits: int | None = None
 ) -> Matrix | None:
-    """The weights in the fastest kernel at hand, or None if none beats `F.linear`. Only 8 bits lose precision."""
+    """The weights in the fastest kernel at hand, or None if none beats `F.linear`. Only `bits` loses precision."""
     weight = narrowest(weight.detach())
     bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
     if library := load_library():
-        return (Int8Matrix if in_8_bits else PanelMatrix)(library, weight, bias, arena)
+        panels = exact_panels(library, weight, None if bits else arena)
+        return KernelMatrix(GroupPanels.of(panels, bits, arena) if bits else panels, bias)
     return FbgemmMatrix(weight, bias) if weight.dtype != torch.float32 and _fbgemm_works() else None

@@ -1,94 +1,183 @@
-// A whole product: shares the panels among the threads, and gives each tile to the arithmetic that suits it.
+// Whole products: puts the input in the form that the arithmetic takes, and shares the panels among the threads.
 #define SLAB_BYTES (1 << 20)  // so much of the input stays in the second-level cache
-#define SLAB_ROWS 192         // enough to repay reading the weights, or rounding them
+#define SLAB_ROWS 192         // enough to repay reading the weights, or unpacking them
+#define MANY_ROWS 16          // fewer would not repay unpacking or rounding the weights
+#define MOST_PRODUCTS 3
 
-enum { ASSIGN, ADD, GATE };
+typedef struct {
+    float *y;
+    const Matrix *m;
+    enum { ASSIGN, ADD, GATE } mode;  // y = m x;  y += m x;  y = silu(y) * (m x)
+} Product;
 
-// One row of a panel in output order, with its bias.
-INLINE void finish(float *restrict out, const float *restrict sums, const Matrix *m, i64 column, i64 count) {
-    if (m->format == BFLOAT16) {
-        for (int i = 0; i < LANES; i++) out[2 * i] = sums[i], out[2 * i + 1] = sums[LANES + i];
+typedef enum { FLOATS, QUADS, GROUPS, ROUNDED_INTEGERS, AMX } Arithmetic;
+
+// Some rows of an input, and the products of one format that read them.
+typedef struct {
+    Product products[MOST_PRODUCTS];
+    i64 count, rows, inputs, tiles, pieces;
+    const float *x;
+    Arithmetic arithmetic;
+    int format;  // of the panels that the arithmetic reads: a 12-bit one may be unpacked first
+    int parts;   // of an input under AMX
+    char *form;  // the input as the arithmetic takes it
+    float *units, *between[MOST_PRODUCTS];  // for rounded.h and lora.h
+    char *scratch;
+    i64 scratch_bytes;  // of each thread
+} Slab;
+
+static void choose_arithmetic(Slab *slab, const Matrix *m, i64 rows, int precision) {
+    if (rows < MANY_ROWS) precision = IN_ORDER;
+    slab->format = m->format, slab->parts = precision == ROUNDED ? 1 : 3;
+    if (m->format == TWELVE && precision != IN_ORDER) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
+    if (is_grouped(m)) slab->arithmetic = GROUPS;
+    else if (slab->format == TWELVE) slab->arithmetic = QUADS;
+    else if (slab->format == PAIRED) slab->arithmetic = AMX;
+    else slab->arithmetic = precision == ROUNDED && can_round() && m->inputs % 16 == 0 ? ROUNDED_INTEGERS : FLOATS;
+}
+
+// Tiles share the rows evenly, except that AMX fills its registers.
+INLINE i64 tile_start(const Slab *slab, i64 tile) {
+    return slab->arithmetic == AMX ? MIN(slab->rows, tile * PAIRED_ROWS) : slab->rows * tile / slab->tiles;
+}
+
+// Of one row in the slab's form.
+INLINE i64 row_bytes(const Slab *slab) {
+    if (slab->arithmetic == GROUPS) return CEILING(slab->inputs, GROUP) * sizeof(InputGroup);
+    if (slab->arithmetic == AMX) return 2 * slab->parts * slab->inputs;
+    return CEILING(slab->inputs, RUN) * RUN * (slab->arithmetic == ROUNDED_INTEGERS ? 2 : 4);
+}
+
+static void prepare_row(const void *job, i64 row, int thread) {
+    const Slab *slab = job;
+    const i64 tile = ((row + 1) * slab->tiles - 1) / slab->rows, inputs = slab->inputs;
+    const i64 first = tile_start(slab, tile), height = tile_start(slab, tile + 1) - first;
+    const float *x = slab->x + row * inputs;
+    char *form = slab->form + first * row_bytes(slab);
+    if (slab->arithmetic == GROUPS) round_groups((InputGroup *)(slab->form + row * row_bytes(slab)), x, inputs, group_bits(slab->format));
+    else if (slab->arithmetic == QUADS) scale_row((float4 *)form + (row - first), height, x, inputs);
+    else if (slab->arithmetic == AMX) split_row(slab->form, row, slab->rows, x, inputs, slab->parts);
+    else if (slab->arithmetic == ROUNDED_INTEGERS) slab->units[row] = round_row(form + 32 * (row - first), height, x, inputs);
+    else if (height > FEW_ROWS) interleave_row((float *)form + RUN * (row - first), height, x, inputs);
+}
+
+static void prepare_lora(const void *job, i64 piece, int thread) {
+    const Slab *slab = job;
+    i64 n = 0, first = 8 * piece;
+    for (; first >= lora_width(slab->products[n].m); n++) first -= lora_width(slab->products[n].m);
+    lora_down(slab->between[n], slab->products[n].m, first, slab->x, slab->rows);
+}
+
+// Completes one row of a panel, and gives it to the product.
+INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *sums) {
+    const Product *product = slab->products + n;
+    const Matrix *m = product->m;
+    const i64 column = panel * PANEL, count = MIN(PANEL, m->outputs - column);
+    float values[PANEL], last[PANEL], *y = product->y + row * m->outputs + column;
+    if (slab->format == BFLOAT16 || slab->format >= TWELVE) {
+        for (int i = 0; i < LANES; i++) values[2 * i] = sums[i], values[2 * i + 1] = sums[LANES + i];
     } else {
-        memcpy(out, sums, PANEL * sizeof(float));
+        memcpy(values, sums, sizeof(values));
     }
-    if (m->scales)
-        for (i64 i = 0; i < count; i++) out[i] *= m->scales[column + i];
+    if (slab->format >= TWELVE)
+        for (int i = 0; i < PANEL; i += LANES) AT(values + i) *= AT(m->scales + column + i);
+    if (slab->format == TWELVE) correct(values, m, panel, slab->x + row * m->inputs);
     if (m->bias)
-        for (i64 i = 0; i < count; i++) out[i] += m->bias[column + i];
+        for (i64 i = 0; i < count; i++) values[i] += m->bias[column + i];
+    if (m->lora_count) lora_up(values, m, column, count, slab->between[n] + row * lora_width(m));
+    float *out = count == PANEL ? y : memcpy(memset(last, 0, sizeof(last)), y, count * sizeof(float));
+    for (int i = 0; i < PANEL; i += LANES) {
+        if (product->mode == GATE) AT(values + i) *= AT(out + i) / (1 + exp_each(-AT(out + i)));
+        if (product->mode == ADD) AT(values + i) += AT(out + i);
+        AT(out + i) = AT(values + i);
+    }
+    if (out != y) memcpy(y, out, count * sizeof(float));
 }
 
-INLINE void write_row(float *y, const Tile *tile, i64 row, const Matrix *matrix[2], const i64 index[2], int mode) {
-    float values[2][PANEL];
-    i64 width[2];
-    for (int p = 0; p < tile->panels; p++) {
-        width[p] = MIN(PANEL, matrix[0]->outputs - index[p] * PANEL);
-        finish(values[p], tile->out[p][row], matrix[p], index[p] * PANEL, width[p]);
+// Two streams read memory faster than one, so a pair takes a panel from each half of the matrix.
+INLINE i64 count_pairs(const Matrix *m) { return CEILING(m->outputs, 2 * PANEL); }
+
+static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
+    const Matrix *m = slab->products[n].m;
+    const i64 index[2] = {pair, pair + count_pairs(m)}, bytes = panel_bytes(m), tiles = slab->tiles;
+    Tile tile;
+    tile.panels = index[1] * PANEL < m->outputs ? 2 : 1, tile.inputs = m->inputs;
+    tile.pace = CEILING(bytes, tiles * m->inputs);
+    for (int p = 0; p < 2; p++) tile.panel[p] = panel_at(m, index[p]);
+    for (int p = 0; p < tile.panels; p++) prefetch_lora(m, index[p] * PANEL);
+    for (int p = 0; slab->format != m->format && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
+        unpack_twelve((halves *)(tile.panel[p] = scratch), m, index[p], slab->format);
+    Rounded rounded = {(words *)scratch};
+    if (slab->arithmetic == ROUNDED_INTEGERS) round_panels(&rounded, &tile, slab->format);
+    for (i64 t = 0; t < tiles; t++) {
+        const i64 first = tile_start(slab, t), rows = tile_start(slab, t + 1) - first;
+        const void *x = slab->form + first * row_bytes(slab);
+        // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
+        for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? AHEAD : bytes + bytes * t / tiles);
+        if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format));
+        else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
+        else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
+        else if (slab->arithmetic == ROUNDED_INTEGERS) multiply_rounded(&rounded, &tile, x, slab->units + first, rows);
+        else multiply_floats(&tile, rows > FEW_ROWS ? x : slab->x + first * m->inputs, rows, slab->format);
+        for (int p = 0; p < tile.panels; p++)
+            for (i64 r = 0; r < rows; r++) write_row(slab, n, index[p], first + r, tile.out[p][r]);
     }
-    if (mode == GATE)
-        for (int i = 0; i < PANEL; i += LANES) AT(values[0] + i) *= AT(values[1] + i) / (1 + exp_each(-AT(values[0] + i)));
-    for (int p = 0; p < (mode == GATE ? 1 : tile->panels); p++) {
-        float *out = y + index[p] * PANEL;
-        i64 i = 0;
-        for (; i + LANES <= width[p]; i += LANES) {
-            if (mode == ADD) AT(out + i) += AT(values[p] + i);
-            else AT(out + i) = AT(values[p] + i);
+}
+
+// A piece takes the same share of each product, in their order, so GATE finds what the one before it wrote.
+static void multiply_piece(const void *job, i64 piece, int thread) {
+    const Slab *slab = job;
+    if (slab->arithmetic == AMX) shape_registers(slab->rows);
+    for (i64 n = 0; n < slab->count; n++) {
+        const i64 pairs = count_pairs(slab->products[n].m);
+        for (i64 pair = pairs * piece / slab->pieces; pair < pairs * (piece + 1) / slab->pieces; pair++)
+            multiply_pair(slab, n, pair, slab->scratch + thread * slab->scratch_bytes);
+    }
+}
+
+static i64 multiply_slab(Team *team, Slab *slab, int precision) {
+    const Matrix *m = slab->products->m;
+    choose_arithmetic(slab, m, slab->rows, precision);
+    const i64 rows = slab->rows, form_bytes = ALIGNED(CEILING(rows, PAIRED_ROWS) * PAIRED_ROWS * row_bytes(slab));
+    slab->tiles = CEILING(rows, slab->arithmetic == AMX ? PAIRED_ROWS : slab->arithmetic == GROUPS ? GROUP_ROWS : TILE_ROWS);
+    const i64 copies = (slab->format != m->format) + (slab->arithmetic == ROUNDED_INTEGERS);  // of two panels
+    slab->scratch_bytes = ALIGNED(copies * 2 * m->inputs * sizeof(halves));
+    i64 lora_widths = 0;
+    for (i64 n = 0; n < slab->count; n++) lora_widths += lora_width(slab->products[n].m);
+    const i64 scratch_bytes = team->seats * slab->scratch_bytes;
+    if (!(slab->form = allocate(form_bytes + scratch_bytes + rows * (1 + lora_widths) * sizeof(float)))) return NO_MEMORY;
+    slab->scratch = slab->form + form_bytes, slab->units = (float *)(slab->scratch + scratch_bytes);
+    for (i64 n = 0; n < slab->count; n++)
+        slab->between[n] = n ? slab->between[n - 1] + rows * lora_width(slab->products[n - 1].m) : slab->units + rows;
+
+    share_rows(team, prepare_row, slab, rows);
+    if (lora_widths) share(team, prepare_lora, slab, lora_widths / 8);
+    share(team, multiply_piece, slab, slab->pieces);
+    return free(slab->form), DONE;
+}
+
+// Wide inputs take fewer rows at a time, where the arithmetic is fast enough to wait for them.
+static i64 slab_rows(const Matrix *m, i64 rows, int precision) {
+    Slab slab = {.inputs = m->inputs};
+    choose_arithmetic(&slab, m, rows, precision);
+    if (slab.arithmetic == AMX) return PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * row_bytes(&slab));
+    if (slab.arithmetic == ROUNDED_INTEGERS || TILE_ROWS <= FEW_ROWS) return SLAB_ROWS;
+    return MIN(SLAB_ROWS, TILE_ROWS * CEILING(2 * SLAB_BYTES, TILE_ROWS * row_bytes(&slab)));
+}
+
+// Up to MOST_PRODUCTS products of one input. Neighbours of the same format share their pieces.
+static i64 multiply(Team *team, const float *x, i64 rows, int precision, const Product *products, i64 count) {
+    for (i64 alike; count; products += alike, count -= alike) {
+        const Matrix *m = products->m;
+        for (alike = 1; alike < count && products[alike].m->format == m->format;) alike++;
+        for (i64 first = 0, most = slab_rows(m, rows, precision); first < rows; first += most) {
+            Slab slab = {.count = alike, .rows = MIN(most, rows - first), .inputs = m->inputs, .x = x + first * m->inputs};
+            for (i64 n = 0; n < alike; n++) {
+                slab.products[n] = products[n], slab.products[n].y += first * products[n].m->outputs;
+                slab.pieces = MAX(slab.pieces, count_pairs(products[n].m));
+            }
+            if (multiply_slab(team, &slab, precision) != DONE) return NO_MEMORY;
         }
-        for (; i < width[p]; i++) out[i] = mode == ADD ? out[i] + values[p][i] : values[p][i];
     }
-}
-
-static int multiply_slab(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
-    const i64 panels = CEILING(m->outputs, PANEL), thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const i64 start = panels * thread / threads, count = panels * (thread + 1) / threads - start;
-    if (!count) return 1;
-
-    // The input, in the one form that the arithmetic takes.
-    const int paired = m->format == PAIRED;
-    const Split split = paired ? split_rows(x, rows, m->inputs, may_round ? 1 : 3) : (Split){0};
-    Rounded rounded = may_round && !paired && !m->scales ? round_rows(x, rows, m->inputs) : (Rounded){0};
-    const int interleaves = !paired && !rounded.x && MIN(rows, TILE_ROWS) > FEW_ROWS;
-    float *interleaved = interleaves ? interleave_rows(x, rows, m->inputs) : NULL;
-    if ((paired && !split.x) || (interleaves && !interleaved)) return 0;
-
-    // Two streams read memory faster than one: the gate and up matrices, or the two halves of this thread's panels.
-    const i64 jobs = mode == GATE ? count : CEILING(count, 2), tiles = CEILING(rows, paired ? PAIRED_ROWS : TILE_ROWS);
-    const i64 bytes = m->inputs * step_bytes(m->format);
-    const Matrix *matrix[2] = {m, mode == GATE ? up : m};
-    for (i64 job = 0; job < jobs; job++) {
-        const i64 index[2] = {start + job, start + job + (mode == GATE ? 0 : jobs)};
-        Tile tile;
-        tile.panels = index[1] < start + count ? 2 : 1;
-        tile.inputs = m->inputs, tile.pace = step_bytes(m->format) / tiles;
-        for (int p = 0; p < 2; p++) tile.panel[p] = matrix[p]->panels + index[p] * bytes;
-        if (rounded.x) round_panels(&rounded, &tile, m->format);
-        for (i64 t = 0, first = 0, end; t < tiles; t++, first = end) {
-            end = paired ? MIN(rows, first + PAIRED_ROWS) : tile_start(t + 1, rows);
-            // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
-            tile.ahead = tiles == 1 ? AHEAD : bytes + bytes * t / tiles;
-            if (paired) multiply_split(&split, &tile, first, end - first);
-            else if (rounded.x) multiply_rounded(&rounded, &tile, first, end - first);
-            else multiply_tile(&tile, x, interleaved, first, end - first, m->format);
-            for (i64 r = first; r < end; r++) write_row(y + r * m->outputs, &tile, r - first, matrix, index, mode);
-        }
-    }
-    free(split.x), free(rounded.weights), free(interleaved);
-    return 1;
-}
-
-// Where every thread copies the slab, wide inputs take fewer rows.
-static i64 slab_rows(const Matrix *m, int may_round) {
-    if (m->format == PAIRED) return PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * m->inputs * (may_round ? 2 : 6));
-    if (may_round || TILE_ROWS <= FEW_ROWS) return SLAB_ROWS;
-    return MIN(SLAB_ROWS, TILE_ROWS * CEILING(2 * SLAB_BYTES, TILE_ROWS * m->inputs * 4));
-}
-
-// ASSIGN: y = m x.  ADD: y += m x.  GATE: y = silu(m x) * (up x).  Every thread of the team calls it; none waits.
-// Returns 0 if memory ran out.
-static int multiply(float *y, const float *x, i64 rows, const Matrix *m, const Matrix *up, int mode, int may_round) {
-    may_round = may_round && rows >= ROUNDED_ROWS;
-    int done = 1;
-    const i64 slab = slab_rows(m, may_round);
-    for (i64 first = 0; first < rows; first += slab)
-        done &= multiply_slab(y + first * m->outputs, x + first * m->inputs, MIN(slab, rows - first), m, up, mode, may_round);
-    return done;
+    return DONE;
 }

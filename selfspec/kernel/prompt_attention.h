@@ -1,7 +1,7 @@
 // Attention for plain text of many tokens. Each lane holds one query, so both halves are matrix products.
-#define PROMPT_TOKENS 16     // fewer would leave lanes empty
-#define AT_ONCE (LANES / 2)  // keys, or features of the values, whose sums stay in registers
-#define PROMPT_BLOCK 64      // keys between two rescalings of the softmax
+#define PROMPT_TOKENS 16         // fewer would leave lanes empty
+#define AT_ONCE (REGISTERS / 4)  // keys, or features of the values, whose sums stay in registers
+#define PROMPT_BLOCK 64          // keys between two rescalings of the softmax
 
 typedef floats Queries[2];  // one number for each of PANEL queries
 

@@ -48,25 +48,24 @@ static void recall_state(float *states, const Tree *tree, const Pass *pass, i64 
 }
 
 // Takes the nodes from `start` on from their tokens to their exit states.
-static i64 run_trunk(const Model *model, const Tree *tree, i64 start, i64 threads) {
+static i64 run_trunk(Team *team, const Model *model, const Tree *tree, i64 start) {
     if (start == tree->cache.nodes) return DONE;
     Pass pass = open_pass(model, tree, start, 0);
     if (!pass.hidden) return NO_MEMORY;
     for (i64 r = 0; r < pass.rows; r++) {
-        const i64 token = tree->tokens[r / pass.layout.tokens * tree->cache.nodes + start + r % pass.layout.tokens];
-        if (token < 0 || token >= model->embedding.outputs) return close_pass(&pass, UNKNOWN_TOKEN);
-        read_output(pass.hidden + r * pass.width, &model->embedding, token);
+        const i64 *token = tree->tokens + r / pass.layout.tokens * tree->cache.nodes + start + r % pass.layout.tokens;
+        const i64 outcome = read_outputs(pass.hidden + r * pass.width, &model->embedding, token, 1, 1);
+        if (outcome != DONE) return close_pass(&pass, outcome);
     }
-    if (tree->exit && !run_layers(model->layers, tree->exit, pass.hidden, &pass.layout, 0, threads, 0))
-        return close_pass(&pass, NO_MEMORY);
+    if (run_stack(team, model->layers, tree->exit, pass.hidden, &pass.layout, 0, IN_ORDER)) return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < pass.rows; r++) keep_state(tree->exits, tree, &pass, r);
     return close_pass(&pass, DONE);
 }
 
 // Takes the nodes from `start` on through the trunk, and writes the head's logits after them.
 // Below zero, it only redoes their cache entries.
-i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits, const Head *head) {
-    const i64 outcome = run_trunk(model, tree, MAX(start, 0), threads);
+static i64 head_step(Team *team, const Model *model, const Tree *tree, i64 start, float *logits, const Head *head) {
+    const i64 outcome = run_trunk(team, model, tree, MAX(start, 0));
     if (outcome != DONE) return outcome;
     Pass pass = open_pass(model, tree, start, model->depth);
     if (!pass.hidden) return NO_MEMORY;
@@ -80,32 +79,40 @@ i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float
         if (!head->prefix_only) rms_norm(inputs + width, state_at(tree->finals, tree, &pass, r, parent), NULL, width, 1e-6f);
         rms_norm(inputs + 2 * width, state_at(tree->exits, tree, &pass, r, parent), NULL, width, 1e-6f);
     }
-    if (!linear(pass.hidden, scratch, pass.rows, &head->fuse, threads, 0)) return close_pass(&pass, NO_MEMORY);
-    if (!run_layers(head->twin, 1, pass.hidden, &pass.layout, 0, threads, 0)) return close_pass(&pass, NO_MEMORY);
+    if (assign(team, pass.hidden, scratch, pass.rows, &head->fuse, IN_ORDER)) return close_pass(&pass, NO_MEMORY);
+    if (run_stack(team, head->twin, 1, pass.hidden, &pass.layout, 0, IN_ORDER)) return close_pass(&pass, NO_MEMORY);
     i64 asked = 0;
     for (i64 r = 0; r < pass.rows; r++) {
         if (start + r % pass.layout.tokens < 0) continue;
         keep_state(tree->finals, tree, &pass, r);
         rms_norm(scratch + asked++ * width, pass.hidden + r * width, model->norm, width, model->layers->epsilon);
     }
-    if (!linear(logits, scratch, asked, &head->vocabulary, threads, 0)) return close_pass(&pass, NO_MEMORY);
+    if (assign(team, logits, scratch, asked, &head->vocabulary, IN_ORDER)) return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < asked; r++)
         for (i64 i = 0; i < size; i++) logits[r * size + i] += head->bias[i];
     return close_pass(&pass, DONE);
 }
 
 // Takes the nodes from `start` on through the trunk, and then every node from its exit state to the model's logits.
-i64 run_rest(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits) {
-    const i64 outcome = run_trunk(model, tree, start, threads);
+static i64 rest_step(Team *team, const Model *model, const Tree *tree, i64 start, float *logits) {
+    const i64 outcome = run_trunk(team, model, tree, start);
     if (outcome != DONE) return outcome;
     Pass pass = open_pass(model, tree, 0, tree->exit);
     if (!pass.hidden) return NO_MEMORY;
     for (i64 r = 0; r < pass.rows; r++) recall_state(tree->exits, tree, &pass, r);
-    if (!run_layers(model->layers + tree->exit, model->depth - tree->exit, pass.hidden, &pass.layout, 0, threads, 0))
+    if (run_stack(team, model->layers + tree->exit, model->depth - tree->exit, pass.hidden, &pass.layout, 0, IN_ORDER))
         return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < pass.rows; r++) keep_state(tree->finals, tree, &pass, r);
     normalize(pass.hidden, pass.hidden, model->norm, pass.rows, pass.width, model->layers->epsilon);
-    return close_pass(&pass, linear(logits, pass.hidden, pass.rows, &model->lm_head, threads, 0) ? DONE : NO_MEMORY);
+    return close_pass(&pass, assign(team, logits, pass.hidden, pass.rows, &model->lm_head, IN_ORDER));
+}
+
+i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits, const Head *head) {
+    return WITH_TEAM(threads, head_step(team, model, tree, start, logits, head));
+}
+
+i64 run_rest(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits) {
+    return WITH_TEAM(threads, rest_step(team, model, tree, start, logits));
 }
 
 // Moves each row's accepted nodes, [batch][count], to follow its root.

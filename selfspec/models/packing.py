@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from selfspec.errors import SelfSpecError
-from selfspec.kernel.matrices import FORMATS, Arena, Matrix, PanelMatrix, can_pack, pack
+from selfspec.kernel.arena import Arena
+from selfspec.kernel.formats import FLOATS, GroupPanels
+from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
 from selfspec.models.parts import check_tokens
 
 UNCHANGEABLE = (
@@ -98,37 +101,57 @@ class ReadOnly(Tensor):
         return result.as_subclass(cls) if is_view else result
 
 
+def packed_modules(model: nn.Module) -> Iterator[Packed]:
+    return (module for module in model.modules() if isinstance(module, Packed))
+
+
 def is_packed(model: nn.Module) -> bool:
-    return any(isinstance(module, Packed) for module in model.modules())
+    return next(packed_modules(model), None) is not None
+
+
+def is_quantized(model: nn.Module) -> bool:
+    """By transformers, or in the kernel's own formats."""
+    return getattr(model, "is_quantized", False) or any(part.matrix.is_quantized for part in packed_modules(model))
+
+
+def packing_obstacle(model: PreTrainedModel) -> str | None:
+    """What keeps a model on the CPU from being packed, and what to do about it."""
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):
+        return "its weights are offloaded. Load it without a device_map"
+    if getattr(model, "is_quantized", False) or any(weight.dtype not in FLOATS for weight in model.parameters()):
+        return "it cannot read this format of weights. Load them in 16 bits; quantize= then uses the kernel's own"
+    if any(weight.ndim > 2 for weight in model.parameters()):  # they would double in size as float32
+        return "it has stacked experts. Only a GPU makes those faster"
+    # Other peft methods than plain LoRA read the base layer's weights on every call.
+    tuners = getattr(model, "peft_config", {}).values()
+    if any(tuner.peft_type != "LORA" or tuner.target_parameters for tuner in tuners) or any(
+        getattr(part, "lora_variant", None) or hasattr(part, "token_adapter") for part in model.modules()
+    ):
+        return "its fine-tune is no plain LoRA. Merge it with `selfspec export --merge`"
+    return None
 
 
 def is_packable(model: PreTrainedModel) -> bool:
-    """Plain weights on the CPU. Stacked experts are no linear layers, and would double in size as float32."""
-    plain = all(weight.is_cpu and weight.ndim <= 2 and weight.dtype in FORMATS for weight in model.parameters())
-    hooked = any(hasattr(module, "_hf_hook") for module in model.modules())
-    # Other peft methods than plain LoRA read the base layer's weights on every call.
-    tuners = getattr(model, "peft_config", {}).values()
-    only_lora = all(tuner.peft_type == "LORA" and not tuner.target_parameters for tuner in tuners)
-    only_lora &= not any(
-        getattr(part, "lora_variant", None) or hasattr(part, "token_adapter") for part in model.modules()
-    )
-    return plain and only_lora and not hooked and can_pack()
+    return all(weight.is_cpu for weight in model.parameters()) and not packing_obstacle(model) and can_pack()
 
 
-def pack_model(model: PreTrainedModel) -> None:
-    """Only for a model that selfspec loaded: the old weights' memory is handed back. Activations become float32."""
-    arena = Arena()
-    embedding = model.get_input_embeddings()
-    tied = embedding.weight.data_ptr() == model.get_output_embeddings().weight.data_ptr()
+def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
+    """Only for a model that selfspec loaded: the old weights' memory is handed back. Activations become float32.
+
+    `bits` quantises. The embedding and the LM head keep 8, since their errors go straight into the logits.
+    """
+    arena, end_bits = Arena(), bits and 8
+    embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = embedding.weight.data_ptr() == lm_head.weight.data_ptr()
     replaceable = type(embedding) is nn.Embedding or "scalar_embed_scale" in vars(embedding)
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
-    for weight in pack_linears(model, arena):
+    for weight in chain(pack_linears(lm_head, arena, end_bits), pack_linears(model, arena, bits)):
         if owners.count(weight.data_ptr()) == 1:
             _release(weight)
 
-    head = getattr(model.get_output_embeddings(), "matrix", None)
-    if replaceable and isinstance(head, PanelMatrix):
-        table = head if tied else pack(embedding.weight, None, arena)
+    head = getattr(getattr(lm_head, "base_layer", lm_head), "matrix", None)
+    if replaceable and isinstance(head, KernelMatrix):
+        table = head if tied else pack(embedding.weight, None, arena, end_bits)
         assert table is not None
         weight = embedding.weight
         PackedEmbedding.convert(embedding, table)
@@ -136,15 +159,18 @@ def pack_model(model: PreTrainedModel) -> None:
     model.float()
     for weight in model.parameters():
         weight.data = weight.data.clone()  # the last views of the checkpoint file
+    for module in packed_modules(model):
+        if isinstance(panels := getattr(module.matrix, "panels", None), GroupPanels):
+            panels.check_finite()
 
 
-def pack_linears(root: nn.Module, arena: Arena, in_8_bits: bool = False) -> Iterator[Tensor]:
+def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
-    for name in (name for name in names if ".lora_" not in name):  # peft reads those weights on every call
+    for name in (name for name in names if ".lora_" not in f".{name}"):  # peft reads those weights on every call
         module: Any = root.get_submodule(name)
         weight, transposed = module.weight, isinstance(module, Conv1D)
-        if matrix := pack(weight.T if transposed else weight, module.bias, arena, in_8_bits):
+        if matrix := pack(weight.T if transposed else weight, module.bias, arena, bits):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight
 

@@ -11,7 +11,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from selfspec.kernel.matrices import PanelMatrix
+from selfspec.kernel.matrices import KernelMatrix
 from selfspec.models.attention import private_config
 from selfspec.models.packing import Packed
 from selfspec.models.parts import ModelParts
@@ -20,7 +20,7 @@ from selfspec.models.parts import ModelParts
 @torch.no_grad()
 def read_weight(module: Any, like: Tensor) -> Tensor:
     """A linear layer's weights, [outputs, inputs]. `like` has the dtype and device of its activations."""
-    if isinstance(module := _in_use(module), Packed):
+    if isinstance(module := in_use(module), Packed):
         return module.matrix.dense()
     if type(module) in (nn.Linear, Conv1D):
         with align_module_device(module):
@@ -39,7 +39,7 @@ def _has_inputs(module: nn.Module) -> bool:
     return isinstance(module, Conv1D) or "in_features" in vars(module)
 
 
-def _in_use(module: Any) -> Any:
+def in_use(module: Any) -> Any:
     """peft's `modules_to_save` keeps a trained copy beside the original."""
     if "modules_to_save" not in module._modules:
         return module
@@ -51,7 +51,7 @@ def _in_use(module: Any) -> Any:
 
 def row_reader(module: Any, like: Tensor) -> Callable[[Tensor], Tensor]:
     """Looks up rows of a linear layer's weights, holding no second copy where the format allows."""
-    if isinstance(module := _in_use(module), Packed) and isinstance(module.matrix, PanelMatrix):
+    if isinstance(module := in_use(module), Packed) and isinstance(module.matrix, KernelMatrix):
         return module.matrix.rows
     return read_weight(module, like).__getitem__
 
@@ -68,7 +68,7 @@ def linear_names(layer: nn.Module) -> list[str]:
 
 def _unwrapped(module: Any) -> Any:
     """Without what peft has added to it."""
-    module = _in_use(module)
+    module = in_use(module)
     return getattr(module, "base_layer", module)
 
 

@@ -11,7 +11,7 @@ from selfspec.adapter.files import Adapter
 from selfspec.adapter.fingerprint import architecture
 from selfspec.engine.protocols import Backend
 from selfspec.errors import SelfSpecError
-from selfspec.models.packing import Packed, is_packed
+from selfspec.models.packing import is_packed, is_quantized, packed_modules
 from selfspec.planning.costs import Costs
 from selfspec.planning.plan import MAX_DRAFT_SIZE, Plan
 from selfspec.system.atomic import write_files
@@ -42,8 +42,10 @@ def tuning_keys(backend: Backend, adapter: Adapter | None) -> list[str]:
     placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
     heads = adapter and [(exit.layer, exit.rank, exit.agreement) for exit in adapter.config.exits]
     shared = digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
-    widths = sorted({part.matrix.itemsize for part in model.modules() if isinstance(part, Packed)})
-    return [digest(shared, widths), shared] if widths else [shared]
+    bits = {part.matrix.bits for part in packed_modules(model)}
+    if bits and is_quantized(model):
+        return [digest(shared, sorted(bits))]
+    return [digest(shared, sorted({2 if size <= 16 else 4 for size in bits})), shared] if bits else [shared]
 
 
 def tuning_path(key: str) -> Path:

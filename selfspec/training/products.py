@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from selfspec.kernel.formats import PlainPanels
 from selfspec.kernel.library import load_library, rounded_products
-from selfspec.kernel.matrices import PanelMatrix
+from selfspec.kernel.matrices import KernelMatrix
 from selfspec.system.machine import has_fast_bfloat16
 
 SHORTEST_SIDE = 256  # a thinner product would not repay copying its factors
@@ -45,7 +46,7 @@ class _KernelProducts(TorchDispatchMode):
     def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
         if missing := -len(right) % INPUT_STEP:
             left, right = F.pad(left, (0, missing)), F.pad(right, (0, 0, 0, missing))
-        return PanelMatrix(self.library, right.T, None)(left)
+        return KernelMatrix(PlainPanels(self.library, right.T))(left)
 
 
 def _suits(left: Tensor, right: Tensor) -> bool:

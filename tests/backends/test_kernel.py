@@ -15,8 +15,9 @@ from selfspec.backends.cpu import backend as cpu
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.engine.tree import PassLayout
 from selfspec.kernel import matrices
-from selfspec.kernel.library import build_library, load_library, rounded_products
-from selfspec.kernel.matrices import FORMATS, Int8Matrix, PanelMatrix, can_pack, narrowest
+from selfspec.kernel.formats import FLOATS, GroupPanels, PlainPanels, TwelvePanels, exact_panels
+from selfspec.kernel.library import build_library, load_library, products_in_order, rounded_products
+from selfspec.kernel.matrices import KernelMatrix, can_pack, narrowest
 from selfspec.models.packing import is_packed
 from tests import tiny
 from tests.harness import assert_same, run
@@ -27,7 +28,7 @@ def library():
     return load_library() or pytest.skip("no C compiler")
 
 
-@pytest.fixture(scope="module", params=[8, 16], ids="{} lanes".format)
+@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
 def any_width(request, library):
     """The compiler splits vectors that the CPU lacks, so the AVX-512 layout runs anywhere."""
     return build_library(f"-DLANES={request.param}", "-O0")
@@ -40,7 +41,7 @@ def two_threads():
     torch.set_num_threads(1)
 
 
-@given(st.integers(1, 130), st.integers(1, 70), st.integers(1, 30), st.sampled_from(FORMATS), st.booleans())
+@given(st.integers(1, 130), st.integers(1, 70), st.integers(1, 30), st.sampled_from(FLOATS), st.booleans())
 def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, outputs, inputs, rows, dtype, biased):
     torch.manual_seed(0)
     weight, bias, x = (
@@ -48,9 +49,10 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, 
         torch.randn(outputs) if biased else None,
         torch.randn(rows, inputs),
     )
-    matrix = PanelMatrix(any_width, weight, bias)
+    matrix = KernelMatrix(exact_panels(any_width, weight), bias)
     torch.testing.assert_close(matrix(x), torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
-    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    with products_in_order():
+        assert torch.equal(matrix(x)[-1], matrix(x[-1]))
     assert torch.equal(matrix.dense(), weight)
 
 
@@ -60,18 +62,17 @@ def test_bfloat16_weights_meet_all_of_a_float32_input(library, outputs, inputs, 
     torch.manual_seed(0)
     weight, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(rows, inputs)
     weight[0] = torch.arange(inputs) == 5
-    matrix, last = PanelMatrix(library, weight, None), torch.tensor([outputs - 1])
+    matrix, last = KernelMatrix(exact_panels(library, weight)), torch.tensor([outputs - 1])
     y = matrix(x)
     assert torch.equal(y[:, 0], x[:, 5])
     torch.testing.assert_close(y.double(), x.double() @ weight.double().T, atol=2e-7 * inputs, rtol=1e-6)
-    assert torch.equal(y[-1], matrix(x[-1]))
-    weight[last] = weight[0].clone()
-    matrix.set_rows(last, weight[last])
+    with products_in_order():
+        assert torch.equal(matrix(x)[-1], matrix(x[-1]))
     assert torch.equal(matrix.dense(), weight)
-    assert torch.equal(matrix.rows(last), weight[last])
+    assert torch.equal(matrix.rows(last).bfloat16(), weight[last])
 
 
-@given(st.integers(1, 70), st.sampled_from([16, 40, 48, 1024]), st.integers(1, 60), st.sampled_from(FORMATS))
+@given(st.integers(1, 70), st.sampled_from([16, 40, 48, 1024]), st.integers(1, 60), st.sampled_from(FLOATS))
 def test_rounded_products_are_close_and_end_with_their_block(library, outputs, inputs, rows, dtype):
     torch.manual_seed(0)
     weight, x = (
@@ -79,9 +80,9 @@ def test_rounded_products_are_close_and_end_with_their_block(library, outputs, i
         torch.randn(rows, inputs) * torch.logspace(-6, 6, rows)[:, None],
     )
     x[0] = weight[0]  # the largest sum that there can be
-    matrix = PanelMatrix(library, weight, None)
+    matrix = KernelMatrix(exact_panels(library, weight))
     exact, lengths = matrix(x), x.norm(dim=1)[:, None] * weight.float().norm(dim=1)
-    tolerance = 2**-8 if matrix.struct.format == library.PAIRED else 2e-4
+    tolerance = 2**-8 if dtype == torch.bfloat16 and library.request_amx() else 2e-4
     with rounded_products():
         assert ((matrix(x) - exact).abs() < tolerance * lengths).all()
     assert torch.equal(matrix(x), exact)
@@ -91,26 +92,53 @@ def test_rounded_products_keep_zeros_and_do_not_hide_an_overflow(library):
     x = torch.zeros(16, 32)
     x[1, 3], x[2, 5] = torch.inf, torch.nan
     with rounded_products():
-        y = PanelMatrix(library, torch.ones(8, 32), None)(x)
+        y = KernelMatrix(PlainPanels(library, torch.ones(8, 32)))(x)
     assert not y[0].any()
     assert not y[1:3].isfinite().any()
 
 
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 20))
-def test_coarse_weights_lie_within_half_a_step_and_can_be_replaced(any_width, outputs, inputs, rows):
+def test_every_finite_bfloat16_keeps_its_value(any_width):
+    """Each row holds one binade and the zeros; one in each also lies far below the rest."""
+    values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(512, 128)
+    weight = torch.cat([values, torch.zeros(512, 127), torch.full((512, 1), 1e-38)], 1).bfloat16()
+    small = weight[(weight.abs().amax(1) < 2.0**63) & (values.abs().amin(1) > 0)]
+    panels = exact_panels(any_width, small)
+    assert isinstance(panels, TwelvePanels)
+    assert torch.equal(panels.dense(), small)
+    finite = weight[weight.isfinite().all(1)]
+    assert torch.equal(exact_panels(any_width, finite).dense(), finite)
+
+
+@pytest.mark.parametrize("flaw", [torch.inf, torch.nan, 1e30, "spread"])
+def test_a_matrix_that_does_not_suit_12_bits_stays_in_16(library, flaw):
+    weight = torch.randn(40, 64).bfloat16()
+    if flaw == "spread":
+        weight[:, ::2] *= 1e-9
+    else:
+        weight[39, 5] = flaw
+    panels = exact_panels(library, weight)
+    assert panels.bits == 16
+    torch.testing.assert_close(panels.dense(), weight, atol=0, rtol=0, equal_nan=True)
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 20), st.sampled_from([4, 8]))
+def test_quantised_weights_are_close_and_can_be_replaced(any_width, outputs, inputs, rows, bits):
     torch.manual_seed(0)
     weight, x = torch.randn(outputs, inputs) * torch.logspace(-2, 1, outputs)[:, None], torch.randn(rows, inputs)
-    matrix, last = Int8Matrix(any_width, weight, None), torch.tensor([outputs - 1])
+    matrix, last = KernelMatrix(GroupPanels.of(PlainPanels(any_width, weight), bits)), torch.tensor([outputs - 1])
     weight[last] = torch.randn(inputs)
     matrix.set_rows(last, weight[last])
-    assert ((matrix.dense() - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
-    assert torch.equal(matrix.rows(last), matrix.dense()[last])
-    torch.testing.assert_close(matrix(x), x @ matrix.dense().T, atol=1e-4, rtol=1e-4)
+    dense = matrix.dense()
+    assert ((dense - weight).abs() <= weight.abs().amax(1, keepdim=True) * 3 / 2**bits).all()
+    assert torch.equal(matrix.rows(last), dense[last])
+    lengths = x.norm(dim=1)[:, None] * dense.norm(dim=1)
+    assert ((matrix(x) - x @ dense.T).abs() <= lengths * 3 / 2 ** (2 * bits)).all()
+    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
 
 
 def test_weights_are_narrowed_only_if_nothing_is_lost():
     weight = torch.randn(8, 8)
-    for dtype in FORMATS:
+    for dtype in FLOATS:
         assert narrowest(weight.to(dtype).float()).dtype == dtype
 
 
@@ -174,7 +202,7 @@ def test_a_pass_that_does_not_fit_never_reaches_c(library, model_folder):
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen2", "gemma3", "gpt2"])
-@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_the_stock_forward_still_works_on_packed_weights(library, tmp_path, family, dtype):
     folder = tiny.save_model(tmp_path, family, dtype=dtype)
     model, base = (

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from selfspec.backends.cache import FINAL, SlotCache
 from selfspec.backends.cpu.layers import KernelStack, is_fusable
+from selfspec.backends.cpu.linears import kernel_matrix
 from selfspec.backends.heads import LoadedHeads
 from selfspec.backends.layers import Stack
 from selfspec.backends.modules import ModuleBackend, Options
 from selfspec.engine.tree import Tree
 from selfspec.heads.exit import ExitHead
-from selfspec.kernel.library import NO_MEMORY, ffi, load_library, pointer
-from selfspec.kernel.matrices import PanelMatrix
+from selfspec.kernel.library import check, count_threads, ffi, load_library, pointer
+from selfspec.kernel.matrices import KernelMatrix, is_drafting
 from selfspec.models.changes import is_hooked
 from selfspec.models.parts import ModelParts
 
@@ -51,11 +52,18 @@ class CpuBackend(ModuleBackend):
         super().__init__(parts, options)
         self.traits = replace(self.traits, same_bits_in_any_tree=True)
         self._layers = KernelStack(self.library, parts, self.rotations, parts.layers, 0)
-        self._model = None  # unless the kernel holds the embedding and the LM head too
-        if all(_is_in_kernel(end) for end in (parts.embedding, parts.lm_head)):
-            ends = (end.matrix.struct[0] for end in (parts.embedding, parts.lm_head))
+        self._holds_ends = bool(kernel_matrix(parts.embedding) and kernel_matrix(parts.lm_head))
+        self._models: dict[bool, Any] = {}
+
+    @property
+    def _model(self) -> Any:
+        """Of the weights in use, as `KernelStack.structs`."""
+        if (drafting := is_drafting()) not in self._models:
+            parts, describe = self.parts, self._layers.linears.describe
+            ends = describe(parts.embedding, is_lookup=True), describe(parts.lm_head)
             norm = pointer(parts.norm.weight, (parts.config.hidden_size,))
-            self._model = ffi.new("Model *", [*ends, self._layers.structs, norm, parts.depth])
+            self._models[drafting] = ffi.new("Model *", [*ends, self._layers.structs, norm, parts.depth])
+        return self._models[drafting]
 
     def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
         return KernelStack(self.library, self.parts, self.rotations, layers, first)
@@ -87,10 +95,10 @@ class CpuBackend(ModuleBackend):
     def _new_heads(self, *arguments: Any) -> LoadedHeads:
         heads = super()._new_heads(*arguments)
         is_known = [type(head) for _, head in heads.modules] == [ExitHead]
-        return KernelHeads(heads) if self._model and is_known else heads
+        return KernelHeads(heads) if self._holds_ends and is_known else heads
 
     def verify(self, tree: Tree, cache: SlotCache, nodes_done: int = 0) -> Tensor:
-        if not self._model or len(cache.exits) > 1:
+        if not self._holds_ends or len(cache.exits) > 1:
             return super().verify(tree, cache, nodes_done)
         return self.call(self.library.run_rest, tree, cache, nodes_done, (tree.size, self._model.lm_head.outputs))
 
@@ -117,12 +125,8 @@ class CpuBackend(ModuleBackend):
             *(pointer(array, (rows, nodes), torch.long) for array in (tokens, parents)),
         ]
         logits = torch.empty(rows, *shape, dtype=torch.float32, device="cpu")
-        arguments = (start, torch.get_num_threads(), pointer(logits, logits.shape), *more)
-        outcome = step(self._model, ffi.new("Tree *", struct), *arguments)
-        if outcome == self.library.NO_MEMORY:
-            raise MemoryError(NO_MEMORY)
-        if outcome == self.library.UNKNOWN_TOKEN:
-            raise IndexError("A token lies outside the model's vocabulary. Check pad_token_id and the prompt.")
+        arguments = (start, count_threads(), pointer(logits, logits.shape), *more)
+        check(step(self._model, ffi.new("Tree *", struct), *arguments))
         return logits
 
 
@@ -132,7 +136,7 @@ class KernelHeads(LoadedHeads):
     def __init__(self, heads: LoadedHeads) -> None:
         vars(self).update(vars(heads))
         ((_, head),), words = self.modules, self.vocabulary
-        assert isinstance(words.weights, PanelMatrix)
+        assert isinstance(words.weights, KernelMatrix)
         matrices = head.fuse.matrix.struct[0], words.weights.struct[0]
         bias = pointer(words.bias, words.tokens.shape)
         self._struct = ffi.new("Head *", [*matrices, self.twins[0].structs, bias, self.prefix_only])
@@ -140,7 +144,3 @@ class KernelHeads(LoadedHeads):
     def logits(self, tree: Tree, cache: SlotCache, start: int, redo: int) -> list[Tensor]:
         backend, shape = self.backend, (tree.size - start, self._struct.vocabulary.outputs)
         return [backend.call(backend.library.run_head, tree, cache, start or -redo, shape, self._struct)]
-
-
-def _is_in_kernel(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("matrix"), PanelMatrix) and not is_hooked(module)

@@ -7,32 +7,39 @@ import torch
 from torch import Tensor, nn
 
 from selfspec.backends.cache import SlotCache
+from selfspec.backends.cpu.linears import Linears, kernel_matrix
 from selfspec.engine.tree import PassLayout
-from selfspec.kernel.library import NO_MEMORY, call_settings, ffi, pointer
-from selfspec.kernel.matrices import PanelMatrix
+from selfspec.kernel.library import call_settings, check, ffi, pointer
+from selfspec.kernel.matrices import is_drafting
 from selfspec.models.parts import ModelParts
 
 
-def _matrices(layer: Any) -> list[Any]:
+def _linears(layer: Any) -> list[nn.Module]:
     attention, mlp = layer.self_attn, layer.mlp
-    linears = (attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj)
-    return [vars(linear).get("matrix") for linear in (*linears, mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+    projections = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    return [*projections, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
 
 def is_fusable(layer: nn.Module) -> bool:
-    *_, gate, up, _ = matrices = _matrices(layer)
-    return all(isinstance(matrix, PanelMatrix) for matrix in matrices) and gate.panels.dtype == up.panels.dtype
+    return all(map(kernel_matrix, _linears(layer)))
 
 
 class KernelStack:
     def __init__(
         self, library: Any, parts: ModelParts, rotations: Callable[[int], Tensor], layers: Sequence[Any], first: int
     ) -> None:
-        self.library, self.rotations, self.first = library, rotations, first
+        self.library, self.rotations, self.first, self.linears = library, rotations, first, Linears()
         self.layers = list(layers)  # the structs point into these
         self.head_shape = (parts.shapes[0].heads, parts.shapes[0].key_size)
-        windows = map(parts.window, range(first, first + len(layers)))
-        self.structs = ffi.new("Layer[]", list(map(_describe, layers, windows)))
+        self._windows = list(map(parts.window, range(first, first + len(layers))))
+        self._structs: dict[bool, Any] = {}
+
+    @property
+    def structs(self) -> Any:
+        """Of the weights in use: the model's own, or their 4-bit copies."""
+        if (drafting := is_drafting()) not in self._structs:
+            self._structs[drafting] = ffi.new("Layer[]", list(map(self._describe, self.layers, self._windows)))
+        return self._structs[drafting]
 
     def __call__(self, hidden: Tensor, layout: PassLayout, cache: SlotCache, keys_only: bool = False) -> Tensor:
         (rows, tokens, _), (heads, size) = hidden.shape, self.head_shape
@@ -57,18 +64,16 @@ class KernelStack:
         ]
         states = pointer(hidden, (rows, tokens, self.structs[0].query.inputs))
         arguments = (states, ffi.new("PassLayout *", struct), keys_only, *call_settings())
-        if not self.library.run_layers(self.structs, len(self.layers), *arguments):
-            raise MemoryError(NO_MEMORY)
+        check(self.library.run_layers(self.structs, len(self.layers), *arguments))
         return hidden
 
-
-def _describe(layer: Any, window: int | None) -> list[Any]:
-    attention = layer.self_attn
-    head_norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-    width = (attention.q_proj.in_features,)
-    return [
-        *(matrix.struct[0] for matrix in _matrices(layer)),
-        *(pointer(norm.weight, width) for norm in (layer.input_layernorm, layer.post_attention_layernorm)),
-        *(pointer(norm and norm.weight, (attention.head_dim,)) for norm in head_norms),
-        *(attention.head_dim, window or 0, layer.input_layernorm.variance_epsilon, attention.scaling),
-    ]
+    def _describe(self, layer: Any, window: int | None) -> list[Any]:
+        attention, matrices = layer.self_attn, list(map(self.linears.describe, _linears(layer)))
+        head_norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+        width = (matrices[0].inputs,)
+        return [
+            *matrices,
+            *(pointer(norm.weight, width) for norm in (layer.input_layernorm, layer.post_attention_layernorm)),
+            *(pointer(norm and norm.weight, (attention.head_dim,)) for norm in head_norms),
+            *(attention.head_dim, window or 0, layer.input_layernorm.variance_epsilon, attention.scaling),
+        ]

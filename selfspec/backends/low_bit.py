@@ -1,0 +1,53 @@
+"""The model in 4 bits. It drafts over the model's own cache, and mostly agrees with it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from selfspec.backends.cache import SlotCache
+from selfspec.engine.tree import Tree
+from selfspec.errors import SelfSpecError
+from selfspec.kernel.arena import Arena
+from selfspec.kernel.library import load_library, pointer
+from selfspec.kernel.matrices import KernelMatrix, in_4_bits
+from selfspec.models.packing import PackedEmbedding, packed_modules
+
+DRAFT_BITS, MOST_BITS = 4.5, 17  # a weight: of the copy, and by default of the model and the copy together
+
+
+def make_copies(model: nn.Module, wanted: bool | None) -> bool:
+    """Gives each packed matrix its 4-bit copy, if that is wanted or costs next to no memory."""
+    packed = (module.matrix for module in packed_modules(model) if not isinstance(module, PackedEmbedding))
+    matrices = [matrix for matrix in packed if isinstance(matrix, KernelMatrix)]
+    weights = sum(matrix.shape.numel() for matrix in matrices)
+    has_use = any(matrix.bits > 8 for matrix in matrices) and all(matrix.bits > DRAFT_BITS for matrix in matrices)
+    if wanted and not has_use:
+        raise SelfSpecError(
+            "low_bit_draft=True needs weights of 8 bits or more that are packed for the CPU kernel, "
+            "and this model's are not. Leave it out."
+        )
+    is_cheap = sum((matrix.bits + DRAFT_BITS) * matrix.shape.numel() for matrix in matrices) <= MOST_BITS * weights
+    if not (has_use and (is_cheap if wanted is None else wanted)):
+        return False
+    arena = Arena()
+    for matrix in matrices:
+        matrix.make_draft(arena)
+    return True
+
+
+class LowBitModel:
+    def __init__(self, verify: Callable[[Tree, SlotCache, int], Tensor], vocabulary_size: int) -> None:
+        self._verify, self._tokens = verify, torch.arange(vocabulary_size, device="cpu")
+
+    def verify(self, tree: Tree, cache: SlotCache, nodes_done: int) -> Tensor:
+        with in_4_bits():
+            return self._verify(tree, cache, nodes_done)
+
+    def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The `count` largest probabilities after each node, [nodes, count], and their tokens."""
+        (nodes, size), count = logits.shape, min(count, len(self._tokens))
+        probs, tokens = logits.new_empty(nodes, count), self._tokens.new_empty(nodes, count)
+        arrays = pointer(probs, probs.shape), pointer(tokens, probs.shape, torch.long), pointer(logits, logits.shape)
+        load_library().likeliest(*arrays, pointer(self._tokens, (size,), torch.long), nodes, size, count, 1.0)
+        return probs, tokens

@@ -1,0 +1,75 @@
+"""Compiles the kernel for this CPU, and keeps the result."""
+
+import importlib.util
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from selfspec.errors import SelfSpecError
+from selfspec.system.atomic import write_files
+from selfspec.system.machine import cache_folder, cpu_features, digest
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+FLAGS = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
+NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+FAILURES = (OSError, subprocess.SubprocessError)
+
+
+def compilers() -> list[list[str]]:
+    """CC alone if it is set, or else all that are here."""
+    if chosen := os.environ.get("CC"):
+        return [shlex.split(chosen)]
+    found = [[name] for name in ("gcc", "clang") if shutil.which(name)]
+    return (found + [ZIG] * bool(importlib.util.find_spec("ziglang"))) or [["cc"]]
+
+
+def open_kernel(load: Callable[[str], Any], *extra_flags: str) -> Any:
+    """A compiler may be there and not work, as without the C library's headers. Then the next one is tried."""
+    *others, last = compilers()
+    flags = (*FLAGS, NATIVE, "-shared", "-fPIC", *extra_flags)
+    for compiler in others:
+        with suppress(*FAILURES):
+            return _open_with(compiler, flags, load)
+    return _open_with(last, flags, load)
+
+
+def _open_with(compiler: list[str], flags: tuple[str, ...], load: Callable[[str], Any]) -> Any:
+    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
+    # Home folders are shared between unlike machines. One that has no compiler takes any compiler's kernel.
+    machine = digest(sources, flags, cpu_features(), platform.libc_ver())
+    maker = digest(compiler[1:], _run(*compiler, "--version")) if shutil.which(compiler[0]) else "*"
+    prefix = f"kernel-{machine}-{maker}-"
+    with suppress(OSError):
+        for path in cache_folder().glob(f"{prefix}*.so"):
+            # The loader would crash on a file that was cut short, so its name holds its checksum.
+            if path.stem.endswith(digest(path.read_bytes())):
+                return load(str(path))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        built = Path(scratch) / "kernel.so"
+        _run(*compiler, *flags, str(SOURCES / "layers.c"), "-o", str(built), "-lm")
+        content = built.read_bytes()
+        try:
+            with FileLock(cache_folder() / "kernel.lock", timeout=10):  # several processes may start at once
+                write_files(cache_folder(), {(name := f"{prefix}{digest(content)}.so"): content})
+            return load(str(cache_folder() / name))
+        except (OSError, SelfSpecError):
+            logger.warning("The CPU kernel cannot be kept, so every start builds it. Set SELFSPEC_CACHE to a folder.")
+            return load(str(built))
+
+
+def _run(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", timeout=600).stdout
