@@ -27,6 +27,7 @@ SLOW_PASS = 0.06  # seconds; a slower model is measured at fewer sizes, so that 
 COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
 STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it
 MOST_TURNS, PATIENCE = 5, 2.0  # for getting steady times; the second in seconds
+LOW_BIT_SIZES = [1, 2, 4, 8]
 DRAFTED = Plan(levels=3, size=3, copied=3)
 
 
@@ -77,14 +78,18 @@ def _measure(backend: Backend, heads: Heads | None, cache: Any, long: int, few: 
     trials = [*((tokens, SHORT) for tokens in short), (1, long), (few, long)]
 
     def turn() -> list[float]:
-        return [run(*trial) + COMMIT for trial in trials]
+        times = [run(*trial) for trial in trials]
+        if backend.low_bit:
+            with backend.low_bit.in_use():
+                times += map(run, LOW_BIT_SIZES)
+        return [seconds + COMMIT for seconds in times]
 
     if cache.keeps_shapes:
         turn()  # records the graphs
-    times = dict(zip(trials, best_times(turn, repeats - slow) if repeats > 1 else turn(), strict=True))
+    best = best_times(turn, repeats - slow) if repeats > 1 else turn()
+    times, low_passes = dict(zip(trials, best, strict=False)), _rising(best[len(trials) :])
 
-    # A larger pass is never cheaper, so a smaller one that seems dearer was disturbed.
-    passes = list(itertools.accumulate((times[size, SHORT] for size in reversed(sizes)), min))[::-1]
+    passes = _rising([times[size, SHORT] for size in sizes])
     reading = max(times[1, long] - passes[0], 0) / long
     attending = max((times[few, long] - times[few, SHORT]) / long - reading, 0) / (few - 1)
     layer = passes[0] / (backend.parts.depth + 1)
@@ -94,7 +99,16 @@ def _measure(backend: Backend, heads: Heads | None, cache: Any, long: int, few: 
         alone = min(run(0, verify=False) for _ in range(3))
         level = min(max((times[0, SHORT] - times[4, SHORT]) / 3, alone / 4), alone / 2)
         head = max(level - heads.exits[0].layer * layer, level / 4)
-    return Costs(tokens=sizes, passes=passes, reading=reading, attending=attending, head=head, layer=layer)
+    shared: dict[str, Any] = {"reading": reading, "attending": attending, "head": head}
+    if low_passes:
+        low_layer = layer * low_passes[0] / passes[0]
+        shared["low_bit"] = Costs(tokens=LOW_BIT_SIZES, passes=low_passes, layer=low_layer, **shared)
+    return Costs(tokens=sizes, passes=passes, layer=layer, **shared)
+
+
+def _rising(passes: list[float]) -> list[float]:
+    """A larger pass is never cheaper, so a smaller one that seems dearer was disturbed."""
+    return list(itertools.accumulate(reversed(passes), min))[::-1]
 
 
 def measure_matching(backend: Backend, picker: Picker) -> tuple[float, float]:

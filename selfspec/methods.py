@@ -8,8 +8,8 @@ from functools import partial
 from selfspec.acceptors.device import matching
 from selfspec.acceptors.rules import SequentialGBV, block_k_seq, k_seq, multi_step, traversal
 from selfspec.acceptors.sampling import by_rule
-from selfspec.drafters.auto import AutoDrafter
 from selfspec.drafters.chains import PlainDrafter
+from selfspec.drafters.low_bit import auto_drafter
 from selfspec.drafters.sampled import chains, mixed_chains, sequoia_tree, star_or_chain
 from selfspec.drafters.setup import Setup
 from selfspec.drafters.tree import TreeDrafter
@@ -66,7 +66,7 @@ class Method:
 
 
 METHODS = {
-    "auto": Method(AutoDrafter, needs_head=False),
+    "auto": Method(auto_drafter, needs_head=False),
     "off": Method(lambda setup: PlainDrafter(), shape=no_shape, needs_head=False),
     "tree": Method(TreeDrafter, shape=tree_shape),
     "sequoia": Method(sequoia_tree, by_rule(lambda: multi_step)),

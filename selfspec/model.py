@@ -90,7 +90,8 @@ class SelfSpecModel(nn.Module):
         if self._runtime.adapter is None:
             is_unsaved = source is None and hasattr(base, "peft_config")
             logger.warning(
-                "This model has no exit head, so it drafts by copying alone. To train one: selfspec train --model %s",
+                "This model has no exit head, so it drafts %s. To train one: selfspec train --model %s",
+                "in 4 bits and by copying" if self._runtime.backend.low_bit else "by copying alone",
                 shell("YOUR_FINE_TUNE" if is_unsaved else self._source.name or "NAME"),
             )
 

@@ -1,12 +1,10 @@
 """The model in 4 bits. It drafts over the model's own cache, and mostly agrees with it."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
 
-from selfspec.backends.cache import SlotCache
-from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.library import load_library, pointer
@@ -37,17 +35,17 @@ def make_copies(model: nn.Module, wanted: bool | None) -> bool:
 
 
 class LowBitModel:
-    def __init__(self, verify: Callable[[Tree, SlotCache, int], Tensor], vocabulary_size: int) -> None:
-        self._verify, self._tokens = verify, torch.arange(vocabulary_size, device="cpu")
+    def __init__(self, vocabulary_size: int) -> None:
+        self._tokens = torch.arange(vocabulary_size, device="cpu")
 
-    def verify(self, tree: Tree, cache: SlotCache, nodes_done: int) -> Tensor:
-        with in_4_bits():
-            return self._verify(tree, cache, nodes_done)
+    def in_use(self) -> AbstractContextManager[None]:
+        return in_4_bits()
 
-    def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The `count` largest probabilities after each node, [nodes, count], and their tokens."""
-        (nodes, size), count = logits.shape, min(count, len(self._tokens))
+    def likeliest(self, logits: Tensor, count: int, sharpness: float) -> tuple[Tensor, Tensor]:
+        (nodes, size), count = logits.shape, min(count, logits.shape[1])
         probs, tokens = logits.new_empty(nodes, count), self._tokens.new_empty(nodes, count)
         arrays = pointer(probs, probs.shape), pointer(tokens, probs.shape, torch.long), pointer(logits, logits.shape)
-        load_library().likeliest(*arrays, pointer(self._tokens, (size,), torch.long), nodes, size, count, 1.0)
+        load_library().likeliest(
+            *arrays, pointer(self._tokens[:size], (size,), torch.long), nodes, size, count, sharpness
+        )
         return probs, tokens

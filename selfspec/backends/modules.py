@@ -56,7 +56,7 @@ class ModuleBackend:
             tuning_key=(self.tuning_name, bool(self.compiler) or (bool(self.recorder) and "graphs")),
         )
         has_copies = make_copies(parts.model, options.low_bit_draft)
-        self.low_bit: LowBit | None = LowBitModel(self.verify, parts.vocabulary_size) if has_copies else None
+        self.low_bit: LowBit | None = LowBitModel(parts.vocabulary_size) if has_copies else None
         self._stacks: dict[tuple[int, int], Stack] = {}
         self._kept: dict[tuple[int, ...], StaticCache] = {}
         self._heads: dict[tuple[tuple[int, ...], bool], LoadedHeads] = {}

@@ -42,7 +42,8 @@ def own_variants(model: SelfSpecModel) -> list[Variant]:
 
 
 def load_stock(name: str, dtype: torch.dtype, **loader: Any) -> PreTrainedModel:
-    return unwrap(load_base(name, pack=False, **loader | {"dtype": dtype}))[0]
+    loader["dtype"] = dtype
+    return unwrap(load_base(name, pack=False, **loader))[0]
 
 
 def stock_models(model: SelfSpecModel) -> list[PreTrainedModel]:

@@ -1,5 +1,6 @@
 """Drafts from the head and from copies of the text, in whatever shape the planner expects to be fastest."""
 
+from copy import copy as shallow_copy
 from dataclasses import replace
 
 from selfspec.drafters.chains import chain_draft
@@ -10,7 +11,7 @@ from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter
 from selfspec.engine.text import Text
 from selfspec.engine.tree import bucket
 from selfspec.planning.cost_model import CostModel
-from selfspec.planning.costs import best_plan
+from selfspec.planning.costs import Costs, best_plan
 from selfspec.planning.plan import Plan
 from selfspec.planning.planner import Copy, Planner
 
@@ -27,11 +28,25 @@ class AutoDrafter(Drafter):
         self.copiers = [CopyDrafter(tokens, setup.answers) for tokens in setup.text.texts]
         self.copies: list[Copy] = []
 
+    def priced_at(self, costs: Costs) -> "AutoDrafter":
+        """One that drafts for a cheaper model, with the same head and the same record of copies."""
+        other, cost_model = shallow_copy(self), CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
+        other.planner = Planner(cost_model, self.limits, self.planner.fixed)
+        other.planner.copy_hits = self.planner.copy_hits
+        return other
+
+    def find_copies(self, text: Text) -> list[Copy]:
+        return [self.copiers[row].propose(self.limits.copied, text.texts[row]) for row in text.rows]
+
+    def rewind(self, length: int) -> None:
+        """What it was shown past so many tokens was only a guess."""
+        if self.head:
+            self.head.state.rewind(length)
+
     def draft(self, text: Text, cache: Cache) -> Draft:
-        self.copies = [self.copiers[row].propose(self.limits.copied) for row in text.rows]
+        self.copies = self.find_copies(text)
         probs = [self.planner.copy_probs(copy) for copy in self.copies]
-        room = text.request.config.max_length - min(text.columns[row] for row in text.rows) - 1
-        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, room)
+        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, text.room)
         if not (self.head and plan.levels):
             return chain_draft(text, [copy.tokens[: plan.size] for copy in self.copies])
         copied = [copy.tokens[: plan.copied] for copy in self.copies] if plan.copied else []

@@ -14,33 +14,39 @@ class CopyDrafter:
         self._indexed = 1
         self._start, self._last_answer = len(text), answers.to(text) if answers else []
 
-    def propose(self, count: int) -> Copy:
-        """A repeated request follows its last answer for as long as the two agree: no match is a better sign."""
-        written = len(self.text) - self._start
-        if written < len(self._last_answer) and self.text[self._start :] == self._last_answer[:written]:
+    def propose(self, count: int, text: list[int] | None = None) -> Copy:
+        """`text` may go on past the caller's with guesses, which are matched but not indexed."""
+        text = text or self.text
+        # A repeated request follows its last answer for as long as the two agree: no match is a better sign.
+        written = len(text) - self._start
+        if written < len(self._last_answer) and text[self._start :] == self._last_answer[:written]:
             return Copy(_from(self._last_answer, written, count), LONGEST_MATCH)
-        own = self._copy_own_text(count)
-        if self.answers and (place := self.answers.after(self.text)) and (match := self._match(*place)) > own.match:
+        own = self._copy_own_text(count, text)
+        if self.answers and (place := self.answers.after(text)) and (match := _match(text, *place)) > own.match:
             return Copy(_from(*place, count), match)
         return own
 
-    def _copy_own_text(self, count: int) -> Copy:
-        text, end = self.text, len(self.text)
-        for position in range(self._indexed, end):
+    def _copy_own_text(self, count: int, text: list[int]) -> Copy:
+        end = len(text)
+        # The last n-gram is left out, as nothing follows it yet.
+        for position in range(self._indexed, len(self.text)):
             for length in KEY_LENGTHS:
                 if length <= position:
                     self._follower[tuple(text[position - length : position])] = position
-        self._indexed = end
+        self._indexed = len(self.text)
         for length in KEY_LENGTHS:
             if length < end and (source := self._follower.get(tuple(text[-length:]))):
                 # A copy that reaches the end of the text goes on with what it has just copied.
-                return Copy([text[source + step % (end - source)] for step in range(count)], self._match(text, source))
+                return Copy(
+                    [text[source + step % (end - source)] for step in range(count)], _match(text, text, source)
+                )
         return Copy([text[-1]] * count, 0)
 
-    def _match(self, source: list[int], position: int) -> int:
-        """How many tokens before `position` equal the text's last."""
-        most = min(position, len(self.text), LONGEST_MATCH)
-        return next((match for match in range(most) if source[position - match - 1] != self.text[-match - 1]), most)
+
+def _match(text: list[int], source: list[int], position: int) -> int:
+    """How many tokens before `position` equal the text's last."""
+    most = min(position, len(text), LONGEST_MATCH)
+    return next((match for match in range(most) if source[position - match - 1] != text[-match - 1]), most)
 
 
 def _from(answer: list[int], position: int, count: int) -> list[int]:

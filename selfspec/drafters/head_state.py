@@ -33,6 +33,10 @@ class HeadState:
             upload([[filler] for filler in fillers], text.device) if fillers else None,
         )
 
+    def rewind(self, length: int) -> None:
+        self._synced = {row: min(count, length) for row, count in self._synced.items()}
+        self._admitted = {row: min(count, length) for row, count in self._admitted.items()}
+
     def _admit(self, text: Text) -> None:
         if not self._admitted:
             self.heads.vocabulary.clear()

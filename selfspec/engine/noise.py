@@ -20,13 +20,14 @@ class Noise:
             self._get_state = partial(backend.get_rng_state, device)
             self._set_state = partial(backend.set_rng_state, device=device)
         self._ahead: list[deque[tuple[Tensor, Tensor]]] = [deque() for _ in range(rows)]
+        self.skipped = 0  # vectors that `peek` looks past; a drafter's copy counts its guesses here
 
     def peek(self, rows: list[int], count: int) -> Tensor:
         """The next vectors of each row, [rows, count, vocabulary], on the model's device."""
         vectors = []
         for row in rows:
-            self._fill(row, count)
-            vectors += [self._ahead[row][step][1] for step in range(count)]
+            self._fill(row, self.skipped + count)
+            vectors += [self._ahead[row][self.skipped + step][1] for step in range(count)]
         return torch.cat(vectors).view(len(rows), count, -1).to(self.model_device)
 
     def pop(self, row: int) -> Tensor:

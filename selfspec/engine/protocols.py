@@ -80,9 +80,11 @@ class Heads(Protocol):
 class LowBit(Protocol):
     """A rougher and faster copy of the model, over the same cache."""
 
-    def verify(self, tree: Tree, cache: Any, nodes_done: int, /) -> Tensor: ...
+    def in_use(self) -> AbstractContextManager[None]:
+        """Within it, the backend and the heads run the copy."""
 
-    def likeliest(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]: ...
+    def likeliest(self, logits: Tensor, count: int, sharpness: float) -> tuple[Tensor, Tensor]:
+        """The `count` largest probabilities after each node, [nodes, count], and their tokens."""
 
 
 class Backend(Protocol):

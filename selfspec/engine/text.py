@@ -1,5 +1,6 @@
 """The text so far. Tokens enter one at a time, through the stock processors, stopping criteria and streamer."""
 
+import copy
 from dataclasses import dataclass
 from enum import Enum
 
@@ -60,7 +61,7 @@ class Text:
         self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
         self._scores: list[list[Tensor]] = [[] for _ in self._processors]
         self._logits: list[list[Tensor]] = [[] for _ in self._processors]
-        self._streamed = self.start
+        self._streamed, self._end = self.start, request.config.max_length
         reads_logits = request.processors or request.keeps_scores or request.keeps_logits
         self._leaves_logits_alone = request.input_ids.is_cpu and not reads_logits
 
@@ -68,6 +69,26 @@ class Text:
     def lengths(self) -> list[int]:
         """Of each of `rows`, without its root: the last token, which is not in the cache yet."""
         return [len(self.texts[row]) - 1 for row in self.rows]
+
+    @property
+    def room(self) -> int:
+        """How many tokens may still follow the next."""
+        return self._end - min(self.columns[row] for row in self.rows) - 1
+
+    def scratch(self, most: int) -> "Text":
+        """A copy of the one row that is left, in which a drafter can `imagine` up to `most` tokens."""
+        (row,), other = self.rows, copy.copy(self)
+        other.texts = [tokens.copy() if number == row else tokens for number, tokens in enumerate(self.texts)]
+        other.columns, other.stats, other.noise = self.columns.copy(), Stats(), copy.copy(self.noise)
+        other._end = min(self._end - 1, self.columns[row] + most)
+        return other
+
+    def imagine(self, token: int) -> None:
+        (row,) = self.rows
+        self.texts[row].append(token)
+        self.columns[row] += 1
+        if self.noise:
+            self.noise.skipped += 1
 
     @property
     def fillers(self) -> list[int] | None:

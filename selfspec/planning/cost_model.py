@@ -48,7 +48,7 @@ class CostModel:
     ) -> None:
         self.costs, self.exit_layer, self.limits, self.corrections = costs, exit_layer, limits, corrections
         self.verify: list[float] = []  # of 0, 1, 2, ... nodes
-        self.level = 0.0
+        self.level = self.step_seconds = 0.0
         self._verify_seconds: list[float] = []
         self._level_seconds, self._batch, self._context = 0.0, 0, 0
         self._last: RoundTime | None = None
@@ -61,6 +61,7 @@ class CostModel:
         curve = self._verify_seconds
         if self.corrections is not None:
             curve = self.corrections[batch].apply(curve)
+        self.step_seconds = self._verify_seconds[1]
         self.verify, self.level = [cost / curve[1] for cost in curve], self._level_seconds / curve[1]
 
     def observe(self, nodes: int, levels: int, seconds: float) -> None:

@@ -11,6 +11,8 @@ from selfspec.adapter.config import Exit, Record
 from selfspec.planning.plan import Plan
 from selfspec.planning.sequoia import best_tree
 
+LOW_BIT_SHARE = 0.45  # of a pass, for a tuning that was stored without the 4-bit model
+
 
 class Costs(Record):
     """In seconds."""
@@ -21,6 +23,7 @@ class Costs(Record):
     attending: float  # and more again for each further token that reads it
     head: float  # a draft level, without its trunk
     layer: float  # one layer of the trunk
+    low_bit: "Costs | None" = None  # of the 4-bit model
 
     @model_validator(mode="after")
     def _is_a_curve(self) -> "Costs":
@@ -41,6 +44,10 @@ class Costs(Record):
         passes = [seconds + one + (count - 1) * each for count, seconds in zip(self.tokens, self.passes, strict=True)]
         return self.model_copy(update={"passes": passes})
 
+    def in_4_bits(self) -> "Costs":
+        passes = [seconds - (1 - LOW_BIT_SHARE) * self.passes[0] for seconds in self.passes]
+        return self.low_bit or self.model_copy(update={"passes": passes, "layer": self.layer * LOW_BIT_SHARE})
+
     def level(self, exit_layer: int, rows: int = 1) -> float:
         return (self.head + exit_layer * self.layer) * self.verify(rows) / self.passes[0]
 
@@ -52,7 +59,9 @@ def typical_costs(samples: Sequence[Costs]) -> Costs:
     """The median of each cost."""
     tokens, parts = samples[0].tokens, ("reading", "attending", "head", "layer")
     passes = [median(costs.verify(count) for costs in samples) for count in tokens]
-    return Costs(tokens=tokens, passes=passes, **{part: median(getattr(c, part) for c in samples) for part in parts})
+    low = [costs.low_bit for costs in samples if costs.low_bit]
+    others = {part: median(getattr(costs, part) for costs in samples) for part in parts}
+    return Costs(tokens=tokens, passes=passes, low_bit=typical_costs(low) if low else None, **others)
 
 
 def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0) -> Plan:

@@ -1,0 +1,103 @@
+"""Drafts with the model's own 4-bit copy, for which the head and the copy drafter draft in turn."""
+
+import itertools
+import operator
+import time
+
+from selfspec.drafters.auto import AutoDrafter
+from selfspec.drafters.candidates import MOST_PROB
+from selfspec.drafters.guessing import Guesser
+from selfspec.drafters.setup import Setup
+from selfspec.engine.decoder import Decoder
+from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter, LowBit
+from selfspec.engine.text import Text
+from selfspec.engine.tree import Tree
+from selfspec.planning.low_bit_planner import LowBitPlanner
+
+
+def auto_drafter(setup: Setup) -> Drafter:
+    low_bit = setup.backend.low_bit
+    return LowBitDrafter(setup, low_bit) if low_bit else AutoDrafter(setup)
+
+
+class LowBitDrafter(Drafter):
+    """The 4-bit model decodes ahead in the shared cache, and verifying overwrites what it wrote there."""
+
+    def __init__(self, setup: Setup, low_bit: LowBit) -> None:
+        self.backend, self.low_bit, self.direct = setup.backend, low_bit, AutoDrafter(setup)
+        self.nested = self.direct.priced_at(setup.tuning.costs.in_4_bits())
+        self.max_nodes, self.exits, self.depth = self.direct.max_nodes, self.direct.exits, self.direct.limits.copied
+        tokens_a_step = 1 + 1.5 * setup.exit.greedy_rates[0] if setup.exit else 1.0
+        self.planner = LowBitPlanner(self.direct.planner.cost_model, self.nested.planner.cost_model, tokens_a_step)
+        self.guesser = Guesser(low_bit, setup.text)
+        self._length, self._seconds = 0, 0.0  # of the text before the last draft, and what that draft took
+
+    def draft(self, text: Text, cache: Cache) -> Draft:
+        self.guesser.steps = []
+        # In a batch the arithmetic is the limit, not the memory, and the rows would wait for one another.
+        if len(text.rows) > 1 or text.room < 1 or not self.planner.pays(self._copy(text)[1], text.lengths[0]):
+            return self.direct.draft(text, cache)
+        start, self._length = time.perf_counter(), text.lengths[0]
+        guess = text.scratch(self.depth)
+        with self.low_bit.in_use():
+            self._decode_ahead(guess, cache)
+        cache.reserve(text.lengths, self.max_nodes)
+        tree = self._tree(text, guess)
+        self._seconds = time.perf_counter() - start
+        return Draft(tree, int(tree.depths.max()), levels=guess.stats.draft_levels, copied=[self._copy(text)[0]])
+
+    def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
+        emitted, steps = accepted.tokens[0], self.guesser.steps
+        if not steps:
+            self.direct.observe(draft, accepted, seconds)
+            self.planner.record_step(len(emitted), draft.tree.size, draft.levels)
+            return self.planner.record_pause()
+        judged = list(zip(emitted, steps, strict=False))
+        hits = [[option.token for option in options[:2]].count(token) for token, options in judged]
+        firsts = [options[0].token == token for token, options in judged]
+        self.planner.record_draft((sum(hits) + sum(firsts)) / 2, len(judged))
+        self.planner.full.observe(draft.tree.size, 0, max(seconds - self._seconds, 0))
+        self.direct.rewind(self._length + len(emitted) - 1)
+        return None
+
+    def _decode_ahead(self, guess: Text, cache: Cache) -> None:
+        decoder, steps, stats = (
+            Decoder(self.backend, cache, guess, self.nested, self.guesser),
+            self.guesser.steps,
+            guess.stats,
+        )
+        while True:
+            before = len(steps), stats.drafted, stats.draft_levels
+            decoder.step()
+            self.planner.record_step(
+                len(steps) - before[0], stats.drafted - before[1] + 1, stats.draft_levels - before[2]
+            )
+            if guess.room < 0 or steps[-1][0].token in self.guesser.ends:
+                return
+            if not self.planner.goes_on(self._reaches()[-1], len(steps), self._copy(guess)[1]):
+                return
+
+    def _reaches(self) -> list[float]:
+        """That the first 0, 1, 2, ... guesses are all right."""
+        return list(itertools.accumulate((step[0].prob for step in self.guesser.steps), operator.mul, initial=1.0))
+
+    def _copy(self, text: Text) -> tuple[list[int], list[float]]:
+        (copy,) = self.direct.find_copies(text)
+        return copy.tokens, self.direct.planner.copy_probs(copy)
+
+    def _tree(self, text: Text, guess: Text) -> Tree:
+        """The likeliest of the guesses, a copy that goes on from them, and their runners-up."""
+        steps, reaches = self.guesser.steps, self._reaches()
+        chain = [step[0].token for step in steps]
+        for token, prob in zip(*self._copy(guess), strict=True):
+            chain.append(token)
+            reaches.append(reaches[-1] * min(prob, MOST_PROB))
+        nodes = [(reaches[parent + 1], parent, token, False) for parent, token in enumerate(chain)]
+        nodes += [(reaches[n] * prob, n, token, True) for n, step in enumerate(steps) for prob, token in step[1:]]
+        deepest = min(self.depth, text.room)
+        nodes = sorted((node for node in nodes if node[1] < deepest), key=lambda node: -node[0])
+        nodes = nodes[: self.planner.worth_verifying([node[0] for node in nodes])]
+        # The chain comes first, in the slots where the head has seen it.
+        nodes.sort(key=lambda node: (node[3], node[1]))
+        root = text.texts[text.rows[0]][-1]
+        return Tree.of_lists([[root, *(node[2] for node in nodes)]], [[0, *(node[1] for node in nodes)]])
