@@ -11,7 +11,6 @@ from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
 from selfspec.adapter.hub import find_bundled
 from selfspec.backends.choosing import choose_backend
 from selfspec.backends.modules import Options
-from selfspec.backends.notices import slow_path_notice
 from selfspec.drafters.setup import Setup
 from selfspec.engine.protocols import Acceptor, Backend, Drafter
 from selfspec.engine.text import Text
@@ -75,7 +74,7 @@ class Runtime:
             assert self.adapter is not None
             head_type(exit.kind)(parts).check(exit.rank, self.adapter.heads[exit.layer])
         self.backend = backend
-        if notice := slow_path_notice(backend, self.options.compile):
+        if notice := backend.notice:
             self.notice(notice)
         self.forget()
         self._matching_costs: dict[Hashable, tuple[float, float]] = {}

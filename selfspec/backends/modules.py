@@ -15,6 +15,7 @@ from selfspec.backends.compiled import CompiledCache, Compiler
 from selfspec.backends.heads import LoadedHeads
 from selfspec.backends.layers import ModuleStack, Stack
 from selfspec.backends.low_bit import LowBitModel, make_copies
+from selfspec.backends.notices import slow_path_notice
 from selfspec.backends.recording import Recorder, open_recorder
 from selfspec.backends.static import StaticCache
 from selfspec.backends.vocabulary import DraftVocabulary
@@ -61,6 +62,10 @@ class ModuleBackend:
         self._kept: dict[tuple[int, ...], StaticCache] = {}
         self._heads: dict[tuple[tuple[int, ...], bool], LoadedHeads] = {}
         self._vocabulary: DraftVocabulary | None = None
+
+    @property
+    def notice(self) -> str | None:
+        return slow_path_notice(self.parts, self.options.compile)
 
     def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
         """Runs `layers` over the cache's layers from `first` on."""

@@ -1,15 +1,14 @@
 """Says why a model on a CPU is off the fast path."""
 
-from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.engine.protocols import Backend
 from selfspec.kernel.library import load_library
 from selfspec.models.changes import is_hooked
 from selfspec.models.packing import is_packed, packing_obstacle
+from selfspec.models.parts import ModelParts
 
 
-def slow_path_notice(backend: Backend, compile: bool | None) -> str | None:
-    parts = backend.parts
-    if parts.device.type != "cpu" or compile or isinstance(backend, CpuBackend):
+def slow_path_notice(parts: ModelParts, compile: bool | None) -> str | None:
+    """For a model that runs through its own layers."""
+    if parts.device.type != "cpu" or compile:
         return None
     if not is_packed(parts.model):
         cause = packing_obstacle(parts.model) or "it must own the weights. Use from_pretrained, without pack=False"

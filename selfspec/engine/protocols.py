@@ -94,6 +94,10 @@ class Backend(Protocol):
     traits: Traits
     low_bit: LowBit | None
 
+    @property
+    def notice(self) -> str | None:
+        """Why it is slower than it could be, for the user."""
+
     def new_cache(self, rows: int, slots: int, exits: Sequence[int] = (), heads: bool = True) -> Any:
         """For rounds of any shape. It records the states at `exits`, and has a layer for each one's head."""
 

@@ -73,7 +73,10 @@ def test_noise_does_not_spoil_a_right_curve(costs):
 def test_a_jittery_clock_changes_drafts_only_where_it_cannot_change_the_text(
     adapter_folder, monkeypatch, sampling, pack
 ):
-    base, model = tiny.make_model(), SelfSpecModel.from_pretrained(adapter_folder, device="cpu", pack=pack)
+    base, model = (
+        tiny.make_model(),
+        SelfSpecModel.from_pretrained(adapter_folder, device="cpu", pack=pack, remember=False),
+    )
     machine = random.Random(0)
     ticks = itertools.accumulate(machine.uniform(0.8, 1.2) for _ in itertools.count())
     monkeypatch.setattr("selfspec.engine.decoder.time", SimpleNamespace(perf_counter=ticks.__next__))

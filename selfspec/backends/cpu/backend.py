@@ -36,6 +36,7 @@ class KernelCache(SlotCache):
 class CpuBackend(ModuleBackend):
     tuning_name = "FusedRunner"
     cache_type = KernelCache
+    notice = None
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
