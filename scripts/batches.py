@@ -13,7 +13,7 @@ from selfspec.benchmarking.variants import SHORT_NAMES, stock_models
 TURNS = 5  # of `off` and `auto`, which are close enough for a machine's drift to matter
 
 arguments = parser(__doc__, per_task=8).parse_args()
-model = SelfSpecModel.from_pretrained(arguments.model)
+model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
 prompts, stock = [case.ids[0] for case in load_cases(model, arguments)], stock_models(model)
 entrants = [(base, {}) for base in stock] + [(model, {"speculation": name}) for name in ("off", "auto")]
 for entrant, extra in entrants:

@@ -52,7 +52,7 @@ sampling = options.add_mutually_exclusive_group()
 sampling.add_argument("--temperature", type=float, default=0)
 sampling.add_argument("--undraftable", action="store_true")
 arguments = options.parse_args()
-model = SelfSpecModel.from_pretrained(arguments.model)
+model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
 settings = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
 settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_tokens": arguments.max_new_tokens}
 

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--lengths", type=int, nargs="+", default=[800, 4000, 8000])
     arguments = options.parse_args()
-    model, new = SelfSpecModel.from_pretrained(arguments.model), arguments.max_new_tokens
+    model, new = SelfSpecModel.from_pretrained(arguments.model, remember=False), arguments.max_new_tokens
     root = Path(__file__).parents[1]
     document = "\n".join(path.read_text() for path in [root / "LICENSE", *sorted(root.glob("selfspec/training/*.py"))])
 

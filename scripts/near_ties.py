@@ -7,7 +7,7 @@ from selfspec import SelfSpecModel
 from selfspec.benchmarking.variants import SHORT_NAMES, load_stock
 
 arguments = parser(__doc__).parse_args()
-packed = SelfSpecModel.from_pretrained(arguments.model)
+packed = SelfSpecModel.from_pretrained(arguments.model, remember=False)
 cases, rows = load_cases(packed, arguments), []
 call = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False, "return_dict_in_generate": True}
 

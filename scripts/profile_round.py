@@ -73,7 +73,7 @@ def step_over_products(model: SelfSpecModel, ids: torch.Tensor) -> float:
 
 
 arguments = parser(__doc__).parse_args()
-model, new = SelfSpecModel.from_pretrained(arguments.model), arguments.max_new_tokens
+model, new = SelfSpecModel.from_pretrained(arguments.model, remember=False), arguments.max_new_tokens
 cases = load_cases(model, arguments)
 
 if model.device.type == "cpu":

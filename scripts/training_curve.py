@@ -14,7 +14,8 @@ arguments = options.parse_args()
 
 
 def measure(adapter: str) -> tuple[int, float, float]:
-    model, tree = SelfSpecModel.from_pretrained(adapter), {"speculation": "tree", "draft_size": 8, "do_sample": False}
+    model = SelfSpecModel.from_pretrained(adapter, low_bit_draft=False, remember=False)
+    tree = {"speculation": "tree", "draft_size": 8, "do_sample": False}
     cases = load_cases(model, arguments)
     stats = [time_generation(model.generate, case.ids, arguments.max_new_tokens, **tree).stats for case in cases]
     training = runtime_of(model).adapter.config.training

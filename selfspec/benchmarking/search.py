@@ -9,13 +9,13 @@ from torch import Tensor
 from selfspec.acceptors.device import matching
 from selfspec.benchmarking.cases import Case
 from selfspec.benchmarking.results import Result, pace, time_all
-from selfspec.benchmarking.variants import Variant
+from selfspec.benchmarking.variants import Variant, variant
 from selfspec.methods import METHODS
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.planning.costs import Costs, best_plan, tree_plan, typical_costs
 from selfspec.planning.plan import Plan
 from selfspec.planning.tuning import Tuning
-from selfspec.timing import Timed, time_generation
+from selfspec.timing import Timed
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,11 @@ class Trial:
     can_be_stored: bool = False  # as the set-up of `auto`
 
     def variant(self, model: SelfSpecModel) -> Variant:
+        timed = variant(self.name, model, **self.arguments)
+
         def run(ids: Tensor, new_tokens: int, **sampling: Any) -> Timed:
             runtime_of(model).apply(self.tuning)
-            return time_generation(model.generate, ids, new_tokens, **sampling, **self.arguments)
+            return timed.run(ids, new_tokens, **sampling)
 
         return Variant(self.name, run, self.arguments["speculation"])
 

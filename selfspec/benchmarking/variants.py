@@ -28,7 +28,12 @@ class Variant:
 
 
 def variant(name: str, model: Any, group: str | None = None, **arguments: Any) -> Variant:
-    return Variant(name, functools.partial(time_generation, model.generate, **arguments), group or name)
+    def run(ids: torch.Tensor, max_new_tokens: int, **sampling: Any) -> Timed:
+        if isinstance(model, SelfSpecModel):
+            model.forget()  # no figure may gain from an earlier prompt or answer
+        return time_generation(model.generate, ids, max_new_tokens, **sampling, **arguments)
+
+    return Variant(name, run, group or name)
 
 
 def own_variants(model: SelfSpecModel) -> list[Variant]:
