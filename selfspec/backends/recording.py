@@ -1,8 +1,9 @@
 """Records CUDA graphs for one model."""
 
 import contextlib
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -59,7 +60,7 @@ class Recorder:
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what repeats `work`, on the same memory."""
-        with _recording, torch.cuda.device(self.device):
+        with _recording, _no_collection(), torch.cuda.device(self.device):
             torch.cuda.empty_cache()  # which the allocator cannot do during a capture
             if self._anchor is None:
                 self._stream = torch.cuda.Stream()
@@ -93,3 +94,15 @@ class Recorder:
         except RuntimeError:  # CUDA has voided the capture, and torch would go on allocating for it
             with contextlib.suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self.device.index, pool)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector may free a dropped model's graphs, which voids the capture under way (pytorch#161037)."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
