@@ -28,7 +28,7 @@ class Tape(TorchDispatchMode):
         return result
 
     def replay(self):
-        with _disable_current_modes():
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             for operator, args, kwargs, kept in self.calls:
                 fresh = operator(*args, **kwargs)
                 for old, new in zip(kept, fresh, strict=True) if isinstance(kept, tuple | list) else [(kept, fresh)]:

@@ -1,0 +1,128 @@
+"""Makes CPU tensors report another device, and refuses what a real one would."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from selfspec.drafters import chains
+from tests.replay import Tape
+
+CUDA, MPS = torch.device("cuda", 0), torch.device("mps", 0)
+READS = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
+COPIES = ("copy_", "_foreach_copy_")
+MAY_MIX = (*COPIES, "view_as", "expand_as", "__set__", "_has_compatible_shallow_copy_type")
+
+
+def tensors(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
+
+
+def is_far(tensor):
+    """The mark lies on the storage, so that views have it too."""
+    return hasattr(tensor.untyped_storage(), "is_far")
+
+
+def mark(value):
+    for tensor in tensors(value):
+        tensor.untyped_storage().is_far = True
+    return value
+
+
+class Pretend(TorchFunctionMode):
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.reads, self.captures, self.is_capturing = device, 0, 0, False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        inputs = tensors((args, kwargs))
+        far = any(map(is_far, inputs))
+        if name == "__get__" and far and function.__self__.__name__ in ("device", "is_cuda", "is_mps", "is_cpu"):
+            asked = function.__self__.__name__
+            return self.device if asked == "device" else asked == f"is_{self.device.type}"
+        if name in ("device", "_parse_to", "untyped_storage", "__get__"):
+            return function(*args, **kwargs)
+        if self.is_capturing:
+            assert all(map(is_far, inputs)), f"{name} would fix a value of the host in a graph"
+        if name in ("to", "cpu"):
+            return self.move(function, name, args, kwargs)
+        assert not (far and name == "numpy"), "numpy cannot read a device"
+        if name in ("__getitem__", "__setitem__"):
+            assert is_far(args[0]) or not far, f"{name} mixes devices"
+        elif far and name not in MAY_MIX:
+            assert all(is_far(tensor) or not tensor.ndim for tensor in inputs), f"{name} mixes devices"
+        self.reads += far and name in READS
+        if kwargs.get("device") is not None:
+            far = self.is_named(kwargs["device"])
+            kwargs = kwargs | {"device": "cpu"} if far else kwargs
+        result = function(*args, **kwargs)
+        if far and self.device == MPS:
+            assert all(tensor.dtype != torch.float64 for tensor in tensors(result)), "MPS has no float64"
+        return mark(result) if far and name not in COPIES else result
+
+    def is_named(self, value):
+        return isinstance(value, str | torch.device) and str(value).startswith(self.device.type)
+
+    def move(self, function, name, args, kwargs):
+        source, *rest = args
+        far = name != "cpu" and is_far(source)
+        for place in (*rest, kwargs.get("device")):
+            if isinstance(place, str | torch.device | torch.Tensor):
+                far = is_far(place) if isinstance(place, torch.Tensor) else self.is_named(place)
+        rest, kwargs = tree_map(lambda part: "cpu" if self.is_named(part) else part, (rest, kwargs))
+        result = function(source, *rest, **kwargs)
+        self.reads += is_far(source) and not far
+        result = result.clone() if far != is_far(result) else result
+        return mark(result) if far else result
+
+
+class Graph:
+    """`torch.cuda.CUDAGraph`, on a tape."""
+
+    def __init__(self, mode):
+        self.mode, self.tape = mode, Tape()
+        self.replay = self.tape.replay
+
+    def capture_begin(self, pool, capture_error_mode):
+        assert not gc.isenabled(), "the collector may free another graph, which voids a capture"
+        self.mode.captures, self.mode.is_capturing = self.mode.captures + 1, True
+        self.tape.__enter__()
+
+    def capture_end(self):
+        self.tape.__exit__(None, None, None)
+        self.mode.is_capturing = False
+
+    def pool(self):
+        return 0, 1
+
+
+@contextlib.contextmanager
+def pretend(model, device=CUDA):
+    mark([*model.parameters(), *model.buffers()])
+    mode = Pretend(device)
+    generator = {
+        "get_rng_state": lambda device: torch.get_rng_state(),
+        "set_rng_state": lambda state, device: torch.set_rng_state(state),
+    }
+    cuda = {
+        "CUDAGraph": lambda: Graph(mode),
+        "default_generators": [mock.Mock()],
+        "get_device_name": lambda device: "a pretend GPU",
+        "mem_get_info": lambda device: (10**9, 10**9),
+        **{name: lambda device: 0 for name in ("memory_reserved", "memory_allocated")},
+        **{name: lambda _: contextlib.nullcontext() for name in ("device", "stream")},
+        **{name: lambda: None for name in ("Stream", "empty_cache", "graph_pool_handle")},
+    }
+    with (
+        mock.patch.multiple(torch.cuda, **cuda, **generator),
+        mock.patch.multiple(torch.mps, **generator),
+        mock.patch("torch.accelerator.synchronize"),
+        mock.patch.object(chains, "_links", chains._links.__wrapped__),  # a real device must not find these cached
+        mock.patch("selfspec.models.attention._suits_flash_attention", return_value=False),
+        mode,
+    ):
+        yield mode

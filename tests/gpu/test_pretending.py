@@ -1,0 +1,127 @@
+"""With tensors that report `cuda`, the default path is the one taken, and no devices are mixed."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from selfspec import SelfSpecModel
+from selfspec.acceptors.device import DeviceMatching
+from selfspec.engine.decoder import Decoder
+from selfspec.methods import METHODS
+from selfspec.model import runtime_of
+from selfspec.training.optimizer import Learned, Muon, orthogonalize
+from tests import tiny
+from tests.gpu.pretending import CUDA, MPS, pretend
+from tests.gpu.test_generating import LLAMA_31, NOTICE, QWEN_25, TREE
+from tests.harness import run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*other weights")
+
+
+@pytest.fixture(autouse=True)
+def few_timings():
+    with mock.patch("selfspec.measuring.GPU_TRIAL", (200, 8)), mock.patch("selfspec.measuring.SLOW_PASS", 0):
+        yield
+
+
+def test_the_pretence_catches_a_mix():
+    with pretend(torch.nn.Identity()), pytest.raises(AssertionError, match="mixes devices"):
+        torch.ones(2, device=CUDA) + torch.ones(2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [CUDA, MPS], ids=str)
+def test_the_default_path_keeps_its_shapes_and_reads_the_device_once_a_round(adapter_folder, place, caplog):
+    base, rounds, step = tiny.make_model(), set(), Decoder.step
+    calls = [{"max_new_tokens": 10} | settings for settings in ({}, LLAMA_31, QWEN_25)]
+    expected = [run(base, tiny.prompts(9), **call)[1:] for call in calls]
+
+    def watched(decoder):
+        reads, captures = device.reads, device.captures
+        step(decoder)
+        # Checking a new graph reads the device too, and at a text's end stock's criteria fetch their stop tokens.
+        if device.captures == captures and not any(decoder.text.finished):
+            rounds.add((device.reads - reads, type(decoder.acceptor), decoder.cache.extent))
+
+    with pretend(base, place) as device, mock.patch.object(Decoder, "step", watched):
+        model, inputs = SelfSpecModel.from_model(base, adapter_folder), tiny.prompts(9, device=place)
+        for ours in ({}, TREE):
+            assert [run(model, inputs, **call, **ours)[1:] for call in calls] == expected
+        assert model.generate(**inputs, max_new_tokens=2).device == place
+    assert rounds == {(1, DeviceMatching, 256)}
+    assert bool(device.captures) == (place == CUDA)
+    assert NOTICE not in caplog.text
+    assert gc.isenabled()
+
+
+@pytest.mark.slow
+def test_no_method_mixes_devices_and_compile_false_stays_eager(adapter_folder):
+    base, call = tiny.make_model(), {"max_new_tokens": 6, "repetition_penalty": 1.2}
+    expected = run(base, tiny.prompts(4, 9), **call)[1]
+    with pretend(base) as device:
+        model = SelfSpecModel.from_model(base, adapter_folder, compile=False)
+        for speculation in METHODS:
+            assert run(model, tiny.prompts(4, 9, device=CUDA), speculation=speculation, **call)[1] == expected
+            run(model, tiny.prompts(9, device=CUDA), speculation=speculation, max_new_tokens=4, **QWEN_25)
+    assert not device.captures
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_prefix_cache_stays_on_the_device_and_serves_unlike_rows(family, caplog):
+    """A batch is read in one pass, so a row that is nearly known runs on past the model's last position."""
+    base, long = tiny.make_model(family, num_hidden_layers=2, max_position_embeddings=192), tiny.prompts(170)
+    batch = tiny.prompts(175, 90, seed=1)
+    batch["input_ids"][0, :170] = long["input_ids"]
+    texts, call = [long, long, batch], {"max_new_tokens": 5}
+    expected = [run(base, inputs, **call)[1] for inputs in texts]
+    with pretend(base):
+        model = SelfSpecModel.from_model(base, remember=True)
+        outputs = [run(model, {name: part.to(CUDA) for name, part in inputs.items()}, **call) for inputs in texts]
+        prefixes = runtime_of(model).memory.prefixes
+        assert {tensor.device for block in prefixes._blocks for tensor in block.tensors} == {CUDA}
+    assert [stream for _, stream, _ in outputs] == expected
+    assert [output.stats.cached_tokens for output, *_ in outputs] == [0, 170, 170]
+    assert prefixes.budget == 10**8  # a tenth of the device's free memory
+    assert NOTICE not in caplog.text
+
+
+def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
+    base, seen, attend = tiny.make_model(num_hidden_layers=1), [], F.scaled_dot_product_attention
+    expected = run(base, tiny.prompts(20), max_new_tokens=3)[1]
+
+    def watched(query, key, value, attn_mask, **arguments):
+        seen.append((hasattr(attn_mask, "seq_len_kv"), torch.backends.cuda.cudnn_sdp_enabled()))
+        if seen[-1][0]:  # flash attention takes these two lengths in place of a mask
+            tokens, slots = attn_mask.seq_len_q, attn_mask.seq_len_kv
+            attn_mask = torch.ones(tokens, slots, dtype=torch.bool, device=CUDA).tril(slots - tokens)
+        return attend(query, key, value, attn_mask, **arguments)
+
+    with pretend(base):
+        model = SelfSpecModel.from_model(base, compile=False)
+        with (
+            mock.patch("selfspec.backends.modules.GPU_CHUNK", 8),
+            mock.patch("selfspec.models.attention._suits_flash_attention", return_value=True),
+            mock.patch("selfspec.runtime.measure_matching", return_value=(0, 0)),
+            mock.patch("selfspec.models.attention.F", mock.Mock(scaled_dot_product_attention=watched)),
+        ):
+            assert run(model, tiny.prompts(20, device=CUDA), speculation="off", max_new_tokens=3)[1] == expected
+    assert seen == [(True, False)] * 3 + [(False, False)] * 2
+
+
+def test_whitening_uses_tensor_float_32_and_nothing_else_does():
+    seen = []
+
+    def watched(*arguments):
+        seen.append(torch.get_float32_matmul_precision())
+        return orthogonalize(*arguments)
+
+    with pretend(torch.nn.Identity()), mock.patch("selfspec.training.optimizer.orthogonalize", watched):
+        matrices = [
+            Learned(torch.eye(4, device=CUDA), 1.0, whitener) for whitener in (torch.eye(4, device=CUDA), None)
+        ]
+        Muon(matrices, torch.float32).step([torch.eye(4, device=CUDA)] * 2, 0.1)
+    assert seen == ["high", "highest"]
