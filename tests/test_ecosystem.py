@@ -91,6 +91,7 @@ def served(folder, log):
         server.wait()
 
 
+@pytest.mark.slow
 def test_an_openai_client_gets_speculative_output_from_transformers_serve(base, exported, tmp_path, monkeypatch):
     openai = pytest.importorskip("openai")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

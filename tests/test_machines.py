@@ -85,6 +85,7 @@ def test_no_other_tensor_reaches_c(tensor):
         library.pointer(tensor, (4,))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits the size of files")
 def test_a_fork_during_a_call_and_a_full_disk(adapter_folder, tmp_path):
     code = f"""

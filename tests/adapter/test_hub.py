@@ -53,6 +53,7 @@ def read_all(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_round_trip(hub, user, tmp_path):
     base = tiny.save_model(tmp_path / "secret-folder")
     (base / "README.md").write_text("---\nlicense: mit\n---\n")
@@ -111,6 +112,7 @@ def test_the_round_trip(hub, user, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_upload_keeps_the_adapter_and_says_how_to_retry(hub, user, model_folder):
     hub.refuses_commits = True
     user(
@@ -126,6 +128,7 @@ def test_a_failed_upload_keeps_the_adapter_and_says_how_to_retry(hub, user, mode
     assert "selfspec_config.json" in hub.files("me/head")
 
 
+@pytest.mark.slow
 def test_a_push_does_no_harm(hub, user, model_folder, adapter_folder):
     ours = read_all(adapter_folder)
     edited = ours["README.md"] + b"\nMy notes.\n"

@@ -54,6 +54,7 @@ def graphs():
     return counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.slow
 def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, adapter_folder, caplog):
     model = SelfSpecModel.from_pretrained(adapter_folder, compile=True, device="cpu")
     assert assert_same(base, model, tiny.prompts(9), ours=TREE, max_new_tokens=30).stats.accepted
@@ -63,8 +64,25 @@ def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, ad
     assert graphs() == 4
     assert caplog.text.count("Compiling rounds") == 1
     assert "failed" not in caplog.text
+    (cache,) = model._runtime.backend._kept.values()
+    assert 0 < largest_allocation_in_a_round(model) < cache.keys[0].nbytes / 2  # the generated code writes in place
 
 
+def largest_allocation_in_a_round(model):
+    sizes, run = [], Decoder.run
+
+    def profiled(decoder):
+        decoder.step()  # in which the head catches up with the prompt
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run(decoder)
+        sizes.extend(event.nbytes() for event in profile.profiler.kineto_results.events())
+
+    with mock.patch.object(Decoder, "run", profiled):
+        model.generate(**tiny.prompts(9), **TREE, max_new_tokens=12, eos_token_id=None)
+    return max(sizes)
+
+
+@pytest.mark.slow
 def test_auto_compiles_for_sampling_batches_and_custom_processors(base, adapter_folder, capture_only, caplog):
     model = SelfSpecModel.from_model(base, adapter_folder, compile=True)
     auto = {"ours": {"draft_size": 3, "draft_length": 2}, "max_new_tokens": 40}
@@ -79,6 +97,7 @@ def test_auto_compiles_for_sampling_batches_and_custom_processors(base, adapter_
     assert "failed" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*other weights")
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "gpt2", "phi3", "qwen3"])
 def test_other_families_capture_whole(family, capture_only, caplog):

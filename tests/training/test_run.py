@@ -68,6 +68,7 @@ def test_a_stopped_run_resumes_to_the_same_adapter(model_folder, tmp_path, unbro
         assert weights(tiny.train_adapter(model_folder, tmp_path, **SMALL)) == unbroken
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_adapter(model_folder, tmp_path, unbroken, capsys):
     code = f"""
 import os, pathlib
@@ -252,6 +253,7 @@ runpy.run_path(os.environ["SCRIPT"], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_two_processes_see_other_prompts_and_end_with_the_same_weights(model_folder, tmp_path):
     (tmp_path / "spy.py").write_text(SPY)
     (tmp_path / "prompts.txt").write_text("\n".join(f"Question {n}" for n in range(200)))
