@@ -28,7 +28,9 @@ def bench(
     assistant: Annotated[
         str | None, Option(help="Add those, and this smaller model as an assistant.", rich_help_panel=PEERS)
     ] = None,
-    llama_cpp: Annotated[bool, Option("--llama-cpp", help="Add llama.cpp at 16 bits.", rich_help_panel=PEERS)] = False,
+    llama_cpp: Annotated[
+        bool, Option("--llama-cpp", help="Add llama.cpp in f16, Q8_0 and Q4_0.", rich_help_panel=PEERS)
+    ] = False,
     split: options.Split = None,
     data_config: options.DataConfig = None,
     column: options.Column = None,
@@ -44,15 +46,15 @@ def bench(
     tasks = options.read_tasks(prompts, per_task, split, data_config, column)
     from selfspec.benchmarking import limits, plots, variants
     from selfspec.benchmarking.cases import encode_cases
-    from selfspec.benchmarking.llama_cpp import check_installed, llama_cpp_variant
+    from selfspec.benchmarking.llama_cpp import check_installed, llama_cpp_variants
     from selfspec.benchmarking.report import summarize
     from selfspec.benchmarking.results import time_all
     from selfspec.model import source_of
     from selfspec.system.machine import describe
 
     if llama_cpp:
-        if temperature or quantize:
-            raise SelfSpecError("llama.cpp is timed greedy and at 16 bits. Leave out --temperature and --quantize.")
+        if temperature:
+            raise SelfSpecError("llama.cpp is timed greedy. Leave out --temperature.")
         check_installed()
     loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
     ours = options.load_model(model, adapter, loader, compile)
@@ -61,7 +63,7 @@ def bench(
     if peers or assistant:
         entrants += variants.transformers_peers(stock, assistant)
     if llama_cpp:
-        entrants.append(llama_cpp_variant(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens))
+        entrants += llama_cpp_variants(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens)
     entrants += variants.own_variants(ours)
 
     results = time_all(
