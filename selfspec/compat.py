@@ -1,8 +1,10 @@
-"""Every use of transformers' private names. A new version of transformers should break nothing else."""
+"""Every use of transformers' and peft's private names. A new version of either should break nothing else."""
 
 from typing import Any
 
 from transformers.utils import cached_file
+
+PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")  # all that choosing an adapter changes in a layer
 
 
 def attention_name(config: Any) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from selfspec.adapter.files import Adapter
@@ -23,10 +24,23 @@ from selfspec.models.changes import Snapshot
 from selfspec.models.fine_tunes import needs_peft
 from selfspec.planning.cost_model import Corrections
 from selfspec.planning.costs import best_exit
-from selfspec.planning.tuning import Tuning, load_tuning, tuning_keys
+from selfspec.planning.tuning import Tuning, find_tuning, keep_costs, tuning_keys
 from selfspec.system.locks import Lock
 
 logger = logging.getLogger(__name__)
+
+KEPT_FITS = 4  # each holds a head, and on a GPU its graphs and their cache
+
+
+@dataclass
+class Fit:
+    """How the model runs under one choice of its peft adapters."""
+
+    backend: Backend
+    key: str  # of its tuning
+    tuning: Tuning
+    corrections: defaultdict[int, Corrections] = field(default_factory=lambda: defaultdict(Corrections))
+    matching_costs: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
 
 
 class Runtime:
@@ -41,9 +55,9 @@ class Runtime:
         """`tuned` is the PeftModel around the backend's model, if there is one."""
         self.adapter, self.options, self.tuned, self.remember = adapter, options, tuned, remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
-        self.key = ""
         self._noticed: set[str] = set()
-        self._fit(backend)
+        self._tunings: dict[str, Tuning] = {}
+        self._start(backend)
 
     @classmethod
     def open(
@@ -54,46 +68,61 @@ class Runtime:
             backend = choose_backend(model, options)
             return cls(backend, adapter or find_bundled(take_fingerprint(backend.parts)), options, tuned, remember)
 
+    @property
+    def backend(self) -> Backend:
+        return self._fit.backend
+
+    @property
+    def key(self) -> str:
+        return self._fit.key
+
+    @property
+    def tuning(self) -> Tuning:
+        return self._fit.tuning
+
     def follow_model(self) -> None:
-        """Starts afresh if the user has changed the model since the last call."""
+        """Starts afresh if the user has changed the model since the last call. A switch of adapters loses nothing."""
+        model = self.backend.parts.model
         if self._snapshot.is_stale():
-            model = self.backend.parts.model
             if self.adapter:
                 check_architecture(self.adapter.config.base, model.config)
-            self._fit(choose_backend(model, self.options))
+            self._start(choose_backend(model, self.options))
         elif self.memory.is_stale():
             self.forget()
+        active = self._snapshot.active_adapters()
+        self._fit = self._fits.pop(active, None) or self._fit_to(choose_backend(model, self.options))
+        self._fits = dict([*self._fits.items(), (active, self._fit)][-KEPT_FITS:])
+        self.memory.switch(active)
 
     def forget(self) -> None:
         with self.lock:
             self.memory = Memory(self.backend.parts, self.remember, self.notice)
 
-    def _fit(self, backend: Backend) -> None:
-        parts, exits = backend.parts, self.adapter.exits if self.adapter else []
+    def _start(self, backend: Backend) -> None:
+        self._fit, parts = self._fit_to(backend), backend.parts
+        self.forget()
+        snapshot = Snapshot(parts.model, parts.layers if backend.traits.calls_every_module else None)
+        self._fits, self._snapshot = {snapshot.active_adapters(): self._fit}, snapshot
+
+    def _fit_to(self, backend: Backend) -> Fit:
+        exits = self.adapter.exits if self.adapter else []
         for exit in exits:
             assert self.adapter is not None
-            head_type(exit.kind)(parts).check(exit.rank, self.adapter.heads[exit.layer])
-        self.backend = backend
+            head_type(exit.kind)(backend.parts).check(exit.rank, self.adapter.heads[exit.layer])
         if notice := backend.notice:
             self.notice(notice)
-        self.forget()
-        self._matching_costs: dict[Hashable, tuple[float, float]] = {}
-        keys, layers = tuning_keys(backend, self.adapter), [exit.layer for exit in exits]
-        stored = (tuning for key in keys if (tuning := load_tuning(key, layers)))
-        self.apply(self.tuning if keys[0] == self.key else next(stored, None) or self.measure())
-        self.key = keys[0]
-        self._snapshot = Snapshot(parts.model, parts.layers if backend.traits.calls_every_module else None)
+        keys = tuning_keys(backend, self.adapter)
+        if (key := keys[0]) not in self._tunings:
+            stored = find_tuning(keys, [exit.layer for exit in exits])
+            self._tunings[key] = stored or keep_costs(key, _measure(backend, self.adapter))
+        return Fit(backend, key, self._tunings[key])
 
     def measure(self, repeats: int = 2) -> Tuning:
-        """Times this machine, and picks the exit that it favours."""
-        costs = measure_costs(self.backend, self.adapter, repeats)
-        return Tuning(costs=costs, exit_layer=best_exit(costs, self.adapter.exits).layer if self.adapter else 0)
+        return _measure(self.backend, self.adapter, repeats)
 
     def apply(self, tuning: Tuning) -> None:
-        self.tuning = tuning
-        self.corrections: defaultdict[int, Corrections] | None = None
-        if self.backend.traits.same_bits_in_any_tree:
-            self.corrections = defaultdict(Corrections)
+        self._fit.tuning = self._tunings[self.key] = tuning
+        self._fit.corrections.clear()
 
     def check(self, choice: Choice) -> None:
         if choice.method.needs_head and not self.adapter:
@@ -103,17 +132,24 @@ class Runtime:
             )
 
     def prepare(self, choice: Choice, text: Text) -> tuple[Drafter, Acceptor]:
-        acceptor, tuning = choice.method.acceptor(text, self.backend), self.tuning
+        fit, acceptor, tuning = self._fit, choice.method.acceptor(text, self.backend), self.tuning
         if acceptor.notice:
             self.notice(acceptor.notice)
         if (picker := acceptor.picker) and text.device.type != "cpu":  # timed when a kind of sampling is first used
-            if picker.kind not in self._matching_costs:
-                self._matching_costs[picker.kind] = measure_matching(self.backend, picker)
-            tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*self._matching_costs[picker.kind])})
-        setup = Setup(self.backend, self.adapter, tuning, self.corrections, text, choice.shape, self.memory.answers)
+            if picker.kind not in fit.matching_costs:
+                fit.matching_costs[picker.kind] = measure_matching(self.backend, picker)
+            tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*fit.matching_costs[picker.kind])})
+        corrections = fit.corrections if self.backend.traits.same_bits_in_any_tree else None
+        setup = Setup(self.backend, self.adapter, tuning, corrections, text, choice.shape, self.memory.answers)
         return choice.method.drafter(setup), acceptor
 
     def notice(self, message: str) -> None:
         if message not in self._noticed:
             self._noticed.add(message)
             logger.warning(message)
+
+
+def _measure(backend: Backend, adapter: Adapter | None, repeats: int = 2) -> Tuning:
+    """Times this machine, and picks the exit that it favours."""
+    costs = measure_costs(backend, adapter, repeats)
+    return Tuning(costs=costs, exit_layer=best_exit(costs, adapter.exits).layer if adapter else 0)

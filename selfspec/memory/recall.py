@@ -1,6 +1,7 @@
 """Carries a call's text between its cache and the two stores."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,9 +28,20 @@ class Memory:
     def __init__(self, parts: ModelParts, remember: bool | None, notice: Callable[[str], None]) -> None:
         """With `remember=None` it keeps answers alone, which no change to the weights can make wrong."""
         self.device, self.notice = parts.device, notice
-        self.answers = None if remember is False else Answers(ANSWER_TOKENS)
+        self._adapters: Hashable = ()
+        self._answers: defaultdict[Hashable, Answers] | None = None
+        if remember is not False:
+            self._answers = defaultdict(lambda: Answers(ANSWER_TOKENS))
         self.prefixes = PrefixCache(_budget(parts.device) if remember else 0)
         self._values = Values(parts.model) if self.prefixes.budget else None
+
+    def switch(self, adapters: Hashable) -> None:
+        """A call sees only what was left under the same choice of peft's adapters."""
+        self._adapters = adapters
+
+    @property
+    def answers(self) -> Answers | None:
+        return None if self._answers is None else self._answers[self._adapters]
 
     def is_stale(self) -> bool:
         return self._values is not None and self._values.have_changed()
@@ -48,7 +60,7 @@ class Memory:
 
     def load_prefixes(self, text: Text, cache: Any) -> list[int]:
         """Returns how many tokens of each row the empty `cache` now holds."""
-        return [self.prefixes.load(tokens, *_row(cache, row)) for row, tokens in enumerate(text.texts)]
+        return [self.prefixes.load(tokens, *self._row(cache, row)) for row, tokens in enumerate(text.texts)]
 
     @contextmanager
     def keeping_prefixes(self, text: Text, cache: Any) -> Iterator[None]:
@@ -66,7 +78,7 @@ class Memory:
 
     def _store(self, texts: list[list[int]], cache: Any) -> None:
         try:
-            fit = [self.prefixes.store(tokens, *_row(cache, row)) for row, tokens in enumerate(texts)]
+            fit = [self.prefixes.store(tokens, *self._row(cache, row)) for row, tokens in enumerate(texts)]
         except BaseException as error:
             self.prefixes = PrefixCache(self.prefixes.budget)  # it was left half changed
             if not isinstance(error, torch.OutOfMemoryError):  # which is not worth a finished answer
@@ -84,11 +96,10 @@ class Memory:
             for tokens, length in zip(text.texts, text.request.mask.sum(1).tolist(), strict=True):
                 self.answers.store(tokens[:length], tokens[length:])
 
-
-def _row(cache: Any, place: int) -> tuple[list[Tensor], Hashable]:
-    """With other exits a cache holds other states. A head's own layer comes along, though the head redoes it."""
-    tensors = [tensor[:, place] for tensor in cache.tensors]
-    return tensors, (tuple(cache.exits), tuple(map(len, tensors)))
+    def _row(self, cache: Any, place: int) -> tuple[list[Tensor], Hashable]:
+        """With other exits a cache holds other states. A head's own layer comes along, though the head redoes it."""
+        tensors = [tensor[:, place] for tensor in cache.tensors]
+        return tensors, (self._adapters, tuple(cache.exits), tuple(map(len, tensors)))
 
 
 def _budget(device: torch.device) -> int:

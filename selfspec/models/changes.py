@@ -2,13 +2,15 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from selfspec.compat import PEFT_SWITCHES
 
 TENSOR_TABLES = ("_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
@@ -19,21 +21,22 @@ SAMPLES = 61  # of a matrix's values
 class Snapshot:
     """Every attribute of every module, and where each tensor lies.
 
-    That covers any call that loads, switches, merges, moves or hooks. New values in an old tensor are no change,
-    since every pass reads the tensor itself.
+    That covers any call that loads, merges, moves or hooks. New values in an old tensor are no change, since every
+    pass reads the tensor itself. Nor is a switch among peft's adapters, which `active_adapters` tells.
     """
 
     def __init__(self, model: PreTrainedModel, called: nn.Module | None = None) -> None:
         """Every pass calls the modules under `called`, so their hooks may come and go."""
         self._modules = modules = list(model.modules())
         free = {id(vars(part)[name]) for part in (called.modules() if called else ()) for name in HOOK_TABLES}
-        tables = [vars(owner) for owner in (*modules, model.config.get_text_config(decoder=True))]
-        inner = [value for table in tables for name, value in table.items() if name not in TENSOR_TABLES]
+        self._tuners: list[Any] = list(filter(_is_tuner, modules))
+        owners = (*modules, model.config.get_text_config(decoder=True))
+        skipped = (*TENSOR_TABLES, *PEFT_SWITCHES)
+        inner = [value for owner in owners for name, value in vars(owner).items() if name not in skipped]
         inner = [value for value in inner if id(value) not in free]
         # These views stay live, so a check needs no walk over the modules.
-        self._views: list[Iterable[Any]] = [
-            table.values() for table in (*tables, *inner, *GLOBAL_HOOKS) if isinstance(table, dict)
-        ]
+        self._views: list[Iterable[Any]] = [vars(owner).values() for owner in owners if not _is_tuner(owner)]
+        self._views += [table.values() for table in (*inner, *GLOBAL_HOOKS) if isinstance(table, dict)]
         self._views += [value for value in inner if isinstance(value, list | set)]
         self._tensor_views = [vars(module)[name].values() for module in modules for name in TENSOR_TABLES]
         self._values, self._places = self._read()
@@ -43,11 +46,20 @@ class Snapshot:
         same_values = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
         return not same_values or places != self._places
 
+    def active_adapters(self) -> Hashable:
+        return tuple(() if layer.disable_adapters else tuple(layer.active_adapters) for layer in self._tuners)
+
     def _read(self) -> tuple[list[Any], list[Any]]:
         tensors = (tensor for tensor in chain.from_iterable(self._tensor_views) if tensor is not None)
         places = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
         code = [type(module).forward for module in self._modules]
-        return [*chain.from_iterable(self._views), *code], places
+        tuners = [value for layer in self._tuners for name, value in vars(layer).items() if name not in PEFT_SWITCHES]
+        return [*chain.from_iterable(self._views), *tuners, *code], places
+
+
+def _is_tuner(owner: object) -> bool:
+    """Whether it is one of peft's layers. A whole model has a method of this name."""
+    return isinstance(getattr(type(owner), "disable_adapters", None), property)
 
 
 class Values:
@@ -57,7 +69,9 @@ class Values:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        tensors = [tensor for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta]
+        biases = (getattr(module, "bias", None) for module in model.modules())  # a packed one is no parameter
+        found = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers(), biases)}
+        tensors = [tensor for tensor in found.values() if isinstance(tensor, Tensor) and not tensor.is_meta]
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
         self._hook_tables = [vars(module)[name] for module in model.modules() for name in HOOK_TABLES]
         self._samples: dict[Any, list[Tensor]] = defaultdict(list)  # live views, in groups that one copy can join

@@ -1,9 +1,12 @@
-"""Keeps what `selfspec tune` found."""
+"""Keeps what `selfspec tune` found, and for a while the costs that a load has measured."""
 
 import logging
+import time
+from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError, model_validator
 
 from selfspec.adapter.config import Record
@@ -20,6 +23,7 @@ from selfspec.system.machine import cache_folder, describe, digest
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+COSTS_LAST = 7 * 24 * 3600  # seconds; a load may have met a busy machine
 
 
 class Tuning(Record):
@@ -30,6 +34,8 @@ class Tuning(Record):
 
     @model_validator(mode="after")
     def _is_sound(self) -> "Tuning":
+        if min(self.costs.reading, self.costs.attending, self.costs.head, self.costs.layer) < 0:
+            raise ValueError("a cost is negative")
         if self.plan and not 1 <= min(self.plan.width, self.plan.size) <= max(astuple(self.plan)) <= MAX_DRAFT_SIZE:
             raise ValueError("the plan is out of range")
         return self
@@ -57,21 +63,42 @@ def save_tuning(key: str, tuning: Tuning) -> Path:
         path = tuning_path(key)
     except OSError as error:
         raise SelfSpecError(f"The tuning cannot be stored: {error}. Set SELFSPEC_CACHE to a folder.") from error
-    write_files(path.parent, {path.name: tuning.model_dump_json(indent=2).encode()})
+    _write(path, tuning)
     return path
 
 
-def load_tuning(key: str, exits: list[int]) -> Tuning | None:
-    try:
-        if not (path := tuning_path(key)).exists():
-            return None
-    except OSError:  # a machine may have no cache folder
-        return None
+def find_tuning(keys: list[str], exits: list[int]) -> Tuning | None:
+    """What `selfspec tune` stored, or else what a recent load measured."""
+    with suppress(OSError):  # a machine may have no cache folder
+        for path in filter(Path.exists, map(tuning_path, keys)):
+            if tuning := _read(path, exits):
+                return tuning
+            logger.warning("%s cannot be used, so costs are measured afresh. Run `selfspec tune` to replace it.", path)
+        path, now = _costs_path(keys[0]), time.time()
+        installed = max(Path(file).stat().st_mtime for file in (__file__, torch.__file__))  # new code has new costs
+        if max(installed, now - COSTS_LAST) < path.stat().st_mtime < now + COSTS_LAST:
+            return _read(path, exits)
+    return None
+
+
+def keep_costs(key: str, measured: Tuning) -> Tuning:
+    """Returns `measured`. Where it cannot be written, the next load measures too."""
+    with suppress(OSError, SelfSpecError):
+        _write(_costs_path(key), measured)
+    return measured
+
+
+def _costs_path(key: str) -> Path:
+    return cache_folder() / f"costs-{key}.json"
+
+
+def _write(path: Path, tuning: Tuning) -> None:
+    write_files(path.parent, {path.name: tuning.model_dump_json(indent=2).encode()})
+
+
+def _read(path: Path, exits: list[int]) -> Tuning | None:
     try:
         tuning = Tuning.model_validate_json(path.read_bytes())
-        if tuning.format_version == FORMAT_VERSION and tuning.exit_layer in (exits or [0]):
-            return tuning
     except (OSError, ValidationError):
-        pass
-    logger.warning("%s cannot be used, so costs are measured afresh. Run `selfspec tune` to replace it.", path)
-    return None
+        return None
+    return tuning if tuning.format_version == FORMAT_VERSION and tuning.exit_layer in (exits or [0]) else None
