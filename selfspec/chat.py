@@ -1,12 +1,15 @@
 """Turns a conversation into tokens, for chat models and base models alike."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from selfspec.errors import SelfSpecError
+
+logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 INCOMPLETE = "prompts have tools or turns that the model's chat template does not show"
@@ -50,6 +53,17 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Mes
         raise Refused(
             f"The model's chat template refuses the conversation that ends {messages[-1]['content'][:60]!r}: {error}"
         ) from error
+
+
+def opening_turns(system: str | None, tokenizer: Any) -> list[Message]:
+    """What `--system` puts before a conversation."""
+    if not system:
+        return []
+    opening: list[Message] = [{"role": "system", "content": system}]
+    text = render_chat(tokenizer, [*opening, {"role": "user", "content": "Hi"}])
+    if not shows_all(text, [{"role": "system", "content": system.strip()}]):
+        logger.warning("This model's chat template does not show a system prompt.")
+    return opening
 
 
 def shows_all(text: str, messages: Sequence[Message], tools: Sequence[Message] = ()) -> bool:

@@ -27,14 +27,14 @@ def chat(
     """Talk with a model. Earlier turns stay in the cache."""
     from transformers import DynamicCache
 
-    from selfspec.chat import encode_chat
+    from selfspec.chat import encode_chat, opening_turns
     from selfspec.cli.streaming import stream_answer
     from selfspec.models.parts import cache_keyword
 
     loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
     loaded = options.load_model(model, adapter, loader, compile)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
-    opening = options.opening_turns(system, loaded.tokenizer)
+    opening = opening_turns(system, loaded.tokenizer)
     # Without a config the cache keeps every token, so it can be cut back even under a sliding window.
     messages, cache = opening, DynamicCache()
     cached: list[int] = []

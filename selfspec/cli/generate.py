@@ -28,14 +28,14 @@ def generate(
     """Answer one prompt."""
     if not prompt.strip():
         raise SelfSpecError("The prompt is empty. Give some text.")
-    from selfspec.chat import encode_chat
+    from selfspec.chat import encode_chat, opening_turns
     from selfspec.cli.streaming import stream_answer
     from selfspec.methods import choose
 
     choose(speculation)
     loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
     loaded = options.load_model(model, adapter, loader, compile)
-    opening = options.opening_turns(system, loaded.tokenizer)
+    opening = opening_turns(system, loaded.tokenizer)
     tokens = encode_chat(loaded.tokenizer, [*opening, {"role": "user", "content": prompt}])
     sampling = options.sampling_arguments(temperature, seed)
     stream_answer(loaded, tokens, show_drafts, max_new_tokens=max_new_tokens, speculation=speculation, **sampling)

@@ -132,19 +132,6 @@ def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
     return (adapter or DEFAULT_MODEL, None) if model is None else (model, adapter)
 
 
-def opening_turns(system: str | None, tokenizer: Any) -> list[dict[str, str]]:
-    """What `--system` puts before a conversation."""
-    from selfspec.chat import render_chat, shows_all
-
-    if not system:
-        return []
-    opening = [{"role": "system", "content": system}]
-    text = render_chat(tokenizer, [*opening, {"role": "user", "content": "Hi"}])
-    if not shows_all(text, [{"role": "system", "content": system.strip()}]):
-        console.print("This model's chat template does not show a system prompt.", style="yellow")
-    return opening
-
-
 def read_tasks(
     prompts: str | None, per_task: int | None, split: str | None, config: str | None, column: str | None
 ) -> dict[str, list["Prompt"]]:

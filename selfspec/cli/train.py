@@ -32,7 +32,10 @@ def train(
     exit_layers: Annotated[
         str | None, Option(help="Fit a head at each, such as 1,2,4, and keep the best as default.")
     ] = None,
-    init: Annotated[str | None, Option(help="Continue from this adapter, or from an unfinished run's folder.")] = None,
+    init: Annotated[
+        str | None,
+        Option(help="Continue from an adapter, an unfinished run's folder, or a model with a bundled head."),
+    ] = None,
     recipe: Annotated[Path | None, Option(help="A YAML file of settings; see docs/training.md.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**62, help="By default 0.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an adapter, or another run, in --output.")] = False,
@@ -55,6 +58,12 @@ def train(
     keep_answers: Annotated[
         bool, Option("--keep-answers", help="Learn on the data's answers, not the model's.", rich_help_panel=DATA)
     ] = False,
+    answer_column: Annotated[
+        str | None, Option(help="The column that holds the answers. Implies --keep-answers.", rich_help_panel=DATA)
+    ] = None,
+    system: Annotated[
+        str | None, Option(help="A system prompt for every prompt that has none.", rich_help_panel=DATA)
+    ] = None,
     revision: Annotated[str | None, Option(help="Of the model.", rich_help_panel=options.LOADING)] = None,
     device: options.Device = None,
     dtype: options.Dtype = Precision.auto,
@@ -69,12 +78,20 @@ def train(
     settings = load_recipe(recipe, tokens=tokens, minutes=minutes, seed=seed, exit_layers=_parse_layers(exit_layers))
     if private and not push_to_hub:
         raise SelfSpecError("--private needs --push-to-hub.")
+    keep_answers |= answer_column is not None
     if data is None and (split or data_config or column or keep_answers):
-        raise SelfSpecError("--split, --data-config, --column and --keep-answers need --data.")
+        raise SelfSpecError("--split, --data-config, --column, --answer-column and --keep-answers need --data.")
     source = (
         None
         if data is None
-        else open_prompts(data, split=split, config=data_config, column=column, need_answers=keep_answers)
+        else open_prompts(
+            data,
+            split=split,
+            config=data_config,
+            column=column,
+            answer_column=answer_column,
+            need_answers=keep_answers,
+        )
     )
     told = source.notes() if source else []
     for note in told:
@@ -98,6 +115,7 @@ def train(
         tracker or [],
         loader,
         started,
+        system,
     )
     try:
         with _progress_bar() as report:

@@ -1,7 +1,8 @@
 """The column names that are understood, and how a name is matched."""
 
 import re
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from selfspec.data.rows import BadRow, listing
 
@@ -40,23 +41,34 @@ def looks_like_prompt(name: str) -> bool:
     return bool(_PROMPT_WORDS.search(fold(name))) and not _ABOUT_A_PROMPT.fullmatch(fold(name))
 
 
-def is_read(name: str, column: str | None) -> bool:
-    """Of the other columns, which may hold images or embeddings, only their presence can matter."""
-    return fold(name) in KNOWN or fold(name) in prompt_names(column)
+@dataclass(frozen=True)
+class Columns:
+    """Those that the user has named."""
 
+    prompt: str | None = None
+    answer: str | None = None
 
-def reduce_row(row: dict[str, object], column: str | None) -> dict[str, object]:
-    return {name: cell if is_read(name, column) else not is_blank(cell) or None for name, cell in row.items()}
+    @cached_property
+    def prompt_names(self) -> tuple[str, ...]:
+        names = PROMPTS if self.prompt is None else (fold(self.prompt),)
+        return tuple(name for name in names if name not in self.answer_names)
 
+    @cached_property
+    def answer_names(self) -> tuple[str, ...]:
+        return () if self.answer is None else (fold(self.answer),)
 
-def prompt_names(column: str | None) -> tuple[str, ...]:
-    return PROMPTS if column is None else (fold(column),)
+    @cached_property
+    def read(self) -> frozenset[str]:
+        """Of the other columns, which may hold images or embeddings, only their presence can matter."""
+        return KNOWN.union(self.prompt_names, self.answer_names)
 
+    def reduce(self, row: dict[str, object]) -> dict[str, object]:
+        return {name: cell if fold(name) in self.read else not is_blank(cell) or None for name, cell in row.items()}
 
-def no_prompt_column(found: list[str], column: str | None) -> str:
-    if column is None:
-        return f"found no prompt column among {listing(found)}. Name one with --column, or rename it to 'prompt'."
-    return f"there is no column {column!r} among {listing(found)}. Give --column one of these."
+    def no_prompt_among(self, found: list[str]) -> str:
+        if self.prompt is None:
+            return f"found no prompt column among {listing(found)}. Name one with --column, or rename it to 'prompt'."
+        return f"there is no column {self.prompt!r} among {listing(found)}. Give --column one of these."
 
 
 def is_blank(value: object) -> bool:

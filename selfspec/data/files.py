@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from selfspec.data.columns import Columns
 from selfspec.data.decoding import format_suffix
 from selfspec.data.json_files import read_json
 from selfspec.data.parquet_files import read_parquet
@@ -12,7 +13,7 @@ from selfspec.data.rows import Row, fault, listing
 from selfspec.data.tables import read_table
 from selfspec.data.text_files import read_text
 
-READERS: dict[str, Callable[[Path, str | None], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 
-from selfspec.data.columns import fold, reduce_row
+from selfspec.data.columns import Columns, fold
 from selfspec.data.prompt import Prompt
 from selfspec.data.rows import Row, fault, listing
 from selfspec.data.shapes import Shaper
@@ -23,7 +23,7 @@ class HubPrompts:
     count = None
 
     def __init__(
-        self, name: str, *, split: str | None, config: str | None, column: str | None, need_answers: bool
+        self, name: str, *, split: str | None, config: str | None, columns: Columns, need_answers: bool
     ) -> None:
         import datasets
 
@@ -37,16 +37,16 @@ class HubPrompts:
         self._stream = splits[chosen]
         if self._stream.features:
             self._stream = self._stream.decode(False)  # images and audio would need libraries, to no purpose
-        self._column, self._need_answers = column, need_answers
+        self._columns, self._need_answers = columns, need_answers
         self._notes = []
         if split is None and len(splits) > 1:
             self._notes.append(f"Read the split {chosen!r}; --split picks another.")
-        identity = [name, config, chosen, column and fold(column), need_answers]
+        identity = [name, config, chosen, columns.prompt and fold(columns.prompt), need_answers, *columns.answer_names]
         self.digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         self._furthest = self._check_first_rows()
 
     def __iter__(self) -> Iterator[Prompt]:
-        shaper = Shaper(self._column, self._need_answers)
+        shaper = Shaper(self._columns, self._need_answers)
         for row in self._rows():
             try:
                 prompt = shaper.prompt(row)
@@ -64,7 +64,7 @@ class HubPrompts:
         return [*self._notes, *self._furthest.notes()]
 
     def _check_first_rows(self) -> Shaper:
-        shaper, usable = Shaper(self._column, self._need_answers), False
+        shaper, usable = Shaper(self._columns, self._need_answers), False
         for row in islice(self._rows(), _SEARCHED_ROWS):
             usable |= shaper.prompt(row) is not None
             if usable and shaper.rows >= _CHECKED_ROWS:
@@ -77,7 +77,7 @@ class HubPrompts:
         number = 0
         try:
             for number, value in enumerate(self._stream, start=1):
-                yield Row(f"{self._place}, row {number}", reduce_row(value, self._column))
+                yield Row(f"{self._place}, row {number}", self._columns.reduce(value))
         except Exception as error:
             cause = f"the stream failed ({_describe(error)}). Check the connection, and run the command again."
             raise fault(f"{self._place}, row {number + 1}", cause) from error

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from selfspec.data.columns import fold, prompt_names
+from selfspec.data.columns import Columns, fold
 from selfspec.data.conversations import ROLE_KEYS
 from selfspec.data.decoding import at_line, format_suffix, open_text
 from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Row, fault, listing
@@ -18,11 +18,11 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have a 
 _CONVERSATION = re.compile(rf'\[\s*\{{\s*"({"|".join(ROLE_KEYS)}|content)"\s*:')
 
 
-def read_json(path: Path, column: str | None) -> Iterator[Row]:
+def read_json(path: Path, columns: Columns) -> Iterator[Row]:
     if format_suffix(path) == ".json":
         with open_text(path) as file:
             cursor = _Cursor(file, path)
-            if _enter_wrapper(cursor, column):
+            if _enter_wrapper(cursor, columns):
                 yield from _list_rows(cursor)
                 _leave_wrapper(cursor)
                 return
@@ -43,7 +43,7 @@ def _list_rows(cursor: "_Cursor") -> Iterator[Row]:
             cursor.expect(",")
 
 
-def _enter_wrapper(cursor: "_Cursor", column: str | None) -> bool:
+def _enter_wrapper(cursor: "_Cursor", columns: Columns) -> bool:
     """Move to the list in a file like {"version": 1, "data": [...]}, if the file is one."""
     if not cursor.take("{"):
         return False
@@ -51,7 +51,7 @@ def _enter_wrapper(cursor: "_Cursor", column: str | None) -> bool:
         key = _key(cursor)
         if key in _WRAPPERS and cursor.peek() == "[":
             return True
-        if key in prompt_names(column):
+        if key in columns.prompt_names:
             break
         cursor.row()
         cursor.take(",")

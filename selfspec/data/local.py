@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from selfspec.data.columns import Columns
 from selfspec.data.decoding import encoding_of, format_suffix
 from selfspec.data.files import READERS, Selection
 from selfspec.data.prompt import Prompt
@@ -14,11 +15,11 @@ from selfspec.errors import SelfSpecError
 
 
 class LocalPrompts:
-    def __init__(self, source: Path, selection: Selection, *, column: str | None, need_answers: bool) -> None:
-        self._column, self._need_answers = column, need_answers
+    def __init__(self, source: Path, selection: Selection, *, columns: Columns, need_answers: bool) -> None:
+        self._columns, self._need_answers = columns, need_answers
         self._stamps = {path: _stamp(path) for path in selection.paths}
 
-        shaper, digest = Shaper(column, need_answers), hashlib.sha256()
+        shaper, digest = Shaper(columns, need_answers), hashlib.sha256()
         self.count, self.digest = 0, ""
         self._changed: set[Path] = set()
         for prompt in self._read(shaper):
@@ -33,7 +34,7 @@ class LocalPrompts:
         self._notes = [*selection.notes, *_encoding_notes(selection.paths), *shaper.notes()]
 
     def __iter__(self) -> Iterator[Prompt]:
-        return self._read(Shaper(self._column, self._need_answers))
+        return self._read(Shaper(self._columns, self._need_answers))
 
     def notes(self) -> list[str]:
         names = listing(sorted(path.name for path in self._changed))
@@ -43,7 +44,7 @@ class LocalPrompts:
     def _read(self, shaper: Shaper) -> Iterator[Prompt]:
         for path in self._stamps:
             try:
-                for row in READERS[format_suffix(path)](path, self._column):
+                for row in READERS[format_suffix(path)](path, self._columns):
                     if prompt := self._prompt(shaper, row, path):
                         yield prompt
             except SelfSpecError:

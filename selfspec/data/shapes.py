@@ -4,7 +4,7 @@ from collections import Counter
 
 from selfspec.data import columns
 from selfspec.data.cells import parse_cell
-from selfspec.data.columns import Fields, is_blank
+from selfspec.data.columns import Columns, Fields, is_blank
 from selfspec.data.conversations import (
     Message,
     clean_text,
@@ -31,9 +31,9 @@ _LIST_OF_TEXTS = (
 class Shaper:
     """Makes the prompts of one pass over a source."""
 
-    def __init__(self, column: str | None, need_answers: bool) -> None:
-        self._column = column
-        self._names = columns.prompt_names(column)
+    def __init__(self, named: Columns, need_answers: bool) -> None:
+        self._named, self._names = named, named.prompt_names
+        self._first_columns: list[str] = []
         self._need_answers = need_answers
         self._choices: dict[str, None] = {}  # a set that keeps its order
         self.skipped: Counter[str] = Counter()
@@ -44,7 +44,7 @@ class Shaper:
         self.rows += 1
         try:
             check_limits(row.value)
-            return self._shape(self._fields(row.value))
+            return self._shape(*self._fields(row.value))
         except SkippedRow as reason:
             self.skipped[str(reason)] += 1
             return None
@@ -57,25 +57,34 @@ class Shaper:
 
     def nothing_usable(self, place: object) -> SelfSpecError:
         remedy = "Add some, or pick another --column."
-        if self.skipped[_UNANSWERED]:
-            remedy = f"Add an answer column ({listing(columns.ANSWERS)}), or leave out --keep-answers."
+        naming = f"Give --answer-column one of {listing(self._first_columns)}"
+        if self.skipped[_UNANSWERED] and self._named.answer is not None:
+            remedy = f"No row has text in {self._named.answer!r}. {naming}."
+        elif self.skipped[_UNANSWERED]:
+            add = f"{naming}, add" if self._first_columns else "Add"
+            remedy = f"{add} an answer column ({listing(columns.ANSWERS)}), or leave out --keep-answers."
         return fault(place, " ".join(["found no usable prompts.", *self.notes(), remedy]))
 
-    def _fields(self, value: object) -> Fields:
+    def _fields(self, value: object) -> tuple[Fields, object]:
+        """The cell that --answer-column names comes apart, so that it cannot pass for a piece of the prompt."""
         if isinstance(value, SkippedRow):
             raise value
         if value is None or value in ({}, []):
             raise SkippedRow(_EMPTY)
         if not isinstance(value, dict):
-            if self._column is not None:
-                raise BadRow(f"the row has no named columns, so --column {self._column} cannot apply. Leave it out.")
-            return Fields({"prompt": value})
-        fields = Fields(value)
-        if fields.present(self._names):
-            return fields
-        raise BadRow(columns.no_prompt_column(list(value), self._column))
+            for flag, name in (("--column", self._named.prompt), ("--answer-column", self._named.answer)):
+                if name is not None:
+                    raise BadRow(f"the row has no named columns, so {flag} {name} cannot apply. Leave it out.")
+            return Fields({"prompt": value}), None
+        fields, self._first_columns = Fields(value), self._first_columns or list(value)
+        if not fields.present(self._names):
+            raise BadRow(self._named.no_prompt_among(list(value)))
+        if not (apart := self._named.answer_names):
+            return fields, None
+        others = {name: cell for name, cell in value.items() if columns.fold(name) not in apart}
+        return Fields(others), fields.first(*apart)
 
-    def _shape(self, fields: Fields) -> Prompt:
+    def _shape(self, fields: Fields, named_answer: object) -> Prompt:
         filled = fields.filled()
         found = fields.present(self._names)
         name = next((name for name in found if not is_blank(fields.first(name))), found[0])
@@ -102,7 +111,7 @@ class Shaper:
             for tool in read_tools(cell)
         ]
 
-        answer = answer or self._answer(fields, name)
+        answer = _read_answer(named_answer) if self._named.answer_names else answer or self._answer(fields, name)
         if self._need_answers and not answer:
             raise SkippedRow(_UNANSWERED)
         self._name_the_unused(name, [other for other in filled if columns.fold(other) not in used])
@@ -116,7 +125,7 @@ class Shaper:
             messages, reply = split_conversation(value)
         else:
             if isinstance(value, list):
-                if len(value) > 1 and self._column is None and name not in columns.CONVERSATIONS:
+                if len(value) > 1 and self._named.prompt is None and name not in columns.CONVERSATIONS:
                     raise BadRow(_LIST_OF_TEXTS)
                 if len(value) > 1:
                     self._choices[f"Took only the first turn of each list in {name!r}."] = None
@@ -143,12 +152,18 @@ class Shaper:
     def _answer(self, fields: Fields, prompt_name: str) -> str:
         found = [name for name in fields.present(columns.ANSWERS) if name != prompt_name]
         if self._need_answers and len(found) > 1:
-            self._choices[f"Took the answers from {found[0]!r}, not {listing(found[1:])}."] = None
-        value = _unpack(fields.first(*found), "the answer")
-        if isinstance(value, list) and value and is_message(value[0]):
-            reply = read_message(value[0])
-            return reply["content"] if reply["role"] == "assistant" else ""
-        return _optional_text(value, "the answer")
+            choice = f"Took the answers from {found[0]!r}, not {listing(found[1:])}; --answer-column picks another."
+            self._choices[choice] = None
+        return _read_answer(fields.first(*found))
+
+
+def _read_answer(cell: object) -> str:
+    """Text, or messages: a reply alone, or a whole conversation that ends with it."""
+    value = _unpack(cell, "the answer")
+    if isinstance(value, list) and value and is_message(value[0]):
+        replies = (read_message(turn) for turn in (value[0], value[-1]) if is_message(turn))
+        return next((reply["content"] for reply in replies if reply["role"] == "assistant"), "")
+    return _optional_text(value, "the answer")
 
 
 def _unpack(value: object, name: str) -> object:

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
 
-from selfspec.data.columns import KNOWN, fold, no_prompt_column, prompt_names
+from selfspec.data.columns import Columns, fold
 from selfspec.data.decoding import at_line, is_fence, numbered_lines, open_text
 from selfspec.data.rows import FENCE, MAX_CHARACTERS, MAX_COLUMNS, TOO_LONG, TOO_WIDE, Row, SkippedRow, fault
 from selfspec.errors import SelfSpecError
@@ -37,10 +37,10 @@ class _Record:
         return [fold(cell) for cell in self.cells[: self.width]]
 
 
-def read_table(path: Path, column: str | None) -> Iterator[Row]:
-    header = _find_header(path, column)
+def read_table(path: Path, columns: Columns) -> Iterator[Row]:
+    header = _find_header(path, columns)
     width, names = header.width, header.names
-    for name in {*KNOWN, *prompt_names(column)}:
+    for name in columns.read:
         if names.count(name) > 1:
             raise fault(at_line(path, header.line), f"there are several columns {name!r}. Rename all but one.")
 
@@ -59,13 +59,13 @@ def read_table(path: Path, column: str | None) -> Iterator[Row]:
             yield Row(place, dict(zip(header.cells[:width], record.cells, strict=False)))
 
 
-def looks_like_header(line: str, column: str | None) -> bool:
+def looks_like_header(line: str, columns: Columns) -> bool:
     names = [fold(cell).strip('"') for cell in re.split(f"[{_DELIMITERS}]", line)]
     # A sentence may have "question" between two commas; it will not be all single words as well.
-    return any(name in prompt_names(column) for name in names) and ("\t" in line or " " not in line.strip())
+    return any(name in columns.prompt_names for name in names) and ("\t" in line or " " not in line.strip())
 
 
-def _find_header(path: Path, column: str | None) -> _Record:
+def _find_header(path: Path, columns: Columns) -> _Record:
     records: list[_Record] = []
     for delimiter in _DELIMITERS:
         # A wrong delimiter may trip over the text. True faults come up again when the table is read.
@@ -73,10 +73,10 @@ def _find_header(path: Path, column: str | None) -> _Record:
             for record in islice(_records(path, delimiter, strict=False), _HEADER_WITHIN):
                 records.append(record)
     records.sort(key=lambda record: (record.line, -len(record.cells)))
-    wanted = set(prompt_names(column))
+    wanted = set(columns.prompt_names)
     headers = [record for record in records if wanted.intersection(record.names) and not _is_data(record, records)]
     if not headers:
-        raise _no_header(path, column, records)
+        raise _no_header(path, columns, records)
 
     first = headers[0]
     if first.width == 1:
@@ -100,12 +100,12 @@ def _fits_rows_below(header: _Record, records: list[_Record]) -> bool:
     return 2 * sum(len(record.cells) == len(header.cells) for record in below) > len(below)
 
 
-def _no_header(path: Path, column: str | None, records: list[_Record]) -> SelfSpecError:
+def _no_header(path: Path, columns: Columns, records: list[_Record]) -> SelfSpecError:
     # A fault of the text itself, such as its encoding, may be what hid the header: let it be raised.
     if not list(islice(_records(path, ",", strict=False), _HEADER_WITHIN)):
         return fault(path, "the table is empty. Add a header with a 'prompt' column, and rows below it.")
     likeliest = max(records[: 5 * len(_DELIMITERS)], key=lambda record: record.width)
-    cause = no_prompt_column(likeliest.cells, column)
+    cause = columns.no_prompt_among(likeliest.cells)
     return fault(at_line(path, likeliest.line), f"{cause} If the table has no header, add one.")
 
 

@@ -23,6 +23,7 @@ from selfspec.training.recipe import usual_vocabulary
 ADJUSTABLE = {
     "data",
     "keep_answers",
+    "system",
     "loading",
     "learning_rate",
     "prompt_tokens",

@@ -69,6 +69,7 @@ class Job:
     trackers: list[str] = field(default_factory=list)
     loader: dict[str, Any] = field(default_factory=dict)  # arguments for transformers
     started: float = field(default_factory=time.monotonic)
+    system: str | None = None
 
 
 def train(
@@ -158,6 +159,7 @@ class _Run:
             "loading": describe_loading(job.loader),
             "data": job.source and job.source.digest,
             "keep_answers": job.keep_answers,
+            "system": job.system and digest(job.system),
             "init": self.initial and digest(self.initial.config.checksums),
             "processes": accelerator.num_processes,
         }
@@ -237,7 +239,9 @@ class _Run:
     def prepare(self, report: Callable[[Update], None], say: Callable[[str], None]) -> Trainer:
         job, recipe, parts = self.job, self.job.recipe, self.parts
         context = parts.position_limit or getattr(parts.config, "max_position_embeddings", None) or 2048
-        writer = TextPlanner(self.tokenizer, recipe, job.source, job.keep_answers, context, parts.vocabulary_size)
+        writer = TextPlanner(
+            self.tokenizer, recipe, job.source, job.keep_answers, context, parts.vocabulary_size, job.system
+        )
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if parts.device.type == "cpu" else writer.usual_longest()
         stops = stop_tokens(parts.model) | {self.tokenizer.eos_token_id} - {None}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfspec.chat import INCOMPLETE, Refused, encode_text, has_template, render_chat, shows_all
+from selfspec.chat import INCOMPLETE, Refused, encode_text, has_template, opening_turns, render_chat, shows_all
 from selfspec.data import Prompt, PromptSource
 from selfspec.errors import SelfSpecError
 from selfspec.training.recipe import Recipe
@@ -46,8 +46,10 @@ class TextPlanner:
         keep_answers: bool,
         context: int,
         vocabulary_size: int = 1 << 31,
+        system: str | None = None,
     ) -> None:
         self.tokenizer, self.recipe, self.source, self.keep_answers = tokenizer, recipe, source, keep_answers
+        self.opening = opening_turns(system, tokenizer)
         self.answer_tokens = min(recipe.answer_tokens, context // 2)
         self.prompt_tokens = min(recipe.prompt_tokens, context - self.answer_tokens - 1)
         self.longest = self.prompt_tokens + self.answer_tokens + 1
@@ -118,8 +120,9 @@ class TextPlanner:
 
     def _prompt(self, row: int, prompt: Prompt) -> Read | None:
         """None for a row that this model cannot read."""
+        opening = [] if prompt.messages[0]["role"] == "system" else self.opening
         try:
-            text = render_chat(self.tokenizer, prompt.messages, prompt.tools)
+            text = render_chat(self.tokenizer, [*opening, *prompt.messages], prompt.tools)
             tokens = encode_text(self.tokenizer, text)
             if not 0 <= max(tokens, default=-1) < self.vocabulary_size:
                 raise Refused(f"The model has no embedding for some tokens of {text[-60:]!r}.")
@@ -159,7 +162,8 @@ class TextPlanner:
     def _invent(self, rng: random.Random, greedy: bool = False) -> TextPlan:
         """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
         chat = has_template(self.tokenizer)
-        before, after = self._around_user_turn() if chat else (self.tokenizer.bos_token or "", "")
+        before, after = self._around_user_turn()
+        before = before if chat else (self.tokenizer.bos_token or "") + before
         kinds = self.openings["chat" if chat else "plain"]
         (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
         topic, text = rng.choice(self.openings["topics"]), before
@@ -175,7 +179,7 @@ class TextPlanner:
 
     def _around_user_turn(self) -> tuple[str, str]:
         mark = "SELFSPEC-PROMPT"
-        turn = [{"role": "user", "content": mark}]
+        turn = [*self.opening, {"role": "user", "content": mark}]
         before, found, after = render_chat(self.tokenizer, turn).partition(mark)
         if not found:
             raise SelfSpecError("The model's chat template does not show the user's words. Give prompts with --data.")

@@ -11,6 +11,7 @@ from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.modules import ModuleBackend
 from selfspec.measuring import measure_costs
+from selfspec.training.text_plans import TextPlanner
 from tests import tiny
 
 
@@ -93,6 +94,24 @@ def test_a_messy_file_gives_the_same_adapter_as_a_clean_one(cli, model_folder, t
     assert heads[0] == heads[1] != heads[2]
 
 
+@pytest.mark.parametrize("data", [[], ["--data", "a.jsonl", "--answer-column", "reply"]])
+def test_train_reads_the_system_prompt_and_the_named_answers(cli, model_folder, tmp_path, monkeypatch, data):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"prompt": "A", "reply": "Yes"}, {"prompt": "B", "reply": "No", "system": "Its own"}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with mock.patch("selfspec.training.run.Trainer", side_effect=KeyboardInterrupt) as trainer:
+        cli("train", "--model", model_folder, "--system", "Be brief", *data)
+    plans = next(part for part in trainer.call_args.args if isinstance(part, TextPlanner)).training(0, 1, 0)
+    texts = {
+        tiny.make_tokenizer().decode([token for step in next(plans) for token in getattr(step, "tokens", ())])
+        for _ in range(2)
+    }
+    if data:
+        assert texts == {"<s>s:Be brief</s><s>u:A</s><s>a:Yes", "<s>s:Its own</s><s>u:B</s><s>a:No"}
+    else:
+        assert all(text.startswith("<s>s:Be brief</s><s>u:") for text in texts)
+
+
 def test_bench(cli, adapter_folder, tmp_path):
     tasks = ["translation", "summarization", "qa", "math_reasoning", "rag", "writing", "coding"]
     (tmp_path / "p.jsonl").write_text(
@@ -142,6 +161,7 @@ def test_auto_finds_what_tune_stored(cli, adapter_folder, tmp_path, monkeypatch,
         ("train --model MODEL --minutes 0", "minutes"),
         ("train --model MODEL --recipe recipe.yaml", "lerning_rate"),
         ("train --model MODEL --column text", "need --data"),
+        ("train --model MODEL --answer-column reply", "need --data"),
         ("train --model MODEL --tracker abacus", "tracker abacus"),
         ("train --model ./absent --data broken.jsonl", "line 2"),
         ("bench --model MODEL --plot absent/plot.png", "does not exist"),
