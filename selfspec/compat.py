@@ -23,13 +23,9 @@ def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
 
 
-def has_peft_adapter(model: Any) -> bool:
-    return getattr(model, "_hf_peft_config_loaded", False)
-
-
-def mark_peft_adapter(model: Any) -> None:
+def mark_peft_adapter(model: Any, is_loaded: bool = True) -> None:
     """So that transformers' `set_adapter` and `disable_adapters` find one that peft has loaded."""
-    model._hf_peft_config_loaded = True
+    model._hf_peft_config_loaded = is_loaded
 
 
 def has_file(name: str, file: str, **place: Any) -> bool:

@@ -77,22 +77,31 @@ class SelfSpecModel(nn.Module):
         self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
         self._runtime = Runtime.open(base, adapter, options, tuned, remember)
-        if adapter and not same_weights(
-            adapter.config.base.fingerprint, take_fingerprint(self._runtime.backend.parts)
-        ):
-            theirs = adapter.config.base
+        self._report_head(is_given=adapter is not None, is_loaded=source is not None)
+
+    def _report_head(self, is_given: bool, is_loaded: bool) -> None:
+        """Speaks up unless the head was trained for these very weights."""
+        adapter, has_peft = self._runtime.adapter, hasattr(self.base, "peft_config")
+        name = "YOUR_FINE_TUNE" if has_peft and not is_loaded else self._source.name or "NAME"
+        train = f"selfspec train --model {shell(name)}"
+        if adapter is None:
+            how = "in 4 bits and by copying" if self._runtime.backend.low_bit else "by copying alone"
+            logger.warning("This model has no exit head, so it drafts %s. To train one: %s", how, train)
+            return
+        theirs = adapter.config.base
+        is_same = same_weights(theirs.fingerprint, take_fingerprint(self._runtime.backend.parts))
+        if is_given and not is_same:
             warnings.warn(
                 f"The adapter was trained on other weights ({theirs.name or 'an unnamed model'}"
                 f"{f', at revision {theirs.commit}' if theirs.commit else ''}). The output stays right, but drafts "
                 "may be worse; `selfspec train --init` adapts it to this model.",
-                stacklevel=3,
+                stacklevel=4,
             )
-        if self._runtime.adapter is None:
-            is_unsaved = source is None and hasattr(base, "peft_config")
+        elif not is_given and (has_peft or not is_same):
             logger.warning(
-                "This model has no exit head, so it drafts %s. To train one: selfspec train --model %s",
-                "in 4 bits and by copying" if self._runtime.backend.low_bit else "by copying alone",
-                shell("YOUR_FINE_TUNE" if is_unsaved else self._source.name or "NAME"),
+                "This fine-tune drafts with the bundled head of %s, and its output is its own. "
+                "For better drafts: %s --init %s",
+                *(theirs.name, train, theirs.name),
             )
 
     @classmethod

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from selfspec.adapter.files import Adapter
-from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
+from selfspec.adapter.fingerprint import check_architecture
 from selfspec.adapter.hub import find_bundled
 from selfspec.backends.choosing import choose_backend
 from selfspec.backends.modules import Options
@@ -63,10 +63,10 @@ class Runtime:
     def open(
         cls, model: Any, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool | None = False
     ) -> "Runtime":
-        """With no adapter given, a bundled one serves if it was made for these weights."""
+        """With no adapter given, a bundled one serves if it was made for this model or its base."""
         with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
             backend = choose_backend(model, options)
-            return cls(backend, adapter or find_bundled(take_fingerprint(backend.parts)), options, tuned, remember)
+            return cls(backend, adapter or find_bundled(backend.parts), options, tuned, remember)
 
     @property
     def backend(self) -> Backend:

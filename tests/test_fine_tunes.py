@@ -1,6 +1,8 @@
 """Whatever peft's AutoPeftModelForCausalLM loads, selfspec loads and trains, with the same tokens."""
 
 import functools
+import shutil
+from dataclasses import replace
 
 import peft
 import pytest
@@ -8,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.adapter.files import load_adapter
+from selfspec.adapter.files import load_adapter, save_adapter
 from tests import tiny
 
 INPUTS = tiny.prompts(9) | {"max_new_tokens": 12}
@@ -101,3 +103,83 @@ def test_adapters_are_loaded_and_switched_through_transformers(tmp_path, pack):
         assert torch.equal(model.generate(**INPUTS), tuned)
         model.disable_adapters()
         assert torch.equal(model.generate(**INPUTS), plain)
+
+
+@pytest.fixture
+def bundled(adapter_folder, tmp_path, monkeypatch):
+    """The tiny Llama's head, as if the package held it."""
+    adapter = load_adapter(adapter_folder)
+    base = adapter.config.base.model_copy(update={"name": "acme/Tiny"})
+    save_adapter(replace(adapter, config=adapter.config.model_copy(update={"base": base})), tmp_path / "heads/Tiny")
+    monkeypatch.setattr("selfspec.adapter.hub.BUNDLED", tmp_path / "heads")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", ["LoRA", "added tokens", "full"])
+def test_a_fine_tune_drafts_with_its_bases_bundled_head(bundled, kind, tmp_path, caplog):
+    folder = save_fine_tune(tmp_path, lora(), adds_tokens=kind == "added tokens")
+    stock = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
+    if kind == "full":
+        stock, folder = stock.merge_and_unload(), tmp_path / "full"
+        for weight in stock.parameters():
+            weight.data += 0.02 * torch.randn_like(weight)
+        stock.save_pretrained(folder)
+    model = SelfSpecModel.from_pretrained(folder, device="cpu")
+    output = model.generate(**INPUTS, speculation="tree", return_dict_in_generate=True)
+    assert torch.equal(output.sequences, stock.generate(**INPUTS)) and output.stats.draft_levels
+    assert caplog.text.count("bundled head of acme/Tiny") == 1 and "--init acme/Tiny" in caplog.text
+    model.save_pretrained(tmp_path / "saved")
+    assert len(load_adapter(tmp_path / "saved").token_counts) == model.config.vocab_size
+
+
+def test_neither_the_base_nor_a_stranger_counts_as_a_fine_tune(bundled, caplog):
+    assert SelfSpecModel.from_model(tiny.make_model())._runtime.adapter and "bundled" not in caplog.text
+    assert not any(SelfSpecModel.from_model(tiny.make_model(seed=seed))._runtime.adapter for seed in (1, 2, 3))
+
+
+def test_init_takes_the_name_of_a_base(bundled, model_folder, tmp_path):
+    folder = save_fine_tune(tmp_path, lora())
+    adapter = load_adapter(tiny.train_adapter(folder, tmp_path / "head", 64, {"init": "acme/Tiny"}))
+    assert adapter.config.training.tokens == 6064
+    assert SelfSpecModel.from_pretrained(model_folder, "tiny")._runtime.adapter.config.base.name == "acme/Tiny"
+    with pytest.raises(SelfSpecError, match="stand for bundled ones: acme/Tiny"):
+        tiny.train_adapter(folder, tmp_path / "other", 64, {"init": str(model_folder)})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"repeated layers"}))
+def test_export_merges_a_fine_tune(cli, kind, tmp_path):
+    family, config = KINDS[kind]
+    folder = save_fine_tune(tmp_path, config(), family, adds_tokens=kind.startswith("added"))
+    expected = peft.AutoPeftModelForCausalLM.from_pretrained(folder).generate(**INPUTS)
+    status, _, messages = cli("export", tmp_path / "served", "--model", folder, "--merge", "--device", "cpu")
+    assert status == 0 and "Merged" in messages and "16 bits" not in messages
+    (tmp_path / "base").rename(tmp_path / "gone")
+    served = AutoModelForCausalLM.from_pretrained(tmp_path / "served", trust_remote_code=True)
+    assert torch.equal(served.generate(**INPUTS), expected)
+
+
+def test_export_quantises_after_it_merges(cli, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    folder, options = save_fine_tune(tmp_path, lora()), ("--quantize", "4bit", "--device", "cpu")
+    merge = ("--model", folder, "--merge")
+    assert "can change a few tokens" in cli("export", tmp_path / "half", *merge, "--dtype", "bf16")[2]
+    cli("export", tmp_path / "merged", *merge)
+    for output, model in (("direct", merge), ("in steps", ("--model", tmp_path / "merged"))):
+        assert cli("export", tmp_path / output, *model, *options)[0] == 0
+    assert len({(tmp_path / output / "model.safetensors").read_bytes() for output in ("direct", "in steps")}) == 1
+
+
+@pytest.mark.parametrize("config", [KINDS["repeated layers"][1], ONLY_IN_PEFT["aLoRA"]])
+def test_export_explains_what_cannot_be_merged(cli, config, tmp_path):
+    status, _, messages = cli("export", tmp_path / "served", "--merge", "--model", save_fine_tune(tmp_path, config()))
+    assert status == 1 and "cannot be merged" in messages and not (tmp_path / "served").exists()
+
+
+def test_export_merges_only_when_asked_and_able(cli, tmp_path):
+    folder, export = save_fine_tune(tmp_path, lora()), ("export", tmp_path / "served", "--model")
+    assert "Add --merge" in cli(*export, folder)[2]
+    assert "Leave out --merge" in cli(*export, tmp_path / "base", "--merge")[2]
+    shutil.copytree(tmp_path / "base", folder, dirs_exist_ok=True)
+    assert "both weights and a peft adapter" in cli(*export, folder, "--merge")[2]
+    assert not (tmp_path / "served").exists()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
@@ -33,6 +34,13 @@ class Adapter:
     def exits(self) -> list[Exit]:
         """The default exit first."""
         return sorted(self.config.exits, key=lambda exit: exit.layer != self.config.default_exit)
+
+    def with_vocabulary(self, size: int) -> "Adapter":
+        """For a fine-tune that has added tokens. No tensor of a head depends on their number."""
+        config = self.config.model_dump()
+        config["base"]["fingerprint"]["architecture"]["vocab_size"] = size
+        counts = F.pad(self.token_counts, (0, size - len(self.token_counts)))
+        return replace(self, config=AdapterConfig.model_validate(config), token_counts=counts)
 
     def without_local_path(self) -> "Adapter":
         """For other people's eyes."""

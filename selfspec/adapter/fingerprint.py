@@ -22,6 +22,7 @@ SHAPE = (
 )
 SAMPLE = 24  # weights taken from each tensor
 ROUNDING = 0.01  # above bfloat16's relative step, so a change of dtype passes
+TUNED = 0.5  # relative distance of embeddings; unrelated ones lie 1.4 apart
 
 
 def architecture(config: PreTrainedConfig) -> dict[str, object]:
@@ -32,13 +33,26 @@ def architecture(config: PreTrainedConfig) -> dict[str, object]:
 @torch.no_grad()
 def take_fingerprint(parts: ModelParts) -> Fingerprint:
     like = head_like(parts)
-    token = torch.tensor([parts.config.vocab_size // 3], device=parts.device)
-    plain = [parts.embedding(token), *copy_norm(parts).parameters()]
+    plain = [_embedding(parts, parts.config.vocab_size), *copy_norm(parts).parameters()]
     linear = None
     if not is_quantized(parts.model):
         layer = parts.layers[parts.depth // 2]
         linear = _sample([read_weight(layer.get_submodule(name), like)[0] for name in linear_names(layer)[:3]])
     return Fingerprint(architecture=architecture(parts.config), plain_weights=_sample(plain), linear_weights=linear)
+
+
+def _embedding(parts: ModelParts, vocabulary_size: int) -> torch.Tensor:
+    return parts.embedding(torch.tensor([vocabulary_size // 3], device=parts.device))
+
+
+@torch.no_grad()
+def is_related(theirs: Fingerprint, parts: ModelParts) -> bool:
+    """Whether the model is theirs or a fine-tune of it, which may have added tokens."""
+    ours, size = architecture(parts.config), theirs.architecture["vocab_size"]
+    if ours | {"vocab_size": size} != theirs.architecture or parts.config.vocab_size < size:
+        return False
+    before, now = torch.tensor(theirs.plain_weights[:SAMPLE]), torch.tensor(_sample([_embedding(parts, size)]))
+    return bool((now - before).norm() <= TUNED * before.norm())
 
 
 def _sample(tensors: list[torch.Tensor]) -> list[float]:

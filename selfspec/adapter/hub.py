@@ -15,10 +15,11 @@ from huggingface_hub.errors import (
 )
 
 from selfspec.adapter.card import CARD_FILE
-from selfspec.adapter.config import Fingerprint
+from selfspec.adapter.config import Base
 from selfspec.adapter.files import CONFIG_FILE, Adapter, data_files, load_adapter, read_config
-from selfspec.adapter.fingerprint import same_weights
+from selfspec.adapter.fingerprint import is_related
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.models.parts import ModelParts
 
 BUNDLED = Path(__file__).with_name("bundled")
 HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download")
@@ -54,11 +55,18 @@ def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
 
 
 def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> Adapter:
+    """A base's name, with or without its owner, stands for its bundled adapter."""
+    bases = bundled()
+    if revision is None and not Path(name, CONFIG_FILE).exists():
+        for folder, base in bases.items():
+            if str(name).casefold() in (str(base.name).casefold(), folder.name.casefold()):
+                return load_adapter(folder)
     if adapter := find_adapter(name, revision, **hub):
         return adapter
     where = " in the local cache, and the Hub is switched off" if _is_offline(hub) and not Path(name).is_dir() else ""
     raise SelfSpecError(
-        f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}{where}. `selfspec train` makes adapters."
+        f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}{where}. `selfspec train` makes adapters, "
+        f"and these names stand for bundled ones: {', '.join(str(base.name) for base in bases.values())}."
     )
 
 
@@ -74,9 +82,17 @@ def cached_commit(model: str, revision: str | None = None, cache_dir: str | None
     return None
 
 
-def find_bundled(fingerprint: Fingerprint) -> Adapter | None:
-    folders = sorted(path.parent for path in BUNDLED.glob(f"*/{CONFIG_FILE}"))
-    return next((load_adapter(f) for f in folders if same_weights(read_config(f).base.fingerprint, fingerprint)), None)
+def bundled() -> dict[Path, Base]:
+    """The folder of each adapter in this package, and its base."""
+    return {path.parent: read_config(path.parent).base for path in sorted(BUNDLED.glob(f"*/{CONFIG_FILE}"))}
+
+
+def find_bundled(parts: ModelParts) -> Adapter | None:
+    """The one that was made for this model, or for the model of which this is a fine-tune."""
+    for folder, base in bundled().items():
+        if is_related(base.fingerprint, parts):
+            return load_adapter(folder).with_vocabulary(parts.config.vocab_size)
+    return None
 
 
 def find_license(model: str, revision: str | None = None) -> str | None:

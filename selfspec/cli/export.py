@@ -14,6 +14,7 @@ def export(
     output: Annotated[Path, Argument(help="A new folder.", file_okay=False)],
     model: options.Model = None,
     adapter: options.AdapterName = None,
+    merge: Annotated[bool, Option("--merge", help="Merge a LoRA into its base's weights.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: Annotated[
@@ -25,5 +26,5 @@ def export(
     from selfspec.serving import export_model
 
     loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
-    export_model(output, *options.names(model, adapter), **loader)
+    export_model(output, *options.names(model, adapter), merges=merge, **loader)
     console.print(f"Serve it with: transformers serve {shell(output)} --trust-remote-code")

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from selfspec.errors import SelfSpecError
+from torch import nn
+
+from selfspec.compat import mark_peft_adapter
+from selfspec.errors import SelfSpecError, first_line
 
 # Their own forward feeds the layers, or a token's output depends on what else its pass holds.
 ONLY_IN_PEFT = ("ADAPTION_PROMPT", "LILY", "POLY", "SHADOW", "XLORA")
@@ -31,3 +34,29 @@ def needs_peft(tuned: Any) -> str | None:
             return "an activated LoRA"
     kind = tuned.active_peft_config.peft_type
     return f"peft's {kind.value}" if kind in ONLY_IN_PEFT else None
+
+
+def merge(tuned: Any) -> Any:
+    """The plain transformers model whose weights hold the fine-tune. `tuned` is spent."""
+    base = tuned.get_base_model()
+    try:
+        if method := needs_peft(tuned):
+            raise ValueError(f"it is {method}")
+        if getattr(tuned.active_peft_config, "layer_replication", None):
+            raise ValueError("it repeats layers, whose copies share their weights")
+        if getattr(base, "is_quantized", False):
+            raise ValueError("its base is quantised, and rounding would undo it")
+        # A change to one of two tied ends would be merged into both.
+        ends = base.get_input_embeddings(), base.get_output_embeddings()
+        if any(hasattr(end, "base_layer") for end in ends):
+            head = getattr(ends[1], "base_layer", ends[1])
+            head.weight = nn.Parameter(head.weight.detach().clone())
+        merged = tuned.merge_and_unload(safe_merge=True)
+    except (ValueError, NotImplementedError) as error:
+        raise SelfSpecError(
+            f"This fine-tune cannot be merged ({first_line(error)}). `selfspec serve` runs it as it is."
+        ) from error
+    if not merged.get_input_embeddings().weight.equal(merged.get_output_embeddings().weight):
+        merged.config.get_text_config(decoder=True).tie_word_embeddings = merged.config.tie_word_embeddings = False
+    mark_peft_adapter(merged, False)
+    return merged

@@ -51,7 +51,6 @@ class Catalog:
         raise ApiError(message, "model", 404, "model_not_found")
 
     def activate(self, served: Served) -> None:
-        """Any switch empties the prefix cache, so a needless one is not made."""
         if served.lora == self._active:
             return
         if served.lora is None:

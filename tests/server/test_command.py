@@ -50,7 +50,7 @@ def serve(cli, model_folder):
 def test_by_default_it_listens_on_loopback_and_remembers(serve, model_folder):
     status, messages, server = serve()
     assert f"Serving {model_folder} at http://127.0.0.1:" in messages
-    assert (status, server.api.key, runtime_of(server.worker.catalog.model).remembers) == (0, None, True)
+    assert (status, server.api.key, runtime_of(server.worker.catalog.model).remember) == (0, None, True)
 
 
 def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
@@ -58,7 +58,7 @@ def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
     _, _, server = serve("--no-remember", "--name=a", f"--lora=b={loras['tickets']}", "--max-model-len=99")
     assert list(server.api.catalog.served) == ["a", str(model_folder), "b"]
     assert (server.api.key, server.api.context) == ("sesame", 99)
-    assert not runtime_of(server.worker.catalog.model).remembers
+    assert not runtime_of(server.worker.catalog.model).remember
 
 
 @pytest.mark.parametrize(
