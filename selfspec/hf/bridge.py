@@ -17,6 +17,7 @@ from selfspec.engine.text import Stats
 from selfspec.errors import SelfSpecError
 from selfspec.hf.caches import is_plain_cache
 from selfspec.hf.generation import generate
+from selfspec.hf.notices import Obstacle
 from selfspec.methods import Choice
 from selfspec.models.fine_tunes import needs_peft
 from selfspec.models.parts import cache_keyword, check_tokens
@@ -28,7 +29,7 @@ STOCK_ONLY = ("inputs_embeds", "assistant_model", "assistant_tokenizer", "custom
 UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache", "past_key_values")
 SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 STOCK_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
-MISSHAPEN_MASK = "an attention mask that is not shaped like `input_ids`"
+MISSHAPEN_MASK = Obstacle("an attention mask that is not shaped like `input_ids`", "give both the whole text")
 
 
 class Bridge:
@@ -45,7 +46,7 @@ class Bridge:
             self._check_prompt(arguments)
             if obstacle := self._obstacle_in_model(choice) or self._obstacle_in_arguments(arguments):
                 return self._fall_back(obstacle, arguments)
-            if isinstance(prepared := self._prepare(arguments), str):
+            if isinstance(prepared := self._prepare(arguments), Obstacle):
                 return self._fall_back(prepared, arguments)
             if prepared.streamer is not None:
                 prepared.streamer.put(prepared.input_ids.cpu())
@@ -60,14 +61,14 @@ class Bridge:
             self._check_prompt({"input_ids": input_ids})
             choice = choose()
             request = self._obstacle_in_model(choice) or self._request(input_ids, streamer, **prepared)
-            if not isinstance(request, str):
+            if not isinstance(request, Obstacle):
                 return self._run(request, choice)
-            self._notice_stock(request)
+            self.runtime.notice(request.notice)
             mode = prepared["generation_config"].get_generation_mode()
             if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
                 return stock_loop(self.model, beams=True)(input_ids, **prepared)
             if mode not in SERVED_MODES:
-                raise SelfSpecError(f"custom_generate cannot run {request}. Leave one of the two out.")
+                raise SelfSpecError(f"custom_generate cannot run {request.cause}. Leave one of the two out.")
             return stock_loop(self.model, beams=False)(input_ids, streamer=streamer, **prepared)
 
     def _streamer_of_the_call(self) -> Any:
@@ -75,12 +76,12 @@ class Bridge:
         frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is STOCK_GENERATE)
         return next((f.f_locals.get("streamer") for f in frames if f.f_locals.get("self") is self.model), None)
 
-    def _obstacle_in_model(self, choice: Choice) -> str | None:
+    def _obstacle_in_model(self, choice: Choice) -> Obstacle | None:
         """Also refuses a method that needs a head, before the streamer sees anything."""
-        if obstacle := self.tuned and needs_peft(self.tuned):
-            return obstacle
+        if method := self.tuned and needs_peft(self.tuned):
+            return Obstacle(method, "fine-tune with a plain LoRA")
         if self.runtime.backend.parts.is_bypassed:
-            return "a hook on the whole model"
+            return Obstacle("a hook on the whole model", "remove it")
         self.runtime.follow_model()
         self.runtime.check(choice)
         return None
@@ -100,8 +101,8 @@ class Bridge:
         output.stats = text.stats
         return output
 
-    def _request(self, input_ids: torch.Tensor, streamer: Any, **prepared: Any) -> Request | str:
-        """From what transformers passes to a decoding method. A string says what speculation cannot serve."""
+    def _request(self, input_ids: torch.Tensor, streamer: Any, **prepared: Any) -> Request | Obstacle:
+        """From what transformers passes to a decoding method."""
         config = prepared.pop("generation_config")
         processors, criteria = prepared.pop("logits_processor"), prepared.pop("stopping_criteria")
         given = prepared.get("attention_mask")
@@ -113,28 +114,25 @@ class Bridge:
         is_seen = config.return_dict_in_generate or is_callers_cache(cache)
         return Request(input_ids, mask, processors, criteria, config, cache if is_seen else None, streamer)
 
-    def _notice_stock(self, obstacle: str) -> None:
-        self.runtime.notice(f"Speculation cannot serve {obstacle}, so transformers' own generate runs instead.")
-
     def _setting(self, name: str, arguments: dict[str, Any]) -> Any:
         if name in arguments:
             return arguments[name]
         passed = getattr(arguments.get("generation_config"), name, None)
         return getattr(self.model.generation_config, name, None) if passed is None else passed
 
-    def _obstacle_in_arguments(self, arguments: dict[str, Any]) -> str | None:
+    def _obstacle_in_arguments(self, arguments: dict[str, Any]) -> Obstacle | None:
         for name in STOCK_ONLY:
             if arguments.get(name) is not None and arguments[name] is not False:
-                return f"`{name}`"
+                return Obstacle(f"`{name}`")
         for name in ("token_healing", "cache_implementation", "dola_layers", "penalty_alpha"):
             if self._setting(name, arguments) not in (None, False, "dynamic", "hybrid"):
-                return f"`{name}`"
+                return Obstacle(f"`{name}`")
         ids, mask = _prompt(arguments), arguments.get("attention_mask")
         if ids is not None and mask is not None and mask.shape != ids.shape:
             return MISSHAPEN_MASK
         return None
 
-    def _prepare(self, arguments: dict[str, Any]) -> Request | str:
+    def _prepare(self, arguments: dict[str, Any]) -> Request | Obstacle:
         """Lets transformers merge and check the arguments. It would drop the streamer and the tokenizer on the way."""
         arguments = dict(arguments)
         streamer, tokenizer = arguments.pop("streamer", None), arguments.pop("tokenizer", None)
@@ -146,34 +144,37 @@ class Bridge:
                 given.insert(0, StopStringCriteria(tokenizer, stop_strings))
             arguments |= {"stopping_criteria": StoppingCriteriaList(given), "stop_strings": None}
 
-        def capture(model: Any, input_ids: torch.Tensor, **prepared: Any) -> Request | str:
+        def capture(model: Any, input_ids: torch.Tensor, **prepared: Any) -> Request | Obstacle:
             return self._request(input_ids, streamer, **prepared)
 
         return self.stock_generate(**arguments, custom_generate=capture)
 
     def _obstacle(
         self, config: Any, mask: torch.Tensor, input_ids: torch.Tensor, prepared: dict[str, Any]
-    ) -> str | None:
+    ) -> Obstacle | None:
         parts = self.runtime.backend.parts
         if (mode := config.get_generation_mode()) not in SERVED_MODES:
-            return mode.value.replace("_", " ")
+            return Obstacle(mode.value.replace("_", " "), "decode greedily or sample, with one beam and no assistant")
         for name, value in prepared.items():
             if name not in UNDERSTOOD and value is not None and value is not False:
-                return f"`{name}`"
+                return Obstacle(f"`{name}`")
         cache = prepared.get(self.cache_keyword)
         if cache is not None and not is_plain_cache(cache):
-            return f"a {type(cache).__name__} of this kind"
+            return Obstacle(f"a {type(cache).__name__} of this kind", "pass a plain DynamicCache, or none")
         if mask.shape != input_ids.shape or dropped_mask_length(config) not in (None, mask.shape[1]):
             return MISSHAPEN_MASK
         if not mask[:, -1].all():
-            return "right padding"
+            return Obstacle("right padding", "pad with padding_side='left'")
         if any(parts.windows) and (mask[:, :-1] & ~mask[:, 1:]).any():
-            return "padding inside a sliding window"
+            return Obstacle("padding inside a sliding window", "pad on the left alone")
         positions = prepared.get("position_ids")
         if positions is not None and not _same_positions(positions.cpu(), mask):
-            return "custom `position_ids`"
+            return Obstacle("custom `position_ids`", "leave them out")
         if parts.rope_threshold and config.max_length > parts.rope_threshold:
-            return f"more than {parts.rope_threshold} tokens on a model whose rope then changes with the length"
+            return Obstacle(
+                f"more than {parts.rope_threshold} tokens on a model whose rope then changes with the length",
+                "shorten the prompt or lower max_new_tokens",
+            )
         return None
 
     def _check_prompt(self, arguments: dict[str, Any]) -> None:
@@ -207,8 +208,8 @@ class Bridge:
         if past and len(cache.layers[0].keys) != len(mask):
             raise SelfSpecError(f"The cache has {len(cache.layers[0].keys)} rows, but this call has {len(mask)}.")
 
-    def _fall_back(self, obstacle: str, arguments: dict[str, Any]) -> Any:
-        self._notice_stock(obstacle)
+    def _fall_back(self, obstacle: Obstacle, arguments: dict[str, Any]) -> Any:
+        self.runtime.notice(obstacle.notice)
         output = (self.tuned.generate if self.tuned and needs_peft(self.tuned) else self.stock_generate)(**arguments)
         if hasattr(output, "sequences"):
             ids = _prompt(arguments)

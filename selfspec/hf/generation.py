@@ -12,6 +12,7 @@ from selfspec.engine.protocols import Backend
 from selfspec.engine.request import Request
 from selfspec.engine.text import Text
 from selfspec.hf.caches import extend_cache, load_cache
+from selfspec.hf.notices import slowdowns
 from selfspec.methods import Choice
 from selfspec.runtime import Runtime
 from selfspec.system.machine import upload
@@ -21,6 +22,8 @@ def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
     backend, memory = runtime.backend, runtime.memory
     text = Text(request, backend.parts.device)
     drafter, acceptor = runtime.prepare(choice, text)
+    for notice in slowdowns(text, drafter, backend):
+        runtime.notice(notice)
     ahead = min(request.config.max_length - text.start, GROWTH)
     sizes = (len(text.rows), max(map(len, text.texts)) + ahead + drafter.max_nodes, drafter.exits)
     # A caller's cache may hold anything, so nothing that follows from it is kept.

@@ -37,7 +37,28 @@ def test_stock_runs_with_one_notice(base, adapter_folder, caplog, reason, argume
         assert output.keys() == expected.keys()
         assert output.stats.accepted == 0
     (notice,) = [message for message in caplog.messages if "cannot serve" in message]
-    assert reason in notice
+    assert reason in notice and "For full speed, " in notice
+
+
+@pytest.mark.parametrize(
+    ("lengths", "speculation", "count"), [((3, 7), "auto", 1), ((3, 7), "off", 0), ((7,), "auto", 0)]
+)
+def test_rows_that_advance_in_step_get_one_notice(adapter_folder, caplog, lengths, speculation, count):
+    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+    call = tiny.prompts(*lengths) | {"max_new_tokens": 3, "speculation": speculation}
+    model.generate(**call)
+    assert "in step" not in caplog.text
+    for _ in range(2):
+        model.generate(**call, logits_processor=[lambda ids, scores: scores])
+    assert caplog.text.count("in step") == count
+
+
+def test_a_method_that_cannot_be_replayed_gets_one_notice(adapter_folder, caplog):
+    for compile in (False, True):
+        model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", compile=compile)
+        for _ in range(2):
+            model.generate(**INPUTS, max_new_tokens=3, speculation="spectr")
+        assert caplog.text.count("changes its shape") == compile
 
 
 def test_a_fallback_streams_the_prompt_once(base, native):
