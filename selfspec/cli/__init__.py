@@ -1,5 +1,7 @@
 """The command line. Each command imports torch only when it runs, so `--help` is instant."""
 
+import atexit
+import gc
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -7,7 +9,7 @@ from typing import Annotated
 import typer
 
 from selfspec.cli import bench, chat, export, generate, push, serve, train, tune
-from selfspec.cli.console import console, route_messages
+from selfspec.cli.console import advise, route_messages
 from selfspec.errors import SelfSpecError
 
 app = typer.Typer(
@@ -45,9 +47,12 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # torch and transformers import a million lasting objects. Walking them again and again takes over a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     route_messages()
     try:
         app(arguments, prog_name="selfspec")
     except SelfSpecError as error:
-        console.print(f"Error: {error}", style="red")
+        advise(f"Error: {error}", style="red")
         sys.exit(1)

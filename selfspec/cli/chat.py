@@ -1,11 +1,9 @@
 """selfspec chat"""
 
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 from selfspec.cli import options
-from selfspec.cli.console import console
+from selfspec.cli.console import advise
 from selfspec.errors import SelfSpecError
 
 
@@ -29,6 +27,7 @@ def chat(
 
     from selfspec.chat import encode_chat, opening_turns
     from selfspec.cli.streaming import stream_answer
+    from selfspec.cli.turns import read_turns
     from selfspec.models.parts import cache_keyword
 
     loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
@@ -38,32 +37,21 @@ def chat(
     # Without a config the cache keeps every token, so it can be cut back even under a sliding window.
     messages, cache = opening, DynamicCache()
     cached: list[int] = []
-    console.print("/reset starts over; /exit or Ctrl-D leaves.", style="dim")
-    for line in _lines():
-        if line == "/reset":
+    for turn in read_turns():
+        if turn.strip() == "/reset":
             messages = opening
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        asked = [*messages, {"role": "user", "content": turn}]
         try:
             prompt = encode_chat(loaded.tokenizer, asked)
             cached = _keep_common_start(cache, cached, prompt)
             output = stream_answer(loaded, prompt, show_drafts, **settings, **{cache_keyword(loaded.base): cache})
         except (KeyboardInterrupt, SelfSpecError) as error:
-            console.print(f"{str(error) or 'Interrupted.'} That turn is forgotten.", style="yellow")
+            advise(f"{str(error) or 'Interrupted.'} That turn is forgotten.")
             continue
         text = output.sequences[0].tolist()
         answer = loaded.tokenizer.decode(text[len(prompt) :], skip_special_tokens=True)
         messages, cached = [*asked, {"role": "assistant", "content": answer}], text[:-1]
-
-
-def _lines() -> Iterator[str]:
-    while True:
-        console.print("> ", end="", style="bold")
-        line = sys.stdin.readline()
-        if not line or line.strip() in ("/exit", "/quit"):
-            return
-        if line.strip():
-            yield line.strip()
 
 
 def _keep_common_start(cache: Any, cached: list[int], prompt: list[int]) -> list[int]:

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from selfspec.cli.advice import with_flags
 from selfspec.quoting import printable
 
 Item = TypeVar("Item")
@@ -28,9 +29,14 @@ class _Console(Console):
 console = _Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
+def advise(message: str, style: str = "yellow") -> None:
+    """For what the library has said."""
+    console.print(with_flags(message), style=style)
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        console.print(record.getMessage(), style="yellow")
+        advise(record.getMessage())
 
 
 _HANDLER = _Handler()
@@ -41,7 +47,7 @@ def route_messages() -> None:
     logging.getLogger("selfspec").addHandler(_HANDLER)
 
     def show(message: Any, *details: Any, **more: Any) -> None:
-        console.print(f"Warning: {message}", style="yellow")
+        advise(f"Warning: {message}")
 
     warnings.showwarning = show
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace")):

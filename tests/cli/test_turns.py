@@ -1,0 +1,33 @@
+"""Typing into `selfspec chat` at a terminal."""
+
+from unittest import mock
+
+import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+
+from selfspec.cli.turns import read_turns
+
+ALT_ENTER, CTRL_C, CTRL_D = "\x1b\r", "\x03", "\x04"
+
+
+@pytest.fixture
+def type_in():
+    with create_pipe_input() as keyboard, create_app_session(keyboard), mock.patch("sys.stdin"):
+        turns = read_turns()
+
+        def type_in(keys):
+            keyboard.send_text(keys)
+            return next(turns, None)
+
+        yield type_in
+
+
+def test_a_paste_of_several_lines_is_one_turn(type_in):
+    assert type_in("\x1b[200~  if a:\r\n\r\n    b()\r\n\x1b[201~\r") == "  if a:\n\n    b()"
+    assert type_in(f"One{ALT_ENTER}two\r") == "One\ntwo"
+
+
+def test_ctrl_c_drops_a_line_and_ctrl_d_leaves(type_in):
+    assert type_in(f"Never mind{CTRL_C} \rHi\r") == "Hi"
+    assert type_in(CTRL_D) is None
