@@ -5,6 +5,8 @@ Exported folders call `generate` below, so its name and arguments must stay as t
 
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,8 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
     if output.exists() and any(output.iterdir()):
         raise SelfSpecError(f"{output} is not empty. Choose a new folder.")
     # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
-    model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
+    with _no_speed_notices():
+        model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
     _check_merging(model, name, merges)
     try:
         output.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -53,6 +56,17 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
         raise SelfSpecError(
             f"Cannot write {output} ({first_line(error)}). Free some space, or choose another folder."
         ) from error
+
+
+@contextmanager
+def _no_speed_notices() -> Iterator[None]:
+    """For a model that will only be saved."""
+    runtime_logger = logging.getLogger("selfspec.runtime")
+    runtime_logger.addFilter(drop := lambda record: False)
+    try:
+        yield
+    finally:
+        runtime_logger.removeFilter(drop)
 
 
 def _check_merging(model: SelfSpecModel, name: str, merges: bool) -> None:

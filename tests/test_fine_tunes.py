@@ -153,7 +153,7 @@ def test_export_merges_a_fine_tune(cli, kind, tmp_path):
     folder = save_fine_tune(tmp_path, config(), family, adds_tokens=kind.startswith("added"))
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(folder).generate(**INPUTS)
     status, _, messages = cli("export", tmp_path / "served", "--model", folder, "--merge", "--device", "cpu")
-    assert status == 0 and "Merged" in messages and "16 bits" not in messages
+    assert status == 0 and "Merged" in messages and "16 bits" not in messages and "slower" not in messages
     (tmp_path / "base").rename(tmp_path / "gone")
     served = AutoModelForCausalLM.from_pretrained(tmp_path / "served", trust_remote_code=True)
     assert torch.equal(served.generate(**INPUTS), expected)
