@@ -18,7 +18,7 @@ from selfspec.server.running import Server
 from tests.server.running import expected
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "serving.md").read_text()
+PAGE, WALK = ((ROOT / "docs" / name).read_text() for name in ("serving.md", "lora.md"))
 
 
 def test_the_version_and_help_need_no_heavy_library():
@@ -101,7 +101,7 @@ def test_the_pages_commands(loras, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     Path("my-lora").symlink_to(loras["tickets"])
-    train, serve = (shlex.split(line) for line in re.findall(r"^selfspec .*", PAGE, re.MULTILINE)[:2])
+    train, serve = (shlex.split(line) for line in re.findall(r"^selfspec .*", WALK, re.MULTILINE))
     place = train.index("--minutes")
     train[place : place + 2] = ["--tokens", "64"]
     subprocess.run([sys.executable, "-m", *train], check=True)
@@ -109,7 +109,7 @@ def test_the_pages_commands(loras, tmp_path, monkeypatch, capsys):
         (watchdog := threading.Timer(900, server.kill)).start()
         try:
             port = next(found[1] for line in server.stderr if (found := re.match(r"Serving .*:(\d+)/v1", line)))
-            page = PAGE.replace(":8000", f":{port}")
+            page = WALK.replace(":8000", f":{port}")
             exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope := {})
             curl = re.search(r"^curl .*?(?=```)", page, re.DOTALL | re.MULTILINE)[0]
             answer = json.loads(subprocess.run(["sh", "-c", curl], stdout=subprocess.PIPE, check=True).stdout)
