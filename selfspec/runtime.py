@@ -57,6 +57,8 @@ class Runtime:
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self._noticed: set[str] = set()
         self._tunings: dict[str, Tuning] = {}
+        self._fits: dict[Hashable, Fit]  # by the choice of adapters, least recently used first
+        self._snapshot: Snapshot
         self._start(backend)
 
     @classmethod

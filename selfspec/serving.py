@@ -85,7 +85,7 @@ def _check_merging(model: SelfSpecModel, name: str, merges: bool) -> None:
 def _merged(model: SelfSpecModel, scratch: Path, loader: dict[str, Any]) -> Any:
     if loader.get("quantize"):  # only after the merge, or rounding would undo a small change
         source = source_of(model)
-        plain = source.arguments | {"device": "cpu", "dtype": loader.get("dtype", "auto")}
+        plain: dict[str, Any] = source.arguments | {"device": "cpu", "dtype": loader.get("dtype", "auto")}
         merge(load_base(source.name, pack=False, **plain)).save_pretrained(scratch)
         merged = load_base(str(scratch), pack=False, **loader)
     else:
