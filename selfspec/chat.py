@@ -35,7 +35,7 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
         raise SelfSpecError(
             "The prompt holds bytes that are not UTF-8. Convert it, or set the terminal to UTF-8."
         ) from None
-    return list(tokenizer.encode(text, add_special_tokens=not has_template(tokenizer)))
+    return list(tokenizer.encode(text, add_special_tokens=not has_template(tokenizer), verbose=False))
 
 
 def render_chat(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:

@@ -64,7 +64,8 @@ class Preparer:
             output = self._calls(body, text) or self._format(body)
         else:
             assert isinstance(body, CompletionBody)
-            prompt = before = self.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
+            given = body.prompt
+            prompt = before = self.tokenizer.encode(given, verbose=False) if isinstance(given, str) else given
             length = self._length(body, prompt, "prompt", COMPLETION_TOKENS)
             output = self._format(body)
 
