@@ -144,4 +144,6 @@ def explain_hub_error(name: str, error: BaseException) -> str:
             f"{name} is neither a folder nor a Hub repository that you can read. "
             f"Check the spelling; if it is private or gated, {LOG_IN}."
         )
+    if "`trust_remote_code=True`" in str(error):  # on a later line
+        return f"{name} brings Python code of its own. Read it, and if you trust it, add trust_remote_code=True."
     return f"Cannot load {name}: {first_line(error)}"

@@ -8,7 +8,7 @@ from prompt_toolkit.input import create_pipe_input
 
 from selfspec.cli.turns import read_turns
 
-ALT_ENTER, CTRL_C, CTRL_D = "\x1b\r", "\x03", "\x04"
+UP, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b\r", "\x03", "\x04"
 
 
 @pytest.fixture
@@ -26,6 +26,10 @@ def type_in():
 def test_a_paste_of_several_lines_is_one_turn(type_in):
     assert type_in("\x1b[200~  if a:\r\n\r\n    b()\r\n\x1b[201~\r") == "  if a:\n\n    b()"
     assert type_in(f"One{ALT_ENTER}two\r") == "One\ntwo"
+
+
+def test_an_earlier_turn_is_recalled(type_in):
+    assert [type_in(keys) for keys in ("One\r", "Two\r", f"{UP}{UP} more\r")] == ["One", "Two", "One more"]
 
 
 def test_ctrl_c_drops_a_line_and_ctrl_d_leaves(type_in):
