@@ -92,7 +92,8 @@ class Runtime:
         elif self.memory.is_stale():
             self.forget()
         active = self._snapshot.active_adapters()
-        self._fit = self._fits.pop(active, None) or self._fit_to(choose_backend(model, self.options))
+        kept = self._fits.pop(active, None)
+        self._fit = kept or self._fit_to(choose_backend(model, self.options))
         self._fits = dict([*self._fits.items(), (active, self._fit)][-KEPT_FITS:])
         self.memory.switch(active)
 
