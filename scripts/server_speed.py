@@ -1,4 +1,4 @@
-"""`selfspec serve` against `generate` in this process, in turns; then the server's memory under sixteen clients.
+"""`selfspec serve` against `generate` in this process, in turns; then a hang-up, and memory under sixteen clients.
 
 Neither side remembers, so no figure gains from a repeat. A time covers the whole request, its prompt included.
 """
@@ -79,6 +79,23 @@ def compare(client: OpenAI, answers: list[str]) -> Iterator[list[object]]:
         yield [name, median(own), median(ratios), min(ratios), max(ratios), "yes" if same[name] else "no"]
 
 
+def hang_up(client: OpenAI) -> list[object]:
+    """How long the shortest request takes on an idle server, and right after a client has left a long answer."""
+
+    def shortest() -> float:
+        start = time.perf_counter()
+        client.chat.completions.create(model=arguments.model, messages=chats[0], max_tokens=1)
+        return 1000 * (time.perf_counter() - start)
+
+    idle, after = [], []
+    for _ in range(arguments.turns):
+        idle.append(shortest())
+        with client.chat.completions.create(model=arguments.model, messages=chats[0], stream=True) as answer:
+            next(chunk for chunk in answer if chunk.choices[0].delta.content)
+        after.append(shortest())
+    return [round(median(idle)), round(median(after))]
+
+
 def crowd(client: OpenAI, server: psutil.Process, answers: list[str]) -> Iterator[list[object]]:
     yield ["before", server.memory_info().rss >> 20, "", ""]
     asked = [index % len(chats) for index in range(CLIENTS)]
@@ -98,4 +115,5 @@ with serving() as (client, server):
     for chat in chats:  # so that both planners have had the same practice
         over_http(client, False, chat)
     print_markdown(("way", "seconds", "speed over `generate`", "least", "most", "same text"), compare(client, answers))
+    print_markdown(("ms when idle", "ms after a hang-up"), [hang_up(client)])
     print_markdown(("wave", "peak MiB", "seconds", "right answers"), crowd(client, server, answers))
