@@ -8,5 +8,6 @@ runtime="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)
 for lanes in 8 16; do
     CC="gcc -g -fsanitize=address -DLANES=$lanes" LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
         python -m pytest -p tests.sanitizing --capture=sys tests/backends/test_kernel.py tests/backends/test_odd_sizes.py \
-        tests/backends/test_kernel_steps.py tests/training/test_products.py "$@"
+        tests/backends/test_kernel_steps.py tests/backends/test_kernel_loras.py tests/backends/test_quantized.py \
+        tests/backends/test_threads.py tests/training/test_products.py "$@"
 done

@@ -7,14 +7,13 @@ from torch import Tensor
 from transformers import TemperatureLogitsWarper
 
 from selfspec.acceptors.picking import Picker
-from selfspec.drafters.candidates import MOST_PROB
 from selfspec.engine.protocols import Accepted, Acceptor, Cache, Draft, LowBit
 from selfspec.engine.text import Text
 
 OFFERED = 3  # the pick and its runners-up
 KEPT = 64  # tokens that top-k, top-p and their like get to see; sorting them all would cost as much as the step
-# The model's own pick follows softmax(SHARPNESS * the 4-bit logits). Fitted by log loss on SmolLM2-Instruct.
-SHARPNESS = 2.5
+# The model's own pick follows softmax(SHARPNESS * the 4-bit logits). Calibrated on SmolLM2-360M-Instruct.
+SHARPNESS, SUREST = 2.7, 0.996
 
 
 class Option(NamedTuple):
@@ -48,7 +47,7 @@ class Guesser(Acceptor):
         scores, kept = self._process(logits, text, self.settings) if self.settings else (logits, None)
         probs, tokens = self.low_bit.likeliest(scores, OFFERED, self.sharpness)
         pairs = zip(probs[0].tolist(), (tokens if kept is None else kept[tokens])[0].tolist(), strict=True)
-        return [Option(min(prob, MOST_PROB) if prob > 0 else 0.0, token) for prob, token in pairs]  # NaN too
+        return [Option(min(prob, SUREST) if prob > 0 else 0.0, token) for prob, token in pairs]  # NaN too
 
     def _process(self, scores: Tensor, text: Text, settings: Picker) -> tuple[Tensor, Tensor | None]:
         """Scores whose largest is the pick, and their tokens unless that is all of them."""

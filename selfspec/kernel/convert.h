@@ -4,7 +4,6 @@ typedef struct {
     const uint16_t *plain;  // bfloat16, [output][input]
     const i64 *ids;
     i64 count;
-    const float *importance;
     float *dense;
     i64 *counts, room;
     char *scratch;
@@ -101,13 +100,12 @@ static void quantize_at(const void *shared, i64 index, int thread) {
     const Pair *w = read_panel(job->scratch + thread * scratch_bytes(m), job->from, index);
     const i64 groups = CEILING(m->inputs, GROUP);
     Pair scales;
-    if (m->format == INT4) quantize_panel((char *)panel_at(m, index), scales, w, job->importance, groups, 4);
-    else quantize_panel((char *)panel_at(m, index), scales, w, job->importance, groups, 8);
+    if (m->format == INT4) quantize_panel((char *)panel_at(m, index), scales, w, groups, 4);
+    else quantize_panel((char *)panel_at(m, index), scales, w, groups, 8);
     for (int i = 0; i < PANEL; i++) ((float *)m->scales)[index * PANEL + i] = scales[i % 2][i / 2];
 }
 
-// Fills `to`. `importance` weighs the squared errors of each input's weights.
-i64 quantize(const Matrix *to, const Matrix *from, const float *importance, i64 threads) {
-    const Conversion job = {.from = from, .to = to, .importance = importance};
+i64 quantize(const Matrix *to, const Matrix *from, i64 threads) {
+    const Conversion job = {.from = from, .to = to};
     return WITH_TEAM(threads, convert(team, job, to, quantize_at, CEILING(to->outputs, PANEL)));
 }

@@ -109,15 +109,9 @@ class GroupPanels(Panels):
         self._levels = self.data[:, :, 1:].unflatten(2, (level_bits, 2))  # [panel, group, word, output's parity, lane]
 
     @classmethod
-    def of(
-        cls, source: Panels, level_bits: int, arena: Arena | None = None, importance: Tensor | None = None
-    ) -> "GroupPanels":
-        """`importance` weighs the squared errors of each input's weights."""
-        library, inputs = source.library, source.shape[1]
-        panels = cls(library, source.shape, level_bits, arena)
-        weights = torch.ones(panels.data.shape[1] * library.GROUP, dtype=torch.float32)
-        weights[:inputs] = 1 if importance is None else importance
-        check(library.quantize(panels.describe(), source.describe(), pointer(weights, weights.shape), count_threads()))
+    def of(cls, source: Panels, level_bits: int, arena: Arena | None = None) -> "GroupPanels":
+        panels = cls(source.library, source.shape, level_bits, arena)
+        check(source.library.quantize(panels.describe(), source.describe(), count_threads()))
         return panels
 
     @property

@@ -76,7 +76,7 @@ i64 panel_width(void);
 i64 request_amx(void);
 int can_round(void);
 i64 pack_twelve(const Matrix *m, i64 *counts, i64 room, const uint16_t *plain, i64 threads);
-i64 quantize(const Matrix *to, const Matrix *from, const float *importance, i64 threads);
+i64 quantize(const Matrix *to, const Matrix *from, i64 threads);
 i64 read_outputs(float *out, const Matrix *m, const i64 *ids, i64 count, i64 threads);
 i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 precision);
 void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon);

@@ -94,6 +94,13 @@ INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *
     if (out != y) memcpy(y, out, count * sizeof(float));
 }
 
+// What `write_row` reads has left the caches since the last pass.
+INLINE void prefetch_rest(const Matrix *m, i64 panel) {
+    if (m->scales) prefetch((const char *)(m->scales + panel * PANEL), PANEL * sizeof(float));
+    if (m->format == TWELVE) prefetch((const char *)(m->corrections + m->starts[panel]), 1);
+    prefetch_lora(m, panel * PANEL);
+}
+
 // Two streams read memory faster than one, so a pair takes a panel from each half of the matrix.
 INLINE i64 count_pairs(const Matrix *m) { return CEILING(m->outputs, 2 * PANEL); }
 
@@ -104,7 +111,7 @@ static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
     tile.panels = index[1] * PANEL < m->outputs ? 2 : 1, tile.inputs = m->inputs;
     tile.pace = CEILING(bytes, tiles * m->inputs);
     for (int p = 0; p < 2; p++) tile.panel[p] = panel_at(m, index[p]);
-    for (int p = 0; p < tile.panels; p++) prefetch_lora(m, index[p] * PANEL);
+    for (int p = 0; p < tile.panels; p++) prefetch_rest(m, index[p]);
     for (int p = 0; slab->format != m->format && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
         unpack_twelve((halves *)(tile.panel[p] = scratch), m, index[p], slab->format);
     Rounded rounded = {(words *)scratch};

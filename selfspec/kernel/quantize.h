@@ -1,8 +1,4 @@
 // Rounds weights to the levels of groups.h. Each lane holds one output, and `w` is [input][even and odd outputs].
-#ifndef TRIALS
-#define TRIALS 1
-#define PASSES 2
-#endif
 typedef struct {
     floats step, zero;  // as they are stored: whole numbers below 256
 } Range;
@@ -30,42 +26,33 @@ INLINE floats level_of(floats weight, floats per_step, Range range, int bits) {
 }
 
 // Returns the squared error under `range`, and the range that would best fit the same levels, by least squares.
-INLINE floats refit(Range *next, Range range, const floats *w, const float *importance, int bits) {
+INLINE floats refit(Range *next, Range range, const floats *w, int bits) {
     const floats per_step = 1 / range.step, zero = range.zero * (1.0f / (256 >> bits));
     floats error = {0}, q = {0}, qq = {0}, e = {0}, qe = {0};
-    float total = 0;
     for (int k = 0; k < GROUP; k++) {
         const floats level = level_of(w[k], per_step, range, bits), miss = w[k] - range.step * (level - zero);
-        const floats weighted = level * importance[k];
-        error += miss * miss * importance[k], e += miss * importance[k], qe += weighted * miss;
-        q += weighted, qq += weighted * level, total += importance[k];
+        error += miss * miss, e += miss, qe += level * miss, q += level, qq += level * level;
     }
-    const floats slope = (total * qe - q * e) / (total * qq - q * q + 1e-3f * total * total);
+    const float count = GROUP;
+    const floats slope = (count * qe - q * e) / (count * qq - q * q + 1e-3f * count * count);
     const floats centre = splat(top_level(bits) / 2);
-    *next = range_around(range.step * (centre - zero) + (e - slope * q) / total + slope * centre, range.step + slope, bits);
+    *next = range_around(range.step * (centre - zero) + (e - slope * q) / count + slope * centre, range.step + slope, bits);
     return error;
 }
 
-// A range that just holds the group is rarely the best: a narrower one trades the ends' errors for finer steps.
-INLINE Range best_range(const floats *w, floats low, floats high, const float *importance, int bits) {
+// A range that just holds the group is rarely the best for 4 bits: another trades the ends' errors for finer steps.
+INLINE Range best_range(const floats *w, floats low, floats high, int bits) {
     const floats middle = (low + high) / 2, step = (high - low) / top_level(bits);
-    Range best = range_around(middle, step + 0.5f, bits);
-    if (bits == 8) return best;
-    floats least = splat(INFINITY);
-    for (int trial = 0; trial < TRIALS; trial++) {
-        Range range = range_around(middle, step * (1 - 0.05f * trial), bits), next;
-        for (int pass = 0; pass < PASSES; pass++, range = next) {
-            const floats error = refit(&next, range, w, importance, bits);
-            const integers is_better = error < least;
-            best = (Range){choose(is_better, range.step, best.step), choose(is_better, range.zero, best.zero)};
-            least = min_each(least, error);
-        }
-    }
-    return best;
+    const Range first = range_around(middle, step + (bits == 8 ? 0.5f : 0), bits);
+    if (bits == 8) return first;
+    Range second, unused;
+    const floats first_error = refit(&second, first, w, bits);
+    const integers is_better = refit(&unused, second, w, bits) < first_error;
+    return (Range){choose(is_better, second.step, first.step), choose(is_better, second.zero, first.zero)};
 }
 
 // `scales` gets [even and odd outputs]. It is no number where a weight is none.
-INLINE void quantize_panel(char *out, Pair scales, const Pair *w, const float *importance, i64 groups, int bits) {
+INLINE void quantize_panel(char *out, Pair scales, const Pair *w, i64 groups, int bits) {
     memset(out, 0, groups * group_bytes(bits));
     for (int h = 0; h < 2; h++) {
         floats low, high, widest = splat(1e-20f), poison = {0};
@@ -76,7 +63,7 @@ INLINE void quantize_panel(char *out, Pair scales, const Pair *w, const float *i
             floats scaled[GROUP];
             for (int k = 0; k < GROUP; k++) scaled[k] = w[g * GROUP + k][h] * per_scale, poison += scaled[k] * 0;
             find_ends(&low, &high, w + g * GROUP, h);
-            const Range range = best_range(scaled, low * per_scale, high * per_scale, importance + g * GROUP, bits);
+            const Range range = best_range(scaled, low * per_scale, high * per_scale, bits);
             const floats per_step = 1 / range.step;
             group->ranges |= (halves)((to_words(range.zero) << 8 | to_words(range.step)) << 16 * h);
             for (int j = 0, count = 32 / bits; j < bits; j++) {
