@@ -98,6 +98,46 @@ static void multiply_groups(Tile *tile, const InputGroup *x, int rows, int bits)
 #undef CALL
 }
 
+// The same for inputs that stay floats. A row of `x` holds whole groups, and then each group's sum.
+INLINE i64 unrounded_size(i64 inputs) { return CEILING(inputs, GROUP) * (GROUP + 1); }
+
+static void copy_groups(float *out, const float *x, i64 inputs) {
+    float *totals = out + CEILING(inputs, GROUP) * GROUP;
+    memcpy(memset(out, 0, unrounded_size(inputs) * sizeof(float)), x, inputs * sizeof(float));
+    for (i64 k = 0; k < inputs; k += GROUP)
+        *totals++ = sum8((AT8(out + k) + AT8(out + k + 8)) + (AT8(out + k + 16) + AT8(out + k + 24)));
+}
+
+INLINE void multiply_unrounded_rows(Tile *tile, const float *x, int rows, int bits) {
+    if (rows > GROUP_ROWS) return;
+    const i64 groups = CEILING(tile->inputs, GROUP), stride = unrounded_size(tile->inputs), count = 32 / bits;
+    for (int p = 0; p < tile->panels; p++) memset(tile->out[p], 0, rows * sizeof(tile->out[p][0]));
+    for (i64 g = 0; g < groups; g++)
+        ROLLED for (int p = 0; p < tile->panels; p++) {
+            const Group *group = (const Group *)(tile->panel[p] + g * group_bytes(bits));
+            prefetch(tile->ahead[p] + g * GROUP * tile->pace, group_bytes(bits));
+            floats sums[GROUP_ROWS][2] = {0}, steps, zeros;
+            ROLLED for (int j = 0; j < bits; j++)
+                UNROLLED for (int k = 0; k < count; k++)
+                    UNROLLED for (int h = 0; h < 2; h++) {
+                        const floats level = to_floats(group->levels[j][h] >> level_shift(k, bits) & ((1u << bits) - 1));
+                        UNROLLED for (int r = 0; r < rows; r++)
+                            ADD_PRODUCT(sums[r][h], level, splat(x[r * stride + g * GROUP + j * count + k]));
+                    }
+            UNROLLED for (int h = 0; h < 2; h++) {
+                read_ranges(&steps, &zeros, group, h, bits);
+                UNROLLED for (int r = 0; r < rows; r++)
+                    AT(tile->out[p][r] + h * LANES) += (sums[r][h] - zeros * x[r * stride + groups * GROUP + g]) * steps;
+            }
+        }
+}
+
+static void multiply_unrounded(Tile *tile, const float *x, int rows, int bits) {
+#define CALL(n) bits == 4 ? multiply_unrounded_rows(tile, x, n, 4) : multiply_unrounded_rows(tile, x, n, 8)
+    FOR_CONSTANT(rows)
+#undef CALL
+}
+
 // The weights of one input, without their outputs' scales.
 INLINE void widen_group(floats out[2], const char *panel, i64 input, int bits) {
     const Group *group = (const Group *)(panel + input / GROUP * group_bytes(bits));

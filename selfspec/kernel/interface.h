@@ -6,7 +6,8 @@ enum { BFLOAT16, FLOAT16, FLOAT32, PAIRED, TWELVE, INT8, INT4 };
 enum { GROUP = 32 };
 
 // What a product of many rows may do for speed. Only IN_ORDER gives a row the same bits as it would have alone.
-typedef enum { IN_ORDER, ANY_ORDER, ROUNDED } Precision;
+// UNROUNDED is for quantised weights alone: it is in order, and leaves their inputs in float32.
+typedef enum { IN_ORDER, ANY_ORDER, ROUNDED, UNROUNDED } Precision;
 
 typedef struct {
     uint32_t input;

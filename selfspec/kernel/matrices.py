@@ -13,7 +13,7 @@ from torch import Tensor
 
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, exact_panels
-from selfspec.kernel.library import call_settings, check, load_library, pointer
+from selfspec.kernel.library import ENUMS, call_settings, check, load_library, pointer
 
 _drafting = ContextVar("drafting", default=False)
 
@@ -69,7 +69,11 @@ class KernelMatrix(Matrix):
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
         arrays = pointer(y, y.shape), pointer(x, x.shape)
-        check(self.library.linear(*arrays, x.numel() // inputs, self.in_use.struct, *call_settings()))
+        threads, precision = call_settings()
+        # PyTorch's layers give a token other last bits in each tree. Rounding them would blow that up into other text.
+        if self.is_quantized and precision != ENUMS.ROUNDED and not is_drafting():
+            precision = ENUMS.UNROUNDED
+        check(self.library.linear(*arrays, x.numel() // inputs, self.in_use.struct, threads, precision))
         return y
 
     @property

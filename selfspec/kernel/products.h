@@ -10,7 +10,7 @@ typedef struct {
     enum { ASSIGN, ADD, GATE } mode;  // y = m x;  y += m x;  y = silu(y) * (m x)
 } Product;
 
-typedef enum { FLOATS, QUADS, GROUPS, ROUNDED_INTEGERS, AMX } Arithmetic;
+typedef enum { FLOATS, QUADS, GROUPS, UNROUNDED_GROUPS, ROUNDED_INTEGERS, AMX } Arithmetic;
 
 // Some rows of an input, and the products of one format that read them.
 typedef struct {
@@ -27,10 +27,10 @@ typedef struct {
 } Slab;
 
 static void choose_arithmetic(Slab *slab, const Matrix *m, i64 rows, int precision) {
-    if (rows < MANY_ROWS) precision = IN_ORDER;
+    if (rows < MANY_ROWS && precision != UNROUNDED) precision = IN_ORDER;
     slab->format = m->format, slab->parts = precision == ROUNDED ? 1 : 3;
     if (m->format == TWELVE && precision != IN_ORDER) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
-    if (is_grouped(m)) slab->arithmetic = GROUPS;
+    if (is_grouped(m)) slab->arithmetic = precision == UNROUNDED ? UNROUNDED_GROUPS : GROUPS;
     else if (slab->format == TWELVE) slab->arithmetic = QUADS;
     else if (slab->format == PAIRED) slab->arithmetic = AMX;
     else slab->arithmetic = precision == ROUNDED && can_round() && m->inputs % 16 == 0 ? ROUNDED_INTEGERS : FLOATS;
@@ -44,6 +44,7 @@ INLINE i64 tile_start(const Slab *slab, i64 tile) {
 // Of one row in the slab's form.
 INLINE i64 row_bytes(const Slab *slab) {
     if (slab->arithmetic == GROUPS) return CEILING(slab->inputs, GROUP) * sizeof(InputGroup);
+    if (slab->arithmetic == UNROUNDED_GROUPS) return unrounded_size(slab->inputs) * sizeof(float);
     if (slab->arithmetic == AMX) return 2 * slab->parts * slab->inputs;
     return CEILING(slab->inputs, RUN) * RUN * (slab->arithmetic == ROUNDED_INTEGERS ? 2 : 4);
 }
@@ -55,6 +56,7 @@ static void prepare_row(const void *job, i64 row, int thread) {
     const float *x = slab->x + row * inputs;
     char *form = slab->form + first * row_bytes(slab);
     if (slab->arithmetic == GROUPS) round_groups((InputGroup *)(slab->form + row * row_bytes(slab)), x, inputs, group_bits(slab->format));
+    else if (slab->arithmetic == UNROUNDED_GROUPS) copy_groups((float *)(slab->form + row * row_bytes(slab)), x, inputs);
     else if (slab->arithmetic == QUADS) scale_row((float4 *)form + (row - first), height, x, inputs);
     else if (slab->arithmetic == AMX) split_row(slab->form, row, slab->rows, x, inputs, slab->parts);
     else if (slab->arithmetic == ROUNDED_INTEGERS) slab->units[row] = round_row(form + 32 * (row - first), height, x, inputs);
@@ -122,6 +124,7 @@ static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
         // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
         for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? AHEAD : bytes + bytes * t / tiles);
         if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format));
+        else if (slab->arithmetic == UNROUNDED_GROUPS) multiply_unrounded(&tile, x, rows, group_bits(slab->format));
         else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
         else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
         else if (slab->arithmetic == ROUNDED_INTEGERS) multiply_rounded(&rounded, &tile, x, slab->units + first, rows);
@@ -146,7 +149,7 @@ static i64 multiply_slab(Team *team, Slab *slab, int precision) {
     const Matrix *m = slab->products->m;
     choose_arithmetic(slab, m, slab->rows, precision);
     const i64 rows = slab->rows, form_bytes = ALIGNED(CEILING(rows, PAIRED_ROWS) * PAIRED_ROWS * row_bytes(slab));
-    slab->tiles = CEILING(rows, slab->arithmetic == AMX ? PAIRED_ROWS : slab->arithmetic == GROUPS ? GROUP_ROWS : TILE_ROWS);
+    slab->tiles = CEILING(rows, slab->arithmetic == AMX ? PAIRED_ROWS : is_grouped(m) ? GROUP_ROWS : TILE_ROWS);
     const i64 copies = (slab->format != m->format) + (slab->arithmetic == ROUNDED_INTEGERS);  // of two panels
     slab->scratch_bytes = ALIGNED(copies * 2 * m->inputs * sizeof(halves));
     i64 lora_widths = 0;

@@ -132,8 +132,10 @@ def test_quantised_weights_are_close_and_can_be_replaced(any_width, outputs, inp
     assert ((dense - weight).abs() <= weight.abs().amax(1, keepdim=True) * 3 / 2**bits).all()
     assert torch.equal(matrix.rows(last), dense[last])
     lengths = x.norm(dim=1)[:, None] * dense.norm(dim=1)
-    assert ((matrix(x) - x @ dense.T).abs() <= lengths * 3 / 2 ** (2 * bits)).all()
-    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    for precision, error in ((products_in_order, 1e-5), (rounded_products, 3 / 2 ** (2 * bits))):
+        with precision():
+            assert ((matrix(x) - x @ dense.T).abs() <= lengths * error).all()
+            assert torch.equal(matrix(x)[-1], matrix(x[-1]))
 
 
 def test_weights_are_narrowed_only_if_nothing_is_lost():

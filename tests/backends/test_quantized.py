@@ -34,11 +34,14 @@ def test_the_logits_are_close_to_the_full_models(model_folder, bits, error):
 def test_speculation_gives_the_quantised_models_own_tokens(tmp_path, bits, family, sampling):
     model = SelfSpecModel.from_pretrained(tiny.save_model(tmp_path, family), quantize=bits, remember=False)
     arguments = {"max_new_tokens": 40, "do_sample": sampling, "eos_token_id": None}
-    plain = run(model, INPUTS, speculation="off", **arguments)[0].sequences
+    off = run(model, INPUTS, speculation="off", output_logits=True, **arguments)[0]
+    plain = off.sequences
     assert torch.equal(run(model, INPUTS, **arguments)[0].sequences, plain)
     for drafter in DRAFTERS:
         with scripted(drafter, plain, INPUTS["attention_mask"]):
-            assert torch.equal(run(model, INPUTS, **arguments)[0].sequences, plain)
+            output = run(model, INPUTS, output_logits=True, **arguments)[0]
+        assert torch.equal(output.sequences, plain)
+        torch.testing.assert_close(output.logits, off.logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
