@@ -34,7 +34,7 @@ class Tuning(Record):
 
     @model_validator(mode="after")
     def _is_sound(self) -> "Tuning":
-        if min(self.costs.reading, self.costs.attending, self.costs.head, self.costs.layer) < 0:
+        if any(min(c.reading, c.attending, c.head, c.layer) < 0 for c in (self.costs, self.costs.low_bit) if c):
             raise ValueError("a cost is negative")
         if self.plan and not 1 <= min(self.plan.width, self.plan.size) <= max(astuple(self.plan)) <= MAX_DRAFT_SIZE:
             raise ValueError("the plan is out of range")
@@ -49,9 +49,10 @@ def tuning_keys(backend: Backend, adapter: Adapter | None) -> list[str]:
     heads = adapter and [(exit.layer, exit.rank, exit.agreement) for exit in adapter.config.exits]
     shared = digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
     bits = {part.matrix.bits for part in packed_modules(model)}
+    keys = [digest(shared, sorted({2 if size <= 16 else 4 for size in bits})), shared] if bits else [shared]
     if bits and is_quantized(model):
-        return [digest(shared, sorted(bits))]
-    return [digest(shared, sorted({2 if size <= 16 else 4 for size in bits})), shared] if bits else [shared]
+        keys = [digest(shared, sorted(bits))]
+    return [digest(keys[0], "low-bit"), *keys] if backend.low_bit else keys
 
 
 def tuning_path(key: str) -> Path:
