@@ -69,9 +69,11 @@ def load_llama_cpp(job):
     return generate
 
 
+sys.stdin.readline()
+answer("imported")
+sys.stdin.readline()
 job, start = json.loads(sys.argv[1]), time.perf_counter()
 generate = (load_llama_cpp if job["method"] == "llama.cpp" else load_selfspec)(job)
-sys.stdin.readline()
 answer({"seconds": time.perf_counter() - start})
 while line := sys.stdin.readline():
     request, clock = json.loads(line), Pausing()

@@ -34,8 +34,7 @@ class Entrant:
         env = os.environ | ({"PYTHONPATH": options.release} if "release" in words else {})
         command = [sys.executable, Path(__file__).with_name("entrant.py"), json.dumps(job)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
-        self.name, self.answers = name, []
-        self.load_seconds = self.turn()["seconds"]
+        self.name, self.answers, self.load_seconds = name, [], 0.0
 
     def turn(self, message=None):
         time.sleep(SETTLE)
@@ -86,6 +85,10 @@ settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_toke
 config, tokenizer = (kind.from_pretrained(arguments.model) for kind in (AutoConfig, AutoTokenizer))
 cases = load_cases(SimpleNamespace(config=config, tokenizer=tokenizer, device="cpu"), arguments)
 entrants = [Entrant(name, arguments) for name in arguments.entrants]
+for entrant in entrants:
+    entrant.turn()
+for entrant in entrants:
+    entrant.load_seconds = entrant.turn()["seconds"]
 race(entrants, tokenizer("To warm up, count: 1, 2,").input_ids, settings | {"max_new_tokens": 8})
 for case in cases:
     for entrant, answer in race(entrants, case.ids[0].tolist(), settings).items():
