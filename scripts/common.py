@@ -17,8 +17,8 @@ from selfspec.engine.protocols import Backend
 from selfspec.models.weights import head_like, read_weight
 from selfspec.system.machine import synchronize
 from selfspec.training.batches import collate, group
+from selfspec.training.exit_student import ExitStudent
 from selfspec.training.recipe import Recipe
-from selfspec.training.student import Student
 from selfspec.training.teacher import Sample, Teacher
 from selfspec.training.text_plans import TextPlan
 
@@ -69,7 +69,7 @@ class TrainingParts:
     vocabulary: int
 
     def __post_init__(self) -> None:
-        self.student = Student(self.backend.parts, self.exit, 1, None)
+        self.student = ExitStudent(self.backend.parts, self.exit, 1, None)
         self.lm_rows = read_weight(self.backend.parts.lm_head, head_like(self.backend.parts))[: self.vocabulary]
         self.samples: list[Sample] = []
 

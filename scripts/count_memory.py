@@ -22,8 +22,8 @@ from selfspec.adapter.config import Exit
 from selfspec.backends.modules import ModuleBackend, Options
 from selfspec.models.parts import ModelParts
 from selfspec.training.checkpoint import Progress, Sizes
+from selfspec.training.exit_student import ExitStudent
 from selfspec.training.recipe import load_recipe
-from selfspec.training.student import Student
 from selfspec.training.teacher import TOP, Sample, Teacher
 from selfspec.training.text_plans import Read, TextPlanner, Write
 from selfspec.training.trainer import Trainer
@@ -103,7 +103,9 @@ def load() -> ModuleBackend:
 def new_trainer() -> Trainer:
     parts, sizes = backend.parts, Sizes(**recipe.model_dump(include=set(Sizes.model_fields)))
     with mock.patch("selfspec.training.student.has_fast_bfloat16", return_value=True):
-        students = [Student(parts, Exit(layer=layer, rank=recipe.rank), n, None) for n, layer in enumerate(exits, 1)]
+        students = [
+            ExitStudent(parts, Exit(layer=layer, rank=recipe.rank), n, None) for n, layer in enumerate(exits, 1)
+        ]
     teacher, plans = Teacher(backend, exits, set(), longest, longest), mock.Mock(TextPlanner, longest=longest)
     counts, progress = torch.zeros(parts.vocabulary_size).long(), Progress(identity={}, sizes=sizes, scripts=[0])
     lm_head = parts.lm_head.weight.detach()

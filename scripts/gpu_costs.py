@@ -21,7 +21,7 @@ from selfspec.benchmarking.limits import read_bandwidth, streamed_bytes
 from selfspec.models.parts import ModelParts
 from selfspec.system.machine import best_device, describe
 from selfspec.timing import time_generation
-from selfspec.training.student import Student
+from selfspec.training.exit_student import ExitStudent
 
 SHORT, LONG = 128, 8000  # tokens of a prompt
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
@@ -48,7 +48,9 @@ def useless_head(base: torch.nn.Module) -> Adapter:
     exit = Exit(layer=1, rank=128, greedy_rates=[0.6, 0.11, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01])
     origin = Base(name=None, fingerprint=take_fingerprint(parts))
     config = AdapterConfig(base=origin, exits=[exit], default_exit=1, vocabulary=size // 8)
-    return Adapter(config, {1: Student(parts, exit, 1, None).trained_tensors()}, torch.zeros(size, dtype=torch.int32))
+    return Adapter(
+        config, {1: ExitStudent(parts, exit, 1, None).trained_tensors()}, torch.zeros(size, dtype=torch.int32)
+    )
 
 
 def measure(model: torch.nn.Module, context: int, new_tokens: int, **arguments: object) -> tuple[float, float, float]:

@@ -45,8 +45,8 @@ def best_times(turn: Callable[[], list[float]], repeats: int) -> list[float]:
 def measure_costs(backend: Backend, adapter: Adapter | None, repeats: int) -> Costs:
     long, few = CPU_TRIAL if backend.parts.device.type == "cpu" else GPU_TRIAL
     long = min(long, backend.parts.position_limit or long)
-    exits = [adapter.config.default_exit] if adapter else []
-    heads = backend.load_heads(adapter, exits) if adapter else None
+    heads = backend.load_heads(adapter, [adapter.config.default_exit]) if adapter else None
+    exits = heads.taps if heads else []
     with backend.lend_cache(1, long + 48, exits, trial=True) as cache, backend.autograd_off():
         return _measure(backend, heads, cache, long, few, repeats)
 

@@ -16,7 +16,6 @@ from selfspec.drafters.setup import Setup
 from selfspec.engine.protocols import Acceptor, Backend, Drafter
 from selfspec.engine.text import Text
 from selfspec.errors import SelfSpecError
-from selfspec.heads import head_type
 from selfspec.measuring import measure_costs, measure_matching
 from selfspec.memory.recall import Memory
 from selfspec.methods import Choice
@@ -111,7 +110,7 @@ class Runtime:
         exits = self.adapter.exits if self.adapter else []
         for exit in exits:
             assert self.adapter is not None
-            head_type(exit.kind)(backend.parts).check(exit.rank, self.adapter.heads[exit.layer])
+            exit.new_head(backend.parts).check(exit.rank, self.adapter.heads[exit.layer])
         if notice := backend.notice:
             self.notice(notice)
         keys = tuning_keys(backend, self.adapter)

@@ -32,7 +32,7 @@ _wrapping = Lock()
 
 
 def export_model(output: Path, name: str, adapter: str | None, merges: bool = False, **loader: Any) -> None:
-    if output.exists() and any(output.iterdir()):
+    if output.exists() and (output.is_file() or any(output.iterdir())):
         raise SelfSpecError(f"{output} is not empty. Choose a new folder.")
     # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
     with _no_speed_notices():

@@ -81,6 +81,12 @@ def adapter_folder(tmp_path_factory, model_folder):
     return tiny.train_adapter(model_folder, tmp_path_factory.mktemp("adapter"), tokens=6000, exit_layers=[1, 2])
 
 
+@pytest.fixture(scope="session")
+def eagle3_folder(tmp_path_factory, model_folder):
+    settings = {"head": "eagle3", "rank": None, "vocabulary": 100}
+    return tiny.train_adapter(model_folder, tmp_path_factory.mktemp("eagle3"), tokens=1500, **settings)
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs a command in this process, and returns its exit status, stdout and stderr."""

@@ -6,9 +6,9 @@ import selfspec
 from selfspec.methods import METHODS
 
 # As in docs/architecture.md. A module imports only from its own package and from later groups.
-GROUPS = """__init__ __main__ | cli | training benchmarking serving server | model timing | hf | runtime loading
-| methods measuring | drafters | acceptors | planning | backends | memory | engine | adapter | heads | models
-| kernel | data chat | system compat | errors quoting"""
+GROUPS = """__init__ __main__ | cli | training benchmarking serving server exports | model timing | hf
+| runtime loading | methods measuring | drafters | acceptors | planning | backends | memory | engine | adapter | heads
+| models | kernel | data chat | system compat | errors quoting"""
 ROOT = Path(selfspec.__file__).parent
 SOURCES = {path.relative_to(ROOT): path.read_text() for path in ROOT.rglob("*.py")}
 # torch's, and those that accelerate and torch.compile leave on a model.

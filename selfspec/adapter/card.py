@@ -6,10 +6,15 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from selfspec.adapter.config import AdapterConfig
-from selfspec.quoting import markdown
+from selfspec.adapter.engines import ENGINES, serving_commands
+from selfspec.quoting import markdown, printable, shell
 
 CARD_FILE = "README.md"
 MARK = "<!-- Written by selfspec, which replaces this card only until you edit it. -->"
+EXIT_USAGE = """With this head the model's first layers draft tokens and its other layers verify them, so it generates
+faster with the same output. It loads with selfspec, not as a peft adapter of the base."""
+EAGLE3_USAGE = """This head drafts tokens and the model verifies them, so it generates faster with the same output.
+Export it for your engine, and start that:"""
 
 
 def is_unedited(card: bytes, config: AdapterConfig) -> bool:
@@ -17,44 +22,26 @@ def is_unedited(card: bytes, config: AdapterConfig) -> bool:
 
     def gist(text: str) -> list[str]:
         text = re.sub(r"<!-- Written by selfspec[^>]*-->", MARK, text.replace("\\", ""))
-        return re.sub(r'from_pretrained\("[^"]*"', "", text).split()
+        return re.sub(r'from_pretrained\("[^"]*"|(?<=--adapter ).*(?= --format)', "", text).split()
 
     return gist(card.decode(errors="replace")) == gist(model_card(config))
 
 
 def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
-    base = None if config.base.is_local else config.base.name
-    header: dict[str, Any] = {
-        "library_name": "selfspec",
-        "pipeline_tag": "text-generation",
-        "tags": ["selfspec", "speculative-decoding"],
-        "base_model": base and " ".join(base.split()),
-        "license": config.base.license and " ".join(config.base.license.split()),
-    }
+    base = _base(config)
     arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/base/model"'
-    training, speed = config.training, config.speed
-    facts = {
-        "Base model": base or "not published",
-        "Licence of the base model": config.base.license or "not stated; see the base model",
-        "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
-    }
-    for exit in config.exits:
-        if exit.agreement is not None:
-            default = " (default)" if exit.layer == config.default_exit else ""
-            facts[f"Held-out agreement, exit {exit.layer}{default}"] = f"{exit.agreement:.3f}"
-    if speed:
-        facts["Tokens a round, greedy"] = f"{speed.tokens_per_round:.2f}"
-        facts["Speed over plain decoding"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
-    table = "\n".join(f"| {fact} | {markdown(value)} |" for fact, value in facts.items())
-    return f"""---
-{ModelCardData(**header).to_yaml(original_order=sorted(header))}
----
+    if config.is_eagle3:
+        model = _base_for_a_shell(config)
+        commands = serving_commands(config, model, f"--model {shell(model)} --adapter {shell(name)}")
+        title, usage = "EAGLE-3 head", f"{EAGLE3_USAGE}\n\n```sh\n{commands}\n```\n\nselfspec drafts with it as it is:"
+    else:
+        title, usage = "exit head", EXIT_USAGE
+    return f"""{_header(config)}
 {MARK}
 
-# selfspec exit head for {markdown(base or "a local model")}
+# selfspec {title} for {markdown(base or "a local model")}
 
-With this head the model's first layers draft tokens and its other layers verify them, so it generates
-faster with the same output. It loads with selfspec, not as a peft adapter of the base.
+{usage}
 
 ```python
 from selfspec import SelfSpecModel
@@ -64,7 +51,62 @@ inputs = model.tokenizer("The tide rises because", return_tensors="pt").to(model
 print(model.tokenizer.decode(model.generate(**inputs, max_new_tokens=128)[0]))
 ```
 
-| | |
-|---|---|
-{table}
+{_facts(config)}
 """
+
+
+def export_card(config: AdapterConfig) -> str:
+    """For the folder that vLLM and SGLang load."""
+    model, folder = _base_for_a_shell(config), "path/to/this/folder"
+    commands = "\n".join(engine.advice(config, model, folder) for engine in ENGINES if engine.format == "eagle3")
+    return f"""{_header(config, library=None)}
+
+# EAGLE-3 head for {markdown(_base(config) or "a local model")}
+
+Trained and exported by selfspec. The figures below come from selfspec's own decoding.
+
+```sh
+{commands}
+```
+
+{_facts(config)}
+"""
+
+
+def _base(config: AdapterConfig) -> str | None:
+    return None if config.base.is_local else config.base.name
+
+
+def _base_for_a_shell(config: AdapterConfig) -> str:
+    """On one line, so that it cannot close a block of code."""
+    return printable(" ".join((_base(config) or "path/to/the/base/model").split()))
+
+
+def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
+    base = _base(config)
+    header: dict[str, Any] = {
+        "library_name": library,
+        "pipeline_tag": "text-generation",
+        "tags": ["selfspec", "speculative-decoding"] + ["eagle3"] * config.is_eagle3,
+        "base_model": base and " ".join(base.split()),
+        "license": config.base.license and " ".join(config.base.license.split()),
+    }
+    return f"---\n{ModelCardData(**header).to_yaml(original_order=sorted(header))}\n---"
+
+
+def _facts(config: AdapterConfig) -> str:
+    training, speed = config.training, config.speed
+    facts = {
+        "Base model": _base(config) or "not published",
+        "Licence of the base model": config.base.license or "not stated; see the base model",
+        "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
+    }
+    for exit in config.exits:
+        if exit.agreement is not None:
+            default = " (default)" if exit.layer == config.default_exit else ""
+            which = "" if exit.design else f", exit {exit.layer}{default}"
+            facts[f"Held-out agreement{which}"] = f"{exit.agreement:.3f}"
+    if speed:
+        facts["Tokens a round, greedy"] = f"{speed.tokens_per_round:.2f}"
+        facts["Speed over plain decoding"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
+    return "| | |\n|---|---|\n" + "\n".join(f"| {fact} | {markdown(value)} |" for fact, value in facts.items())

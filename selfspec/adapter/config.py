@@ -5,7 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-FORMAT_VERSION = 2
+from selfspec.heads import head_type
+from selfspec.heads.eagle3 import Design
+from selfspec.models.parts import ModelParts
+
+FORMAT_VERSION = 3
+EXIT_FORMAT = 2  # format 3 adds only the EAGLE-3 head, so exit heads stay readable by earlier releases
 MAX_EXITS, MAX_RANK, MAX_RATES = 64, 8192, 32
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -39,13 +44,29 @@ class Exit(Record):
     """One head. Its figures come from held-out text."""
 
     kind: str = "exit"
-    layer: int = Field(ge=1)
-    rank: int = Field(ge=1, le=MAX_RANK)
+    layer: int = Field(ge=0)  # how many of the model's layers run on a draft
+    rank: int = Field(ge=0, le=MAX_RANK)
+    design: Design | None = None  # of an EAGLE-3 head, whose layer and rank are 0
     agreement: Share | None = None  # how often its first choice is the model's
     sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives chances of acceptance
     sampling_sharpness: float = Field(default=1.0, gt=0)  # the same, so that softmax gives the model's own law
     greedy_rates: Rates = [0.4, 0.1, 0.05, 0.03]  # that its k-th choice is accepted
     sampled_rates: Rates = [0.4, 0.1, 0.05, 0.03]  # the same at temperature 1
+
+    @model_validator(mode="after")
+    def _suits_its_kind(self) -> "Exit":
+        if len({self.kind == "eagle3", self.design is not None, self.layer == 0, self.rank == 0}) > 1:
+            raise ValueError("an exit head needs a layer and a rank from 1 on, and an EAGLE-3 head a design instead")
+        return self
+
+    @property
+    def taps(self) -> list[int]:
+        """The states that it reads besides the last layer's, each as the number of layers before it."""
+        return [0, *self.design.taps] if self.design else [self.layer]
+
+    def new_head(self, parts: ModelParts) -> Any:
+        kind = head_type(self.kind)
+        return kind(parts, self.design) if self.design else kind(parts)
 
 
 class Training(Record):
@@ -81,4 +102,10 @@ class AdapterConfig(Record):
             raise ValueError(f"default_exit {self.default_exit} is not among the exits")
         if len({exit.layer for exit in self.exits}) < len(self.exits):
             raise ValueError("an exit is listed twice")
+        if len(self.exits) > 1 and any(exit.design for exit in self.exits):
+            raise ValueError("an EAGLE-3 head must be the only one")
         return self
+
+    @property
+    def is_eagle3(self) -> bool:
+        return self.exits[0].design is not None

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
-from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Exit
+from selfspec.adapter.config import EXIT_FORMAT, FORMAT_VERSION, AdapterConfig, Exit
 from selfspec.errors import SelfSpecError, describe_invalid
 from selfspec.heads.exit import FUSE, PEFT_PREFIX, lora_settings, with_third_input
 from selfspec.system.atomic import write_files
@@ -27,7 +27,7 @@ RESTORE = "Download or copy the adapter again, or make a new one with `selfspec 
 @dataclass(frozen=True)
 class Adapter:
     config: AdapterConfig
-    heads: dict[int, dict[str, Tensor]]  # exit layer -> tensors, under peft's names
+    heads: dict[int, dict[str, Tensor]]  # exit layer -> tensors, under peft's names or else the engines'
     token_counts: Tensor  # [vocabulary size]: how often each token occurred in the training text
 
     @property
@@ -51,7 +51,7 @@ class Adapter:
 
 
 def _head_file(layer: int) -> str:
-    return f"exit-{layer}/adapter_model.safetensors"
+    return f"exit-{layer}/adapter_model.safetensors" if layer else "eagle3.safetensors"
 
 
 def data_files(config: AdapterConfig) -> list[str]:
@@ -70,13 +70,16 @@ def adapter_files(adapter: Adapter) -> dict[str, bytes]:
     tensors = {_head_file(layer): head for layer, head in adapter.heads.items()}
     tensors[VOCABULARY_FILE] = {"token_counts": adapter.token_counts}
     files = {name: save(content, {"format": "pt"}) for name, content in tensors.items()}
-    for exit in adapter.config.exits:
+    for exit in [] if adapter.config.is_eagle3 else adapter.config.exits:
         names = (name.removeprefix(PEFT_PREFIX) for name in adapter.heads[exit.layer] if ".lora_A" in name)
         targets = sorted(name.removesuffix(".lora_A.weight") for name in names)
         lora = LoraConfig(**lora_settings(exit.rank, targets), base_model_name_or_path=adapter.config.base.name)
         files[f"exit-{exit.layer}/adapter_config.json"] = _json(lora.to_dict() | {"target_modules": targets})
     checksums = {name: {key: checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
-    files[CONFIG_FILE] = _json(adapter.config.model_dump() | {"checksums": checksums})
+    config = adapter.config.model_dump() | {"checksums": checksums}
+    files[CONFIG_FILE] = _json(
+        config | {"format_version": FORMAT_VERSION if adapter.config.is_eagle3 else EXIT_FORMAT}
+    )
     return files
 
 
@@ -124,7 +127,7 @@ def load_adapter(folder: Path) -> Adapter:
     config = read_config(folder)
     depth = config.base.fingerprint.architecture.get("num_hidden_layers")
     for exit in config.exits:
-        if isinstance(depth, int):
+        if isinstance(depth, int) and not exit.design:
             check_exit_layer(exit.layer, depth)
     heads = {exit.layer: _load_tensors(folder, _head_file(exit.layer), config) for exit in config.exits}
     counts = _load_tensors(folder, VOCABULARY_FILE, config).get("token_counts")

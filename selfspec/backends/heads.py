@@ -1,5 +1,6 @@
 """Runs an adapter's heads, by their torch forward, over tokens that have been through the trunk."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,48 +12,17 @@ from selfspec.adapter.files import Adapter
 from selfspec.backends.cache import FINAL, SlotCache
 from selfspec.backends.vocabulary import DraftVocabulary
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
-from selfspec.heads import head_type
 from selfspec.models.weights import copy_norm
 
 CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
 
 
-class LoadedHeads:
-    """The first one's output stands in for the last layer's until a token is verified.
+class CatchingUp(ABC):
+    """Shows heads the tokens that were committed without them."""
 
-    With `prefix_only` they never read the last layer, so their probabilities depend on the text alone.
-    """
-
-    def __init__(
-        self,
-        backend: Any,
-        adapter: Adapter,
-        exits: Sequence[int],
-        vocabulary: DraftVocabulary,
-        prefix_only: bool,
-        built: dict[int, nn.Module],
-    ) -> None:
-        parts, by_layer = backend.parts, {exit.layer: exit for exit in adapter.exits}
-        self.backend, self.vocabulary, self.prefix_only = backend, vocabulary, prefix_only
-        self.exits = [by_layer[layer] for layer in exits]
-        self.modules: list[tuple[Any, Any]] = [
-            (exit, built.get(exit.layer) or head_type(exit.kind)(parts).merged(parts, adapter.heads[exit.layer]))
-            for exit in self.exits
-        ]
-        self.twins = [backend.stack([head.twin], parts.depth + index) for index, (_, head) in enumerate(self.modules)]
-        self.norm = backend.normalizer(copy_norm(parts))
-
-    def logits(self, tree: Tree, cache: SlotCache, start: int, redo: int) -> list[Tensor]:
-        layout = tree.layout(cache.lengths, cache.extent, start)
-        self.backend.trunk(tree.tokens[:, start:], layout, cache)
-        if start:
-            outputs = self._run(cache, replace(layout, first=cache.gap), cache.lengths + tree.parents[:, start:])
-        else:  # the entries of the tokens before the root were made from stand-ins, or not at all
-            positions = (cache.lengths + torch.arange(-redo, 1, device=cache.lengths.device)).clamp(min=0)
-            outputs = self._run(cache, PassLayout.causal(positions, cache.extent, cache.gap), positions - 1)
-            outputs = [output[:, -1:] for output in outputs]
-        cache.write_state(FINAL, layout.slots, outputs[0])
-        return [self.vocabulary.logits(self.norm(output)) for output in outputs]
+    @abstractmethod
+    def run_committed(self, cache: SlotCache, layout: PassLayout, keys_only: bool = False) -> Any:
+        """Makes these tokens' entries from true states."""
 
     def catch_up(self, cache: SlotCache, count: int) -> None:
         if cache.keeps_shapes and count <= CATCH_UP:
@@ -67,7 +37,50 @@ class LoadedHeads:
             end = min(offset + CHUNK, count)
             positions = starts + torch.arange(offset, end, device=starts.device)
             layout = PassLayout.causal(positions, cache.extent - count + end, cache.gap)
-            self._run(cache, layout, positions - 1, keys_only=True)
+            self.run_committed(cache, layout, keys_only=True)
+
+
+class LoadedHeads(CatchingUp):
+    """The first one's output stands in for the last layer's until a token is verified.
+
+    With `prefix_only` they never read the last layer, so their probabilities depend on the text alone.
+    """
+
+    runs_trunk = True
+
+    def __init__(
+        self,
+        backend: Any,
+        adapter: Adapter,
+        exits: Sequence[int],
+        vocabulary: DraftVocabulary,
+        prefix_only: bool,
+        built: dict[int, nn.Module],
+    ) -> None:
+        parts, by_layer = backend.parts, {exit.layer: exit for exit in adapter.exits}
+        self.backend, self.vocabulary, self.prefix_only = backend, vocabulary, prefix_only
+        self.exits, self.taps = [by_layer[layer] for layer in exits], list(exits)
+        self.modules: list[tuple[Any, Any]] = [
+            (exit, built.get(exit.layer) or exit.new_head(parts).merged(parts, adapter.heads[exit.layer]))
+            for exit in self.exits
+        ]
+        self.twins = [backend.stack([head.twin], parts.depth + index) for index, (_, head) in enumerate(self.modules)]
+        self.norm = backend.normalizer(copy_norm(parts))
+
+    def logits(self, tree: Tree, cache: SlotCache, start: int, redo: int) -> list[Tensor]:
+        layout = tree.layout(cache.lengths, cache.extent, start)
+        self.backend.trunk(tree.tokens[:, start:], layout, cache)
+        if start:
+            outputs = self._run(cache, replace(layout, first=cache.gap), cache.lengths + tree.parents[:, start:])
+        else:  # the entries of the tokens before the root were made from stand-ins, or not at all
+            positions = (cache.lengths + torch.arange(-redo, 1, device=cache.lengths.device)).clamp(min=0)
+            outputs = self.run_committed(cache, PassLayout.causal(positions, cache.extent, cache.gap))
+            outputs = [output[:, -1:] for output in outputs]
+        cache.write_state(FINAL, layout.slots, outputs[0])
+        return [self.vocabulary.logits(self.norm(output)) for output in outputs]
+
+    def run_committed(self, cache: SlotCache, layout: PassLayout, keys_only: bool = False) -> list[Tensor]:
+        return self._run(cache, layout, layout.slots - 1, keys_only)
 
     def _run(
         self, cache: SlotCache, layout: PassLayout, parent_slots: Tensor, keys_only: bool = False

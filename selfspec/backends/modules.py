@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from selfspec.adapter.files import Adapter
 from selfspec.backends.cache import FINAL, SlotCache
 from selfspec.backends.compiled import CompiledCache, Compiler
+from selfspec.backends.eagle3 import LoadedEagle3
 from selfspec.backends.heads import LoadedHeads
 from selfspec.backends.layers import ModuleStack, Stack
 from selfspec.backends.low_bit import LowBitModel, make_copies
@@ -19,7 +21,7 @@ from selfspec.backends.notices import slow_path_notice
 from selfspec.backends.recording import Recorder, open_recorder
 from selfspec.backends.static import StaticCache
 from selfspec.backends.vocabulary import DraftVocabulary
-from selfspec.engine.protocols import LowBit, Traits
+from selfspec.engine.protocols import Heads, LowBit, Traits
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
 from selfspec.kernel.library import products_in_order, rounded_products
 from selfspec.models.packing import is_packed
@@ -60,7 +62,7 @@ class ModuleBackend:
         self.low_bit: LowBit | None = LowBitModel(parts.vocabulary_size) if has_copies else None
         self._stacks: dict[tuple[int, int], Stack] = {}
         self._kept: dict[tuple[int, ...], StaticCache] = {}
-        self._heads: dict[tuple[tuple[int, ...], bool], LoadedHeads] = {}
+        self._heads: dict[tuple[tuple[int, ...], bool], Any] = {}
         self._vocabulary: DraftVocabulary | None = None
 
     @property
@@ -103,12 +105,17 @@ class ModuleBackend:
                 self._kept[tuple(exits)] = cache
 
     @torch.inference_mode(False)  # later calls may be outside it
-    def load_heads(self, adapter: Adapter, exits: Sequence[int], prefix_only: bool = False) -> LoadedHeads:
+    def load_heads(self, adapter: Adapter, exits: Sequence[int], prefix_only: bool = False) -> Heads:
         if (key := (tuple(exits), prefix_only)) not in self._heads:
             vocabulary = self._vocabulary or DraftVocabulary(
                 self.parts, adapter.token_counts, adapter.config.vocabulary
             )
-            self._vocabulary, self._heads[key] = vocabulary, self._new_heads(adapter, exits, vocabulary, prefix_only)
+            self._vocabulary, self._heads[key] = (
+                vocabulary,
+                LoadedEagle3(self.parts, adapter, vocabulary, prefix_only)
+                if adapter.config.is_eagle3
+                else self._new_heads(adapter, exits, vocabulary, prefix_only),
+            )
         return self._heads[key]
 
     def _new_heads(
@@ -157,7 +164,7 @@ class ModuleBackend:
         """The layers up to the cache's last exit."""
         hidden, start = self.parts.embed(tokens, layout.positions), 0
         for stop in sorted(cache.exits):
-            hidden, start = self._stacks[start, stop](hidden, layout, cache), stop
+            hidden, start = self._stacks[start, stop](hidden, layout, cache) if stop else hidden, stop
             cache.write_state(1 + cache.exits.index(stop), layout.slots, hidden)
         return hidden
 

@@ -1,5 +1,6 @@
 """selfspec export"""
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -7,14 +8,23 @@ from typer import Argument, Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console
+from selfspec.errors import SelfSpecError
 from selfspec.quoting import shell
 
 
+class Format(str, Enum):
+    eagle3 = "eagle3"
+    gguf = "gguf"
+
+
 def export(
-    output: Annotated[Path, Argument(help="A new folder.", file_okay=False)],
+    output: Annotated[Path, Argument(help="A new folder, or for gguf a new file.")],
     model: options.Model = None,
     adapter: options.AdapterName = None,
     merge: Annotated[bool, Option("--merge", help="Merge a LoRA into its base's weights.")] = False,
+    format: Annotated[
+        Format | None, Option(help="Write an EAGLE-3 head alone: eagle3 for vLLM and SGLang, gguf for llama.cpp.")
+    ] = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: Annotated[
@@ -22,9 +32,19 @@ def export(
     ] = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Write a model folder whose stock `generate` speculates, for `transformers serve`."""
+    """Write a model folder whose stock `generate` speculates, or with --format a head for another engine."""
+    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
+    if format:
+        if merge or quantize or dtype != options.Precision.auto:
+            raise SelfSpecError(
+                "--format writes the head alone, in bfloat16. Leave out --dtype, --quantize and --merge."
+            )
+        from selfspec.exports.run import export_head
+
+        commands = export_head(output, format.value, *options.names(model, adapter), **loader)
+        console.print(f"Wrote {output}. To serve it:\n\n{commands}")
+        return
     from selfspec.serving import export_model
 
-    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
     export_model(output, *options.names(model, adapter), merges=merge, **loader)
     console.print(f"Serve it with: transformers serve {shell(output)} --trust-remote-code")

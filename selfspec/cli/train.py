@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 LOG_EVERY = 30  # seconds, where stderr is a file
 
 
+class Head(str, Enum):
+    exit = "exit"
+    eagle3 = "eagle3"
+
+
 def train(
     model: Annotated[str, Option(help="The model to speed up: a folder or a Hub id.")],
     output: Annotated[
@@ -29,6 +35,9 @@ def train(
     ] = None,
     tokens: Annotated[int | None, Option(min=1, help="Train on so many tokens.")] = None,
     minutes: Annotated[float | None, Option(help="Or finish within so many minutes. By default 30.")] = None,
+    head: Annotated[
+        Head | None, Option(help="By default exit, the faster in selfspec. vLLM, SGLang and llama.cpp load eagle3.")
+    ] = None,
     exit_layers: Annotated[
         str | None, Option(help="Fit a head at each, such as 1,2,4, and keep the best as default.")
     ] = None,
@@ -70,12 +79,19 @@ def train(
     quantize: options.Quantize = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Train an exit head for a model. The same command resumes an interrupted run."""
+    """Train a draft head for a model. The same command resumes an interrupted run."""
     started = time.monotonic()
     from selfspec.data import open_prompts
     from selfspec.training.recipe import load_recipe
 
-    settings = load_recipe(recipe, tokens=tokens, minutes=minutes, seed=seed, exit_layers=_parse_layers(exit_layers))
+    settings = load_recipe(
+        recipe,
+        tokens=tokens,
+        minutes=minutes,
+        seed=seed,
+        head=head and head.value,
+        exit_layers=_parse_layers(exit_layers),
+    )
     if private and not push_to_hub:
         raise SelfSpecError("--private needs --push-to-hub.")
     keep_answers |= answer_column is not None
@@ -181,7 +197,9 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
     config = outcome.adapter.config
     rows = [
         (
-            f"{forecast.layer}{' (default)' * (forecast.layer == config.default_exit)}",
+            "EAGLE-3"
+            if config.is_eagle3
+            else f"{forecast.layer}{' (default)' * (forecast.layer == config.default_exit)}",
             "-" if forecast.agreement is None else f"{forecast.agreement:.3f}",
             f"{forecast.level_cost:.2f} steps",
             f"{forecast.speedup:.2f}x",
@@ -189,7 +207,15 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         for forecast in outcome.forecasts
     ]
     if rows:
-        print_table(("exit layer", "held-out agreement", "cost of a level", "predicted speed-up"), rows)
+        print_table(
+            (
+                "head" if config.is_eagle3 else "exit layer",
+                "held-out agreement",
+                "cost of a level",
+                "predicted speed-up",
+            ),
+            rows,
+        )
     if speed := config.speed:
         console.print(
             f"Measured, with copies: {speed.tokens_per_round:.2f} tokens a round, "
@@ -199,3 +225,5 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         f"Trained on {config.training.tokens:,} tokens in {config.training.minutes:.1f} minutes. Saved to {output}."
     )
     console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')
+    if config.is_eagle3:
+        console.print(f"For another engine: selfspec export OUT --model {shell(output)} --format eagle3, or gguf")

@@ -23,7 +23,12 @@ class TreeBuilder:
     def __init__(self, heads: Heads, cache: Any, roots: Roots) -> None:
         self.heads, self.cache, self.roots = heads, cache, roots
         self.tree = Tree.of_root(roots.tokens)
-        self.nodes_done = 0  # that have been through the trunk
+        self._consulted = 0  # nodes
+
+    @property
+    def nodes_done(self) -> int:
+        """How many have been through the trunk."""
+        return self._consulted if self.heads.runs_trunk else 0
 
     def grow_to(self, tree: Tree) -> None:
         if (filler := self.roots.filler) is not None:
@@ -33,5 +38,5 @@ class TreeBuilder:
 
     def consult_heads(self) -> list[Tensor]:
         """Each head's logits after the newest nodes."""
-        start, self.nodes_done = self.nodes_done, self.tree.size
+        start, self._consulted = self._consulted, self.tree.size
         return self.heads.logits(self.tree, self.cache, start, self.roots.redo)

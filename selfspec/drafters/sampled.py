@@ -26,7 +26,7 @@ class SampledDrafter(Drafter):
 
     def __init__(self, heads: Heads, size: int, depth: int, new_draw: Callable[[int, Choose], Draw]) -> None:
         """`new_draw` takes a row, and the way to pick a token."""
-        self.max_nodes, self.exits = size + 1, [exit.layer for exit in heads.exits]
+        self.max_nodes, self.exits = size + 1, heads.taps
         self.state, self.depth, self.new_draw = HeadState(heads, None), depth, new_draw
 
     def draft(self, text: Text, cache: Cache) -> Draft:

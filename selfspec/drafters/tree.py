@@ -23,7 +23,7 @@ class TreeDrafter(Drafter):
     def __init__(self, setup: Setup, plan: Plan | None = None) -> None:
         shape, text = setup.shape, setup.text
         self.plan = plan or tree_plan(shape.size or 1, shape.length or 1, shape.width)
-        self.max_nodes, self.exits = self.plan.size + 1, [setup.tuning.exit_layer]
+        self.max_nodes, self.exits = self.plan.size + 1, setup.heads().taps
         self.on_host = setup.backend.traits.free_host_reads
         self.state = HeadState(setup.heads(), None if self.on_host else self.plan.depth)
         self.temperature = upload([text.request.temperature], text.device, torch.float32) if text.noise else None

@@ -67,6 +67,8 @@ class Heads(Protocol):
     """Some of an adapter's heads, ready to draft."""
 
     exits: list[Exit]
+    taps: list[int]  # a cache for them records the states after so many layers
+    runs_trunk: bool  # otherwise no layer of the model sees a draft until it is verified
     vocabulary: Any
     prefix_only: bool
 
@@ -126,7 +128,7 @@ class Drafter(Protocol):
     """Made for each call."""
 
     max_nodes: int  # the root included
-    exits: Sequence[int] = ()  # of the heads that it uses
+    exits: Sequence[int] = ()  # the taps of the heads that it uses
     has_few_shapes: bool = True
 
     def draft(self, text: Text, cache: Cache) -> Draft:

@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfspec.errors import SelfSpecError
-from selfspec.kernel.arena import Arena
-from selfspec.models.packing import is_packed, pack_linears
+from selfspec.heads.loading import check_shapes, for_drafting
+from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_last_layer, head_like, linear_names, plain_linear
 
@@ -52,13 +51,7 @@ class ExitHead(nn.Module):
             outputs, inputs = self.get_parameter(f"{name}.weight").shape
             expected[f"{PEFT_PREFIX}{name}.lora_A.weight"] = (rank, inputs)
             expected[f"{PEFT_PREFIX}{name}.lora_B.weight"] = (outputs, rank)
-        for name in sorted(expected.keys() | tensors.keys()):
-            found = tuple(tensors[name].shape) if name in tensors else None
-            if found != expected.get(name):
-                raise SelfSpecError(
-                    f"The adapter's tensor {name} has shape {found}, but this model needs {expected.get(name)}. "
-                    "Use the adapter with the model it was made for, or make a new one with `selfspec train`."
-                )
+        check_shapes(expected, tensors)
 
     @torch.no_grad()
     def merged(self, parts: ModelParts, tensors: dict[str, Tensor]) -> "ExitHead":
@@ -71,10 +64,7 @@ class ExitHead(nn.Module):
             linear: Any = self.get_submodule(name)
             merged = linear.weight.to(torch.float32, copy=True).addmm_(b, a)
             self.set_submodule(name, plain_linear(merged.to(dtype), linear.bias))
-        if packed:
-            for _ in pack_linears(self, Arena(), bits=8):
-                pass
-        return self
+        return for_drafting(self, parts)
 
 
 def lora_settings(rank: int, targets: list[str]) -> dict[str, Any]:

@@ -40,17 +40,19 @@ class AttentionLoss:
             )
             set_attention_name(attention.config, WATCHED_ATTENTION)
             attention.watch = lambda *args, **kwargs: self._watch(attention, *args, **kwargs)
-            attention.register_forward_hook(self._keep_output)
+            attention.register_forward_hook(lambda module, inputs, outputs: self.see_output(outputs[0]))
 
     def _watch(self, attention: nn.Module, queries: Tensor, keys: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not self.seen:
-            self.seen["queries"] = queries * (kwargs.get("scaling") or queries.shape[-1] ** -0.5)
-            self.seen["keys"] = keys
+        self.see(queries, keys, kwargs.get("scaling"))
         return self.attend(attention, queries, keys, *args, **kwargs)
 
-    def _keep_output(self, attention: nn.Module, inputs: object, outputs: tuple[Tensor, ...]) -> None:
+    def see(self, queries: Tensor, keys: Tensor, scaling: float | None = None) -> None:
+        if not self.seen:
+            self.seen["queries"], self.seen["keys"] = queries * (scaling or queries.shape[-1] ** -0.5), keys
+
+    def see_output(self, output: Tensor) -> None:
         if self.seen:
-            self.seen.setdefault("output", outputs[0])
+            self.seen.setdefault("output", output)
 
     def saturation(self) -> Tensor:
         """Zero while every head's scores are narrow enough to learn."""

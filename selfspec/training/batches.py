@@ -15,6 +15,7 @@ PADDING = -1
 @dataclass(frozen=True)
 class Batch:
     states: Tensor  # [1 + exits, rows, length, width]
+    sizes: Tensor  # [1 + exits, rows, length]
     learned: Tensor  # indices into rows * length
     in_answer: Tensor  # for each learned position
     has_history: Tensor  # [rows, 1, 1]: false drops the head's second input
@@ -44,6 +45,7 @@ def collate(samples: list[Sample], device: torch.device, has_history: list[bool]
 
     return Batch(
         states=states.to(device).permute(2, 0, 1, 3).float(),
+        sizes=pad_sequence([sample.sizes.T for sample in samples], batch_first=True).to(device).permute(2, 0, 1),
         learned=joined([sample.learned + row * length for row, sample in enumerate(samples)]),
         in_answer=joined([sample.learned >= sample.prompt_length - 1 for sample in samples]),
         has_history=torch.tensor(has_history or [True] * len(samples), device=device)[:, None, None],

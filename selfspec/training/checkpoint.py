@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from selfspec.adapter.config import Fingerprint
+from selfspec.adapter.config import Exit, Fingerprint
 from selfspec.adapter.files import checksum
 from selfspec.errors import SelfSpecError
 from selfspec.heads.exit import with_third_input
@@ -46,6 +46,7 @@ class Progress(BaseModel):
     # Formats 1 and 2 have none of the rest.
     fingerprint: Fingerprint | None = None
     logits: list[float] | None = None  # the model's, after a fixed text: they depend on all of its weights
+    exits: list[Exit] = []  # if there are none, they are exit heads, which their tensors describe
     checksums: dict[str, int] = {}  # tensor -> CRC-32
     # Names the run's own file, so that a run which replaces it leaves it whole until the last moment.
     whiteners: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")

@@ -44,6 +44,7 @@ def score_head(student: Student, samples: list[Sample], common: Tensor, lm_head:
         kind=student.exit.kind,
         layer=student.exit.layer,
         rank=student.exit.rank,
+        design=student.exit.design,
         agreement=round(rates[0], 4),
         sharpness=round(float(sharpness), 3),
         sampling_sharpness=round(float(SHARPNESS[overlap]), 3),

@@ -1,7 +1,7 @@
 """Every setting that shapes a training run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -22,6 +22,8 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0, le=2**63)
 
     # The head.
+    head: Literal["exit", "eagle3"] | None = None  # by default that of the initial adapter, or else an exit head
+    taps: list[int] | None = None  # the three layers whose inputs an EAGLE-3 head reads
     exit_layers: list[int] | None = Field(None, min_length=1, max_length=MAX_EXITS)  # by default the device's
     rank: int | None = Field(None, ge=1, le=MAX_RANK)  # by default 96, or that of the initial adapter
     vocabulary: int | None = Field(None, ge=1)  # by default an eighth of the model's, and at least 4,096

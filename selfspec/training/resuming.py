@@ -100,23 +100,36 @@ def open_initial(name: str) -> Adapter:
     if (folder / CONFIG_FILE).exists() or not (folder / CHECKPOINT_FILE).exists():
         return open_adapter(name)
     progress, tensors = read_checkpoint(folder, whiteners=False)
-    heads: dict[int, dict[str, torch.Tensor]] = {}
-    for key, tensor in tensors.items():
-        layer, _, part = key.partition("/")
-        if part.endswith(".default.weight"):
-            stored = FUSE if part.startswith("fuse.") else PEFT_PREFIX + part.replace(".default.", ".")
-            heads.setdefault(int(layer), {})[stored] = tensor.clone()
-    ranks = {layer: next(len(t) for key, t in head.items() if ".lora_A" in key) for layer, head in heads.items()}
+    heads = _heads_of(tensors)
+    exits = progress.exits or [
+        Exit(layer=layer, rank=next(len(tensor) for key, tensor in head.items() if ".lora_A" in key))
+        for layer, head in sorted(heads.items())
+    ]
     unknown, counts = (
         Fingerprint(architecture={}, plain_weights=[], linear_weights=None),
         tensors["token_counts"].clone(),
     )
     config = AdapterConfig(
         base=Base(name=progress.identity.get("model"), fingerprint=progress.fingerprint or unknown),
-        exits=[Exit(layer=layer, rank=rank) for layer, rank in sorted(ranks.items())],
+        exits=exits,
         default_exit=min(heads),
         vocabulary=progress.identity.get("vocabulary") or usual_vocabulary(len(counts)),
         training=Training(tokens=progress.tokens, minutes=progress.seconds / 60),
-        checksums={str(layer): {FUSE: checksum(head[FUSE])} for layer, head in heads.items()},
+        checksums={
+            str(layer): {name: checksum(head[name]) for name in head.keys() & {FUSE, "fc.weight"}}
+            for layer, head in heads.items()
+        },
     )
     return Adapter(config, heads, counts)
+
+
+def _heads_of(checkpoint: dict[str, torch.Tensor]) -> dict[int, dict[str, torch.Tensor]]:
+    """Under an adapter's names, which lack what peft adds to an exit head's."""
+    heads: dict[int, dict[str, torch.Tensor]] = {}
+    for key, tensor in checkpoint.items():
+        layer, _, name = key.partition("/")
+        if name.endswith(".default.weight"):
+            name = FUSE if name.startswith("fuse.") else PEFT_PREFIX + name.replace(".default.", ".")
+        if name.endswith(".weight"):
+            heads.setdefault(int(layer), {})[name] = tensor.clone()
+    return heads

@@ -13,8 +13,8 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
-from selfspec.adapter.config import AdapterConfig, Base, Exit, Training
-from selfspec.adapter.files import CONFIG_FILE, Adapter, check_exit_layer, save_adapter
+from selfspec.adapter.config import AdapterConfig, Base, Training
+from selfspec.adapter.files import CONFIG_FILE, Adapter, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
 from selfspec.adapter.hub import MODEL_CONFIGS, cached_commit, find_license
 from selfspec.adapter.publishing import prepare_repository, push_adapter
@@ -36,6 +36,7 @@ from selfspec.training.checkpoint import (
     save_checkpoint,
 )
 from selfspec.training.finishing import Outcome, finish
+from selfspec.training.head_choice import HeadChoice
 from selfspec.training.recipe import Recipe, usual_vocabulary
 from selfspec.training.resuming import (
     changes,
@@ -47,12 +48,10 @@ from selfspec.training.resuming import (
     sample_logits,
 )
 from selfspec.training.sizes import fit_sizes
-from selfspec.training.student import Student
+from selfspec.training.students import new_student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlanner
 from selfspec.training.trainer import Trainer, Update
-
-DEFAULT_RANK = 96
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ class _Run:
         self.initial = open_initial(job.init) if job.init else None
         if not is_fine_tune(job.model, **job.loader):
             self._check_initial(config)
-        self.exits = self._choose_exits(config.get_text_config(decoder=True).num_hidden_layers)
+        choice = HeadChoice(recipe, self.initial, job.init, config.get_text_config(decoder=True).num_hidden_layers)
         self.tokenizer = load_tokenizer(job.model, **job.loader)
         self.identity = recipe.model_dump() | {
             "model": _recorded_name(job.model),
@@ -176,7 +175,7 @@ class _Run:
             )
         self._check_initial(base.config)
         self.backend = choose_backend(base)
-        self.parts = self.backend.parts
+        self.parts, self.exits = self.backend.parts, choice.exits(self.backend.parts)
         self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
         revision = job.loader.get("revision")
         self.commit, self.license = cached_commit(job.model, revision), find_license(job.model, revision)
@@ -218,24 +217,6 @@ class _Run:
         update = {name: getattr(fresh, name) for name in ("identity", "chosen", "fingerprint", "logits")}
         return resumed.model_copy(update=update | {"sizes": resumed.sizes.model_copy(update=resized)})
 
-    def _choose_exits(self, depth: int) -> list[Exit]:
-        recipe = self.job.recipe
-        known = {exit.layer: exit for exit in self.initial.exits} if self.initial else {}
-        # An accelerator can afford to try several, and may favour a deeper one.
-        usual = (2,) if self.accelerator.device.type == "cpu" else (1, 2, 4)
-        layers = recipe.exit_layers or list(known) or sorted({min(layer, max(1, depth // 4)) for layer in usual})
-        if len(set(layers)) < len(layers):
-            raise SelfSpecError(f"The exit layers {layers} name a layer twice.")
-        for layer in layers:
-            check_exit_layer(layer, depth)
-            if known and layer not in known:
-                raise SelfSpecError(f"{self.job.init} has no head at exit {layer}. It has {sorted(known)}.")
-            if known and recipe.rank not in (None, known[layer].rank):
-                raise SelfSpecError(
-                    f"{self.job.init} has rank {known[layer].rank}, not {recipe.rank}. Leave rank out."
-                )
-        return [known.get(layer) or Exit(layer=layer, rank=recipe.rank or DEFAULT_RANK) for layer in layers]
-
     def prepare(self, report: Callable[[Update], None], say: Callable[[str], None]) -> Trainer:
         job, recipe, parts = self.job, self.job.recipe, self.parts
         context = parts.position_limit or getattr(parts.config, "max_position_embeddings", None) or 2048
@@ -245,18 +226,20 @@ class _Run:
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if parts.device.type == "cpu" else writer.usual_longest()
         stops = stop_tokens(parts.model) | {self.tokenizer.eos_token_id} - {None}
-        teacher = Teacher(self.backend, [exit.layer for exit in self.exits], stops, writer.longest, usual)
+        taps = [tap for exit in self.exits for tap in exit.taps]
+        teacher = Teacher(self.backend, taps, stops, writer.longest, usual)
         students = []
         for state, exit in enumerate(self.exits, 1):
             torch.manual_seed(recipe.seed + exit.layer)
-            students.append(Student(parts, exit, state, self.initial.heads[exit.layer] if self.initial else None))
+            students.append(new_student(parts, exit, state, self.initial.heads[exit.layer] if self.initial else None))
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
         lm_head = read_weight(parts.lm_head, head_like(parts))
         fresh = Progress(
             identity=self.identity,
             chosen=sorted(recipe.model_fields_set),
-            sizes=fit_sizes(parts, recipe, len(students), usual or writer.longest),
+            sizes=fit_sizes(parts, recipe, len(taps), usual or writer.longest),
             scripts=[0] * self.accelerator.num_processes,
+            exits=self.exits,
             fingerprint=self.fingerprint,
             logits=sample_logits(parts),
         )

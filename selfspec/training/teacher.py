@@ -26,11 +26,16 @@ class Sample:
 
     tokens: Tensor  # [length]
     states: Tensor  # [1 + exits, length, width]: the last layer's output, then each exit's, at unit length
-    scale: float  # the usual root mean square of the last layer's output
+    sizes: Tensor  # [1 + exits, length]: the root mean square that each state had
     learned: Tensor  # positions
     top_tokens: Tensor
     top_logits: Tensor
     prompt_length: int  # the answer starts here
+
+    @property
+    def scale(self) -> float:
+        """The usual size of the last layer's output."""
+        return float(self.sizes[0].median())
 
 
 @dataclass
@@ -194,7 +199,7 @@ class Teacher:
         sample = Sample(
             tokens=torch.tensor(row.tokens[:length]),
             states=unit(states).half().cpu(),
-            scale=float(states[0].square().mean(-1).sqrt().median()),
+            sizes=states.square().mean(-1).sqrt().cpu(),
             learned=torch.tensor(row.learned),
             top_tokens=tokens.int(),
             top_logits=logits,

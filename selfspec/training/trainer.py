@@ -64,7 +64,9 @@ class Trainer:
         def of_heads(part: Callable[[Student], dict[str, Tensor]]) -> dict[str, Tensor]:
             return {f"{s.exit.layer}/{name}": tensor for s in self.students for name, tensor in part(s).items()}
 
-        return of_heads(Student.snapshot) | {"token_counts": self.token_counts}, of_heads(Student.constants)
+        return of_heads(lambda s: s.snapshot()) | {"token_counts": self.token_counts}, of_heads(
+            lambda s: s.constants()
+        )
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor] | None) -> None:

@@ -28,6 +28,13 @@ def test_a_stored_adapter_drafts(version):
     ).stats.drafted
 
 
+def test_a_stored_eagle3_head_drafts():
+    model = SelfSpecModel.from_model(tiny.make_model(), STORED / "adapter-3")
+    call = {"max_new_tokens": 30, "speculation": "tree", "return_dict_in_generate": True}
+    assert model.generate(**tiny.prompts(5), **call).stats.accepted
+    assert load_adapter(STORED / "adapter-3").exits[0].design.taps == (1, 2, 3)
+
+
 def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_as_format_2(tmp_path):
     stored = load_file(STORED / "adapter-1/exit-1/adapter_model.safetensors")
     save_adapter(load_adapter(STORED / "adapter-1"), tmp_path)

@@ -10,7 +10,7 @@ from selfspec.adapter.config import Exit
 from selfspec.backends.choosing import choose_backend
 from selfspec.training.attention_loss import repeats
 from selfspec.training.batches import PADDING, collate
-from selfspec.training.student import Student
+from selfspec.training.exit_student import ExitStudent
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Read
 from tests import tiny
@@ -21,7 +21,7 @@ def begun(family="llama", attention=None):
     backend = choose_backend(tiny.make_model(family, attention=attention))
     scripts = [[Read([1]), Read(list(range(10, 10 + period)) * 3, is_answer=True)] for period in (5, 7)]
     samples = Teacher(backend, [1], set(), longest=100).write(iter(scripts), 100, 2, torch.Generator())
-    student = Student(backend.parts, Exit(layer=1, rank=8), 1, None)
+    student = ExitStudent(backend.parts, Exit(layer=1, rank=8), 1, None)
     student.begin(samples, lambda total: total)
     return student, collate(samples, backend.parts.device)
 

@@ -8,8 +8,8 @@ from selfspec.data import open_prompts
 from selfspec.engine.tree import Tree
 from selfspec.heads.exit import unit
 from selfspec.training.batches import collate
+from selfspec.training.exit_student import ExitStudent
 from selfspec.training.recipe import Recipe
-from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Read, TextPlanner, Write
 from tests import tiny
@@ -59,7 +59,7 @@ def test_the_quota_is_met_exactly(base, tokens):
 def test_drafting_computes_what_training_unrolled(base, adapter_folder):
     adapter, backend = load_adapter(adapter_folder), choose_backend(base)
     (sample,) = write(base, [[Read([5, 6, 7]), Write(7, 0, True)]])
-    student = Student(backend.parts, Exit(layer=2, rank=8), 1, adapter.heads[2])
+    student = ExitStudent(backend.parts, Exit(layer=2, rank=8), 1, adapter.heads[2])
     student.dtype = torch.float32
     student.head.float()
     trained = [normed @ base.lm_head.weight.T for normed in student.unrolled(collate([sample], base.device), 3)]
