@@ -119,6 +119,7 @@ def test_a_failure_falls_back_with_one_notice(base, adapter_folder, caplog):
     assert caplog.text.count("Compiling failed") == 1
 
 
+@pytest.mark.slow
 def test_unlike_cpus_do_not_share_compiled_code(base, adapter_folder):
     def tag_when_compiling(capability):
         tags = []

@@ -10,7 +10,10 @@ from tests import tiny
 from tests.harness import assert_same
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[] if name in ("llama", "gpt2") else pytest.mark.slow) for name in tiny.FAMILIES],
+)
 def test_a_family_trains_and_generates(family, tmp_path):
     folder = tiny.save_model(tmp_path / "model", family, chat=family != "gpt2")
     adapter = tiny.train_adapter(folder, tmp_path / "adapter", tokens=1000)

@@ -49,7 +49,8 @@ def test_another_family_and_an_unusable_cache_are_named(cache):
         open_llama_cpp(tiny.make_model(**SIZES), 32)
 
 
-def test_bench_has_a_row_for_each_form_with_how_many_texts_equal_stocks(cli, tmp_path):
+def test_bench_has_a_row_for_each_form_with_how_many_texts_equal_stocks(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("selfspec.benchmarking.limits.PROBE_SHAPE", (1024, 256))
     folder, report = tiny.save_model(tmp_path / "model", **SIZES), tmp_path / "r.json"
     status, _, messages = cli("bench", "--model", folder, "--max-new-tokens", 8, "--llama-cpp", "--json", report)
     assert status == 0, messages
