@@ -22,33 +22,35 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(load_library() is None, reaso
 needs_zig = pytest.mark.skipif(not importlib.util.find_spec("ziglang"), reason="no ziglang")
 EXERCISE = Path(__file__).with_name("exercise.c")
 ARM = "aarch64-linux-gnu-gcc"
+PRETEND = ["-march=haswell", "-O0", "-Wno-psabi", "-include", EXERCISE.with_name("pretend_amx.h")]
 BUILDS = {
-    "clang": (["clang", NATIVE], []),
-    "AVX-512 and AMX": (["gcc", "-march=haswell", "-Wno-psabi", "-include", EXERCISE.with_name("pretend_amx.h")], []),
-    "NEON": ([ARM, "-static", "-march=armv8-a"], ["qemu-aarch64", "-cpu", "cortex-a53"]),
-    "NEON with dot products": ([ARM, "-static", "-march=armv8.2-a+dotprod"], ["qemu-aarch64", "-cpu", "max"]),
+    "clang": ("clang", [NATIVE], []),
+    "AVX-512 and AMX": ("gcc", PRETEND, []),
+    "NEON": (ARM, ["-static", "-march=armv8-a"], ["qemu-aarch64", "-cpu", "cortex-a53"]),
+    "NEON with dot products": (ARM, ["-static", "-march=armv8.2-a+dotprod"], ["qemu-aarch64", "-cpu", "max"]),
 }
 
 
-def exercise(folder, compiler, emulator=()):
-    subprocess.run([*compiler, *FLAGS, f"-I{SOURCES}", EXERCISE, "-o", folder / "exercise", "-lm"], check=True)
-    lines = subprocess.run([*emulator, folder / "exercise"], check=True, capture_output=True, text=True).stdout
+def exercise(folder, compiler, flags, emulator=()):
+    program = folder / "exercise"
+    subprocess.run([*compiler, *FLAGS, *flags, f"-I{SOURCES}", EXERCISE, "-o", program, "-lm"], check=True)
+    lines = subprocess.run([*emulator, program], check=True, capture_output=True, text=True).stdout
     return [(what, int(form), torch.tensor([*map(float, x)])) for what, form, *x in map(str.split, lines.splitlines())]
 
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
-    return exercise(tmp_path_factory.mktemp("native"), [*compilers()[0], NATIVE])
+    return exercise(tmp_path_factory.mktemp("native"), compilers()[0], [NATIVE, "-O0"])
 
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_the_results_agree(tmp_path, request, build):
-    compiler, emulator = BUILDS[build]
-    if missing := [program for program in (compiler[0], *emulator[:1]) if not shutil.which(program)]:
+    compiler, flags, emulator = BUILDS[build]
+    if missing := [program for program in (compiler, *emulator[:1]) if not shutil.which(program)]:
         pytest.skip(f"no {missing[0]}")
     if "AMX" in build and platform.machine() != "x86_64":
         pytest.skip("no x86")
-    results, first_rows = exercise(tmp_path, compiler, emulator), {}
+    results, first_rows = exercise(tmp_path, [compiler], flags, emulator), {}
     for (what, form, ours), (*_, theirs) in zip(results, request.getfixturevalue("expected"), strict=True):
         # A last bit can round a weight or an input the other way.
         tolerance = {load_library().INT8: 2e-3, load_library().INT4: 5e-2}.get(form, 1e-5)
