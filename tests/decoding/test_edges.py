@@ -75,4 +75,5 @@ def test_weights_of_16_and_32_bits_are_told_apart(model_folder):
     assert full._runtime.key != half._runtime.key
     weights = sum(weight.numel() for name, weight in tiny.make_model().named_parameters() if "embed" not in name)
     assert streamed_bytes(full.base) == streamed_bytes(tiny.make_model()) == 4 * weights
-    assert streamed_bytes(half.base) == 2 * weights + 2 * 9 * 32  # the norms stay in float32
+    norms = 9 * 32  # which stay in float32, while the matrices fit in 12 bits
+    assert streamed_bytes(half.base) == 1.5 * (weights - norms) + 4 * norms
