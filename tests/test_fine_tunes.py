@@ -48,6 +48,7 @@ def save_fine_tune(folder, config, family="llama", adds_tokens=False):
     return tuned
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fine_tune_loads_and_trains(kind, tmp_path):

@@ -41,6 +41,7 @@ def test_prompt_tuning_is_refused():
         SelfSpecModel.from_model(tuned)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*other weights")
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 def test_quantised_weights_train_and_generate(tmp_path, bits):

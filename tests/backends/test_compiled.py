@@ -143,6 +143,7 @@ def test_unlike_cpus_do_not_share_compiled_code(base, adapter_folder):
     assert narrow.startswith("mine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "temperature": 0.7, "top_p": 0.9}])
 @pytest.mark.parametrize("lengths", [(9,), (4, 9)])
 def test_a_round_has_one_transfer_to_the_host(base, adapter_folder, sampling, lengths):

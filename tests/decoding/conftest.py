@@ -25,6 +25,6 @@ def graphed(base, adapter_folder):
     return replay.wrap(base, adapter_folder)
 
 
-@pytest.fixture(scope="session", params=["native", "fused", "graphed"])
+@pytest.fixture(scope="session", params=["native", "fused", pytest.param("graphed", marks=pytest.mark.slow)])
 def model(request):
     return request.getfixturevalue(request.param)

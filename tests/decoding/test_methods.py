@@ -75,6 +75,7 @@ def fit_sample(model, exact_law, seed, method):
     return chisquare([sum(counts[text] for text in texts) for texts in bins], expected).pvalue, output.stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [{"speculation": name} for name in ("tree", *SAMPLED)]
@@ -87,6 +88,7 @@ def test_samples_fit_the_exact_joint_law(trimmed, exact_law, method):
     assert stats.accepted > ROWS / 4
 
 
+@pytest.mark.slow
 def test_a_planted_bias_fails_that_test(trimmed, exact_law):
     def accept_whatever_is_possible(proposal, target, choose):
         slot = proposal.slots[0][0]

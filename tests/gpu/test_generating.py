@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 from selfspec import SelfSpecModel
 from selfspec.engine.decoder import Decoder
 from selfspec.methods import METHODS
+from selfspec.planning.plan import Plan
+from selfspec.planning.planner import Planner
 from tests import replay, tiny
 from tests.harness import assert_same
 
@@ -67,6 +69,7 @@ def test_every_method_equals_stock(base, model, caplog):
     assert NOTICE not in caplog.text
 
 
+@pytest.mark.slow
 def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
     rng = random.Random(0)
     for seed in range(30):
@@ -116,9 +119,15 @@ def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothin
         inputs = tiny.prompts(length, seed=length, device=base.device)
         return model.generate(**inputs, max_new_tokens=60, eos_token_id=None, **settings, **ours)
 
-    methods = [{"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}]
+    def plain(planner, *arguments, plan=Planner.plan):
+        plan(planner, *arguments)
+        return Plan()
+
+    methods = [{}, {"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}]
     for ours in methods:
         generate(20, **ours)
+    with mock.patch.object(Planner, "plan", plain):  # the other round of `auto`
+        generate(20)
     with watch_captures(model) as record, mock.patch.object(Decoder, "step", counted):
         for ours in methods:
             generate(47, **ours)
