@@ -1,10 +1,20 @@
 """Every use of transformers' and peft's private names. A new version of either should break nothing else."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import transformers
 from transformers.utils import cached_file
 
 PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")  # all that choosing an adapter changes in a layer
+
+
+def is_transformers_from(release: str) -> bool:
+    installed, wanted = ([int(part) for part in text.split(".")[:2]] for text in (transformers.__version__, release))
+    return installed >= wanted
 
 
 def attention_name(config: Any) -> str:
@@ -21,6 +31,36 @@ def supports_sdpa(model: Any) -> bool:
 
 def is_stateful(model: Any) -> bool:
     return getattr(model, "_is_stateful", False)
+
+
+def apply_gate(experts: Any, gate_and_up: Any) -> Any:
+    return experts._apply_gate(gate_and_up)
+
+
+def calls_function(forward: Callable[..., Any], name: str) -> bool:
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    return code is not None and name in code.co_names
+
+
+def with_functions(forward: Any, stand_ins: dict[str, Any]) -> Any:
+    """A copy of `forward`, and of its decorators, that finds `stand_ins` in the place of its module's functions."""
+    scope, cells = forward.__globals__, forward.__closure__
+    if inner := getattr(forward, "__wrapped__", None):
+        cells = tuple(CellType(with_functions(inner, stand_ins)) if c.cell_contents is inner else c for c in cells)
+    else:
+        scope = scope | stand_ins
+    copy = FunctionType(forward.__code__, scope, forward.__name__, forward.__defaults__, cells)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+def set_forward(clone: Any, forward: Callable[..., Any]) -> None:
+    """On a shallow copy of a module. accelerate's hook, if it has one, would go on calling the original."""
+    if "_old_forward" in vars(clone):
+        clone.forward = functools.partial(clone.forward.func, clone)
+        clone._old_forward = MethodType(forward, clone)
+    elif forward is not type(clone).forward:
+        clone.forward = MethodType(forward, clone)
 
 
 def mark_peft_adapter(model: Any, is_loaded: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,10 @@ import torch
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedConfig,
@@ -24,20 +27,36 @@ from selfspec.compat import has_file, mark_peft_adapter
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.kernel.library import load_library
 from selfspec.models.fine_tunes import refuse_prompt_learning, unwrap
+from selfspec.models.kinds import check_supported
 from selfspec.models.packing import is_packable, pack_model, packing_obstacle
-from selfspec.models.parts import check_supported
 from selfspec.system.machine import best_device, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)
 
 BITS = {"8bit": 8, "4bit": 4}
 FILE_ARGUMENTS = (*HUB_ARGUMENTS, "revision", "subfolder")
-SHARED_ARGUMENTS = (*FILE_ARGUMENTS, "trust_remote_code")
+SHARED_ARGUMENTS = (*FILE_ARGUMENTS, "trust_remote_code", "gguf_file")
 OFFLOAD_ARGUMENTS = ("offload_folder", "max_memory")
 
 
 def pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: arguments[name] for name in names if arguments.get(name) is not None}
+
+
+def is_gguf(name: str) -> bool:
+    """Such a name is a file's: a path, or a Hub id and the path inside it."""
+    return name.lower().endswith(".gguf") and not Path(name).is_dir()
+
+
+def _located(name: str, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """As transformers takes a GGUF file."""
+    if not is_gguf(name):
+        return name, arguments
+    if (path := Path(name)).is_file():
+        return str(path.parent), arguments | {"gguf_file": path.name}
+    if path.is_absolute() or len(path.parts) < 3 or path.parent.is_dir():
+        raise SelfSpecError(f"There is no file {name}. Give its path, or for the Hub OWNER/REPOSITORY/FILE.gguf.")
+    return "/".join(path.parts[:2]), arguments | {"gguf_file": "/".join(path.parts[2:])}
 
 
 def asks_for_bfloat16(arguments: dict[str, Any]) -> bool:
@@ -51,6 +70,8 @@ def explained(name: str) -> Iterator[None]:
         yield
     except SelfSpecError:
         raise
+    except struct.error as error:
+        raise SelfSpecError(f"The GGUF file in {name} is damaged or cut short. Download it again.") from error
     except Exception as error:
         if not (isinstance(error, OSError | ValueError | SafetensorError | ImportError) or is_outage(error)):
             raise
@@ -59,6 +80,8 @@ def explained(name: str) -> Iterator[None]:
 
 def _fine_tune_config(name: str, arguments: dict[str, Any]) -> Any:
     """peft's config, if `name` is a fine-tune that lies apart from its base."""
+    if is_gguf(name) or arguments.get("gguf_file"):
+        return None
     file = find_adapter_config_file(name, **pick(arguments, FILE_ARGUMENTS))
     if file is None or (Path(name).is_dir() and any(Path(file).parent.glob("model*.safetensors"))):
         return None
@@ -93,19 +116,41 @@ def load_config(name: str, **arguments: Any) -> PreTrainedConfig:
         unfinished = " It holds an unfinished run: repeat its `selfspec train` command." * any(
             folder.glob("checkpoint.*")
         )
+        if file := next(folder.glob("*.gguf"), None):
+            unfinished = f" To load a GGUF file, name it: {file}"
         raise SelfSpecError(f"{name} holds neither a model nor an adapter.{unfinished or ' Check the path.'}")
     with explained(name):
         if fine_tune := _fine_tune_config(name, arguments):
             name, arguments = _of_base(fine_tune, arguments)
-    with explained(name):
-        config = arguments.get("config") or AutoConfig.from_pretrained(name, **pick(arguments, SHARED_ARGUMENTS))
+    config = _read_config(name, arguments)
     check_supported(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+    if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_wrapper(config) or getattr(config, "auto_map", None)):
         raise SelfSpecError(f"{name} is a {config.model_type} model, not a causal language model.")
     return config
 
 
+def _read_config(name: str, arguments: dict[str, Any]) -> Any:
+    name, arguments = _located(name, arguments)
+    with explained(name):
+        return arguments.get("config") or AutoConfig.from_pretrained(name, **pick(arguments, SHARED_ARGUMENTS))
+
+
+def _is_wrapper(config: Any) -> bool:
+    """Whether a language model lies inside it, beside the parts that take images."""
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
+
+
+def _read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False) -> Any:
+    """A wrapper is loaded whole, so that it still takes images."""
+    config = _read_config(name, arguments)
+    is_whole = _is_wrapper(config) and not (is_text_only and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+    name, arguments = _located(name, arguments)
+    with explained(name):
+        return (AutoModelForImageTextToText if is_whole else AutoModelForCausalLM).from_pretrained(name, **arguments)
+
+
 def load_tokenizer(name: str, **arguments: Any) -> Any:
+    name, arguments = _located(name, arguments)
     with explained(name):
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, **pick(arguments, SHARED_ARGUMENTS))
@@ -175,17 +220,20 @@ def _load(name: str, device: torch.device, arguments: dict[str, Any]) -> Any:
     with explained(name):
         if fine_tune := _fine_tune_config(name, arguments):
             return _load_fine_tune(name, fine_tune, arguments)
-        return AutoModelForCausalLM.from_pretrained(name, **arguments)
+        return _read_model(name, arguments)
 
 
 def _load_fine_tune(name: str, config: Any, arguments: dict[str, Any]) -> Any:
     """Through peft itself. transformers' own way to load one drops DoRA's magnitudes, and added tokens."""
-    from peft import PeftModelForCausalLM
+    from peft import PeftModelForCausalLM, load_peft_weights
 
     base_name, base_arguments = _of_base(config, arguments)
-    with explained(base_name):
-        base = AutoModelForCausalLM.from_pretrained(base_name, **base_arguments)
     place = pick(arguments, FILE_ARGUMENTS)
+    # peft skips the tensors that it finds no place for, so the base must have the class that was fine-tuned.
+    is_text_only = _is_wrapper(_read_config(base_name, base_arguments)) and not any(
+        ".language_model." in key for key in load_peft_weights(name, "cpu", **place)
+    )
+    base = _read_model(base_name, base_arguments, is_text_only)
     if has_file(name, "tokenizer_config.json", **place):
         tokens = len(load_tokenizer(name, **arguments))
         if tokens > len(base.get_input_embeddings().weight):

@@ -24,6 +24,7 @@ from selfspec.loading import (
     SHARED_ARGUMENTS,
     asks_for_bfloat16,
     is_fine_tune,
+    is_gguf,
     load_base,
     load_config,
     load_tokenizer,
@@ -129,12 +130,16 @@ class SelfSpecModel(nn.Module):
         computes in float32, except that `dtype=torch.bfloat16` lets it read prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
-        if loaded := None if kwargs.get("subfolder") else find_adapter(name, kwargs.get("revision"), **hub):
+        if (
+            loaded := None
+            if kwargs.get("subfolder") or is_gguf(name)
+            else find_adapter(name, kwargs.get("revision"), **hub)
+        ):
             if adapter is not None or adapter_revision is not None:
                 raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
             recorded = loaded.config.base
             if base is None and (
-                recorded.name is None or (Path(recorded.name).is_absolute() and not Path(recorded.name).is_dir())
+                recorded.name is None or (Path(recorded.name).is_absolute() and not Path(recorded.name).exists())
             ):
                 raise SelfSpecError(
                     f"The base of {name} was a local model, which is not here. Name it: "
@@ -150,6 +155,8 @@ class SelfSpecModel(nn.Module):
             raise SelfSpecError("adapter_revision= needs adapter=.")
         if kwargs.get("revision") is None:
             kwargs.pop("revision", None)
+        if (file := kwargs.pop("gguf_file", None)) and not is_gguf(name):
+            name = Path(name, kwargs.pop("subfolder", None) or "", file).as_posix()
 
         config = load_config(name, **kwargs)
         if loaded and not is_fine_tune(name, **kwargs):

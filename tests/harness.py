@@ -9,6 +9,7 @@ from selfspec.drafters.chains import chain_draft
 from selfspec.engine.protocols import Drafter
 from selfspec.methods import METHODS, Method
 from selfspec.models.parts import cache_keyword
+from selfspec.planning.low_bit_planner import LowBitPlanner
 
 DRAFTERS = ("perfect", "middling", "useless")
 DRAFT = 5
@@ -53,6 +54,12 @@ def scripted(quality, sequences, mask):
     return mock.patch.dict(METHODS, auto=Method(lambda setup: Scripted(quality, sequences, mask), needs_head=False))
 
 
+def always_in_4_bits():
+    """The planner would never find that worth it for a tiny model."""
+    pays = LowBitPlanner.pays
+    return mock.patch.object(LowBitPlanner, "pays", lambda *arguments: pays(*arguments) or True)
+
+
 def run(model, inputs, seed=0, **arguments):
     """The output, with what was streamed and where torch's generator was left."""
     torch.manual_seed(seed)
@@ -84,8 +91,14 @@ def assert_same(base, model, inputs, drafter=None, ours=None, fresh=dict, **argu
 def assert_same_cache(ours, theirs, mask):
     assert type(ours) is type(theirs)
     assert ours.get_seq_length() == theirs.get_seq_length()
-    real = torch.nn.functional.pad(mask, (0, theirs.get_seq_length() - mask.shape[1]), value=1).bool()
+    real = torch.nn.functional.pad(mask, (0, int(theirs.get_seq_length()) - mask.shape[1]), value=1).bool()
     for our_layer, their_layer in zip(ours.layers, theirs.layers, strict=True):
+        for name in ("conv_states", "recurrent_states"):
+            torch.testing.assert_close(
+                getattr(our_layer, name, None), getattr(their_layer, name, None), atol=2e-4, rtol=1e-3
+            )
+        if getattr(their_layer, "keys", None) is None:
+            continue
         shown = real[:, None, -their_layer.keys.shape[2] :, None]  # what stock leaves under padding is arbitrary
         torch.testing.assert_close(our_layer.keys * shown, their_layer.keys * shown, atol=2e-4, rtol=1e-3)
         torch.testing.assert_close(our_layer.values * shown, their_layer.values * shown, atol=2e-4, rtol=1e-3)

@@ -6,13 +6,15 @@ follows in the next slots, and `keep` moves the accepted path together.
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from selfspec.models.parts import LayerShape, ModelParts
+from selfspec.models.kinds import LayerShape
+from selfspec.models.parts import ModelParts
 from selfspec.system.machine import upload
 
 GROWTH = 256  # slots
@@ -32,7 +34,8 @@ class SlotCache:
         self.exits, last = list(exits), parts.shapes[-1]
         shapes = parts.shapes + [last] * len(exits) * heads
         runs = [list(run) for _, run in groupby(shapes)] if self.stacks_layers else [[shape] for shape in shapes]
-        self.address = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
+        places = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
+        self.address = dict(zip([*parts.keyed, *range(parts.depth, parts.depth + len(exits))], places, strict=False))
         self.keys = [zeros(len(run), run[0].heads, run[0].key_size, run[0]) for run in runs]
         self.values = [zeros(len(run), run[0].heads, run[0].value_size, run[0]) for run in runs]
         self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + len(exits))]
@@ -63,6 +66,9 @@ class SlotCache:
         self._replace(lambda tensor: tensor[:, places].contiguous())
         self.rows = self.rows[: len(places)]
         self.set_first([self.first[place] for place in places])
+
+    def provisionally(self) -> AbstractContextManager[None]:
+        return nullcontext()  # later rounds simply write over the slots
 
     def launch(self, step: Callable[..., Any], *inputs: Any, reach: int) -> Any:
         return step(self, *inputs)
@@ -98,7 +104,7 @@ class SlotCache:
         source = self.states[index]
         return source[0, self.rows.to(source.device), 0, slots.to(source.device)]
 
-    def row(self, row: int) -> "SlotCache":
+    def row(self, row: int) -> Any:
         """One row, sharing this cache's memory."""
         view = copy.copy(self)
         view._replace(lambda tensor: tensor[:, row : row + 1])

@@ -6,11 +6,13 @@ import torch
 from transformers import PreTrainedModel
 
 from selfspec.backends.cpu.backend import CpuBackend
+from selfspec.backends.hybrid.backend import HybridBackend
 from selfspec.backends.modules import ModuleBackend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.models.kinds import REMEDY
 from selfspec.models.packing import is_quantized
-from selfspec.models.parts import REMEDY, ModelParts
+from selfspec.models.parts import ModelParts
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +34,10 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Mo
             fault = first_line(failure)
         logger.warning("The kernel cannot be used (%s), so the model's own layers run, which is slower.", fault)
     try:
-        error = _error(backend := ModuleBackend(parts, options))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as failure:
-        raise SelfSpecError(f"The layers of {name} cannot be called one by one ({failure}). {REMEDY}") from failure
+        error = _error(backend := (HybridBackend if parts.is_hybrid else ModuleBackend)(parts, options))
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
+        cause = first_line(failure)
+        raise SelfSpecError(f"The layers of {name} cannot be called one by one ({cause}). {REMEDY}") from failure
     if not error <= tolerance:
         remedy = "The model is in training mode: call model.eval() first." if model.training else REMEDY
         raise SelfSpecError(f"Run layer by layer, {name} differs from its own forward by {error:.1%}. {remedy}")

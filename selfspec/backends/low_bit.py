@@ -9,15 +9,14 @@ from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.library import load_library, pointer
 from selfspec.kernel.matrices import KernelMatrix, in_4_bits
-from selfspec.models.packing import PackedEmbedding, packed_modules
+from selfspec.models.packing import packed_matrices
 
 DRAFT_BITS, MOST_BITS = 4.5, 17  # a weight: of the copy, and by default of the model and the copy together
 
 
 def make_copies(model: nn.Module, wanted: bool | None) -> bool:
     """Gives each packed matrix its 4-bit copy, if that is wanted or costs next to no memory."""
-    packed = (module.matrix for module in packed_modules(model) if not isinstance(module, PackedEmbedding))
-    matrices = [matrix for matrix in packed if isinstance(matrix, KernelMatrix)]
+    matrices = [matrix for matrix in packed_matrices(model) if isinstance(matrix, KernelMatrix)]
     weights = sum(matrix.shape.numel() for matrix in matrices)
     has_use = any(matrix.bits > 8 for matrix in matrices) and all(matrix.bits > DRAFT_BITS for matrix in matrices)
     if wanted and not has_use:

@@ -60,6 +60,7 @@ class ModuleBackend:
         )
         has_copies = make_copies(parts.model, options.low_bit_draft)
         self.low_bit: LowBit | None = LowBitModel(parts.vocabulary_size) if has_copies else None
+        self.pads_prompts = parts.device.type != "cpu"  # there, padding would cost as much as text
         self._stacks: dict[tuple[int, int], Stack] = {}
         self._kept: dict[tuple[int, ...], StaticCache] = {}
         self._heads: dict[tuple[tuple[int, ...], bool], Any] = {}
@@ -127,13 +128,13 @@ class ModuleBackend:
     def read(self, texts: list[list[int]], starts: list[int], cache: SlotCache) -> Tensor:
         unread = [torch.tensor(text[start:]) for text, start in zip(texts, starts, strict=True)]
         cache.grow(max(starts) + max(map(len, unread)))
-        if self.parts.device.type == "cpu":  # padding would cost as much as text
+        chunk = GPU_CHUNK if self.parts.device.type == "cuda" else CHUNK
+        if self.pads_prompts:
+            self._read_chunks(pad_sequence(unread, batch_first=True).to(self.parts.device), starts, cache, chunk)
+        else:
             for row, tokens in enumerate(unread):
                 with rounded_products() if self.options.prefill_in_16_bits else nullcontext():
-                    self._read_chunks(tokens[None], [starts[row]], cache.row(row), CHUNK)
-        else:
-            tokens = pad_sequence(unread, batch_first=True).to(self.parts.device)
-            self._read_chunks(tokens, starts, cache, GPU_CHUNK if tokens.is_cuda else CHUNK)
+                    self._read_chunks(tokens[None].to(self.parts.device), [starts[row]], cache.row(row), chunk)
         ends = torch.tensor([[len(text) - 1] for text in texts], device=self.parts.device)
         return cache.read_state(FINAL, ends)
 
@@ -158,6 +159,7 @@ class ModuleBackend:
         return self.logits(self._rest(exit_states, layout, cache))
 
     def run(self, tokens: Tensor, layout: PassLayout, cache: SlotCache) -> Tensor:
+        layout = replace(layout, tokens=tokens)
         return self._rest(self.trunk(tokens, layout, cache), layout, cache)
 
     def trunk(self, tokens: Tensor, layout: PassLayout, cache: SlotCache) -> Tensor:

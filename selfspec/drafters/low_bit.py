@@ -39,7 +39,7 @@ class LowBitDrafter(Drafter):
             return self.direct.draft(text, cache)
         start, self._length = time.perf_counter(), text.lengths[0]
         guess = text.scratch(self.depth)
-        with self.low_bit.in_use():
+        with self.low_bit.in_use(), cache.provisionally():
             self._decode_ahead(guess, cache)
         cache.reserve(text.lengths, self.max_nodes)
         tree = self._tree(text, guess)

@@ -53,6 +53,9 @@ class Cache(Protocol):
 
     def keep_rows(self, places: list[int]) -> None: ...
 
+    def provisionally(self) -> AbstractContextManager[None]:
+        """What the rounds inside it commit is taken back at its end."""
+
     def launch(self, step: Callable[..., Any], *inputs: Any, reach: int) -> Any:
         """`step(cache, *inputs)`: called, compiled or replayed. Its result holds until that step next runs.
 

@@ -28,6 +28,7 @@ class PassLayout:
     extent: int  # no slot reaches this, known without reading the device
     first: Tensor | None = None  # [batch]: slots below this are empty
     ends_the_text: bool = False  # every row is plain text whose last token has the last slot of the extent
+    tokens: Tensor | None = None  # [batch, tokens], for the families whose layers read them
 
     @classmethod
     def causal(cls, positions: Tensor, extent: int, first: Tensor | None = None) -> "PassLayout":
@@ -92,4 +93,5 @@ class Tree:
         """For a pass over the nodes from `start` on, after `lengths`, [batch, 1], committed tokens."""
         branch = self.ancestors[:, start:]
         slots = lengths + torch.arange(start, self.size, device=lengths.device)
-        return PassLayout(branch.sum(-1) + (lengths - 1), slots, lengths.expand_as(slots), branch, extent)
+        positions, tokens = branch.sum(-1) + (lengths - 1), self.tokens[:, start:]
+        return PassLayout(positions, slots, lengths.expand_as(slots), branch, extent, tokens=tokens)

@@ -15,18 +15,20 @@ from selfspec.compat import dropped_mask_length, is_callers_cache, stock_loop
 from selfspec.engine.request import Request
 from selfspec.engine.text import Stats
 from selfspec.errors import SelfSpecError
-from selfspec.hf.caches import is_plain_cache
+from selfspec.hf.caches import cached_length, is_plain_cache
 from selfspec.hf.generation import generate
 from selfspec.hf.notices import Obstacle
 from selfspec.methods import Choice
 from selfspec.models.fine_tunes import needs_peft
-from selfspec.models.parts import cache_keyword, check_tokens
+from selfspec.models.parts import ModelParts, cache_keyword, check_tokens
 from selfspec.runtime import Runtime
 
 # Arguments that only transformers' own loops understand.
 STOCK_ONLY = ("inputs_embeds", "assistant_model", "assistant_tokenizer", "custom_generate", "synced_gpus")
 # Model arguments that the round handles itself.
 UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache", "past_key_values")
+MEDIA = {"pixel_values": "images", "pixel_values_videos": "videos", "input_features": "audio"}
+MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")  # which a wrapper's processor gives even for plain text
 SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 STOCK_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 MISSHAPEN_MASK = Obstacle("an attention mask that is not shaped like `input_ids`", "give both the whole text")
@@ -121,6 +123,8 @@ class Bridge:
         return getattr(self.model.generation_config, name, None) if passed is None else passed
 
     def _obstacle_in_arguments(self, arguments: dict[str, Any]) -> Obstacle | None:
+        if media := _media(arguments):
+            return media
         for name in STOCK_ONLY:
             if arguments.get(name) is not None and arguments[name] is not False:
                 return Obstacle(f"`{name}`")
@@ -155,18 +159,20 @@ class Bridge:
         parts = self.runtime.backend.parts
         if (mode := config.get_generation_mode()) not in SERVED_MODES:
             return Obstacle(mode.value.replace("_", " "), "decode greedily or sample, with one beam and no assistant")
+        if media := _media(prepared):
+            return media
+        is_wrapper = parts.config is not self.model.config
         for name, value in prepared.items():
-            if name not in UNDERSTOOD and value is not None and value is not False:
+            is_unset = value is None or value is False or (isinstance(value, dict) and not value)
+            if not (name in UNDERSTOOD or is_unset or (is_wrapper and name in MEDIA_MARKS and not value.any())):
                 return Obstacle(f"`{name}`")
         cache = prepared.get(self.cache_keyword)
-        if cache is not None and not is_plain_cache(cache):
+        if cache is not None and not is_plain_cache(cache, parts):
             return Obstacle(f"a {type(cache).__name__} of this kind", "pass a plain DynamicCache, or none")
         if mask.shape != input_ids.shape or dropped_mask_length(config) not in (None, mask.shape[1]):
             return MISSHAPEN_MASK
-        if not mask[:, -1].all():
-            return Obstacle("right padding", "pad with padding_side='left'")
-        if any(parts.windows) and (mask[:, :-1] & ~mask[:, 1:]).any():
-            return Obstacle("padding inside a sliding window", "pad on the left alone")
+        if obstacle := _obstacle_in_padding(parts, mask, config.max_length):
+            return obstacle
         positions = prepared.get("position_ids")
         if positions is not None and not _same_positions(positions.cpu(), mask):
             return Obstacle("custom `position_ids`", "leave them out")
@@ -190,7 +196,8 @@ class Bridge:
             raise SelfSpecError(
                 "The prompt is empty. Give at least one token, or no prompt to start from the BOS token."
             )
-        check_tokens(ids, self.runtime.backend.parts.config.vocab_size)
+        if not _media(arguments):  # whose placeholders may lie outside the vocabulary
+            check_tokens(ids, self.runtime.backend.parts.config.vocab_size)
 
     def _check_lengths(self, config: Any, mask: torch.Tensor, cache: Any) -> None:
         parts, longest = self.runtime.backend.parts, int(mask.sum(1).max())
@@ -199,14 +206,14 @@ class Bridge:
                 f"The prompt has {longest} tokens, but the model has only "
                 f"{parts.position_table.num_embeddings} positions. Shorten the prompt."
             )
-        past = 0 if cache is None else cache.get_seq_length()
+        past = cached_length(cache)
         if past >= mask.shape[1]:
             raise SelfSpecError(
                 f"The cache holds {past} tokens, but the prompt has only {mask.shape[1]}. "
                 "Pass the whole conversation, with at least one token that is not in the cache."
             )
-        if past and len(cache.layers[0].keys) != len(mask):
-            raise SelfSpecError(f"The cache has {len(cache.layers[0].keys)} rows, but this call has {len(mask)}.")
+        if past and (rows := len(cache.layers[parts.keyed[0]].keys)) != len(mask):
+            raise SelfSpecError(f"The cache has {rows} rows, but this call has {len(mask)}.")
 
     def _fall_back(self, obstacle: Obstacle, arguments: dict[str, Any]) -> Any:
         self.runtime.notice(obstacle.notice)
@@ -231,6 +238,26 @@ def _ending_on_failure(streamer: Any) -> Iterator[None]:
 
 def _prompt(arguments: dict[str, Any]) -> Any:
     return arguments["inputs"] if arguments.get("inputs") is not None else arguments.get("input_ids")
+
+
+def _media(arguments: dict[str, Any]) -> Obstacle | None:
+    given = (kind for name, kind in MEDIA.items() if arguments.get(name) is not None)
+    return next((Obstacle(kind, "give text alone") for kind in given), None)
+
+
+def _obstacle_in_padding(parts: ModelParts, mask: torch.Tensor, max_length: int) -> Obstacle | None:
+    """Our rows hold no padding, so it must change nothing in stock's."""
+    if not mask[:, -1].all():
+        return Obstacle("right padding", "pad with padding_side='left'")
+    if (any(parts.windows) or parts.is_hybrid) and (mask[:, :-1] & ~mask[:, 1:]).any():
+        place = "the text of a hybrid" if parts.is_hybrid else "a sliding window"
+        return Obstacle(f"padding inside {place}", "pad on the left alone")
+    if parts.is_hybrid and not mask.all() and parts.minds_padding:
+        return Obstacle("padding on a hybrid whose states take it in", "generate one row at a time")
+    if (limit := parts.column_threshold) and max_length > limit and (len(mask) > 1 or not mask.all()):
+        cause = f"a batch of more than {limit} tokens on a model whose attention counts columns"
+        return Obstacle(cause, "generate one row at a time, without padding")
+    return None
 
 
 def _same_positions(positions: torch.Tensor, mask: torch.Tensor) -> bool:

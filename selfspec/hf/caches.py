@@ -8,10 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache
 
-from selfspec.backends.cache import SlotCache
 from selfspec.engine.request import Request
+from selfspec.models.parts import ModelParts
+
+PLAIN_LAYERS = {  # by name, since older versions of transformers lack some
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+}
 
 
 @dataclass(frozen=True)
@@ -25,20 +30,30 @@ class History:
     first: list[int]
 
 
-def is_plain_cache(cache: Any) -> bool:
-    plain_layers = all(
-        type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in getattr(cache, "layers", ())
-    )
-    return isinstance(cache, DynamicCache) and plain_layers and not cache.offloading
+def is_plain_cache(cache: Any, parts: ModelParts) -> bool:
+    if not isinstance(cache, DynamicCache) or cache.offloading:
+        return False
+    if parts.is_hybrid and (len(cache.layers) != parts.depth or any(map(cache.is_recording_past, range(parts.depth)))):
+        return False
+    return all(type(layer).__name__ in PLAIN_LAYERS for layer in cache.layers)
 
 
-def load_cache(request: Request, ours: SlotCache) -> list[int]:
+def cached_length(cache: Any) -> int:
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
+def load_cache(request: Request, ours: Any, parts: ModelParts) -> list[int]:
     """Copies the caller's cache into ours, and returns how many tokens each row then has."""
     cache, mask = request.cache, request.mask
-    if cache is None or not (past := cache.get_seq_length()):
+    if not (past := cached_length(cache)):
         return [0] * len(mask)
     lengths = mask[:, :past].sum(1).tolist()
-    for index, layer in enumerate(cache.layers):
+    if parts.is_hybrid:
+        ours.settle(lengths)
+        for (index, slot), state in ours.recurrences.items():
+            state.value.copy_(cache.get_recurrent_state(index) if slot is None else cache.get_conv_state(index, slot))
+    for index in parts.keyed:
+        layer = cache.layers[index]
         held = mask[:, past - layer.keys.shape[2] : past]  # a sliding layer holds only its window
         for source, target in zip((layer.keys, layer.values), ours.layer(index), strict=True):
             for row, length in enumerate(lengths):
@@ -71,18 +86,30 @@ def _history(request: Request, past: int) -> History | None:
     return history if known == past else None
 
 
-def extend_cache(request: Request, sequences: Tensor, ours: SlotCache, depth: int) -> None:
+def extend_cache(request: Request, sequences: Tensor, ours: Any, parts: ModelParts) -> None:
     """Appends what stock `generate` would have: every column but the last, padding included."""
     cache, mask = request.cache, request.mask
-    past, end = cache.get_seq_length(), sequences.shape[1] - 1
+    past, end = cached_length(cache), sequences.shape[1] - 1
     mask = F.pad(mask, (0, end - mask.shape[1]), value=True)
     slots = (mask.cumsum(1) - 1).clamp(min=0)[:, past:]
     extended = copy.copy(cache)  # so that an interrupt leaves the caller's as it was
-    extended.layers = list(map(copy.copy, cache.layers))
-    for index in range(depth):
+    extended.layers = list(map(copy.deepcopy if parts.is_hybrid else copy.copy, cache.layers))
+    if parts.is_hybrid:
+        ours.settle(mask.sum(1).tolist())
+        _extend_states(extended, ours, parts, end - past)
+    for index in parts.keyed:
         keys, values = ours.layer(index)
         rows, columns = ours.rows.to(keys.device), slots.to(keys.device)
         extended.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
     states = [state[..., : int(slots.max()) + 1, :].clone() for state in ours.states]
     extended.selfspec_history = History(sequences[:, :end].to("cpu", copy=True), mask, ours.exits, states, ours.first)
     vars(cache).update(vars(extended))
+
+
+def _extend_states(cache: Any, ours: Any, parts: ModelParts, count: int) -> None:
+    for (index, slot), state in ours.recurrences.items():
+        if slot is None:
+            cache.update_recurrent_state(state.value.to(parts.kinds[index].recurrent_state), index)
+        else:  # it counts its tokens by the inputs that it is given
+            taps = state.value.shape[-1]
+            cache.update_conv_state(F.pad(state.value, (count - taps, 0)), index, slot, conv_kernel_size=taps)

@@ -11,7 +11,7 @@ from selfspec.engine.decoder import Decoder
 from selfspec.engine.protocols import Backend
 from selfspec.engine.request import Request
 from selfspec.engine.text import Text
-from selfspec.hf.caches import extend_cache, load_cache
+from selfspec.hf.caches import cached_length, extend_cache, load_cache
 from selfspec.hf.notices import slowdowns
 from selfspec.methods import Choice
 from selfspec.runtime import Runtime
@@ -27,10 +27,10 @@ def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
     ahead = min(request.config.max_length - text.start, GROWTH)
     sizes = (len(text.rows), max(map(len, text.texts)) + ahead + drafter.max_nodes, drafter.exits)
     # A caller's cache may hold anything, so nothing that follows from it is kept.
-    reuses = not (request.cache is not None and request.cache.get_seq_length()) and memory.may_reuse()
+    reuses = not cached_length(request.cache) and memory.may_reuse()
     with backend.lend_cache(*sizes) if drafter.has_few_shapes else nullcontext(backend.new_cache(*sizes)) as cache:
         try:
-            known = memory.load_prefixes(text, cache) if reuses else load_cache(request, cache)
+            known = memory.load_prefixes(text, cache) if reuses else load_cache(request, cache, backend.parts)
             with backend.autograd_off():
                 logits = backend.logits(_read(backend, text, known, cache))
             text.stats.rounds += 1
@@ -42,7 +42,7 @@ def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
             if text.noise:
                 text.noise.give_back()
         if request.cache is not None:
-            extend_cache(request, text.sequences, cache, backend.parts.depth)
+            extend_cache(request, text.sequences, cache, backend.parts)
     memory.store_answers(text)
     return text
 

@@ -32,11 +32,14 @@ typedef struct {
 } Matrix;
 
 typedef struct {
-    Matrix query, key, value, output, gate, up, down;
+    Matrix query, key, value, output, gate, up, down;  // if `key` or `up` is empty, `query` or `gate` gives it too
     const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm;  // may be null
-    i64 head_size, window;               // a window of 0 sees everything
-    float epsilon, scaling;
+    const float *query_norm, *key_norm, *attention_output_norm, *mlp_output_norm;  // may be null
+    i64 head_size, key_heads, window;              // a window of 0 sees everything
+    i64 rotated, rotation_start, rotation_stride;  // how much of a head turns, and where its rotations lie
+    i64 has_gelu;                                  // in place of SiLU
+    float epsilon, norm_offset;                    // a norm scales by its weight plus the offset
+    float scaling, branch_scale;                   // of attention's scores, and of what joins the residual stream
 } Layer;
 
 typedef struct {
@@ -44,7 +47,7 @@ typedef struct {
     const i64 *positions, *slots, *prefix;  // [batch][tokens]
     const uint8_t *branch;                  // [batch][tokens][nodes], or null
     const i64 *first;                       // [batch], or null
-    const float *rotations;                 // [position][cos, sin][head_size / 2]
+    const float *rotations;                 // [position][kind of layer][cos, sin][rotated / 2]
     float *keys, *values;                   // the first layer's: [batch][head][slot][head_size]
     i64 layer_stride, row_stride, head_stride;
 } PassLayout;
@@ -54,6 +57,7 @@ typedef struct {
     const Layer *layers;
     const float *norm;
     i64 depth;
+    float embedding_scale;
 } Model;
 
 typedef struct {
@@ -80,7 +84,7 @@ i64 pack_twelve(const Matrix *m, i64 *counts, i64 room, const uint16_t *plain, i
 i64 quantize(const Matrix *to, const Matrix *from, i64 threads);
 i64 read_outputs(float *out, const Matrix *m, const i64 *ids, i64 count, i64 threads);
 i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 precision);
-void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon);
+void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon, float offset);
 i64 run_layers(const Layer *layers, i64 count, float *hidden, const PassLayout *layout, i64 keys_only, i64 threads,
                i64 precision);
 i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits, const Head *head);

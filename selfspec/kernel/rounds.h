@@ -57,6 +57,7 @@ static i64 run_trunk(Team *team, const Model *model, const Tree *tree, i64 start
         const i64 outcome = read_outputs(pass.hidden + r * pass.width, &model->embedding, token, 1, 1);
         if (outcome != DONE) return close_pass(&pass, outcome);
     }
+    for (i64 i = 0; i < pass.rows * pass.width; i++) pass.hidden[i] *= model->embedding_scale;
     if (run_stack(team, model->layers, tree->exit, pass.hidden, &pass.layout, 0, IN_ORDER)) return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < pass.rows; r++) keep_state(tree->exits, tree, &pass, r);
     return close_pass(&pass, DONE);
@@ -85,7 +86,7 @@ static i64 head_step(Team *team, const Model *model, const Tree *tree, i64 start
     for (i64 r = 0; r < pass.rows; r++) {
         if (start + r % pass.layout.tokens < 0) continue;
         keep_state(tree->finals, tree, &pass, r);
-        rms_norm(scratch + asked++ * width, pass.hidden + r * width, model->norm, width, model->layers->epsilon);
+        norm_as(model->layers, scratch + asked++ * width, pass.hidden + r * width, model->norm, 1, width);
     }
     if (assign(team, logits, scratch, asked, &head->vocabulary, IN_ORDER)) return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < asked; r++)
@@ -103,7 +104,7 @@ static i64 rest_step(Team *team, const Model *model, const Tree *tree, i64 start
     if (run_stack(team, model->layers + tree->exit, model->depth - tree->exit, pass.hidden, &pass.layout, 0, IN_ORDER))
         return close_pass(&pass, NO_MEMORY);
     for (i64 r = 0; r < pass.rows; r++) keep_state(tree->finals, tree, &pass, r);
-    normalize(pass.hidden, pass.hidden, model->norm, pass.rows, pass.width, model->layers->epsilon);
+    norm_as(model->layers, pass.hidden, pass.hidden, model->norm, pass.rows, pass.width);
     return close_pass(&pass, assign(team, logits, pass.hidden, pass.rows, &model->lm_head, IN_ORDER));
 }
 

@@ -27,7 +27,7 @@ class Memory:
 
     def __init__(self, parts: ModelParts, remember: bool | None, notice: Callable[[str], None]) -> None:
         """With `remember=None` it keeps answers alone, which no change to the weights can make wrong."""
-        self.device, self.notice = parts.device, notice
+        self.device, self.notice, self._is_hybrid = parts.device, notice, parts.is_hybrid
         self._adapters: Hashable = ()
         self._answers: defaultdict[Hashable, Answers] | None = None
         if remember is not False:
@@ -49,6 +49,11 @@ class Memory:
     def may_reuse(self) -> bool:
         """Whether, in this call, a token's states depend on nothing but the text and the weights."""
         if self._values is None:
+            return False
+        if self._is_hybrid:
+            self.notice(
+                "The prefix cache is off for a hybrid. To continue a conversation, pass its cache to generate."
+            )
             return False
         if self._values.has_hooks():
             self.notice("A hook may change what the layers compute, so the prefix cache is off until you remove it.")

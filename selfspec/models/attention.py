@@ -38,17 +38,23 @@ def private_config(parts: ModelParts) -> Any:
 
 
 def grouped_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float | None = None, **_: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Stacks the queries that share keys, where stock attention would copy the keys out to every head."""
     batch, heads, tokens, size = query.shape
-    if getattr(mask, "is_causal", False) and _suits_flash_attention(query, key, value):
+    if getattr(attention_mask, "is_causal", False) and _suits_flash_attention(query, key, value):
         causal = causal_lower_right(tokens, key.shape[2])
         with sdpa_kernel(WITHOUT_CUDNN):
             mixed = F.scaled_dot_product_attention(query, key, value, causal, scale=scaling, enable_gqa=True)
         return mixed.transpose(1, 2), None
     stacked = query.reshape(batch, key.shape[1], -1, size)
-    mask = mask.repeat(1, 1, heads // key.shape[1], 1).to(query.dtype)
+    mask = attention_mask.repeat(1, 1, heads // key.shape[1], 1).to(query.dtype)
     with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         mixed = F.scaled_dot_product_attention(stacked, key, value, attn_mask=mask, scale=scaling)
     return mixed.reshape(batch, heads, tokens, -1).transpose(1, 2), None

@@ -15,13 +15,13 @@ from transformers.pytorch_utils import Conv1D
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.formats import FLOATS, GroupPanels
+from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
+from selfspec.models.experts import UNCHANGEABLE, PackedExperts, packed_type
 from selfspec.models.parts import check_tokens
 
-UNCHANGEABLE = (
-    "These weights are packed for the CPU kernel, and cannot be changed. "
-    "Load the model with pack=False, or change it first and then load it."
-)
+MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; they double in size as float32
+READ_DIRECTLY = (".lora_", ".dt_proj")  # by peft and by Mamba, which take these weights on every call
 
 
 class Packed(nn.Module):
@@ -105,6 +105,15 @@ def packed_modules(model: nn.Module) -> Iterator[Packed]:
     return (module for module in model.modules() if isinstance(module, Packed))
 
 
+def packed_matrices(model: nn.Module) -> Iterator[Matrix]:
+    """Those that products read, so no embedding of its own."""
+    for module in model.modules():
+        if isinstance(module, PackedExperts):
+            yield from chain.from_iterable(module.matrices.values())
+        elif isinstance(module, Packed) and not isinstance(module, PackedEmbedding):
+            yield module.matrix
+
+
 def is_packed(model: nn.Module) -> bool:
     return next(packed_modules(model), None) is not None
 
@@ -120,8 +129,14 @@ def packing_obstacle(model: PreTrainedModel) -> str | None:
         return "its weights are offloaded. Load it without a device_map"
     if getattr(model, "is_quantized", False) or any(weight.dtype not in FLOATS for weight in model.parameters()):
         return "it cannot read this format of weights. Load them in 16 bits; quantize= then uses the kernel's own"
-    if any(weight.ndim > 2 for weight in model.parameters()):  # they would double in size as float32
-        return "it has stacked experts. Only a GPU makes those faster"
+    others = (
+        part
+        for part in model.modules()
+        if not (isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) or _packed_type(part))
+    )
+    stacks = (weight for part in others for weight in part.parameters(recurse=False) if weight.ndim > 2)
+    if sum(weight.numel() for weight in stacks) > MOST_UNPACKED * model.num_parameters():
+        return "it cannot read this family's stacked experts. Only a GPU makes those faster"
     # Other peft methods than plain LoRA read the base layer's weights on every call.
     tuners = getattr(model, "peft_config", {}).values()
     if any(tuner.peft_type != "LORA" or tuner.target_parameters for tuner in tuners) or any(
@@ -143,36 +158,52 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     arena, end_bits = Arena(), bits and 8
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight.data_ptr() == lm_head.weight.data_ptr()
-    replaceable = type(embedding) is nn.Embedding or "scalar_embed_scale" in vars(embedding)
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
-    for weight in chain(pack_linears(lm_head, arena, end_bits), pack_linears(model, arena, bits)):
+    for weight in chain(
+        pack_linears(lm_head, arena, end_bits), pack_linears(model, arena, bits), pack_experts(model, arena, bits)
+    ):
         if owners.count(weight.data_ptr()) == 1:
             _release(weight)
 
     head = getattr(getattr(lm_head, "base_layer", lm_head), "matrix", None)
-    if replaceable and isinstance(head, KernelMatrix):
-        table = head if tied else pack(embedding.weight, None, arena, end_bits)
-        assert table is not None
-        weight = embedding.weight
-        PackedEmbedding.convert(embedding, table)
-        _release(weight)
+    for table in filter(None, (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))):
+        if isinstance(head, KernelMatrix) and (type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)):
+            weight = table.weight
+            matrix = head if tied and table is embedding else pack(weight, None, arena, end_bits)
+            assert matrix is not None
+            PackedEmbedding.convert(table, matrix)
+            _release(weight)
     model.float()
     for weight in model.parameters():
         weight.data = weight.data.clone()  # the last views of the checkpoint file
-    for module in packed_modules(model):
-        if isinstance(panels := getattr(module.matrix, "panels", None), GroupPanels):
+    for matrix in {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}:
+        if isinstance(panels := getattr(matrix, "panels", None), GroupPanels):
             panels.check_finite()
 
 
 def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
-    for name in (name for name in names if ".lora_" not in f".{name}"):  # peft reads those weights on every call
+    for name in (name for name in names if not any(part in f".{name}" for part in READ_DIRECTLY)):
         module: Any = root.get_submodule(name)
         weight, transposed = module.weight, isinstance(module, Conv1D)
         if matrix := pack(weight.T if transposed else weight, module.bias, arena, bits):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight
+
+
+def pack_experts(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
+    """As `pack_linears`, for stacked experts."""
+    for name, module in list(root.named_modules()):
+        if kind := _packed_type(module):
+            weights = list(module.parameters())
+            root.set_submodule(name, kind(module, arena, bits))
+            yield from weights
+
+
+def _packed_type(module: nn.Module) -> type[PackedExperts] | None:
+    kind = packed_type(module)
+    return kind if kind and load_library() else None
 
 
 def _release(weight: Tensor) -> None:

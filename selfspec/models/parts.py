@@ -2,45 +2,20 @@
 
 import functools
 import inspect
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from selfspec.compat import is_stateful
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.models.changes import has_hooks, is_hooked
+from selfspec.models.changes import has_hooks
+from selfspec.models.kinds import REMEDY, LayerKind, check_supported, read_kinds
 
-LAYER_TYPES = ("full_attention", "sliding_attention")
-LLAMA_SHAPED = ("llama", "mistral", "qwen2", "qwen3")
-REMEDY = "Use transformers' own generate for this model."
-
-
-def check_supported(config: PreTrainedConfig) -> None:
-    """Refuses what the config alone rules out, before any weights are read."""
-    if config.is_encoder_decoder:
-        raise SelfSpecError(f"{config.model_type} is an encoder-decoder model; selfspec needs a decoder. {REMEDY}")
-    text = config.get_text_config(decoder=True)
-    if others := sorted(set(getattr(text, "layer_types", None) or ()) - set(LAYER_TYPES)):
-        raise SelfSpecError(
-            f"{config.model_type} has layers of type {', '.join(others)}, whose state cannot be rolled back "
-            f"after a rejected draft. {REMEDY}"
-        )
-    if not hasattr(text, "num_attention_heads"):
-        raise SelfSpecError(f"{config.model_type} is a recurrent model, with no cache to roll back. {REMEDY}")
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    """What one layer stores for a token."""
-
-    heads: int
-    key_size: int
-    value_size: int
-    dtype: torch.dtype
-    device: torch.device
+NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "embedding_norm")
+PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+HIDE_PLACEHOLDERS = ("gemma4", "gemma4_unified")  # wrappers that embed an image's token as padding, image or not
 
 
 class ModelParts:
@@ -48,13 +23,12 @@ class ModelParts:
 
     def __init__(self, model: PreTrainedModel) -> None:
         check_supported(model.config)
-        if is_stateful(model):
-            raise SelfSpecError(f"{type(model).__name__} has recurrent state that cannot be rolled back. {REMEDY}")
         self.model = model
         self.config = model.config.get_text_config(decoder=True)
-        self.decoder = model.get_decoder()
+        decoder = model.get_decoder()  # which for Llama 4 is a whole causal model
+        self.decoder = decoder if hasattr(decoder, "layers") else getattr(decoder, "model", decoder)
         self.layers = self._part("layers", "h")
-        self.norm = self._part("norm", "ln_f", "final_layernorm", "final_layer_norm")
+        self.norm = self._part(*NORMS)
         self.embedding = model.get_input_embeddings()
         self.lm_head = model.get_output_embeddings()
         if self.lm_head is None:
@@ -62,36 +36,60 @@ class ModelParts:
         self.position_table = getattr(self.decoder, "wpe", None)
         self.rotary: Any = getattr(self.decoder, "rotary_emb", None)
         self._rotary_by_type = bool(self.rotary and "layer_type" in inspect.signature(self.rotary.forward).parameters)
+        marks = PLACEHOLDERS if model.config.model_type in HIDE_PLACEHOLDERS else ()
+        self._placeholders = [token for name in marks if (token := getattr(model.config, name, None))]
+        self.embedding_multiplier = getattr(self.decoder, "embedding_multiplier", None)
+        self.logit_cap = getattr(self.config, "final_logit_softcapping", None)
+        self._logit_scale = getattr(self.config, "logit_scale", None) or getattr(
+            self.config, "lm_head_multiplier", None
+        )
+        self._logit_divisor = getattr(self.config, "logits_scaling", None)
+        self._has_layer_inputs = bool(getattr(self.decoder, "hidden_size_per_layer_input", 0))
+        # From this column on, Llama 4 scales its queries by a count that includes padding.
+        self.column_threshold = self.config.floor_scale if getattr(self.config, "attn_temperature_tuning", 0) else None
 
-        cache_layers = DynamicCache(config=self.config).layers
-        self.windows: list[int | None] = [getattr(layer, "sliding_window", None) for layer in cache_layers]
         self.cache_keyword = cache_keyword(self.layers[0])
         self.rope_threshold = self._rope_threshold()
         self.position_limit = self.position_table.num_embeddings if self.position_table else self.rope_threshold
         self.depth, self.vocabulary_size = len(self.layers), int(self.config.vocab_size)
         # What the model's own forward makes of a short text. A backend must make the same of it.
         self.sample_text = [(position * 397 + 11) % self.vocabulary_size for position in range(5)]
-        self.sample_logits, self.shapes = self._run_sample()
+        self.sample_logits, cache = self._run_sample(self.sample_text)
+        self.kinds = read_kinds(self.config, self.layers, cache)
+        self.is_hybrid = any(kind.states for kind in self.kinds)
+        if is_stateful(model) and not self.is_hybrid:
+            raise SelfSpecError(f"{type(model).__name__} has recurrent state that cannot be rolled back. {REMEDY}")
+        self.keyed = [index for index, kind in enumerate(self.kinds) if kind.shape]  # layers with their own keys
+        self.shapes = [kind.shape for kind in self.kinds if kind.shape]
+        self.windows = [kind.window for kind in self.kinds]
         self.device, self.dtype = self.shapes[0].device, self.shapes[-1].dtype
+        self._takes_shared_keys = "shared_kv_states" in inspect.signature(type(self.layers[0]).forward).parameters
 
     @torch.no_grad()
-    def _run_sample(self) -> tuple[Tensor, list[LayerShape]]:
-        model, cache, name = self.model, DynamicCache(), type(self.model).__name__
+    def _run_sample(self, text: list[int], padding: int = 0) -> tuple[Tensor, DynamicCache]:
+        model = self.model
         # Offloaded weights sit on the meta device; their hooks know where they run.
         device = getattr(getattr(self.embedding, "_hf_hook", None), "execution_device", None)
-        tokens = torch.tensor([self.sample_text], device=model.device if device is None else device)
+        tokens = torch.tensor([text], device=model.device if device is None else device)
+        mask = (torch.arange(len(text), device=tokens.device)[None] >= padding).long() if padding else None
         try:
-            logits = model(tokens, use_cache=True, **{cache_keyword(model): cache}).logits[:, -1].float()
+            cache = DynamicCache(config=self.config)
+            output = model(tokens, attention_mask=mask, use_cache=True, **{cache_keyword(model): cache})
         except torch.OutOfMemoryError:
             raise
-        except (AttributeError, RuntimeError, TypeError) as failure:
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
             raise SelfSpecError(
-                f"{name} fails in its own forward ({first_line(failure)}). Undo the last change to it."
+                f"{type(model).__name__} fails in its own forward over a DynamicCache ({first_line(failure)}). "
+                "Undo the last change to it, or use transformers' own generate."
             ) from failure
-        if len(cache.layers) != self.depth:
-            raise SelfSpecError(f"{name} does not keep keys and values for every layer. {REMEDY}")
-        pairs = ((layer.keys, layer.values) for layer in cache.layers)
-        return logits, [LayerShape(k.shape[1], k.shape[3], v.shape[3], v.dtype, k.device) for k, v in pairs]
+        return output.logits[:, -1].float(), cache
+
+    @functools.cached_property
+    def minds_padding(self) -> bool:
+        """Whether left padding gets into a hybrid's states in stock `generate`, as it does through a bias."""
+        _, cache = self._run_sample(self.sample_text[:3], padding=2)
+        kinds = read_kinds(self.config, self.layers, cache)
+        return any(state[..., :-1].any() for kind in kinds for state in kind.conv_states.values())
 
     def check_position(self, position: int) -> None:
         """Learned positions simply end. Stock fails at the same token, with an IndexError."""
@@ -117,67 +115,67 @@ class ModelParts:
                 return int(self.config.max_position_embeddings)
         return None
 
-    def is_llama_shaped(self) -> bool:
-        """Whether a kernel may stand in for all that the layers do between their products."""
-        config = self.config
-        if config.model_type not in LLAMA_SHAPED or config.hidden_act != "silu" or self.rope_threshold is not None:
-            return False
-        parts = [self.rotary, self.norm]
-        for layer in self.layers:
-            if not _is_stock(layer):
-                return False
-            inner = [*layer.named_children(), *layer.self_attn.named_children(), *layer.mlp.named_children()]
-            parts += [layer, *(part for name, part in inner if not name.endswith("_proj"))]
-        if not all(map(_is_stock, parts)) or any(map(is_hooked, parts)):
-            return False
-        return 2 * len(self.rotary.inv_freq) == self.layers[0].self_attn.head_dim
-
     @property
     def is_bypassed(self) -> bool:
         """Whether a user's hook lies on a module around the layers, which a round never calls."""
-        return has_hooks(self.model) or has_hooks(self.decoder)
+        return any(map(has_hooks, (self.model, self.model.base_model, self.model.get_decoder(), self.decoder)))
+
+    def kind(self, index: int) -> LayerKind:
+        """Of a cache layer. Those after the model's own are twins of its last layer with keys."""
+        return self.kinds[index if index < self.depth else self.keyed[-1]]
 
     def window(self, index: int) -> int | None:
-        """Of a cache layer. Those after the model's own are twins of its last layer."""
-        return self.windows[min(index, len(self.layers) - 1)]
+        return self.kind(index).window
 
     def clamp(self, positions: Tensor) -> Tensor:
         """Drafts may run past the last position. They are never kept, so any valid position will do."""
         return positions if self.position_limit is None else positions.clamp(max=self.position_limit - 1)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        hidden = self.embedding(tokens)
+        hidden = self.embedding(self._without_placeholders(tokens))
         if self.position_table:
             hidden = hidden + self.position_table(self.clamp(positions)).to(hidden.device)
-        multiplier = getattr(self.decoder, "embedding_multiplier", None)
-        return hidden if multiplier is None else hidden * multiplier
+        return hidden if self.embedding_multiplier is None else hidden * self.embedding_multiplier
+
+    def _without_placeholders(self, tokens: Tensor) -> Tensor:
+        for placeholder in self._placeholders:
+            tokens = tokens.masked_fill(tokens == placeholder, self.config.pad_token_id)
+        return tokens
+
+    def layer_inputs(self, tokens: Tensor | None) -> Tensor | None:
+        """What Gemma 4 feeds each layer besides the last one's output, [rows, tokens, layer, size]."""
+        if tokens is None or not self._has_layer_inputs:
+            return None
+        tokens, decoder = self._without_placeholders(tokens), self.decoder
+        return decoder.project_per_layer_inputs(self.embedding(tokens), decoder.get_per_layer_inputs(tokens, None))
 
     def layer_arguments(self, hidden: Tensor, positions: Tensor, index: int) -> dict[str, Any]:
-        """What layer `index`, and any with the same window, needs besides its input, mask and cache."""
+        """What layer `index`, and any of the same kind, needs besides its input, mask and cache."""
         arguments: dict[str, Any] = {"position_ids": (positions := self.clamp(positions))}
-        if self.rotary:
-            layer_type = (self.config.layer_types[min(index, len(self.layers) - 1)],) if self._rotary_by_type else ()
-            arguments["position_embeddings"] = self.rotary(hidden, positions, *layer_type)
+        kind, rotations = self.kind(index), None
+        if self.rotary and kind.keys_of is not None:
+            if not self._rotary_by_type:
+                rotations = self.rotary(hidden, positions)
+            elif kind.name in self.rotary.rope_type:
+                rotations = self.rotary(hidden, positions, kind.name)
+        if self.rotary or self.is_hybrid:
+            arguments["position_embeddings"] = rotations
+        if self._takes_shared_keys:
+            arguments["shared_kv_states"] = {}
         return arguments
 
     def shape_logits(self, logits: Tensor) -> Tensor:
         """What some families do to the LM head's output."""
-        if cap := getattr(self.config, "final_logit_softcapping", None):
+        if cap := self.logit_cap:
             logits = torch.tanh(logits / cap) * cap
-        if scale := getattr(self.config, "logit_scale", None):
-            logits = logits * scale
-        if divisor := getattr(self.config, "logits_scaling", None):
-            logits = logits / divisor
-        return logits
+        if self._logit_scale:
+            logits = logits * self._logit_scale
+        return logits / self._logit_divisor if self._logit_divisor else logits
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """Whether it is a part that transformers gives a Llama-shaped model, with the code that it came with."""
-    kind = type(module)
-    is_known = kind.__name__.endswith(
-        ("DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding", "SiLUActivation")
-    )
-    return kind is nn.SiLU or (is_known and kind.forward.__module__.startswith("transformers."))
+def layer_output(output: Any) -> Tensor:
+    """Some families' layers return more than their hidden states."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 def stop_tokens(model: PreTrainedModel) -> set[int]:

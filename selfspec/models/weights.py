@@ -1,7 +1,6 @@
 """Reads weights as plain tensors, whether they are packed, quantised, offloaded or wrapped by peft."""
 
 import copy
-import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from selfspec.kernel.matrices import KernelMatrix
 from selfspec.models.attention import private_config
+from selfspec.models.experts import PackedExperts
+from selfspec.models.kinds import is_mixer
 from selfspec.models.packing import Packed
 from selfspec.models.parts import ModelParts
 
@@ -61,7 +62,10 @@ def linear_names(layer: nn.Module) -> list[str]:
     names: list[str] = []
     for name, module in layer.named_modules():
         is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D)
-        if is_linear and not (names and name.startswith(names[-1] + ".")):
+        is_router = hasattr(
+            getattr(module, "base_layer", module), "top_k"
+        )  # Llama 4's, which gives more than a product
+        if is_linear and not is_router and not (names and name.startswith(names[-1] + ".")):
             names.append(name)
     return names
 
@@ -84,19 +88,40 @@ def head_like(parts: ModelParts) -> Tensor:
 
 
 def copy_last_layer(parts: ModelParts) -> nn.Module:
-    """New modules over the last layer's frozen weights. Plain weights are shared, so never change them in place."""
-    source, like = parts.layers[-1], head_like(parts)
-    with torch.device("meta"):
-        layer = type(source)(private_config(parts), layer_idx=parts.depth - 1)
-    for name, module in list(layer.named_modules()):
-        original = functools.reduce(
-            lambda part, step: getattr(_unwrapped(part), step), filter(None, name.split(".")), source
-        )
-        if isinstance(module, nn.Linear | Conv1D):
-            layer.set_submodule(name, plain_linear(read_weight(original, like), read_bias(original)))
-        else:
-            _share_tensors(_unwrapped(original), module, like)
+    """New modules over the frozen weights of the last layer with keys. Plain ones are shared, so never change them."""
+    source, like = parts.layers[parts.keyed[-1]], head_like(parts)
+    layer = empty_layer(parts, parts.keyed[-1])
+    _fill(layer, source, like)
     return layer.eval()
+
+
+def _fill(empty: nn.Module, source: nn.Module, like: Tensor) -> None:
+    _share_tensors(source := _unwrapped(source), empty, like)
+    for name, part in list(empty.named_children()):
+        if isinstance(original := getattr(source, name), PackedExperts):
+            setattr(empty, name, original)
+        elif type(part) in (nn.Linear, Conv1D):
+            setattr(empty, name, plain_linear(read_weight(original, like), read_bias(original)))
+        elif not isinstance(part, _NoBranch):
+            _fill(part, original, like)
+
+
+def empty_layer(parts: ModelParts, index: int) -> nn.Module:
+    """Like that layer, with no weights yet, and without the branches that need more than keys and values."""
+    kind, config = type(parts.layers[index]), private_config(parts)
+    for name in ("hidden_size_per_layer_input", "attn_temperature_tuning"):  # of Gemma 4 and Llama 4
+        if setting := getattr(config, name, None):
+            setattr(config, name, type(setting)(0))
+    with torch.device("meta"):
+        layer = kind(config, layer_idx=index)
+    for name in [name for name, part in layer.named_modules() if is_mixer(part)]:
+        layer.set_submodule(name, _NoBranch())
+    return layer
+
+
+class _NoBranch(nn.Module):
+    def forward(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        return torch.zeros_like(hidden_states)
 
 
 def copy_norm(parts: ModelParts) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import Tensor
 from selfspec.adapter.config import Exit
 from selfspec.heads.exit import lora_settings, unit
 from selfspec.models.attention import additive_mask
-from selfspec.models.parts import ModelParts
+from selfspec.models.parts import ModelParts, layer_output
 from selfspec.training.attention_loss import AttentionLoss
 from selfspec.training.batches import Batch
 from selfspec.training.optimizer import Learned, Muon, whiten_into
@@ -93,15 +93,15 @@ class ExitStudent(Student):
     def unrolled(self, batch: Batch, steps: int) -> Iterator[Tensor]:
         exits, before = batch.states[self.state], batch.states[0]
         slots = torch.arange(exits.shape[1], device=self.device)
-        arguments = self.parts.layer_arguments(exits, batch.positions, len(self.parts.layers) - 1)
+        arguments = self.parts.layer_arguments(exits, batch.positions, self.parts.depth)
         arguments[self.parts.cache_keyword] = _GrowingCache()
         self.attention_loss.seen.clear()
 
         def run_twin(fused: Tensor) -> Tensor:
-            return self.head.twin(fused.float(), **arguments)
+            return layer_output(self.head.twin(fused.float(), **arguments))
 
         for step in range(steps):
-            mask = unrolled_mask(slots, step, self.parts.windows[-1])[None]
+            mask = unrolled_mask(slots, step, self.parts.window(self.parts.depth))[None]
             arguments["attention_mask"] = additive_mask(mask, exits)
             with self.autocast():
                 before = unit(self.head(exits, shift(before * batch.has_history), shift(exits), run_twin).float())

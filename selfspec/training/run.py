@@ -310,7 +310,7 @@ class _Run:
 
 def _recorded_name(model: str) -> str:
     """An absolute path is found from any folder, and is never mistaken for a Hub id."""
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def _push(job: Job, adapter: Adapter, repo_id: str, say: Callable[[str], None]) -> None:

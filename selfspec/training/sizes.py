@@ -16,6 +16,7 @@ def fit_sizes(parts: ModelParts, recipe: Recipe, exits: int, longest: int) -> Si
     cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in parts.shapes)
     slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
     row = slack * longest * (cache + parts.dtype.itemsize * width * (1 + exits)) + 12 * config.vocab_size
+    row += 4 * sum(state.numel() for kind in parts.kinds for state in kind.states)
     step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
     buffer_token = (1 + READ_PER_WRITTEN) * 2 * width * (1 + exits)
     return Sizes(

@@ -59,6 +59,7 @@ class Teacher:
         # A pass of its own would stream all the weights for a few tokens, so a short read goes a token a step.
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
         self.longest_inline_read = 12 if self.device.type == "cpu" else None
+        self._rewinds = not backend.parts.is_hybrid  # a recurrent state can only go on, or start afresh
         self.plans_taken = 0
         self.overflows = 0  # texts that were dropped, since their states were not finite
 
@@ -89,7 +90,7 @@ class Teacher:
                             break
                         live.pop(index)
                         samples += (written := self._samples(row, cache, index))
-                        cached = row.tokens[: row.cached] if written else []
+                        cached = row.tokens[: row.cached] if written and self._rewinds else []
                         held += len(row.tokens)
                     if not (plan := self._next_plan(plans)):
                         break
@@ -176,6 +177,8 @@ class Teacher:
         if step.is_answer or not stopped:  # inside a prompt, the script itself says what follows
             row.tokens.append(token)
             row.cached += 1
+        elif not self._rewinds:
+            row.cached = 0
         if stopped or row.written == step.limit:
             row.steps.popleft()
             row.written = 0

@@ -4,10 +4,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.backends.cpu.backend import CpuBackend
+from selfspec.backends.cpu.limits import FAMILIES
 from selfspec.kernel.library import load_library
-from selfspec.models.parts import LLAMA_SHAPED
 from tests import tiny
-from tests.harness import assert_same
+from tests.harness import always_in_4_bits, assert_same
+from tests.shrinking import save_small
 
 
 @pytest.mark.parametrize(
@@ -20,7 +21,7 @@ def test_a_family_trains_and_generates(family, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(folder)
     loaded = SelfSpecModel.from_pretrained(adapter, device="cpu")
     if load_library():
-        assert isinstance(loaded._runtime.backend, CpuBackend) == (base.config.model_type in LLAMA_SHAPED)
+        assert isinstance(loaded._runtime.backend, CpuBackend) == (base.config.model_type in FAMILIES)
     for model in (loaded, SelfSpecModel.from_model(base, adapter)):
         tree = {"speculation": "tree", "draft_size": 12}
         output = assert_same(base, model, tiny.prompts(3, 13), ours=tree, max_new_tokens=30, output_logits=True)
@@ -60,10 +61,12 @@ def test_rope_that_changes_with_the_length(family, changes, caplog):
     assert "more than 24 tokens" in caplog.text
 
 
-def test_a_hybrid_model_is_refused_by_its_layer_type(tmp_path):
-    AutoConfig.for_model("qwen3_next", num_hidden_layers=4).save_pretrained(tmp_path)
-    with pytest.raises(SelfSpecError, match="linear_attention"):
-        SelfSpecModel.from_pretrained(tmp_path)
+def test_a_model_is_refused_by_its_layer_type(tmp_path):
+    AutoConfig.for_model("llama", num_hidden_layers=2).save_pretrained(tmp_path)
+    config = AutoConfig.from_pretrained(tmp_path)
+    config.layer_types = ["full_attention", "indexed_attention"]
+    with pytest.raises(SelfSpecError, match="indexed_attention"):
+        SelfSpecModel.from_pretrained(tmp_path, config=config)
 
 
 def test_a_recurrent_model_is_refused():
@@ -88,3 +91,27 @@ def test_a_forward_that_does_more_than_its_layers_is_refused():
 def test_dropout_is_named_as_the_cause():
     with pytest.raises(SelfSpecError, match=r"model\.eval\(\)"):
         SelfSpecModel.from_model(tiny.make_model("gpt2").train())
+
+
+PHI_4_MINI = {**LONGROPE, "partial_rotary_factor": 0.5, "short_factor": [1.0, 1.5], "long_factor": [4.0] * 2}
+
+
+@pytest.mark.skipif(not load_library(), reason="no kernel")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phi3", {"rope_parameters": PHI_4_MINI, "original_max_position_embeddings": 48, "intermediate_size": 50}),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
+        ("gemma3_text", {"head_dim": 16}),
+        ("gemma3_text", {"final_logit_softcapping": 2.0}),
+        ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}),
+    ],
+)
+def test_a_family_runs_wholly_in_the_kernel(family, changes, tmp_path):
+    base = save_small(tmp_path, family, torch.bfloat16, **changes)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu", low_bit_draft=True)
+    assert isinstance(model._runtime.backend, CpuBackend)
+    model.base(tiny.prompts(60)["input_ids"])  # which leaves Phi's rope at its long frequencies
+    assert_same(base, model, tiny.prompts(3, 36), "middling", max_new_tokens=12, output_logits=True)
+    with always_in_4_bits():
+        assert assert_same(base, model, tiny.prompts(9), max_new_tokens=12).stats.accepted

@@ -1,1 +1,1 @@
-"""Llama-shaped models with packed weights, run by the C kernel."""
+"""Dense models with packed weights, run by the C kernel."""

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from selfspec.backends.cache import FINAL, SlotCache
-from selfspec.backends.cpu.layers import KernelStack, is_fusable
+from selfspec.backends.cpu.layers import KernelStack
+from selfspec.backends.cpu.limits import epsilon, fits_kernel, weight_offset
 from selfspec.backends.cpu.linears import kernel_matrix
+from selfspec.backends.cpu.rotations import Rotations
 from selfspec.backends.heads import LoadedHeads
 from selfspec.backends.layers import Stack
 from selfspec.backends.modules import ModuleBackend, Options
@@ -20,8 +22,8 @@ from selfspec.engine.tree import Tree
 from selfspec.heads.exit import ExitHead
 from selfspec.kernel.library import check, count_threads, ffi, load_library, pointer
 from selfspec.kernel.matrices import KernelMatrix, is_drafting
-from selfspec.models.changes import is_hooked
 from selfspec.models.parts import ModelParts
+from selfspec.models.weights import in_use
 
 
 class KernelCache(SlotCache):
@@ -40,20 +42,17 @@ class CpuBackend(ModuleBackend):
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
-        if not (parts.is_llama_shaped() and all(map(is_fusable, parts.layers))):
-            return False
-        modules = [parts.norm, *parts.layers.modules()]
-        norms = {(part.variance_epsilon, part.weight.dtype) for part in modules if hasattr(part, "variance_epsilon")}
-        fits_vectors = parts.config.hidden_size % 8 == 0 and parts.shapes[0].key_size % 8 == 0
-        return fits_vectors and [dtype for _, dtype in norms] == [torch.float32] and not any(map(is_hooked, modules))
+        return fits_kernel(parts)
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
         self.library = load_library()
-        self._rotations = self._frequencies = torch.empty(0, dtype=torch.float32)
+        self.rotations = Rotations(parts)
         super().__init__(parts, options)
         self.traits = replace(self.traits, same_bits_in_any_tree=True)
         self._layers = KernelStack(self.library, parts, self.rotations, parts.layers, 0)
-        self._holds_ends = bool(kernel_matrix(parts.embedding) and kernel_matrix(parts.lm_head))
+        self._holds_ends = (
+            bool(kernel_matrix(parts.embedding) and kernel_matrix(parts.lm_head)) and not parts.logit_cap
+        )
         self._models: dict[bool, Any] = {}
 
     @property
@@ -63,7 +62,8 @@ class CpuBackend(ModuleBackend):
             parts, describe = self.parts, self._layers.linears.describe
             ends = describe(parts.embedding, is_lookup=True), describe(parts.lm_head)
             norm = pointer(parts.norm.weight, (parts.config.hidden_size,))
-            self._models[drafting] = ffi.new("Model *", [*ends, self._layers.structs, norm, parts.depth])
+            scale = getattr(in_use(parts.embedding), "scalar_embed_scale", 1) * (parts.embedding_multiplier or 1)
+            self._models[drafting] = ffi.new("Model *", [*ends, self._layers.structs, norm, parts.depth, scale])
         return self._models[drafting]
 
     def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
@@ -74,24 +74,14 @@ class CpuBackend(ModuleBackend):
             x, size = x.contiguous(), x.shape[-1]
             y = torch.empty_like(x)
             arrays = pointer(y, x.shape), pointer(x, x.shape), pointer(norm.weight, (size,))
-            self.library.normalize(*arrays, x.numel() // size, size, norm.variance_epsilon)
+            self.library.normalize(*arrays, x.numel() // size, size, epsilon(norm), weight_offset(norm))
             return y
 
         return normalize
 
     def new_cache(self, rows: int, slots: int, exits: Sequence[int] = (), heads: bool = True) -> SlotCache:
-        """A call starts here, and the user may have scaled the rotary frequencies in place since the last."""
-        if not torch.equal(self._frequencies, frequencies := self.parts.rotary.inv_freq.float()):
-            self._rotations, self._frequencies = self._rotations[:0], frequencies.clone()
+        self.rotations.follow_model()  # a call starts here
         return super().new_cache(rows, slots, exits, heads)
-
-    def rotations(self, positions: int) -> Tensor:
-        """[position, cos and sin, head size / 2], from the model's own module, so rope scaling comes for free."""
-        if self._rotations.shape[0] < positions:
-            cos, sin = self.parts.rotary(self._rotations, torch.arange(2 * positions)[None])
-            half = cos.shape[-1] // 2
-            self._rotations = torch.stack([cos[0, :, :half], sin[0, :, :half]], dim=1)
-        return self._rotations
 
     def _new_heads(self, *arguments: Any) -> LoadedHeads:
         heads = super()._new_heads(*arguments)
@@ -109,12 +99,16 @@ class CpuBackend(ModuleBackend):
         if cache.extent > cache.capacity:
             raise RuntimeError("The round does not fit the cache.")  # C would not notice
         layers, (heads, size) = self.parts.depth + len(cache.exits), self._layers.head_shape
-        tokens, parents, rotations = tree.tokens.contiguous(), tree.parents.contiguous(), self.rotations(cache.extent)
+        tokens, parents, rotations = (
+            tree.tokens.contiguous(),
+            tree.parents.contiguous(),
+            self.rotations.up_to(cache.extent),
+        )
         states = (1, rows, 1, cache.capacity, self.parts.config.hidden_size)
         layout = [
             *(rows, 0, nodes, cache.extent, ffi.NULL, ffi.NULL, ffi.NULL, ffi.NULL),
             pointer(cache.gap, (rows,), torch.long),
-            pointer(rotations, (len(rotations), 2, size // 2)),
+            pointer(rotations, (len(rotations), self.rotations.size)),
             *(pointer(part, (layers, rows, heads, cache.capacity, size)) for part in (keys, values)),
             *keys.stride()[:3],
         ]
@@ -128,7 +122,7 @@ class CpuBackend(ModuleBackend):
         logits = torch.empty(rows, *shape, dtype=torch.float32, device="cpu")
         arguments = (start, count_threads(), pointer(logits, logits.shape), *more)
         check(step(self._model, ffi.new("Tree *", struct), *arguments))
-        return logits
+        return self.parts.shape_logits(logits)
 
 
 class KernelHeads(LoadedHeads):

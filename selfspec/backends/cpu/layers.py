@@ -1,44 +1,54 @@
-"""A whole stack of Llama-shaped layers in one call to the kernel."""
+"""A whole stack of layers in one call to the kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfspec.backends.cache import SlotCache
-from selfspec.backends.cpu.linears import Linears, kernel_matrix
+from selfspec.backends.cpu.limits import GELU, activation, epsilon, weight_offset
+from selfspec.backends.cpu.linears import Linears
+from selfspec.backends.cpu.rotations import Rotations
 from selfspec.engine.tree import PassLayout
 from selfspec.kernel.library import call_settings, check, ffi, pointer
 from selfspec.kernel.matrices import is_drafting
 from selfspec.models.parts import ModelParts
 
-
-def _linears(layer: Any) -> list[nn.Module]:
-    attention, mlp = layer.self_attn, layer.mlp
-    projections = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
-    return [*projections, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
-
-
-def is_fusable(layer: nn.Module) -> bool:
-    return all(map(kernel_matrix, _linears(layer)))
+# The kernel's name for each of a layer's matrices. Phi's fused ones stand in the place of their first part.
+MATRICES = {
+    **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "qkv_proj": "query", "o_proj": "output"},
+    **{"gate_proj": "gate", "up_proj": "up", "gate_up_proj": "gate", "down_proj": "down"},
+}
+NORMS = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
+SANDWICH_NORMS = {  # Gemma 3 also norms what each branch gives
+    **{"input_layernorm": "attention_norm", "post_attention_layernorm": "attention_output_norm"},
+    **{"pre_feedforward_layernorm": "mlp_norm", "post_feedforward_layernorm": "mlp_output_norm"},
+}
 
 
 class KernelStack:
     def __init__(
-        self, library: Any, parts: ModelParts, rotations: Callable[[int], Tensor], layers: Sequence[Any], first: int
+        self, library: Any, parts: ModelParts, rotations: Rotations, layers: Sequence[Any], first: int
     ) -> None:
-        self.library, self.rotations, self.first, self.linears = library, rotations, first, Linears()
+        self.library, self.parts, self.rotations, self.first, self.linears = (
+            library,
+            parts,
+            rotations,
+            first,
+            Linears(),
+        )
         self.layers = list(layers)  # the structs point into these
         self.head_shape = (parts.shapes[0].heads, parts.shapes[0].key_size)
-        self._windows = list(map(parts.window, range(first, first + len(layers))))
         self._structs: dict[bool, Any] = {}
 
     @property
     def structs(self) -> Any:
         """Of the weights in use: the model's own, or their 4-bit copies."""
         if (drafting := is_drafting()) not in self._structs:
-            self._structs[drafting] = ffi.new("Layer[]", list(map(self._describe, self.layers, self._windows)))
+            self._structs[drafting] = ffi.new(
+                "Layer[]", [self._describe(*pair) for pair in enumerate(self.layers, self.first)]
+            )
         return self._structs[drafting]
 
     def __call__(self, hidden: Tensor, layout: PassLayout, cache: SlotCache, keys_only: bool = False) -> Tensor:
@@ -52,13 +62,13 @@ class KernelStack:
             None if array is None else array.contiguous()
             for array in (layout.positions, layout.slots, layout.prefix, layout.branch)
         )
-        rotations = self.rotations(layout.extent)
+        rotations = self.rotations.up_to(layout.extent)
         struct = [
             *(rows, tokens, nodes, layout.extent),
             *(pointer(array, (rows, tokens), torch.long) for array in (positions, slots, prefix)),
             pointer(branch, (rows, tokens, nodes), torch.bool),
             pointer(layout.first, (rows,), torch.long),
-            pointer(rotations, (len(rotations), 2, size // 2)),
+            pointer(rotations, (len(rotations), self.rotations.size)),
             *(pointer(part[0], (heads, cache.capacity, size)) for part in (keys, values)),
             *cache.keys[0].stride()[:3],
         ]
@@ -67,13 +77,25 @@ class KernelStack:
         check(self.library.run_layers(self.structs, len(self.layers), *arguments))
         return hidden
 
-    def _describe(self, layer: Any, window: int | None) -> list[Any]:
-        attention, matrices = layer.self_attn, list(map(self.linears.describe, _linears(layer)))
-        head_norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-        width = (matrices[0].inputs,)
-        return [
-            *matrices,
-            *(pointer(norm.weight, width) for norm in (layer.input_layernorm, layer.post_attention_layernorm)),
-            *(pointer(norm and norm.weight, (attention.head_dim,)) for norm in head_norms),
-            *(attention.head_dim, window or 0, layer.input_layernorm.variance_epsilon, attention.scaling),
-        ]
+    def _describe(self, index: int, layer: Any) -> dict[str, Any]:
+        attention, (heads, size), norm = layer.self_attn, self.head_shape, layer.input_layernorm
+        inner = dict(attention.named_children()) | dict(layer.mlp.named_children())
+        norms = SANDWICH_NORMS if hasattr(layer, "pre_feedforward_layernorm") else NORMS
+        start, rotated = self.rotations.columns(index)
+        return {
+            **{field: self.linears.describe(inner[name]) for name, field in MATRICES.items() if name in inner},
+            **{field: pointer(getattr(layer, name).weight, norm.weight.shape) for name, field in norms.items()},
+            "query_norm": pointer(inner["q_norm"].weight if "q_norm" in inner else None, (size,)),
+            "key_norm": pointer(inner["k_norm"].weight if "k_norm" in inner else None, (size,)),
+            "head_size": size,
+            "key_heads": heads,
+            "window": self.parts.window(index) or 0,
+            "rotated": rotated if getattr(attention, "use_rope", True) else 0,
+            "rotation_start": start,
+            "rotation_stride": self.rotations.size,
+            "has_gelu": activation(self.parts) == GELU,
+            "epsilon": epsilon(norm),
+            "norm_offset": weight_offset(norm),
+            "scaling": attention.scaling,
+            "branch_scale": getattr(layer, "residual_multiplier", 1),
+        }

@@ -1,0 +1,123 @@
+"""Times a few layers of real models' shapes on a CPU, with random bfloat16 weights.
+
+    python scripts/family_speed.py [NAME ...]
+
+The vocabulary is cut in the same proportion as the layers, so that the LM head keeps its share of a step.
+"""
+
+import argparse
+import logging
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from selfspec import SelfSpecModel
+from selfspec.backends.modules import Options
+from selfspec.engine.tree import Tree
+from selfspec.model import runtime_of
+from selfspec.models.packing import pack_model
+from selfspec.system.machine import describe
+
+CONTEXT, REPEATS, NEW_TOKENS = 64, 15, 8
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+LINEAR = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+DELTA_NET = LINEAR | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
+MAMBA = LINEAR | {"mamba_n_heads": 64, "mamba_d_state": 128, "num_local_experts": 0, "shared_intermediate_size": 8192}
+CONVOLUTION = {"layer_types": ["conv", "conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# name -> family, the layers built and the real number, the sizes above, and other settings
+SHAPES: dict[str, tuple[str, int, int, tuple[int, ...], dict[str, Any]]] = {
+    "Llama-3.2-3B": ("llama", 2, 28, (128256, 3072, 8192, 24, 8), {}),
+    "Phi-4-mini": ("phi3", 2, 32, (200064, 3072, 8192, 24, 8), {"partial_rotary_factor": 0.75}),
+    "SmolLM3-3B": ("smollm3", 4, 36, (128256, 2048, 11008, 16, 4), {}),
+    "Gemma-3-4B": ("gemma3_text", 2, 34, (262208, 2560, 10240, 8, 4), {}),
+    "Granite-3.3-2B": ("granite", 3, 40, (49159, 2048, 8192, 32, 8), {"residual_multiplier": 0.22}),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 4, 24, (248320, 1024, 3584, 8, 2), DELTA_NET),
+    "Qwen3.5-2B": ("qwen3_5_text", 4, 24, (248320, 2048, 6144, 8, 2), DELTA_NET),
+    "LFM2-1.2B": ("lfm2", 3, 16, (65536, 2048, 8192, 32, 8), CONVOLUTION),
+    "granite-4.0-h-micro": ("granitemoehybrid", 4, 40, (100352, 2048, 8192, 32, 8), MAMBA),
+    "Qwen3-30B-A3B": ("qwen3_moe", 1, 48, (151936, 2048, 6144, 32, 4), EXPERTS),
+}
+
+
+def build(name: str) -> Any:
+    family, layers, depth, sizes, settings = SHAPES[name]
+    settings = dict(zip(SIZES, sizes, strict=True)) | settings | {"vocab_size": sizes[0] * layers // depth}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    config = AutoConfig.for_model(family, num_hidden_layers=layers, **settings, **tokens)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").requires_grad_(False)
+    noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # repeated, since drawing every weight takes long
+    for weight in model.parameters():
+        for part in weight.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)] + (weight.ndim == 1))
+    model.model.rotary_emb = model.model.rotary_emb and type(model.model.rotary_emb)(config)
+    if hasattr(embedding := model.get_input_embeddings(), "embed_scale"):
+        embedding.embed_scale.fill_(embedding.scalar_embed_scale)
+    return model.eval()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def time_a_token(model: Any, **arguments: Any) -> float:
+    """Of `generate`, without the prompt's time."""
+
+    def best(count: int) -> float:
+        prompt = torch.tensor([[1, 2]])
+        return min(seconds(lambda: model.generate(prompt, max_new_tokens=count, **arguments)) for _ in range(2))
+
+    return (best(1 + NEW_TOKENS) - best(1)) / NEW_TOKENS
+
+
+def time_rounds(backend: Any) -> list[float]:
+    """A step, a pass over four tokens, and a step in 4 bits. Each includes committing the one before it."""
+    cache, times = backend.new_cache(1, CONTEXT + 4 * REPEATS * 3), []
+    with backend.autograd_off():
+        backend.read([list(range(CONTEXT))], [0], cache)
+
+        def step(tree: Tree, length: int) -> None:
+            backend.verify(tree, cache)
+            cache.reserve([length + 1], 4)
+
+        cache.reserve([CONTEXT], 4)
+        for turn in range(3 * REPEATS):
+            tree = Tree.of_chain(torch.randint(1000, (1, 4 if turn % 3 == 1 else 1)))
+            with backend.low_bit.in_use() if turn % 3 == 2 else nullcontext():
+                times.append(seconds(lambda: step(tree, CONTEXT + turn)))  # noqa: B023
+    return [median(times[kind::3]) for kind in range(3)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=list(SHAPES), help=", ".join(SHAPES))
+    names = parser.parse_args().names
+    logging.disable(logging.WARNING)
+    print(describe(torch.device("cpu")))
+    print(
+        "| Shape | Layers | Step, ms | 4 tokens, in steps | 4-bit step | `off` over stock in bfloat16 | in float32 |"
+    )
+    for name in names:
+        torch.manual_seed(0)
+        base = build(name)
+        stock = [time_a_token(base), time_a_token(base.float())]
+        pack_model(base)
+        model = SelfSpecModel.from_model(base, remember=False)
+        backend = runtime_of(model).backend
+        one, four, low = time_rounds(type(backend)(backend.parts, Options(low_bit_draft=True)))  # type: ignore[call-arg]
+        off, (_, layers, depth, *_) = time_a_token(model, speculation="off"), SHAPES[name]
+        figures = " | ".join(f"{ratio:.2f}" for ratio in (four / one, low / one, stock[0] / off, stock[1] / off))
+        print(f"| {name} | {layers} of {depth} | {1000 * one:.1f} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

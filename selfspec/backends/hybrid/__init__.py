@@ -1,0 +1,1 @@
+"""Hybrids: models with layers that carry a state from token to token, beside attention."""

@@ -1,0 +1,113 @@
+"""A mixture's experts, each packed on its own, so that a pass reads only those that its tokens chose."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfspec.compat import apply_gate
+from selfspec.errors import SelfSpecError
+from selfspec.kernel.arena import Arena
+from selfspec.kernel.matrices import Matrix, pack
+
+UNCHANGEABLE = (
+    "These weights are packed for the CPU kernel, and cannot be changed. "
+    "Load the model with pack=False, or change it first and then load it."
+)
+
+
+class PackedExperts(nn.Module):
+    """Takes the place of a module that holds its experts' weights stacked, by transformers' common interface."""
+
+    def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
+        super().__init__()
+        self.is_transposed, self.matrices = getattr(stock, "is_transposed", True), dict[str, list[Any]]()
+        for name in _weight_names(stock):
+            weights, biases = stock._parameters.pop(name), stock._parameters.pop(_bias_name(name), None)
+            weights = weights.mT if self.is_transposed else weights
+            self.matrices[name] = [
+                pack(weight, None if biases is None else biases[n], arena, bits) for n, weight in enumerate(weights)
+            ]
+        self.stock = stock  # now without weights; it knows the activation
+        self.train(stock.training)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        chosen, order = top_k_index.flatten().sort(stable=True)
+        tokens = order // top_k_index.shape[1]
+        outputs = self._run(hidden_states[tokens], chosen) * top_k_weights.flatten()[order, None]
+        return outputs.new_zeros(hidden_states.shape).index_add_(0, tokens, outputs).to(hidden_states.dtype)
+
+    def _run(self, inputs: Tensor, experts: Tensor) -> Tensor:
+        """Each row through its expert. `experts` is sorted."""
+        used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+
+        def products(matrices: list[Matrix], rows: Tensor) -> Tensor:
+            pairs = zip(used, rows.split(counts), strict=True)
+            if rows.requires_grad:
+                return torch.cat([_Product.apply(some, matrices[expert]) for expert, some in pairs])
+            return torch.cat([matrices[expert](some) for expert, some in pairs])
+
+        up, down = self.matrices.values()
+        inner = products(up, inputs)
+        return products(down, self._activate(inner))
+
+    def _activate(self, inner: Tensor) -> Tensor:
+        return apply_gate(self.stock, inner) if self.stock.has_gate else self.stock.act_fn(inner)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, matrices in self.matrices.items():
+            weights = torch.stack([matrix.dense().float() for matrix in matrices])
+            destination[prefix + name] = weights.mT.contiguous() if self.is_transposed else weights
+            if matrices[0].bias is not None:
+                destination[prefix + _bias_name(name)] = torch.stack([matrix.bias for matrix in matrices])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *details: Any) -> None:
+        if any(name.startswith(prefix) for name in state):
+            raise SelfSpecError(UNCHANGEABLE)
+
+
+class PackedLlama4Experts(PackedExperts):
+    """Llama 4 gives every expert every token, and zeros for those that did not choose it."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.any(1).nonzero()[:, 0]
+        if not len(rows):
+            return hidden_states
+        outputs = self._run(hidden_states[rows], rows // (len(hidden_states) // self.stock.num_experts))
+        return outputs.new_zeros(hidden_states.shape).index_copy_(0, rows, outputs).to(hidden_states.dtype)
+
+    def _activate(self, inner: Tensor) -> Tensor:
+        gate, up = inner.chunk(2, -1)
+        return self.stock.act_fn(gate) * up
+
+
+class _Product(torch.autograd.Function):
+    """A head learns through its layer's frozen experts. Their weights are unpacked only for a moment."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, matrix: Matrix) -> Tensor:
+        context.matrix = matrix
+        return matrix(inputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] @ context.matrix.dense().float(), None
+
+
+def packed_type(module: nn.Module) -> type[PackedExperts] | None:
+    """What can take this module's place, if it holds stacked experts and no other weights."""
+    weights = module.named_parameters() if module._parameters else ()
+    names = {name.replace("proj_bias", "proj") for name, _ in weights}
+    if names != set(_weight_names(module)) or getattr(module, "has_post_expert_norm", False):
+        return None
+    if hasattr(module, "is_transposed"):
+        return PackedExperts
+    return PackedLlama4Experts if type(module).__name__ == "Llama4TextExperts" else None
+
+
+def _weight_names(stock: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(stock, "has_gate", True) else "up_proj", "down_proj"
+
+
+def _bias_name(weight: str) -> str:
+    return weight.replace("proj", "proj_bias")
