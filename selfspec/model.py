@@ -77,7 +77,7 @@ class SelfSpecModel(nn.Module):
             check_architecture(adapter.config.base, base.config)
         self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
-        self._runtime = Runtime.open(base, adapter, options, tuned, remember)
+        self._runtime = Runtime.open(base, adapter, options, tuned, remember, self._source.arguments)
         self._report_head(is_given=adapter is not None, is_loaded=source is not None)
 
     def _report_head(self, is_given: bool, is_loaded: bool) -> None:
@@ -88,6 +88,8 @@ class SelfSpecModel(nn.Module):
         if adapter is None:
             how = "in 4 bits and by copying" if self._runtime.backend.low_bit else "by copying alone"
             logger.warning("This model has no exit head, so it drafts %s. To train one: %s", how, train)
+            return
+        if adapter.native:
             return
         theirs = adapter.config.base
         is_same = same_weights(theirs.fingerprint, take_fingerprint(self._runtime.backend.parts))
@@ -239,7 +241,7 @@ class SelfSpecModel(nn.Module):
         )
 
     def _adapter(self) -> Adapter:
-        if self._runtime.adapter is None:
+        if self._runtime.adapter is None or self._runtime.adapter.native:
             raise SelfSpecError("This model has no adapter to save. Make one with `selfspec train`.")
         return self._runtime.adapter
 

@@ -10,6 +10,7 @@ from typing import Any
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.fingerprint import check_architecture
 from selfspec.adapter.hub import find_bundled
+from selfspec.adapter.native import find_native
 from selfspec.backends.choosing import choose_backend
 from selfspec.backends.modules import Options
 from selfspec.drafters.setup import Setup
@@ -62,12 +63,21 @@ class Runtime:
 
     @classmethod
     def open(
-        cls, model: Any, adapter: Adapter | None, options: Options, tuned: Any = None, remember: bool | None = False
+        cls,
+        model: Any,
+        adapter: Adapter | None,
+        options: Options,
+        tuned: Any = None,
+        remember: bool | None = False,
+        place: dict[str, Any] | None = None,
     ) -> "Runtime":
-        """With no adapter given, a bundled one serves if it was made for this model or its base."""
+        """With no adapter given, a bundled one serves if it was made for this model or its base, or else the
+        checkpoint's own MTP head. `place` has the arguments with which its files were found.
+        """
         with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
             backend = choose_backend(model, options)
-            return cls(backend, adapter or find_bundled(backend.parts), options, tuned, remember)
+            adapter = adapter or find_bundled(backend.parts) or find_native(backend.parts, place or {})
+            return cls(backend, adapter, options, tuned, remember)
 
     @property
     def backend(self) -> Backend:
@@ -110,7 +120,8 @@ class Runtime:
         exits = self.adapter.exits if self.adapter else []
         for exit in exits:
             assert self.adapter is not None
-            exit.new_head(backend.parts).check(exit.rank, self.adapter.heads[exit.layer])
+            if not self.adapter.native:
+                exit.new_head(backend.parts).check(exit.rank, self.adapter.heads[exit.layer])
         if notice := backend.notice:
             self.notice(notice)
         keys = tuning_keys(backend, self.adapter)

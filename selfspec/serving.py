@@ -45,7 +45,7 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             whole = _merged(model, Path(scratch) / "merged", loader) if merges else model.base
             whole.save_pretrained(staged)
             model.tokenizer.save_pretrained(staged)
-            if head := runtime_of(model).adapter:
+            if (head := runtime_of(model).adapter) and not head.native:
                 save_adapter(head.without_local_path(), staged / ADAPTER_FOLDER)
             (staged / "custom_generate").mkdir()
             (staged / "custom_generate" / "generate.py").write_text(STUB)

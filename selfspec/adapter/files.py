@@ -4,6 +4,7 @@ import json
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ class Adapter:
     config: AdapterConfig
     heads: dict[int, dict[str, Tensor]]  # exit layer -> tensors, under peft's names or else the engines'
     token_counts: Tensor  # [vocabulary size]: how often each token occurred in the training text
+    native: Any = None  # the checkpoint's own MTP head, if that is all that it stands for; it has no files then
 
     @property
     def exits(self) -> list[Exit]:

@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from selfspec.adapter.config import Exit
 from selfspec.adapter.files import Adapter
 from selfspec.backends.cache import FINAL, SlotCache
 from selfspec.backends.vocabulary import DraftVocabulary
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
+from selfspec.errors import SelfSpecError
+from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_norm
 
+EMBEDDING = FINAL + 1  # among the cache's states, for a head that runs after the model
 CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
 
 
@@ -38,6 +42,62 @@ class CatchingUp(ABC):
             positions = starts + torch.arange(offset, end, device=starts.device)
             layout = PassLayout.causal(positions, cache.extent - count + end, cache.gap)
             self.run_committed(cache, layout, keys_only=True)
+
+
+class AfterTheModel(CatchingUp):
+    """A head that reads a token's embedding and the model's states at the token before, so no trunk runs on a draft.
+
+    A token's entry lies in its own slot. The cache's first tap is the embedding.
+    """
+
+    name: str
+    prefix_only = runs_trunk = False
+
+    def __init__(
+        self, parts: ModelParts, exit: Exit, taps: list[int], vocabulary: DraftVocabulary, prefix_only: bool
+    ) -> None:
+        if prefix_only:
+            raise SelfSpecError(
+                f"This method needs drafts whose probabilities follow from the text alone, which {self.name} "
+                "cannot give. Use speculation='spectr-block', or an exit head."
+            )
+        self.parts, self.exits, self.taps, self.vocabulary = parts, [exit], taps, vocabulary
+
+    @abstractmethod
+    def true_states(self, cache: SlotCache, slots: Tensor) -> Tensor:
+        """What it reads of verified tokens. Its own output stands in for that inside a draft."""
+
+    @abstractmethod
+    def run_layer(
+        self, cache: SlotCache, layout: PassLayout, embeddings: Tensor, before: Tensor, keys_only: bool = False
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def normed(self, output: Tensor) -> Tensor: ...
+
+    def logits(self, tree: Tree, cache: SlotCache, start: int, redo: int) -> list[Tensor]:
+        layout = tree.layout(cache.lengths, cache.extent, start)
+        embeddings = self.parts.embed(tree.tokens[:, start:], layout.positions)
+        if start:
+            before = cache.read_state(FINAL, cache.lengths + tree.parents[:, start:])
+            output = self.run_layer(cache, _without_first(layout, cache), embeddings.to(before), before)
+        else:  # the entries of the tokens before the root were made from the head's own outputs, or not at all
+            cache.write_state(EMBEDDING, layout.slots, embeddings)
+            positions = (cache.lengths + torch.arange(-redo, 1, device=cache.lengths.device)).clamp(min=0)
+            output = self.run_committed(cache, PassLayout.causal(positions, cache.extent, cache.gap))[:, -1:]
+        cache.write_state(FINAL, layout.slots, output)
+        return [self.vocabulary.logits(self.normed(output))]
+
+    def run_committed(self, cache: SlotCache, layout: PassLayout, keys_only: bool = False) -> Tensor:
+        embeddings, layout = cache.read_state(EMBEDDING, layout.slots), _without_first(layout, cache)
+        return self.run_layer(
+            cache, layout, embeddings, self.true_states(cache, (layout.slots - 1).clamp(min=0)), keys_only
+        )
+
+
+def _without_first(layout: PassLayout, cache: SlotCache) -> PassLayout:
+    """A row's first token has no state before it, and so no entry that others see."""
+    return replace(layout, first=torch.ones_like(cache.rows[:, 0]) if cache.gap is None else cache.gap + 1)
 
 
 class LoadedHeads(CatchingUp):

@@ -17,6 +17,7 @@ from selfspec.backends.eagle3 import LoadedEagle3
 from selfspec.backends.heads import LoadedHeads
 from selfspec.backends.layers import ModuleStack, Stack
 from selfspec.backends.low_bit import LowBitModel, make_copies
+from selfspec.backends.mtp import LoadedMtp
 from selfspec.backends.notices import slow_path_notice
 from selfspec.backends.recording import Recorder, open_recorder
 from selfspec.backends.static import StaticCache
@@ -111,12 +112,13 @@ class ModuleBackend:
             vocabulary = self._vocabulary or DraftVocabulary(
                 self.parts, adapter.token_counts, adapter.config.vocabulary
             )
-            self._vocabulary, self._heads[key] = (
-                vocabulary,
-                LoadedEagle3(self.parts, adapter, vocabulary, prefix_only)
-                if adapter.config.is_eagle3
-                else self._new_heads(adapter, exits, vocabulary, prefix_only),
-            )
+            self._vocabulary = vocabulary
+            if adapter.native:
+                self._heads[key] = LoadedMtp(self, adapter, vocabulary, prefix_only)
+            elif adapter.config.is_eagle3:
+                self._heads[key] = LoadedEagle3(self.parts, adapter, vocabulary, prefix_only)
+            else:
+                self._heads[key] = self._new_heads(adapter, exits, vocabulary, prefix_only)
         return self._heads[key]
 
     def _new_heads(

@@ -1,0 +1,109 @@
+"""The multi-token prediction (MTP) head that some checkpoints hold, and that transformers leaves out when it loads.
+
+y = norm(layer(fuse([norm(embedding of a token) ; norm(normed last-layer state of the one before)])))
+
+`y` goes into the model's LM head, and stands in for the normed last-layer state where a token is not verified yet.
+"""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from selfspec.errors import SelfSpecError
+from selfspec.kernel.arena import Arena
+from selfspec.models.packing import is_packed, pack_experts, pack_linears
+from selfspec.models.parts import ModelParts
+from selfspec.models.weights import copy_norm, head_like, plain_linear
+
+# How a stored tensor's name starts, and what that stands for. The first that fits counts; None is of no use.
+QWEN_NAMES = {
+    "mtp.fc.": "fuse.",
+    "mtp.pre_fc_norm_embedding.": "embedding_norm.",
+    "mtp.pre_fc_norm_hidden.": "state_norm.",
+    "mtp.norm.": "norm.",
+    "mtp.layers.0.": "layers.0.",
+}
+DEEPSEEK_NAMES = {  # under the number of the layer after the model's last; GLM uses them too
+    "eh_proj.": "fuse.",
+    "enorm.": "embedding_norm.",
+    "hnorm.": "state_norm.",
+    "shared_head.norm.": "norm.",
+    "shared_head.": None,
+    "embed_tokens.": None,
+    "": "layers.0.",
+}
+
+
+class MtpHead(nn.Module):
+    def __init__(self, parts: ModelParts, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        like, width = head_like(parts), parts.config.hidden_size
+        tensors = _without_fp8(tensors, getattr(parts.model.config, "quantization_config", None))
+
+        def take(name: str, *shape: int) -> Tensor:
+            if (tensor := tensors.pop(f"{name}.weight", None)) is None or tensor.shape != shape:
+                raise SelfSpecError(f"its {name} is missing, or has another shape than {shape}")
+            return tensor.to(like, copy=True)
+
+        def norm(name: str) -> nn.Module:
+            module = copy_norm(parts)
+            module.weight = nn.Parameter(take(name, width), requires_grad=False)
+            return module
+
+        self.fuse = plain_linear(take("fuse", width, 2 * width))
+        self.embedding_norm, self.state_norm, self.norm = map(norm, ("embedding_norm", "state_norm", "norm"))
+        self.layer = _load_layer(parts, tensors).to(like.device).eval().requires_grad_(False)
+        if is_packed(parts.model):  # in 8 bits, which can change only a draft
+            for pack in (pack_linears, pack_experts):
+                for _ in pack(self, Arena(), bits=8):
+                    pass
+
+    def forward(self, embeddings: Tensor, before: Tensor, run_layer: Callable[[Tensor], Tensor]) -> Tensor:
+        joined = torch.cat([self.embedding_norm(embeddings), self.state_norm(before)], -1)
+        return self.norm(run_layer(self.fuse(joined)))
+
+
+def read_tensors(folder: Path, depth: int) -> dict[str, Tensor]:
+    """The head's, under our names. It looks in the files, since a config still tells of a head that was dropped."""
+    names = QWEN_NAMES | {f"model.layers.{depth}.{theirs}": ours for theirs, ours in DEEPSEEK_NAMES.items()}
+    tensors = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                start = next(filter(key.startswith, names), None)
+                if start and (ours := names[start]):
+                    tensors[ours + key.removeprefix(start)] = file.get_tensor(key)
+    return tensors if "fuse.weight" in tensors else {}  # or it is only a layer that the config leaves out
+
+
+def _without_fp8(tensors: dict[str, Tensor], quantization: Any) -> dict[str, Tensor]:
+    """FP8 checkpoints hold a scale for each block of weights."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
+        scales, weight = tensors.pop(name), tensors[key := name.replace("weight_scale_inv", "weight")]
+        for axis, size in enumerate(getattr(quantization, "weight_block_size", None) or (128, 128)):
+            scales = scales.repeat_interleave(size, axis).narrow(axis, 0, weight.shape[axis])
+        tensors[key] = (weight.float() * scales).bfloat16()
+    return tensors
+
+
+def _load_layer(parts: ModelParts, tensors: dict[str, Tensor]) -> nn.Module:
+    """As the only layer of a model, so that transformers converts the stored weights, and stacks the experts."""
+    config, index = copy.deepcopy(parts.config), parts.keyed[-1]
+    for name, value in list(vars(config).items()):
+        if name.endswith("layer_types") and value and len(value) == parts.depth:
+            setattr(config, name, [value[index]])
+    vars(config).pop("quantization_config", None)
+    config.update({"num_hidden_layers": 1, "vocab_size": 1, "pad_token_id": None, "first_k_dense_replace": 0})
+    config.update(dict.fromkeys(("bos_token_id", "eos_token_id")))
+    ends = {"embed_tokens.weight": torch.zeros(1, config.hidden_size), "norm.weight": torch.zeros(config.hidden_size)}
+    settings = {"config": config, "dtype": parts.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = type(parts.decoder).from_pretrained(None, state_dict=tensors | ends, **settings)
+    if faults := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+        raise SelfSpecError(f"its {min(faults)} is missing, quantised or misshapen")
+    return model.layers[0]
