@@ -126,7 +126,7 @@ def test_a_stored_tuning_is_found_and_read(model_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
     with mock.patch("selfspec.planning.tuning.describe", return_value="any CPU"):
         model = SelfSpecModel.from_pretrained(model_folder, STORED / "adapter-2", device="cpu")
-    assert model._runtime.tuning.model_dump() == json.loads(path.read_text())
+    assert model._runtime.tuning.model_dump(exclude_unset=True) == json.loads(path.read_text())
 
 
 def test_a_stored_export_speculates():

@@ -80,7 +80,7 @@ def draw_call(rng):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 32))])
 def test_any_sequence_equals_stock(seed, tmp_path):
     rng = random.Random(seed)
     folder = draw_model(rng, tmp_path)

@@ -154,6 +154,7 @@ def test_several_return_sequences_differ(model):
     assert len({tuple(row) for row in rows.tolist()}) == 3
 
 
+@pytest.mark.slow
 @each_drafter
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("family", ["mistral", "gemma3"])
@@ -215,7 +216,7 @@ def test_a_second_turn_does_not_read_the_first_again_and_drafts_as_well(base, na
     cached = native.generate(**again, **tree, **{name: first[name]})
     hook.remove()
     assert read[0] == 5
-    assert cached.stats == native.generate(**again, **tree).stats
+    assert vars(cached.stats) == vars(native.generate(**again, **tree).stats) | {"cached_tokens": 26}
 
 
 def test_no_state_survives_a_call_even_an_interrupted_one(base, model):
