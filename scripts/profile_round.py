@@ -17,6 +17,7 @@ from selfspec.backends.modules import ModuleBackend
 from selfspec.benchmarking.limits import streamed_bytes
 from selfspec.benchmarking.results import pace
 from selfspec.drafters.auto import AutoDrafter
+from selfspec.drafters.low_bit import LowBitDrafter
 from selfspec.drafters.tree import TreeDrafter
 from selfspec.engine.decoder import Decoder
 from selfspec.kernel.arena import Arena
@@ -34,6 +35,7 @@ PARTS = {
         (Planner, "go_deeper"),
         (Planner, "leaves"),
     ],
+    "the low-bit draft": [(LowBitDrafter, "draft"), (LowBitDrafter, "observe")],
     "accepting and committing": [(HostMatching, "accept"), (DeviceMatching, "accept")],
     "moving the accepted path": [(SlotCache, "keep"), (KernelCache, "keep")],
     "other": [(Decoder, "step")],
@@ -43,11 +45,11 @@ running: list[str] = []
 
 
 def charge(owner: type, name: str, part: str) -> None:
-    """Charges a method's own time, within rounds, to `part`."""
+    """Charges a method's own time, within rounds, to `part`. The low-bit draft keeps all that it calls."""
     method = getattr(owner, name)
 
     def timed(*arguments, **keywords):
-        if not running and part != "other":
+        if (not running and part != "other") or "the low-bit draft" in running:
             return method(*arguments, **keywords)
         running.append(part)
         start = time.perf_counter()
@@ -64,7 +66,7 @@ def charge(owner: type, name: str, part: str) -> None:
 def step_over_products(model: SelfSpecModel, ids: torch.Tensor) -> float:
     """The products alone are timed as a single one, over a matrix as large as all of the model's."""
     width = model.config.hidden_size
-    matrix = pack(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.bfloat16), None, Arena())
+    matrix = pack(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.float16), None, Arena())
     ratios = []
     for _ in range(9):
         step = 1 / pace([time_generation(model.generate, ids, 17, speculation="off", min_new_tokens=17)])

@@ -3,6 +3,7 @@
 import torch
 from common import TrainingParts, parser, print_markdown, seconds
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
 from selfspec.adapter.config import Exit
@@ -27,9 +28,11 @@ with fast_products(device):
 with FlopCounterMode(display=False) as counter:
     parts.learn_one_epoch()
 
+with torch.device("meta"):
+    in_16_bits = AutoModelForCausalLM.from_config(model.config).bfloat16()
 # Two operations for each 16-bit weight. Reading the prompts is timed, but not counted as work.
 work = {
-    "teacher": (TOKENS * streamed_bytes(model.base), teacher),
+    "teacher": (TOKENS * streamed_bytes(in_16_bits), teacher),
     "head, one epoch": (counter.get_total_flops(), head),
 }
 print(f"Matrix rate in {square.dtype}: {machine / 1e9:.0f} GFLOP/s\n")
