@@ -11,7 +11,10 @@ def slow_path_notice(parts: ModelParts, compile: bool | None) -> str | None:
     if parts.device.type != "cpu" or compile:
         return None
     if not is_packed(parts.model):
-        cause = packing_obstacle(parts.model) or "it must own the weights. Use from_pretrained, without pack=False"
+        cause = (
+            packing_obstacle(parts.model)
+            or "it must own the weights. Use from_pretrained without pack=False, or `selfspec serve`"
+        )
         return f"This model runs several times slower than it would on the CPU kernel, as {cause}."
     if load_library() is None:  # it has said so itself, or was switched off
         return None

@@ -222,7 +222,8 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
             f"a speed-up of {speed.over_plain:.2f}x over plain decoding."
         )
     console.print(
-        f"Trained on {config.training.tokens:,} tokens in {config.training.minutes:.1f} minutes. Saved to {output}."
+        f"Saved to {output}. In all, its head has had {config.training.tokens:,} tokens "
+        f"and {config.training.minutes:.1f} minutes of training."
     )
     console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')
     if config.is_eagle3:

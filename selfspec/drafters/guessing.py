@@ -29,6 +29,7 @@ class Guesser(Acceptor):
         self.settings = Picker.of(text.request) if text.request.processors or text.noise else None
         self.sharpness = SHARPNESS * (text.request.temperature if text.noise else 1)
         self.steps: list[list[Option]] = []  # of the draft so far, likeliest first
+        self.last_round = (0, 0, 0)  # its tokens, nodes and draft levels
 
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: Cache) -> Accepted:
         edges = zip(draft.tree.parents[0].tolist(), draft.tree.tokens[0].tolist(), strict=True)
@@ -41,6 +42,7 @@ class Guesser(Acceptor):
             if token in self.ends or (path[-1], token) not in children:
                 break
             path.append(children[path[-1], token])
+        self.last_round = len(tokens), draft.tree.size, draft.levels
         return Accepted([tokens], None if path[-1] == len(path) - 1 else torch.tensor([path[1:]], device="cpu"))
 
     def _options(self, logits: Tensor, text: Text) -> list[Option]:

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import time
+from typing import NamedTuple
 
 from selfspec.drafters.auto import AutoDrafter
 from selfspec.drafters.candidates import MOST_PROB
@@ -13,6 +14,13 @@ from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter, LowBit
 from selfspec.engine.text import Text
 from selfspec.engine.tree import Tree
 from selfspec.planning.low_bit_planner import LowBitPlanner
+
+
+class Node(NamedTuple):
+    is_runner_up: bool
+    parent: int  # on the chain, and so also its depth less one
+    token: int
+    prob: float
 
 
 def auto_drafter(setup: Setup) -> Drafter:
@@ -48,30 +56,21 @@ class LowBitDrafter(Drafter):
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
         emitted, steps = accepted.tokens[0], self.guesser.steps
-        if not steps:
+        if steps:
+            picks = ([option.token for option in options] for options in steps)
+            self.planner.record_draft(list(zip(emitted, picks, strict=False)))
+            self.planner.full.observe(draft.tree.size, 0, max(seconds - self._seconds, 0))
+            self.direct.rewind(self._length + len(emitted) - 1)
+        else:
             self.direct.observe(draft, accepted, seconds)
             self.planner.record_step(len(emitted), draft.tree.size, draft.levels)
-            return self.planner.record_pause()
-        judged = list(zip(emitted, steps, strict=False))
-        hits = [[option.token for option in options[:2]].count(token) for token, options in judged]
-        firsts = [options[0].token == token for token, options in judged]
-        self.planner.record_draft((sum(hits) + sum(firsts)) / 2, len(judged))
-        self.planner.full.observe(draft.tree.size, 0, max(seconds - self._seconds, 0))
-        self.direct.rewind(self._length + len(emitted) - 1)
-        return None
+            self.planner.record_pause()
 
     def _decode_ahead(self, guess: Text, cache: Cache) -> None:
-        decoder, steps, stats = (
-            Decoder(self.backend, cache, guess, self.nested, self.guesser),
-            self.guesser.steps,
-            guess.stats,
-        )
+        decoder, steps = Decoder(self.backend, cache, guess, self.nested, self.guesser), self.guesser.steps
         while True:
-            before = len(steps), stats.drafted, stats.draft_levels
             decoder.step()
-            self.planner.record_step(
-                len(steps) - before[0], stats.drafted - before[1] + 1, stats.draft_levels - before[2]
-            )
+            self.planner.record_step(*self.guesser.last_round)
             if guess.room < 0 or steps[-1][0].token in self.guesser.ends:
                 return
             if not self.planner.goes_on(self._reaches()[-1], len(steps), self._copy(guess)[1]):
@@ -92,12 +91,12 @@ class LowBitDrafter(Drafter):
         for token, prob in zip(*self._copy(guess), strict=True):
             chain.append(token)
             reaches.append(reaches[-1] * min(prob, MOST_PROB))
-        nodes = [(reaches[parent + 1], parent, token, False) for parent, token in enumerate(chain)]
-        nodes += [(reaches[n] * prob, n, token, True) for n, step in enumerate(steps) for prob, token in step[1:]]
+        nodes = [Node(False, parent, token, reaches[parent + 1]) for parent, token in enumerate(chain)]
+        for parent, (_, *others) in enumerate(steps):
+            nodes += [Node(True, parent, token, reaches[parent] * prob) for prob, token in others]
         deepest = min(self.depth, text.room)
-        nodes = sorted((node for node in nodes if node[1] < deepest), key=lambda node: -node[0])
-        nodes = nodes[: self.planner.worth_verifying([node[0] for node in nodes])]
-        # The chain comes first, in the slots where the head has seen it.
-        nodes.sort(key=lambda node: (node[3], node[1]))
+        nodes = sorted((node for node in nodes if node.parent < deepest), key=lambda node: -node.prob)
+        # Sorted again, the chain comes first, in the slots where the head has seen it.
+        nodes = sorted(nodes[: self.planner.worth_verifying([node.prob for node in nodes])])
         root = text.texts[text.rows[0]][-1]
-        return Tree.of_lists([[root, *(node[2] for node in nodes)]], [[0, *(node[1] for node in nodes)]])
+        return Tree.of_lists([[root, *(node.token for node in nodes)]], [[0, *(node.parent for node in nodes)]])

@@ -9,7 +9,7 @@ import operator
 from selfspec.planning.cost_model import CostModel
 from selfspec.planning.planner import Ratio
 
-AGREEMENT = 0.92  # how often a 4-bit token or its runner-up is right, until this text shows otherwise
+AGREEMENT = 0.92  # how often the 4-bit model is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit model adds, so that it is tried again
 SURE_GAIN = 1.5  # so much faster a copy must promise to be, since it speeds the 4-bit model up too
@@ -55,8 +55,10 @@ class LowBitPlanner:
         for ratio, value in ((self.tokens, tokens), (self.nodes, nodes), (self.levels, levels)):
             ratio.add(value, 1, MEMORY)
 
-    def record_draft(self, right: float, judged: int) -> None:
-        self.agreement.add(right, judged, MEMORY)
+    def record_draft(self, outcomes: list[tuple[int, list[int]]]) -> None:
+        """Each emitted token, and the 4-bit model's picks for it. A runner-up counts half, as it ends the round."""
+        right = sum((token == picks[0]) + (token in picks[:2]) for token, picks in outcomes) / 2
+        self.agreement.add(right, len(outcomes), MEMORY)
 
     def record_pause(self) -> None:
         self.agreement.add(RECOVERY * AGREEMENT, RECOVERY, MEMORY + RECOVERY)

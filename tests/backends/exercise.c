@@ -63,11 +63,12 @@ static void run_products(int format) {
 
 static void run_model(int format) {
 #define MATRIX(outputs, inputs) random_matrix(outputs, inputs, format)
-    Layer layer = {.head_size = HEAD, .epsilon = 1e-5f, .scaling = 0.2f};
+    Layer layer = {.head_size = HEAD, .key_heads = 2, .rotated = HEAD, .rotation_stride = HEAD, .has_gelu = format % 2};
+    layer.epsilon = 1e-5f, layer.scaling = 0.2f, layer.branch_scale = 1;
     layer.query = MATRIX(WIDTH, WIDTH), layer.key = MATRIX(2 * HEAD, WIDTH), layer.value = MATRIX(2 * HEAD, WIDTH);
     layer.output = MATRIX(WIDTH, WIDTH), layer.gate = MATRIX(INNER, WIDTH), layer.up = MATRIX(INNER, WIDTH);
     layer.down = MATRIX(WIDTH, INNER), layer.attention_norm = layer.mlp_norm = random_floats(WIDTH, 1);
-    Model model = {.layers = &layer, .norm = layer.mlp_norm, .depth = 1};
+    Model model = {.layers = &layer, .norm = layer.mlp_norm, .depth = 1, .embedding_scale = 1};
     model.embedding = model.lm_head = MATRIX(WORDS, WIDTH);
 
     i64 positions[PROMPT + 1];
