@@ -48,8 +48,8 @@ class Exit(Record):
     rank: int = Field(ge=0, le=MAX_RANK)
     design: Design | None = None  # of an EAGLE-3 head, whose layer and rank are 0
     agreement: Share | None = None  # how often its first choice is the model's
-    sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives chances of acceptance
-    sampling_sharpness: float = Field(default=1.0, gt=0)  # the same, so that softmax gives the model's own law
+    sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives probabilities of acceptance
+    sampling_sharpness: float = Field(default=1.0, gt=0)  # likewise, for the model's own distribution
     greedy_rates: Rates = [0.4, 0.1, 0.05, 0.03]  # that its k-th choice is accepted
     sampled_rates: Rates = [0.4, 0.1, 0.05, 0.03]  # the same at temperature 1
 

@@ -67,7 +67,7 @@ class DraftVocabulary:
         return self.shape_logits(product) + self.bias
 
     def likeliest(self, logits: Tensor, sharpness: float, count: int) -> tuple[Tensor, Tensor]:
-        """The `count` largest chances after each node, and their tokens."""
+        """The `count` largest probabilities after each node, and their tokens."""
         count = min(count, self.common_slots)
         if not isinstance(self.weights, KernelMatrix):
             probs, slots = (logits * sharpness).softmax(-1).topk(count)

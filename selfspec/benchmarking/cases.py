@@ -1,4 +1,4 @@
-"""Prompts as the tokens that every contestant is given."""
+"""Prompts as the tokens that every variant is given."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the machine allows: memory bandwidth, and the memory that a contestant needs."""
+"""What the machine allows: memory bandwidth, and the memory that a variant needs."""
 
 import multiprocessing
 import sys

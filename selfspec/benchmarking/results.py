@@ -1,4 +1,4 @@
-"""Runs contestants in turns over the same prompts, and sums up."""
+"""Runs variants in turns over the same prompts, and sums up."""
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The chances of a node's children: the head's own, tilted by the noise of sampling and weighed against a copy."""
+"""How likely a node's children are: by the head, tilted by the noise of sampling and weighed against a copy."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,7 +8,7 @@ from torch import Tensor
 from selfspec.drafters.builder import TreeBuilder
 
 NOISY_BRANCHES = 24  # noise can lift a lower token to the top, but top-k and top-p mostly cut those below these
-# A copied token's weight is its odds times (COPY_FLOOR + COPY_GAIN * the head's chance for it), fitted by log loss.
+# A copied token's weight is its odds times (COPY_FLOOR + COPY_GAIN * the head's probability), fitted by log loss.
 COPY_FLOOR, COPY_GAIN = 0.5, 5.0
 # A child is always less likely than its parent, so taking the likeliest never skips an ancestor.
 LEAST_PROB, MOST_PROB = 1e-6, 0.99
@@ -27,7 +27,7 @@ class DraftInputs:
 
 
 def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) -> tuple[Tensor, Tensor]:
-    """Runs the head on the newest nodes. Returns their likeliest children's chances and tokens, [batch, nodes, n]."""
+    """Runs the head on the newest nodes. Returns their likeliest children's probs and tokens, [batch, nodes, n]."""
     logits = builder.consult_heads()[0]
     vocabulary, sharpness, home = (
         builder.heads.vocabulary,
@@ -46,5 +46,5 @@ def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) ->
 
 
 def copy_weight(prior: Prob, by_head: Prob) -> Prob:
-    """Of a copied token, where every other token weighs the head's chance for it."""
+    """Of a copied token, where every other token weighs the head's probability for it."""
     return prior / (1 - prior) * (COPY_FLOOR + COPY_GAIN * by_head)

@@ -1,6 +1,6 @@
 """The ways to draw a sampled tree, one level at a time, for one row and one round.
 
-The caller gives `extend` the draft laws of the nodes in `frontier`, one law per drafter, until the frontier is empty.
+The caller gives `extend` each drafter's distribution at the nodes in `frontier`, until the frontier is empty.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from selfspec.acceptors.rules.chance import Choose
 from selfspec.acceptors.rules.proposal import Proposal
+from selfspec.acceptors.rules.randomness import Choose
 
 
 class ChainDraw:
     """`width` independent chains of `length` tokens, merged into a trie. The chains take the drafters in turn.
 
-    `copied` is one more chain, of fixed tokens. Its own nodes need no draft law, so they stay out of the frontier.
+    `copied` is one more chain, of fixed tokens. Its own nodes need no drafter, so they stay out of the frontier.
     """
 
     def __init__(self, length: int, width: int, choose: Choose, copied: Sequence[int] = ()) -> None:
@@ -30,7 +30,7 @@ class ChainDraw:
 
     def extend(self, probs_by_node: Mapping[int, Sequence[Tensor]]) -> None:
         proposal, chains = self.proposal, self.proposal.chains
-        # Listed once, so that draws from one law hold the same tensor even if the laws are rows of a matrix.
+        # Listed once, so that draws from one distribution hold the same tensor even if that is a row of a matrix.
         drafters = {node: list(probs_by_node[node]) for node in self.frontier}
         depth = len(chains[0])
         for index, chain in enumerate(chains):
@@ -76,7 +76,7 @@ class ShapeDraw:
 
 
 def _without_replacement(q: Tensor, choose: Choose) -> Iterator[tuple[int, Tensor]]:
-    """Distinct tokens, each with the law it was drawn from: q without the earlier ones, then uniform over the rest."""
+    """Distinct tokens, each with its distribution: q without the earlier ones, then uniform over the rest."""
     first = choose(q)
     yield first, q
 

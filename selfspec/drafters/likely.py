@@ -19,7 +19,7 @@ class Pool(Protocol):
     def __init__(self, root: Tree, inputs: DraftInputs) -> None: ...
 
     def best(self, count: int) -> list[float]:
-        """The chances of the next candidates, averaged over the rows."""
+        """The probabilities of the next candidates, averaged over the rows."""
 
     def take(self, count: int) -> Tree:
         """The tree with the `count` likeliest candidates added."""
@@ -29,7 +29,7 @@ class Pool(Protocol):
 
 
 class Advisor(Protocol):
-    """Stops a draft early. It is shown the best chances on offer, and so reads the device."""
+    """Stops a draft early. It is shown the best probabilities on offer, and so reads the device."""
 
     def go_deeper(self, prob: float, nodes: int) -> bool: ...
 

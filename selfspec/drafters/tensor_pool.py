@@ -13,7 +13,7 @@ class TensorPool:
 
     def __init__(self, root: Tree, inputs: DraftInputs) -> None:
         self.candidates, self.copy_probs = root, inputs.copy_probs
-        self.steps = torch.zeros_like(root.tokens, dtype=torch.float32)  # log chance of each, given its parent
+        self.steps = torch.zeros_like(root.tokens, dtype=torch.float32)  # log probability of each, given its parent
         self.taken = self.newest = torch.zeros_like(root.tokens)
         if inputs.copied is not None and inputs.copy_probs is not None:
             self.candidates = Tree.of_chain(torch.cat([root.tokens, inputs.copied], 1))

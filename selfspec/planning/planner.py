@@ -12,8 +12,8 @@ LONGEST_MATCH = 12  # tokens; beyond this, a longer match is no better a sign
 # Counted on SmolLM2-135M-Instruct's own answers.
 COPY_PRIOR = (0.0, 0.2, 0.5, 0.62, 0.68, 0.74, 0.78, 0.81, 0.83, 0.85, 0.87, 0.89, 0.94)
 PRIOR_WEIGHT = 8  # observations
-SURE_COPY = 0.7  # above this chance the head has nothing to add
-CHILDREN_WORTH = 0.5  # what expanding a node adds, as a share of its own chance
+SURE_COPY = 0.7  # above this probability the head has nothing to add
+CHILDREN_WORTH = 0.5  # what expanding a node adds, as a share of its own probability
 MEMORY = 0.96  # of the running averages, per round
 FIRST_PAUSE, LONGEST_PAUSE = 3, 48  # rounds between probes while the head does not pay; each pause is twice the last
 
@@ -57,7 +57,7 @@ class Planner:
         return [self.copy_hits[copy.match and min(copy.match + step, LONGEST_MATCH)].value for step in steps]
 
     def plan(self, probs: list[list[float]], context: float, room: int) -> Plan:
-        """`chances` holds each row's copy chances, and `room` how many tokens may still follow the next."""
+        """`probs` holds each row's copy probabilities, and `room` how many tokens may still follow the next."""
         self.cost_model.update(len(probs), context)
         self._expected, self.levels = 0.0, 0
         chain = [

@@ -1,7 +1,7 @@
 """The best static tree for given acceptance rates, by Sequoia's dynamic programme (Chen et al. 2024).
 
-`rates[k]` is the chance that a node's k-th child is the accepted one, taken to be the same at every node. A shape is
-a tuple of parents, breadth-first, with the root first as its own parent. Sizes and depths leave the root out.
+`rates[k]` is the probability that a node's k-th child is the accepted one, taken to be the same at every node.
+A shape is a tuple of parents, breadth-first, with the root as its own parent. Sizes and depths leave the root out.
 """
 
 import itertools
@@ -62,7 +62,7 @@ def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.
     tiny = torch.finfo(q.dtype).tiny
     rates = []
     for _ in range(slots):
-        # The chance of acceptance is summed exactly. Only the token that was rejected is sampled.
+        # The probability of acceptance is summed exactly. Only the token that was rejected is sampled.
         offered = reached * q
         taken = torch.minimum(owed, offered)
         accepted = taken.sum(1, keepdim=True)

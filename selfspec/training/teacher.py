@@ -22,7 +22,7 @@ READ_PER_WRITTEN = 3  # a buffer closes early if it holds more prompt tokens tha
 
 @dataclass(frozen=True)
 class Sample:
-    """One text. Entry t of `top_tokens` and `top_logits` is the teacher's law for the token after `learned[t]`."""
+    """One text. Entry t of `top_tokens` and `top_logits` is the teacher's distribution after `learned[t]`."""
 
     tokens: Tensor  # [length]
     states: Tensor  # [1 + exits, length, width]: the last layer's output, then each exit's, at unit length

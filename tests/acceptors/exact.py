@@ -1,4 +1,4 @@
-"""Exact laws of the shipped draws and rules, found by replaying them once for every sequence of random choices."""
+"""Exact distributions of the shipped draws and rules, found by replaying them for every sequence of random choices."""
 
 import itertools
 import math
@@ -18,28 +18,28 @@ from selfspec.planning.sequoia import star
 class _Replay:
     """A `Choose` that follows a script, then takes first options and notes the scripts that lead to the others."""
 
-    def __init__(self, script, chance, unexplored):
-        self.script, self.chance, self.unexplored = script, chance, unexplored
+    def __init__(self, script, prob, unexplored):
+        self.script, self.prob, self.unexplored = script, prob, unexplored
         self.made = 0
 
     def __call__(self, weights):
         if self.made == len(self.script):
             weights = weights.tolist()
             assert all(weight >= 0 for weight in weights), weights
-            scale = self.chance / sum(weights)
+            scale = self.prob / sum(weights)
             options = [((*self.script, index), scale * weight) for index, weight in enumerate(weights) if weight]
-            self.script, self.chance = options.pop()
+            self.script, self.prob = options.pop()
             self.unexplored += options
         self.made += 1
         return self.script[self.made - 1]
 
 
 def outcomes(procedure):
-    """Every result of `procedure(choose)`, with its chance."""
+    """Every result of `procedure(choose)`, with its probability."""
     unexplored = [((), 1.0)]
     while unexplored:
         choose = _Replay(*unexplored.pop(), unexplored)
-        yield procedure(choose), choose.chance
+        yield procedure(choose), choose.prob
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ def propose(model, method, text, choose):
 @cache
 def _proposals(model, method, text):
     return [
-        (proposal, [model.p(text + spell(proposal, node)) for node in range(len(proposal.tokens))], chance)
-        for proposal, chance in outcomes(lambda choose: propose(model, method, text, choose))
+        (proposal, [model.p(text + spell(proposal, node)) for node in range(len(proposal.tokens))], prob)
+        for proposal, prob in outcomes(lambda choose: propose(model, method, text, choose))
     ]
 
 
@@ -108,37 +108,37 @@ def _verdicts(method, proposal, targets, records):
 
 @cache
 @torch.inference_mode()
-def round_law(model, method, text=(), records=()):
-    """The chance of each (emitted tokens, records left) in one round."""
-    law = defaultdict(float)
+def round_probs(model, method, text=(), records=()):
+    """The probability of each (emitted tokens, records left) in one round."""
+    probs = defaultdict(float)
     for proposal, targets, drawn in _proposals(model, method, text):
-        for ((path, extra), left), chance in _verdicts(method, proposal, targets, records):
+        for ((path, extra), left), prob in _verdicts(method, proposal, targets, records):
             # Rounding lets states that differ in the last bit share their future.
             left = tuple(Record(positions, float(f"{weight:.13g}")) for positions, weight in left)
-            law[(*(proposal.tokens[node] for node in path), extra), left] += drawn * chance
-    return law
+            probs[(*(proposal.tokens[node] for node in path), extra), left] += drawn * prob
+    return probs
 
 
-def text_law(model, method, count):
-    """The law of the first `count` tokens, over as many rounds as they take."""
-    law, states = defaultdict(float), {((), ()): 1.0}
+def text_probs(model, method, count):
+    """The distribution of the first `count` tokens, over as many rounds as they take."""
+    probs, states = defaultdict(float), {((), ()): 1.0}
     while states:
         following = defaultdict(float)
         for (text, records), reached in states.items():
-            for (emitted, left), chance in round_law(model, method, model.recall(text), records).items():
+            for (emitted, left), prob in round_probs(model, method, model.recall(text), records).items():
                 if len(text + emitted) >= count:
-                    law[(text + emitted)[:count]] += reached * chance
+                    probs[(text + emitted)[:count]] += reached * prob
                 else:
-                    following[text + emitted, left] += reached * chance
+                    following[text + emitted, left] += reached * prob
         states = following
-    return law
+    return probs
 
 
 def bias(model, method, count):
-    """The largest error in the chance of any text of `count` tokens."""
-    law = text_law(model, method, count)
+    """The largest error in the probability of any text of `count` tokens."""
+    probs = text_probs(model, method, count)
     return max(
-        abs(law[text] - math.prod(model.p(text[:at])[token].item() for at, token in enumerate(text)))
+        abs(probs[text] - math.prod(model.p(text[:at])[token].item() for at, token in enumerate(text)))
         for text in itertools.product(range(len(model.p(()))), repeat=count)
     )
 
@@ -148,8 +148,8 @@ def expected_accepted(model, method, round_number=1):
     for _ in range(round_number):
         accepted, following = 0.0, defaultdict(float)
         for (text, records), reached in states.items():
-            for (emitted, left), chance in round_law(model, method, text, records).items():
-                accepted += reached * chance * (len(emitted) - 1)
-                following[model.recall(text + emitted), left] += reached * chance
+            for (emitted, left), prob in round_probs(model, method, text, records).items():
+                accepted += reached * prob * (len(emitted) - 1)
+                following[model.recall(text + emitted), left] += reached * prob
         states = following
     return accepted

@@ -1,13 +1,13 @@
-"""The text has the target's law, exactly, and the same check catches rules that are slightly wrong."""
+"""The text has the target's distribution, exactly, and the same check catches rules that are slightly wrong."""
 
 from dataclasses import replace
 
 import pytest
 
 from selfspec.acceptors.rules import SequentialGBV, Verdict, block_k_seq, k_seq, multi_step, traversal
-from selfspec.acceptors.rules.chance import coin
+from selfspec.acceptors.rules.randomness import coin
 from tests.acceptors import toys
-from tests.acceptors.exact import METHODS, bias, chains, outcomes, shape, text_law
+from tests.acceptors.exact import METHODS, bias, chains, outcomes, shape, text_probs
 
 EXACT = 1e-11
 BIASED = 1e-4
@@ -68,7 +68,7 @@ def test_dropping_duplicate_slots_is_caught():
 
 def test_verifying_distinct_siblings_against_plain_q_is_caught():
     def forget(proposal, target, choose):
-        slots = [[slot._replace(law=slots[0].law) for slot in slots] for slots in proposal.slots]
+        slots = [[slot._replace(probs=slots[0].probs) for slot in slots] for slots in proposal.slots]
         return multi_step(replace(proposal, slots=slots), target, choose)
 
     assert bias(toys.DENSE, shape(forget, (0, 0, 0)), count=2) > BIASED
@@ -76,8 +76,8 @@ def test_verifying_distinct_siblings_against_plain_q_is_caught():
 
 def test_gbv_without_carry_over_is_caught():
     forgetful = chains(SequentialGBV, 2, carry=lambda records: ())
-    law = text_law(toys.A, forgetful, count=2)
-    assert (law[1, 0], law[1, 1]) == pytest.approx((1 / 3, 1 / 3))  # the target gives 2/9 and 4/9
+    probs = text_probs(toys.A, forgetful, count=2)
+    assert (probs[1, 0], probs[1, 1]) == pytest.approx((1 / 3, 1 / 3))  # the target gives 2/9 and 4/9
     assert bias(toys.TRIMMED, forgetful, count=3) > BIASED
 
 
@@ -98,5 +98,5 @@ def test_the_released_spectr_gbv_formulas_are_biased_where_ours_is_not():
         return choose(leftover) if token is None else token
 
     assert accept.tolist() == pytest.approx([3 / 8, 9 / 10])
-    assert sum(chance for token, chance in outcomes(released) if token == 0) == pytest.approx(29 / 80)
-    assert text_law(toys.A, chains(SequentialGBV, 1, 2), count=1)[0,] == pytest.approx(1 / 3)
+    assert sum(prob for token, prob in outcomes(released) if token == 0) == pytest.approx(29 / 80)
+    assert text_probs(toys.A, chains(SequentialGBV, 1, 2), count=1)[0,] == pytest.approx(1 / 3)

@@ -1,4 +1,4 @@
-"""What the engine relies on besides the law: rounding, laziness, greedy choices and refusals."""
+"""What the engine relies on besides the distribution: rounding, laziness, greedy choices and refusals."""
 
 import math
 
@@ -15,7 +15,9 @@ from tests.acceptors import toys
 from tests.acceptors.exact import METHODS, bias, chains, propose, spell
 
 seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)
-laws = st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any).map(lambda weights: toys.law(*weights))
+distributions = (
+    st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any).map(lambda weights: toys.probs(*weights))
+)
 
 
 def argmax(weights):
@@ -36,7 +38,7 @@ def rounds(model, method, choose, count):
 
 
 @seeded
-@given(p=laws, q=laws, name=st.sampled_from(list(METHODS)))
+@given(p=distributions, q=distributions, name=st.sampled_from(list(METHODS)))
 def test_any_pair_of_laws_is_lossless_and_left_unchanged(p, q, name):
     before = torch.stack([p, q])
     assert bias(toys.contextless(p, q), METHODS[name](length=1, width=2), count=2) < 1e-11
@@ -99,9 +101,9 @@ def test_rejections_that_only_rounding_allows_stay_within_the_target(name):
 @pytest.mark.parametrize("weight", [0.0, 1e-300, 0.5, 1.0, 1e300, math.inf])
 def test_the_residual_of_equal_laws_is_a_law_at_any_weight(weight):
     p = torch.tensor([0.0, 0.3, 0.7])
-    chance, law = residual(p, p, weight)
-    assert chance == (weight >= 1)
-    torch.testing.assert_close(law, p)
+    prob, probs = residual(p, p, weight)
+    assert prob == (weight >= 1)
+    torch.testing.assert_close(probs, p)
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -114,22 +116,22 @@ def test_greedy_choices_give_the_greedy_text(name):
 
 @pytest.mark.parametrize("rule", [multi_step, k_seq, traversal, block_k_seq, SequentialGBV()])
 def test_no_target_is_asked_for_below_an_impossible_token(rule):
-    proposal = propose(toys.contextless(None, toys.law(1, 0)), chains(rule, 3, 2), (), argmax)
-    assert rule(proposal, {0: toys.law(0, 1)}.__getitem__, argmax) == ([], 1)
+    proposal = propose(toys.contextless(None, toys.probs(1, 0)), chains(rule, 3, 2), (), argmax)
+    assert rule(proposal, {0: toys.probs(0, 1)}.__getitem__, argmax) == ([], 1)
 
 
 @pytest.mark.parametrize("rule", [k_seq, block_k_seq, SequentialGBV()])
 def test_rules_for_one_drafter_refuse_several(rule):
     proposal = propose(toys.DENSE, chains(rule, 1, 2, drafters=2), (), argmax)
     with pytest.raises(ValueError, match="one drafter"):
-        rule(proposal, lambda node: toys.law(1, 1, 1), argmax)
+        rule(proposal, lambda node: toys.probs(1, 1, 1), argmax)
 
 
 def test_a_token_that_its_law_rules_out_is_refused():
     proposal = Proposal()
-    proposal.add(0, 1, toys.law(1, 0))
+    proposal.add(0, 1, toys.probs(1, 0))
     with pytest.raises(ValueError, match="Token 1"):
-        multi_step(proposal, lambda node: toys.law(1, 1), argmax)
+        multi_step(proposal, lambda node: toys.probs(1, 1), argmax)
 
 
 def test_gbv_refuses_a_draft_shorter_than_its_records():
@@ -140,15 +142,15 @@ def test_gbv_refuses_a_draft_shorter_than_its_records():
 
 def test_copied_nodes_need_no_draft_law():
     drawing = ChainDraw(2, 1, argmax, copied=[1, 1])
-    drawing.extend({0: [toys.law(1, 0)]})
+    drawing.extend({0: [toys.probs(1, 0)]})
     assert (drawing.proposal.tokens, drawing.frontier) == ([-1, 0, 1], [1])
 
 
 def test_a_greedy_shape_holds_the_likeliest_tokens_in_order():
     drawing = ShapeDraw((0, 0, 0, 0, 2), argmax)
-    drawing.extend({0: [toys.law(1, 0, 4, 2)]})
+    drawing.extend({0: [toys.probs(1, 0, 4, 2)]})
     assert drawing.frontier == [2]
-    drawing.extend({2: [toys.law(0, 1, 0, 0)]})
+    drawing.extend({2: [toys.probs(0, 1, 0, 0)]})
     assert (drawing.proposal.tokens, drawing.proposal.parents) == ([-1, 2, 3, 0, 1], [0, 0, 0, 0, 2])
     assert not drawing.frontier
 

@@ -1,4 +1,4 @@
-"""Models small enough to enumerate. `p(text)` and `q(text, drafter)` are laws; `recall` keeps what they depend on."""
+"""Models small enough to enumerate. `p(text)` and `q(text, drafter)` depend on what `recall` keeps."""
 
 import random
 from collections.abc import Callable
@@ -15,7 +15,7 @@ class Toy:
     recall: Callable = tuple
 
 
-def law(*weights):
+def probs(*weights):
     return torch.tensor(weights, dtype=torch.float64) / sum(weights)
 
 
@@ -25,7 +25,7 @@ def contextless(p, q):
 
 def markov(p_rows, q_rows):
     """The row is the previous token, and 0 at the start."""
-    p, q = [law(*row) for row in p_rows], [law(*row) for row in q_rows]
+    p, q = [probs(*row) for row in p_rows], [probs(*row) for row in q_rows]
     return Toy(
         lambda text: p[text[-1] if text else 0],
         lambda text, drafter: q[text[-1] if text else 0],
@@ -34,13 +34,13 @@ def markov(p_rows, q_rows):
 
 
 def historic(size, p_support, q_support, *, trimmed=False, seed=0):
-    """Each law depends on the whole text, and has so many non-zero entries. A trimmed q lacks the last token."""
+    """Each distribution depends on the whole text, and has so many non-zero entries. A trimmed q lacks the last token."""
 
     @cache
     def row(text, owner, support, candidates):
         rng = random.Random(f"{seed} {owner} {text}")
         kept = rng.sample(range(candidates), support)
-        return law(*(rng.randint(1, 9) if token in kept else 0 for token in range(size)))
+        return probs(*(rng.randint(1, 9) if token in kept else 0 for token in range(size)))
 
     return Toy(
         lambda text: row(text, "target", p_support, size),
@@ -49,7 +49,7 @@ def historic(size, p_support, q_support, *, trimmed=False, seed=0):
 
 
 _ROWS = [(5, 3, 2), (1, 6, 3), (4, 0, 6)]
-A = contextless(law(1, 2), law(2, 1))
+A = contextless(probs(1, 2), probs(2, 1))
 B = markov(_ROWS, [(2, 5, 3), (5, 5, 0), (1, 3, 6)])
 C = markov(_ROWS, [(0, 1, 0), (0, 0, 1), (1, 0, 0)])
 

@@ -81,7 +81,7 @@ def test_star():
 
 @pytest.mark.parametrize("columns", [5, 4], ids=["whole", "trimmed"])
 def test_measured_rates_match_the_rule(columns):
-    p, q = toys.law(1, 6, 2, 8, 3), toys.law(7, 2, 5, 1, 0)
+    p, q = toys.probs(1, 6, 2, 8, 3), toys.probs(7, 2, 5, 1, 0)
     targets, drafts = p[:columns].expand(20_000, -1), q[:columns].expand(20_000, -1)
     rates = measure_rates(targets, drafts, 4, torch.Generator().manual_seed(0))
     model = toys.contextless(p, q)

@@ -1,14 +1,14 @@
 """Rules that decide from the leaves up, so that a likely continuation can save an unlikely token.
 
-Both rest on one invariant: averaged over the draws below it, `visit(node, w)` succeeds with chance w, and what then
-follows the node has the target's law. The root has weight 1 and never fails.
+Both rest on one invariant: averaged over the draws below it, `visit(node, w)` succeeds with probability w, and what
+then follows the node has the target's distribution. The root has weight 1 and never fails.
 """
 
 from collections import defaultdict
 
-from selfspec.acceptors.rules.chance import Choose, coin
 from selfspec.acceptors.rules.competition import compete
 from selfspec.acceptors.rules.proposal import Proposal, Target, Verdict
+from selfspec.acceptors.rules.randomness import Choose, coin
 from selfspec.acceptors.rules.residual import ratio, residual
 
 
@@ -37,15 +37,15 @@ def block_k_seq(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
         slots = proposal.slots[node]
         if weight == 0 or not slots:
             return Verdict(proposal.path(node), choose(target(node))) if coin(weight, choose) else None
-        competition = compete(target(node), proposal.shared_law(node), len(slots), weight)
+        competition = compete(target(node), proposal.shared_probs(node), len(slots), weight)
 
-        # The chance that k-Seq would pick each child, and that it would pick none.
+        # The probability that k-Seq would pick each child, and that it would pick none.
         shares: dict[int, float] = defaultdict(float)
         unclaimed = 1.0
         for token, _, child in slots:
-            chance = competition.chance(token)
-            shares[child] += unclaimed * chance
-            unclaimed *= 1 - chance
+            prob = competition.prob(token)
+            shares[child] += unclaimed * prob
+            unclaimed *= 1 - prob
 
         for child in list(shares):
             # A child's weight is its share, given that the children before it have failed.

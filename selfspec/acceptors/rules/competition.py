@@ -13,9 +13,9 @@ _BISECTIONS = 20
 
 @dataclass(frozen=True, slots=True)
 class Competition:
-    """Draws are tried in turn, each with chance w p / (rho q), and `tries` of them are tried on average.
+    """Draws are tried in turn, each with probability w p / (rho q), and `tries` of them are tried on average.
 
-    Token x then wins with chance tries * min(q, w p / rho), which stays within w p while tries <= rho.
+    Token x then wins with probability tries * min(q, w p / rho), which stays within w p while tries <= rho.
     """
 
     p: Tensor
@@ -24,7 +24,7 @@ class Competition:
     rho: float
     tries: float
 
-    def chance(self, token: int) -> float:
+    def prob(self, token: int) -> float:
         return min(1.0, self.weight * ratio(self.p, self.q, token) / self.rho)
 
     def residual(self) -> Residual:

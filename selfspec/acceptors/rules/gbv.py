@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from selfspec.acceptors.rules.chance import Choose, coin
 from selfspec.acceptors.rules.proposal import Proposal, Target, Verdict
+from selfspec.acceptors.rules.randomness import Choose, coin
 from selfspec.acceptors.rules.residual import ratio, residual
 
 
@@ -43,12 +43,12 @@ class SequentialGBV:
             """The target in force: p, corrected by each record, oldest first."""
             if not records:
                 return target(node)
-            return residual(owed(node, records[:-1]), proposal.shared_law(node), records[-1].weight).law
+            return residual(owed(node, records[:-1]), proposal.shared_probs(node), records[-1].weight).probs
 
         def carried(place: _Place, token: int) -> tuple[Record, ...]:
             """The records after `token`. One that q rules out makes their weights infinite, and so ends them."""
             node, records = place
-            if not records or (q := proposal.shared_law(node))[token] == 0:
+            if not records or (q := proposal.shared_probs(node))[token] == 0:
                 return ()
             return tuple(
                 Record(positions - 1, weight * ratio(owed(node, records[:older]), q, token))
@@ -60,7 +60,7 @@ class SequentialGBV:
             """Block verification of the nodes in `rest`, with no cap on the weight."""
             if weight == 0 or not rest:
                 return place if coin(weight, choose) else None
-            p, q, token = owed(*place), proposal.shared_law(place.node), proposal.tokens[rest[0]]
+            p, q, token = owed(*place), proposal.shared_probs(place.node), proposal.tokens[rest[0]]
             if reached := visit(_Place(rest[0], carried(place, token)), rest[1:], weight * ratio(p, q, token)):
                 return reached
             if weight >= 1 or coin(residual(p, q, weight).weight, choose):
@@ -77,5 +77,5 @@ class SequentialGBV:
                 place = visit(place, chain[len(path) :], 1.0) or place
         extra = choose(owed(*place))
         self.records = carried(place, extra)
-        owed.cache_clear()  # the closure is a cycle, so its laws would otherwise wait for the garbage collector
+        owed.cache_clear()  # the closure is a cycle, so its tensors would otherwise wait for the garbage collector
         return Verdict(proposal.path(place.node), extra)

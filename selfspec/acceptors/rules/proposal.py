@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from selfspec.acceptors.rules.chance import Choose
+from selfspec.acceptors.rules.randomness import Choose
 
 
 class Slot(NamedTuple):
-    """One draw at a node: the token, the law it was really drawn from, and the node it leads to."""
+    """One draw at a node: the token, the distribution it was really drawn from, and the node it leads to."""
 
     token: int
-    law: Tensor
+    probs: Tensor
     child: int
 
 
@@ -30,7 +30,7 @@ class Proposal:
     slots: list[list[Slot]] = field(default_factory=lambda: [[]])
     chains: list[list[int]] = field(default_factory=list)
 
-    def add(self, node: int, token: int, law: Tensor) -> int:
+    def add(self, node: int, token: int, probs: Tensor) -> int:
         """Record a draw at `node` and return the child it leads to."""
         child = self.child(node, token)
         if child is None:
@@ -38,7 +38,7 @@ class Proposal:
             self.tokens.append(token)
             self.parents.append(node)
             self.slots.append([])
-        self.slots[node].append(Slot(token, law, child))
+        self.slots[node].append(Slot(token, probs, child))
         return child
 
     def child(self, node: int, token: int) -> int | None:
@@ -52,12 +52,12 @@ class Proposal:
             node = self.parents[node]
         return path[::-1]
 
-    def shared_law(self, node: int) -> Tensor:
-        """The one law behind all of a node's slots, for the rules that need identically distributed draws."""
+    def shared_probs(self, node: int) -> Tensor:
+        """The one distribution behind all of a node's slots, for the rules that need identically distributed draws."""
         first, *others = self.slots[node]
-        if any(slot.law is not first.law for slot in others):
+        if any(slot.probs is not first.probs for slot in others):
             raise ValueError("This rule needs chains that were all drawn from one drafter.")
-        return first.law
+        return first.probs
 
 
 class Verdict(NamedTuple):

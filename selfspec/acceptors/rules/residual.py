@@ -1,6 +1,6 @@
 """What a node still owes the target once its draws have failed.
 
-A node of weight w must yield token x with chance w p(x), and fail with chance 1 - w. The root has weight 1.
+A node of weight w must yield token x with probability w p(x), and fail with probability 1 - w. The root has weight 1.
 """
 
 from typing import NamedTuple
@@ -10,17 +10,19 @@ from torch import Tensor
 
 
 class Residual(NamedTuple):
-    """A node's weight and law, given that the draws tried so far have failed."""
+    """A node's weight and distribution, given that the draws tried so far have failed."""
 
     weight: float
-    law: Tensor
+    probs: Tensor
 
 
 def ratio(p: Tensor, q: Tensor, token: int) -> float:
     """p / q at a token that was drawn from q."""
     drafted = q[token].item()
     if not drafted > 0:
-        raise ValueError(f"Token {token} has chance {drafted} under the law it is said to be drawn from.")
+        raise ValueError(
+            f"Token {token} has probability {drafted} under the distribution it is said to be drawn from."
+        )
     return p[token].item() / drafted
 
 
@@ -34,6 +36,6 @@ def residual(p: Tensor, q: Tensor, weight: float = 1.0) -> Residual:
 def settle(owed: Tensor, p: Tensor, weight: float) -> Residual:
     """Turn `owed`, the part of w p that the draws do not cover, into a residual. Overwrites `owed`."""
     mass = owed.clamp_(min=0).sum().item()
-    chance = 1.0 if weight >= 1 else mass / (mass + (1 - weight))
+    prob = 1.0 if weight >= 1 else mass / (mass + (1 - weight))
     # An empty residual is sampled only through rounding. Unlike an epsilon, p revives no filtered token.
-    return Residual(chance, owed.div_(mass) if mass > 0 else p)
+    return Residual(prob, owed.div_(mass) if mass > 0 else p)

@@ -21,8 +21,8 @@ def draw(weights: Tensor) -> int:
     return int(torch.searchsorted(cumulative, point))
 
 
-def coin(chance: float, choose: Choose) -> bool:
-    """True with the given chance, which may exceed 1. A certain outcome uses no randomness."""
-    if chance <= 0 or chance >= 1:
-        return chance >= 1
-    return choose(torch.tensor([chance, 1 - chance], dtype=torch.float64, device="cpu")) == 0
+def coin(prob: float, choose: Choose) -> bool:
+    """True with the given probability, which may exceed 1. A certain outcome uses no randomness."""
+    if prob <= 0 or prob >= 1:
+        return prob >= 1
+    return choose(torch.tensor([prob, 1 - prob], dtype=torch.float64, device="cpu")) == 0
