@@ -34,7 +34,7 @@ def markov(p_rows, q_rows):
 
 
 def historic(size, p_support, q_support, *, trimmed=False, seed=0):
-    """Each distribution depends on the whole text, and has so many non-zero entries. A trimmed q lacks the last token."""
+    """A distribution depends on the whole text, and has so many entries above 0. A trimmed q lacks the last token."""
 
     @cache
     def row(text, owner, support, candidates):
