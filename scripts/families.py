@@ -1,9 +1,9 @@
 """Builds a tiny random model of every causal family in the installed transformers, and says how selfspec runs it.
 
-    python scripts/families.py [--write docs/models.md] [FAMILY ...]
+    python scripts/families.py [--train] [--write docs/models.md] [FAMILY ...]
 
-A family that is not refused must give stock's tokens under a scripted drafter, train a head, and give them again
-with a tree from that head. The exit status is 1 if one gives other tokens or a traceback.
+A family that runs must give stock's tokens and logits under scripted trees, alone and in a padded batch. With
+--train it must also train a head, and give them again with that. The exit status is 1 if one does not.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -29,23 +30,47 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.backends.cpu.backend import CpuBackend
+from selfspec.engine.protocols import Cache, Draft
+from selfspec.engine.text import Text
+from selfspec.engine.tree import Tree
 from selfspec.errors import first_line
 from selfspec.kernel.library import load_library
+from selfspec.methods import METHODS, Method
 from selfspec.model import runtime_of
 from selfspec.models.kinds import REMEDY
 from selfspec.models.packing import is_packed
+from selfspec.planning.costs import Costs
 from tests import tiny
-from tests.harness import scripted
+from tests.harness import Scripted
 from tests.shrinking import save_small
 
 WRAPPERS = ["mistral3"]  # that transformers does not list as causal models
 RUNS, UNBUILT, FAULT = ("fused", "packed", "stock modules"), "not built", "FAULT"
+COSTS = Costs(tokens=[1, 8], passes=[2e-3, 3e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
 START, END = "<!-- families -->", "<!-- end of families -->"
 
 
-def try_family(family: str, folder: Path) -> tuple[str, str]:
+class BranchingDrafter(Scripted):
+    """Drafts three tokens of its chain, with a wrong sibling before each."""
+
+    max_nodes = 7
+
+    def draft(self, text: Text, cache: Cache) -> Draft:
+        chains = (self.chain(row, len(text.texts[row]))[:3] for row in text.rows)
+        nodes = [[node for token in chain for node in ((token + 1) % 256, token)] for chain in chains]
+        tokens = [[text.texts[row][-1], *row_nodes] for row, row_nodes in zip(text.rows, nodes, strict=True)]
+        return Draft(Tree.of_lists(tokens, [[0, 0, 0, 2, 2, 4, 4]] * len(tokens)), 3)
+
+
+def check(output: Any, expected: Any) -> None:
+    assert torch.equal(output.sequences, expected.sequences), "other tokens than stock's"
+    torch.testing.assert_close(output.logits, expected.logits, atol=1e-3, rtol=1e-3)
+
+
+def try_family(family: str, folder: Path, train: bool) -> tuple[str, str]:
     """The verdict, and its reason."""
-    calls = [tiny.prompts(*lengths) | {"max_new_tokens": 12, "do_sample": False} for lengths in ((13,), (3, 11))]
+    settings = {"max_new_tokens": 8, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    calls = [tiny.prompts(*lengths) | settings for lengths in ((13,), (3, 11))]
     try:
         stock = save_small(folder / "model", family)
         expected = [stock.generate(**call) for call in calls]
@@ -55,14 +80,14 @@ def try_family(family: str, folder: Path) -> tuple[str, str]:
         model = SelfSpecModel.from_pretrained(folder / "model", device="cpu")
     except SelfSpecError as refusal:
         return "refused", str(refusal)
-    for call, tokens in zip(calls, expected, strict=True):
-        with scripted("middling", tokens, call["attention_mask"]):
-            assert torch.equal(model.generate(**call), tokens), "other tokens under the scripted drafter"
-    trained = SelfSpecModel.from_pretrained(
-        tiny.train_adapter(folder / "model", folder / "head", 100, answer_tokens=12), device="cpu"
-    )
-    for call, tokens in zip(calls, expected, strict=True):
-        assert torch.equal(trained.generate(**call, speculation="tree"), tokens), "other tokens under a head's tree"
+    for call, output in zip(calls, expected, strict=True):
+        drafter = BranchingDrafter("middling", output.sequences, call["attention_mask"])
+        with mock.patch.dict(METHODS, auto=Method(mock.Mock(return_value=drafter), needs_head=False)):
+            check(model.generate(**call), output)
+    if train:
+        head = tiny.train_adapter(folder / "model", folder / "head", 50, answer_tokens=8)
+        trained = SelfSpecModel.from_pretrained(head, device="cpu")
+        check(trained.generate(**calls[0], speculation="tree"), expected[0])
     return RUNS[0 if isinstance(runtime_of(model).backend, CpuBackend) else 1 if is_packed(model) else 2], ""
 
 
@@ -70,7 +95,7 @@ def try_family(family: str, folder: Path) -> tuple[str, str]:
 def untimed() -> Iterator[None]:
     """Timing a tiny model takes longer than all the rest, and says nothing."""
     with (
-        mock.patch("selfspec.measuring.best_times", lambda turn, repeats: turn()),
+        mock.patch("selfspec.runtime.measure_costs", return_value=COSTS),
         mock.patch("selfspec.training.finishing.try_adapter", lambda backend, adapter, *_: (adapter, {})),
     ):
         yield
@@ -93,6 +118,7 @@ def table(results: dict[str, tuple[str, str]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("families", nargs="*", default=sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS}))
+    parser.add_argument("--train", action="store_true", help="takes several times as long")
     parser.add_argument("--write", type=Path, help="the page whose table to replace")
     arguments, results = parser.parse_args(), {}
     warnings.simplefilter("ignore")
@@ -105,7 +131,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()), untimed():
-                    results[family] = try_family(family, Path(folder))
+                    results[family] = try_family(family, Path(folder), arguments.train)
             except Exception:
                 results[family] = FAULT, traceback.format_exc(limit=-4)
         print(family, *filter(None, results[family]), sep=": ", flush=True)
