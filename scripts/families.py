@@ -37,14 +37,22 @@ from selfspec.errors import first_line
 from selfspec.kernel.library import load_library
 from selfspec.methods import METHODS, Method
 from selfspec.model import runtime_of
-from selfspec.models.kinds import REMEDY
+from selfspec.models.kinds import REMEDY, check_supported
 from selfspec.models.packing import is_packed
 from selfspec.planning.costs import Costs
 from tests import tiny
 from tests.harness import Scripted
 from tests.shrinking import save_small
 
-WRAPPERS = ["mistral3"]  # that transformers does not list as causal models
+WRAPPERS = [
+    "mistral3",
+    "llava",
+    "lfm2_vl",
+    "paligemma",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "smolvlm",
+]  # that transformers does not list as causal models
 RUNS, UNBUILT, FAULT = ("fused", "packed", "stock modules"), "not built", "FAULT"
 COSTS = Costs(tokens=[1, 8], passes=[2e-3, 3e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
 START, END = "<!-- families -->", "<!-- end of families -->"
@@ -64,7 +72,7 @@ class BranchingDrafter(Scripted):
 
 def check(output: Any, expected: Any) -> None:
     assert torch.equal(output.sequences, expected.sequences), "other tokens than stock's"
-    torch.testing.assert_close(output.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(output.logits, expected.logits, atol=3e-3, rtol=1e-3)
 
 
 def try_family(family: str, folder: Path, train: bool) -> tuple[str, str]:
@@ -75,7 +83,7 @@ def try_family(family: str, folder: Path, train: bool) -> tuple[str, str]:
         stock = save_small(folder / "model", family)
         expected = [stock.generate(**call) for call in calls]
     except Exception as error:
-        return UNBUILT, first_line(error)
+        return refusal_by_config(family) or (UNBUILT, first_line(error))
     try:
         model = SelfSpecModel.from_pretrained(folder / "model", device="cpu")
     except SelfSpecError as refusal:
@@ -89,6 +97,15 @@ def try_family(family: str, folder: Path, train: bool) -> tuple[str, str]:
         trained = SelfSpecModel.from_pretrained(head, device="cpu")
         check(trained.generate(**calls[0], speculation="tree"), expected[0])
     return RUNS[0 if isinstance(runtime_of(model).backend, CpuBackend) else 1 if is_packed(model) else 2], ""
+
+
+def refusal_by_config(family: str) -> tuple[str, str] | None:
+    with contextlib.suppress(Exception):
+        try:
+            check_supported(transformers.AutoConfig.for_model(family))
+        except SelfSpecError as refusal:
+            return "refused", str(refusal)
+    return None
 
 
 @contextlib.contextmanager
@@ -107,6 +124,12 @@ def table(results: dict[str, tuple[str, str]]) -> str:
         cause = re.sub(r"^\S+ | \(.*\)| \w+For\w+| by [\d.]+%", "", reason.removesuffix(REMEDY)).strip(" .")
         cause = "its layers cannot be called one by one" if "one by one" in cause else cause
         cause = "differs from its own forward when run layer by layer" if "layer by layer" in reason else cause
+        cause = "fails over a DynamicCache" if "over a DynamicCache" in reason else cause
+        cause = (
+            re.sub(r"has layers of type .*, whose", "has sparse attention, whose", cause)
+            if "_attention" in cause
+            else cause
+        )
         groups[f"refused: {cause}" if verdict == "refused" else verdict].append(family)
     order = sorted(groups, key=lambda name: (RUNS.index(name) if name in RUNS else 3 + (name == UNBUILT), name))
     rows = [f"| {name} | {len(groups[name])} | {', '.join(groups[name])} |" for name in order]

@@ -40,7 +40,12 @@ LINEAR = ["linear_attention", "full_attention"] * 2
 QUARTER_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0]}
 # What shrinking alone does not get right, by the model type of the text config.
 SPECIAL = {
-    "bailing_hybrid": {"head_dim": 8, "linear_head_dim": 8},
+    "bailing_hybrid": {"head_dim": 8, "linear_head_dim": 8, "num_expert_group": 1, "n_group": 1},
+    "dory": {"sliding_window": 512},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+    },
+    "emu3": {"vocabulary_map": {"<image>": 259}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -48,7 +53,7 @@ SPECIAL = {
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
     "kimi_linear": {"num_experts_per_token": 2},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 2, "head_dim": 8},
@@ -58,6 +63,8 @@ SPECIAL = {
     "granitemoehybrid": {"layer_types": LINEAR, "embedding_multiplier": 2.0, "residual_multiplier": 0.7},
     "lfm2": {"layer_types": ["conv", "full_attention", "full_attention", "conv"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "full_attention", "conv"], "num_dense_layers": 1},
+    "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "qwen3_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "qwen3_5_text": {"rope_parameters": QUARTER_ROPE},
     "qwen3_5_moe_text": {"rope_parameters": QUARTER_ROPE},
 }

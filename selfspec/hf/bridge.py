@@ -28,7 +28,6 @@ STOCK_ONLY = ("inputs_embeds", "assistant_model", "assistant_tokenizer", "custom
 # Model arguments that the round handles itself.
 UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache", "past_key_values")
 MEDIA = {"pixel_values": "images", "pixel_values_videos": "videos", "input_features": "audio"}
-MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")  # which a wrapper's processor gives even for plain text
 SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 STOCK_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 MISSHAPEN_MASK = Obstacle("an attention mask that is not shaped like `input_ids`", "give both the whole text")
@@ -161,10 +160,11 @@ class Bridge:
             return Obstacle(mode.value.replace("_", " "), "decode greedily or sample, with one beam and no assistant")
         if media := _media(prepared):
             return media
-        is_wrapper = parts.config is not self.model.config
+        # A wrapper's processor marks the images' tokens even in plain text. Other families' token types mean more.
+        marks = "token_type_ids" if self.model.config.model_type == "gemma3" else "mm_token_type_ids"
         for name, value in prepared.items():
             is_unset = value is None or value is False or (isinstance(value, dict) and not value)
-            if not (name in UNDERSTOOD or is_unset or (is_wrapper and name in MEDIA_MARKS and not value.any())):
+            if not (name in UNDERSTOOD or is_unset or (name == marks and not value.any())):
                 return Obstacle(f"`{name}`")
         cache = prepared.get(self.cache_keyword)
         if cache is not None and not is_plain_cache(cache, parts):
@@ -173,6 +173,11 @@ class Bridge:
             return MISSHAPEN_MASK
         if obstacle := _obstacle_in_padding(parts, mask, config.max_length):
             return obstacle
+        if parts.prompt_limit and mask.shape[1] > parts.prompt_limit:
+            return Obstacle(
+                f"a prompt longer than the sliding_window of {parts.prompt_limit}, which this family then ignores",
+                "shorten the prompt",
+            )
         positions = prepared.get("position_ids")
         if positions is not None and not _same_positions(positions.cpu(), mask):
             return Obstacle("custom `position_ids`", "leave them out")

@@ -52,12 +52,12 @@ def grouped_attention(
         causal = causal_lower_right(tokens, key.shape[2])
         with sdpa_kernel(WITHOUT_CUDNN):
             mixed = F.scaled_dot_product_attention(query, key, value, causal, scale=scaling, enable_gqa=True)
-        return mixed.transpose(1, 2), None
+        return mixed.transpose(1, 2).contiguous(), None
     stacked = query.reshape(batch, key.shape[1], -1, size)
     mask = attention_mask.repeat(1, 1, heads // key.shape[1], 1).to(query.dtype)
     with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         mixed = F.scaled_dot_product_attention(stacked, key, value, attn_mask=mask, scale=scaling)
-    return mixed.reshape(batch, heads, tokens, -1).transpose(1, 2), None
+    return mixed.reshape(batch, heads, tokens, -1).transpose(1, 2).contiguous(), None
 
 
 def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -95,7 +95,7 @@ def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> l
         if not (shape or kind.states or name in STATELESS):
             raise SelfSpecError(f"{config.model_type} does not keep keys and values for every layer. {REMEDY}")
     if len(kinds) != len(layers) or len(cache.layers) > len(layers):
-        raise SelfSpecError(f"{config.model_type} does not keep one cache entry for each layer. {REMEDY}")
+        raise SelfSpecError(f"{config.model_type} does not keep keys and values for every layer. {REMEDY}")
     if not any(kind.shape for kind in kinds):
         raise SelfSpecError(f"{config.model_type} has no attention layer for a head to copy. {REMEDY}")
     return kinds

@@ -167,7 +167,13 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
 
     head = getattr(getattr(lm_head, "base_layer", lm_head), "matrix", None)
     for table in filter(None, (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))):
-        if isinstance(head, KernelMatrix) and (type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)):
+        is_plain = type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)
+        # transformers asks the first parameter for the device, and a model whose norms have no weights has no other.
+        if (
+            is_plain
+            and isinstance(head, KernelMatrix)
+            and any(part is not table.weight for part in model.parameters())
+        ):
             weight = table.weight
             matrix = head if tied and table is embedding else pack(weight, None, arena, end_bits)
             assert matrix is not None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from selfspec.compat import is_stateful
+from selfspec.compat import calls_function, is_stateful
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.models.changes import has_hooks
 from selfspec.models.kinds import REMEDY, LayerKind, check_supported, read_kinds
@@ -27,8 +27,8 @@ class ModelParts:
         self.config = model.config.get_text_config(decoder=True)
         decoder = model.get_decoder()  # which for Llama 4 is a whole causal model
         self.decoder = decoder if hasattr(decoder, "layers") else getattr(decoder, "model", decoder)
-        self.layers = self._part("layers", "h")
-        self.norm = self._part(*NORMS)
+        self.layers = self._part("list of layers", ("layers", "h"))
+        self.norm = self._part("final norm", NORMS)
         self.embedding = model.get_input_embeddings()
         self.lm_head = model.get_output_embeddings()
         if self.lm_head is None:
@@ -99,11 +99,18 @@ class ModelParts:
                 "Shorten the prompt or lower max_new_tokens."
             )
 
-    def _part(self, *names: str) -> Any:
+    def _part(self, what: str, names: tuple[str, ...]) -> Any:
         for name in names:
             if isinstance(part := getattr(self.decoder, name, None), nn.Module):
                 return part
-        raise SelfSpecError(f"{type(self.model).__name__} has no module named {' or '.join(names)}. {REMEDY}")
+        raise SelfSpecError(f"{type(self.model).__name__} has no {what} where selfspec looks for one. {REMEDY}")
+
+    @functools.cached_property
+    def prompt_limit(self) -> int | None:
+        """Stock reads a whole prompt unmasked if only the cache knows the window, and not the family's forward."""
+        forward, windows = type(self.decoder).forward, [kind.window for kind in self.kinds if kind.name is None]
+        is_masked = calls_function(forward, "create_sliding_window_causal_mask")
+        return windows[0] if windows and calls_function(forward, "create_causal_mask") and not is_masked else None
 
     def _rope_threshold(self) -> int | None:
         """The length past which rotary frequencies depend on how many tokens a call holds."""

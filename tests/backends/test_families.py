@@ -115,3 +115,16 @@ def test_a_family_runs_wholly_in_the_kernel(family, changes, tmp_path):
     assert_same(base, model, tiny.prompts(3, 36), "middling", max_new_tokens=12, output_logits=True)
     with always_in_4_bits():
         assert assert_same(base, model, tiny.prompts(9), max_new_tokens=12).stats.accepted
+
+
+def test_a_model_whose_norms_have_no_weights(tmp_path):
+    base = save_small(tmp_path, "olmo")
+    assert_same(base, SelfSpecModel.from_pretrained(tmp_path, device="cpu"), tiny.prompts(5), max_new_tokens=3)
+
+
+def test_a_window_that_only_stocks_cache_knows(caplog):
+    base = tiny.make_model("llama", sliding_window=6)
+    model = SelfSpecModel.from_model(base)
+    assert assert_same(base, model, tiny.prompts(5), "perfect", max_new_tokens=9, output_logits=True).stats.accepted
+    assert_same(base, model, tiny.prompts(9), max_new_tokens=3, output_logits=True)
+    assert "sliding_window of 6" in caplog.text
