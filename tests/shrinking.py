@@ -40,12 +40,10 @@ LINEAR = ["linear_attention", "full_attention"] * 2
 QUARTER_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 0]}
 # What shrinking alone does not get right, by the model type of the text config.
 SPECIAL = {
-    "bailing_hybrid": {"head_dim": 8, "linear_head_dim": 8, "num_expert_group": 1, "n_group": 1},
-    "dory": {"sliding_window": 512},
+    "bailing_hybrid": {"head_dim": 8, "linear_head_dim": 8, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
     },
-    "emu3": {"vocabulary_map": {"<image>": 259}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},

@@ -76,7 +76,7 @@ def _is_offline(hub: dict[str, Any]) -> bool:
 
 def cached_commit(model: str, revision: str | None = None, cache_dir: str | None = None) -> str | None:
     """Of a model or a fine-tune that has been downloaded."""
-    for file in () if Path(model).is_dir() else MODEL_CONFIGS:
+    for file in () if Path(model).exists() or model.count("/") > 1 else MODEL_CONFIGS:  # that names a GGUF file
         if isinstance(path := try_to_load_from_cache(model, file, cache_dir, revision), str):
             return Path(path).parent.name
     return None
