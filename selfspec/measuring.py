@@ -57,7 +57,8 @@ def _measure(backend: Backend, heads: Heads | None, cache: Any, long: int, few: 
 
     def run(tokens: int, context: int = SHORT, verify: bool = True) -> float:
         ones = torch.ones(1, tokens or DRAFTED.copied, dtype=torch.long, device=device)
-        tree, done, inputs = Tree.of_chain(ones), 0, DraftInputs(ones, ones.float() / 2)
+        varied = ones.cumsum(1) * 397 % backend.parts.vocabulary_size  # equal tokens would all choose the same experts
+        tree, done, inputs = Tree.of_chain(varied), 0, DraftInputs(ones, ones.float() / 2)
         cache.reserve([context], tokens or DRAFTED.size + 1)
 
         def work() -> None:

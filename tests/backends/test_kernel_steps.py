@@ -54,7 +54,8 @@ def test_every_step_gives_what_torch_does(runtime, exits, prefix_only, lengths, 
     round = (Tree.of_root(tokens[:, :1]), levels, redo, torch.stack([levels[1][0][:, 2], torch.full((batch,), 5)], 1))
     expected = play(IN_TORCH, backend, heads, copy.deepcopy(cache), *round)
     in_c = (KernelHeads.logits, type(backend).verify, type(cache).keep)
-    torch.testing.assert_close(play(in_c, backend, heads, cache, *round), expected, atol=1e-4, rtol=1e-4)
+    tolerance = 1e-3 if heads else 1e-4  # only C rounds the inputs of the head's 8-bit matrices
+    torch.testing.assert_close(play(in_c, backend, heads, cache, *round), expected, atol=tolerance, rtol=1e-4)
 
 
 @given(seed=st.integers(0, 99), count=st.integers(1, 24))
