@@ -20,6 +20,7 @@ both_pools = pytest.mark.parametrize("pool", [ListPool, TensorPool])
 
 
 class Bigrams:
+    runs_trunk = True
     exits = (SimpleNamespace(sharpness=1.0),)
     vocabulary = SimpleNamespace(likeliest=lambda logits, sharpness, count: logits.softmax(-1).topk(WORDS))
 
