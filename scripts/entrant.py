@@ -52,6 +52,17 @@ def load_selfspec(job):
     return generate
 
 
+def load_stock(job):
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["form"])
+
+    def generate(ids, clock, settings):
+        torch.manual_seed(0)
+        tokens = model.generate(torch.tensor([ids]), streamer=clock, **settings)[0, len(ids) :].tolist()
+        return tokens, len(tokens)
+
+    return generate
+
+
 def load_llama_cpp(job):
     from selfspec.benchmarking.llama_cpp import open_llama_cpp
 
@@ -73,7 +84,7 @@ sys.stdin.readline()
 answer("imported")
 sys.stdin.readline()
 job, start = json.loads(sys.argv[1]), time.perf_counter()
-generate = (load_llama_cpp if job["method"] == "llama.cpp" else load_selfspec)(job)
+generate = {"llama.cpp": load_llama_cpp, "stock": load_stock}.get(job["method"], load_selfspec)(job)
 answer({"seconds": time.perf_counter() - start})
 while line := sys.stdin.readline():
     request, clock = json.loads(line), Pausing()

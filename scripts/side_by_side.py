@@ -1,7 +1,8 @@
 """Entrants in processes of their own, taking turns every few tokens, so that a machine's slow spells hit all alike.
 
 An entrant is a method, and then any of: `8bit`, `4bit`, `no-low-bit`, `@MODEL` for another model, and `release`
-for the selfspec in the folder `--release`. Or it is llama.cpp and a form. Ratios are to the first.
+for the selfspec in the folder `--release`. Or it is `llama.cpp` and a form, or `stock` and a dtype.
+Ratios are to the first.
 
     python scripts/side_by_side.py --release ../old off,release off auto auto,4bit llama.cpp,Q4_0
 """
