@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
-# Runs the CPU kernel's tests under gcc's AddressSanitizer, in both vector widths. Arguments go to pytest.
+# Runs the CPU kernel's tests under gcc's AddressSanitizer, in two vector widths or in $LANES. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # torch's own allocations need guard zones too, so the runtime comes first; it must find the C++ one at its start.
 runtime="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
-for lanes in 8 16; do
-    CC="gcc -g -fsanitize=address -DLANES=$lanes" LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
-        python -m pytest -p tests.sanitizing --capture=sys tests/backends/test_kernel.py tests/backends/test_odd_sizes.py \
-        tests/backends/test_kernel_steps.py tests/backends/test_kernel_loras.py tests/backends/test_quantized.py \
-        tests/backends/test_threads.py tests/training/test_products.py "$@"
+# The last -O counts, and gcc takes many minutes to optimise checked vectors that are wider than the CPU's.
+compiler=$(mktemp)
+trap 'rm "$compiler"' EXIT
+echo 'exec gcc -g -fsanitize=address "$@" -O0' >"$compiler"
+for lanes in ${LANES:-8 16}; do
+    CC="sh $compiler -DLANES=$lanes" LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
+        python -m pytest -p tests.sanitizing --capture=sys -m "slow or not slow" tests/training/test_products.py \
+        tests/backends/test_{kernel,odd_sizes,kernel_steps,kernel_loras,quantized,threads}.py "$@"
 done

@@ -147,6 +147,7 @@ def test_init_takes_the_name_of_a_base(bundled, model_folder, tmp_path):
         tiny.train_adapter(folder, tmp_path / "other", 64, {"init": str(model_folder)})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"repeated layers"}))
 def test_export_merges_a_fine_tune(cli, kind, tmp_path):

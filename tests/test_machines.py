@@ -25,6 +25,7 @@ def build(tmp_path, monkeypatch):
     return lambda: library.build_library("-O0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0, 9000])
 def test_a_kernel_that_was_cut_short_is_built_again(build, tmp_path, size):
     build()
@@ -36,6 +37,7 @@ def test_a_kernel_that_was_cut_short_is_built_again(build, tmp_path, size):
     assert path.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_the_kernel_is_kept_for_each_compiler_and_libc(build, tmp_path, monkeypatch):
     build()
     with mock.patch("platform.libc_ver", return_value=("musl", "1.2")):

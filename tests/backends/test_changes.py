@@ -94,6 +94,7 @@ def test_a_global_hook_is_honoured(model_folder):
         assert_same(base, model, tiny.prompts(9), max_new_tokens=8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "llama3", "gpt2", "gemma3"])
 @pytest.mark.parametrize("pack", [True, False])
 def test_a_model_can_be_copied_pickled_and_saved(family, pack, tmp_path):

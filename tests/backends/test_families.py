@@ -15,6 +15,7 @@ from tests.shrinking import save_small
     "family",
     [pytest.param(name, marks=[] if name in ("llama", "gpt2") else pytest.mark.slow) for name in tiny.FAMILIES],
 )
+@pytest.mark.slow
 def test_a_family_trains_and_generates(family, tmp_path):
     folder = tiny.save_model(tmp_path / "model", family, chat=family != "gpt2")
     adapter = tiny.train_adapter(folder, tmp_path / "adapter", tokens=1000)

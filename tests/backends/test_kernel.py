@@ -157,6 +157,7 @@ def test_a_token_has_the_same_bits_in_a_tree_as_alone(library, tmp_path, head_di
     assert torch.equal(torch.cat(drafted.logits), torch.cat(plain.logits))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [8, 16])
 @pytest.mark.parametrize(("heads", "window"), [(2, None), (6, 5), (8, 90)])
 def test_a_prompt_read_in_pieces_of_any_length_gives_stocks_logits(

@@ -13,6 +13,7 @@ from tests import tiny
 from tests.harness import assert_same
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_rounds_on_odd_sizes(seed, tmp_path):
     if not load_library():

@@ -112,6 +112,7 @@ def test_train_reads_the_system_prompt_and_the_named_answers(cli, model_folder, 
         assert all(text.startswith("<s>s:Be brief</s><s>u:") for text in texts)
 
 
+@pytest.mark.slow
 def test_bench(cli, adapter_folder, tmp_path):
     tasks = ["translation", "summarization", "qa", "math_reasoning", "rag", "writing", "coding"]
     (tmp_path / "p.jsonl").write_text(

@@ -103,6 +103,7 @@ def test_a_planted_bias_fails_that_test(trimmed, exact_law):
         assert fit(trimmed, exact_law, speculation="speculative")[0] < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculation", SAMPLED)
 def test_temperature_zero_gives_the_greedy_text(base, model, speculation):
     ours = {"speculation": speculation}
@@ -157,6 +158,7 @@ def test_specinfer_merges_two_heads_and_copies(native):
     assert any(call.args[0].copied for call in extend.call_args_list)
 
 
+@pytest.mark.slow
 def test_gbv_drafts_from_the_prefix_alone(trimmed):
     """The law at a prefix is the same whether a draft reached it or a round starts there."""
     laws, extend = {}, sampled.ChainDraw.extend

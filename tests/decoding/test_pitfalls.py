@@ -69,6 +69,7 @@ def test_the_models_own_generation_config_counts(base, drafter, answer):
     )
 
 
+@pytest.mark.slow
 @each_drafter
 def test_every_length_limit(base, model, drafter, answer):
     for count in (1, 2, DRAFT, DRAFT + 1, DRAFT + 2):
@@ -244,6 +245,7 @@ def test_threads_do_not_corrupt_one_another(base, model):
     assert outputs == [base.generate(**call).tolist() for call in calls]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_differs_only_at_a_near_tie(adapter_folder, dtype):
     base = tiny.make_model().to(dtype)
@@ -257,5 +259,6 @@ def test_half_precision_differs_only_at_a_near_tie(adapter_folder, dtype):
         assert scores.max() - scores[ours[step]] <= 16 * torch.finfo(dtype).eps * scores.max()
 
 
+@pytest.mark.slow
 def test_the_cache_grows_past_its_first_size(base, model):
     assert_same(base, model, tiny.prompts(3, 200), "perfect", max_new_tokens=300, min_new_tokens=300)

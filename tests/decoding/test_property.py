@@ -53,6 +53,7 @@ def test_any_call_equals_stock_under_any_drafter(base, model, drafter, call):
     assert_same(base, model, inputs, drafter, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculation", ["auto", "tree", "off"])
 @settings(max_examples=20)
 @given(call=calls())

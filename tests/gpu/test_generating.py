@@ -81,6 +81,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
     assert NOTICE not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*other weights")
 def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
     base = tiny.make_model(max_position_embeddings=4096).to(device)
@@ -91,6 +92,7 @@ def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
     assert NOTICE not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_gives_stocks_tokens(family, device, caplog):
     base = tiny.make_model(family).to(device)
@@ -99,6 +101,7 @@ def test_every_family_gives_stocks_tokens(family, device, caplog):
     assert caplog.text.count(NOTICE) <= any(weight.ndim == 3 for weight in base.parameters())  # experts may read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, LLAMA_31, QWEN_25])
 def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothing(base, model, settings):
     class Calls(TorchDispatchMode):
@@ -178,6 +181,7 @@ def test_a_failed_capture_gives_one_notice_and_harms_nothing(base, adapter_folde
         assert torch.cuda.memory_reserved() <= held - (1 << 30)
 
 
+@pytest.mark.slow
 def test_graphs_follow_changes_to_the_base(base, model):
     def check():
         tokens = same(base, model, 9, tokens=12, ours=TREE).sequences.tolist()

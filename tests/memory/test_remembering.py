@@ -48,6 +48,7 @@ def model(model_folder):
     return SelfSpecModel.from_pretrained(model_folder, device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
 def test_any_sequence_of_related_prompts_equals_stock(family, way, tmp_path):

@@ -30,6 +30,7 @@ def switch(tuned, name):
         tuned.disable_adapter_layers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pack", [True, False])
 def test_a_switch_back_finds_all_as_it_was_left(adapter_folder, pack):
     model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", pack=pack)

@@ -68,6 +68,7 @@ def test_noise_does_not_spoil_a_right_curve(costs):
     assert pace(costs, costs, follows_clock=True, rounds=3000) > 0.98 * pace(costs, costs, False, rounds=3000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [False, True])
 @pytest.mark.parametrize("pack", [True, False])
 def test_a_jittery_clock_changes_drafts_only_where_it_cannot_change_the_text(

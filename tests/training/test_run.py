@@ -56,6 +56,7 @@ def interrupt(loss):
 @pytest.mark.parametrize(
     ("effect", "error"), [(interrupt, KeyboardInterrupt), (lambda loss: loss * torch.nan, SelfSpecError)]
 )
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_adapter(model_folder, tmp_path, unbroken, effect, error):
     fault, saves = on_second_buffer(effect)
     with fault, saves, pytest.raises(error):
@@ -84,6 +85,7 @@ tiny.train_adapter({str(model_folder)!r}, pathlib.Path({str(tmp_path)!r}), **{SM
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", [2, 6])  # the disk fills at a checkpoint, or within the adapter
 def test_a_full_disk_keeps_the_last_checkpoint(model_folder, tmp_path, unbroken, writes):
     full = mock.patch("os.fsync", side_effect=[*[None] * writes, OSError(errno.ENOSPC, "No space left on device")])
@@ -202,6 +204,7 @@ def test_the_teacher_takes_fewer_rows_when_memory_runs_out(model_folder, tmp_pat
     assert load_adapter(folder).config.training.recipe["teacher_rows"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_precision_base_with_no_pad_token_or_template(tmp_path, dtype):
     folder = tiny.save_model(tmp_path / "model", chat=False, dtype=dtype, pad_token_id=None, eos_token_id=[258, 259])
