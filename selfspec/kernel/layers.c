@@ -122,7 +122,8 @@ static void attention(Team *team, Stage *s) {
 
 // Both activations are x * sigmoid(y): SiLU with y = x, and GELU, in its tanh form, with a cubic.
 INLINE floats activate(floats x, i64 has_gelu) {
-    return x / (1 + exp_each(has_gelu ? x * (-1.59576912f - 0.0713548163f * x * x) : -x));
+    if (has_gelu) return x / (1 + exp_each(x * (-1.59576912f - 0.0713548163f * x * x)));
+    return x / (1 + exp_each(-x));
 }
 
 static void gate_row(const void *job, i64 r, int thread) {
