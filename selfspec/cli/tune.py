@@ -46,8 +46,9 @@ def tune(
         f"{tokens}: {1000 * seconds:.1f}" for tokens, seconds in zip(costs.tokens, costs.passes, strict=True)
     )
     console.print(f"Milliseconds to verify so many tokens: {passes}.")
-    if tuning.exit_layer:
-        console.print(f"A draft level at exit {tuning.exit_layer}: {1000 * costs.level(tuning.exit_layer):.2f} ms.")
+    if costs.head:
+        where = f" at exit {tuning.exit_layer}" if tuning.exit_layer else ""
+        console.print(f"A draft level{where}: {1000 * costs.level(tuning.exit_layer):.2f} ms.")
     rows = [
         (f.name, f"{f.acceptance_rate:.0%}", f"{f.tokens_per_round:.2f}", f"{f.predicted:.2f}x", f"{f.measured:.2f}x")
         for f in found
