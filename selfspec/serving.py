@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from selfspec.adapter.files import save_adapter
+from selfspec.adapter.native import copy_native
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.loading import load_base
 from selfspec.model import SelfSpecModel, runtime_of, source_of
@@ -45,7 +46,9 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             whole = _merged(model, Path(scratch) / "merged", loader) if merges else model.base
             whole.save_pretrained(staged)
             model.tokenizer.save_pretrained(staged)
-            if (head := runtime_of(model).adapter) and not head.native:
+            if (head := runtime_of(model).adapter) and head.native:
+                copy_native(runtime_of(model).backend.parts, source_of(model).arguments, staged)
+            elif head:
                 save_adapter(head.without_local_path(), staged / ADAPTER_FOLDER)
             (staged / "custom_generate").mkdir()
             (staged / "custom_generate" / "generate.py").write_text(STUB)

@@ -46,6 +46,7 @@ SPECIAL = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"sliding_window": 512},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_head": 16, "lm_head_multiplier": 0.7, "embedding_multiplier": 2.0},
     "hunyuan_v1_dense": {"head_dim": 8},

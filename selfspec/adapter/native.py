@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
 from selfspec.adapter.config import AdapterConfig, Base, Exit
 from selfspec.adapter.files import Adapter
@@ -39,6 +40,12 @@ def find_native(parts: ModelParts, place: dict[str, Any]) -> Adapter | None:
     base, size = Base(name=None, fingerprint=take_fingerprint(parts)), parts.vocabulary_size
     config = AdapterConfig.model_construct(base=base, exits=[exit], default_exit=0, vocabulary=min(VOCABULARY, size))
     return Adapter(config, {}, torch.zeros(size, dtype=torch.long), head)
+
+
+def copy_native(parts: ModelParts, place: dict[str, Any], output: Path) -> None:
+    """Beside weights that transformers has saved, which leaves the head out."""
+    if folder := _folder(parts.model.name_or_path, place):
+        save_file(read_tensors(folder, parts.depth), output / "mtp.safetensors")
 
 
 def _folder(name: str, place: dict[str, Any]) -> Path | None:

@@ -20,7 +20,7 @@ from selfspec.models.packing import is_packed, pack_experts, pack_linears
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_norm, head_like, plain_linear
 
-# How a stored tensor's name starts, and what that stands for. The first that fits counts; None is of no use.
+# How a stored tensor's name starts, and what that stands for. The first that fits counts.
 QWEN_NAMES = {
     "mtp.fc.": "fuse.",
     "mtp.pre_fc_norm_embedding.": "embedding_norm.",
@@ -33,8 +33,8 @@ DEEPSEEK_NAMES = {  # under the number of the layer after the model's last; GLM 
     "enorm.": "embedding_norm.",
     "hnorm.": "state_norm.",
     "shared_head.norm.": "norm.",
-    "shared_head.": None,
-    "embed_tokens.": None,
+    "shared_head.": "",
+    "embed_tokens.": "",
     "": "layers.0.",
 }
 
@@ -43,6 +43,7 @@ class MtpHead(nn.Module):
     def __init__(self, parts: ModelParts, tensors: dict[str, Tensor]) -> None:
         super().__init__()
         like, width = head_like(parts), parts.config.hidden_size
+        tensors = {_our_name(key, parts.depth): tensor for key, tensor in tensors.items()}
         tensors = _without_fp8(tensors, getattr(parts.model.config, "quantization_config", None))
 
         def take(name: str, *shape: int) -> Tensor:
@@ -69,16 +70,21 @@ class MtpHead(nn.Module):
 
 
 def read_tensors(folder: Path, depth: int) -> dict[str, Tensor]:
-    """The head's, under our names. It looks in the files, since a config still tells of a head that was dropped."""
-    names = QWEN_NAMES | {f"model.layers.{depth}.{theirs}": ours for theirs, ours in DEEPSEEK_NAMES.items()}
-    tensors = {}
+    """The head's, under their stored names. A config is no guide: it still tells of a head that was dropped."""
+    tensors: dict[str, Tensor] = {}
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                start = next(filter(key.startswith, names), None)
-                if start and (ours := names[start]):
-                    tensors[ours + key.removeprefix(start)] = file.get_tensor(key)
-    return tensors if "fuse.weight" in tensors else {}  # or it is only a layer that the config leaves out
+            tensors |= {key: file.get_tensor(key) for key in file.keys() if _our_name(key, depth)}  # noqa: SIM118
+    # Without it, they are only a layer that the config leaves out.
+    return tensors if any(_our_name(key, depth) == "fuse.weight" for key in tensors) else {}
+
+
+def _our_name(key: str, depth: int) -> str:
+    """Empty for a tensor that the head has no use for."""
+    prefix = f"model.layers.{depth}."
+    names = DEEPSEEK_NAMES if key.startswith(prefix) else QWEN_NAMES
+    start = next(filter((key := key.removeprefix(prefix)).startswith, names), None)
+    return "" if start is None or not names[start] else names[start] + key.removeprefix(start)
 
 
 def _without_fp8(tensors: dict[str, Tensor], quantization: Any) -> dict[str, Tensor]:

@@ -54,7 +54,10 @@ def grouped_attention(
             mixed = F.scaled_dot_product_attention(query, key, value, causal, scale=scaling, enable_gqa=True)
         return mixed.transpose(1, 2).contiguous(), None
     stacked = query.reshape(batch, key.shape[1], -1, size)
-    mask = attention_mask.repeat(1, 1, heads // key.shape[1], 1).to(query.dtype)
+    if attention_mask.shape[1] > 1:  # Doge gives each head a mask of its own
+        mask = attention_mask.reshape(len(attention_mask), key.shape[1], -1, key.shape[2]).to(query.dtype)
+    else:
+        mask = attention_mask.repeat(1, 1, heads // key.shape[1], 1).to(query.dtype)
     with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
         mixed = F.scaled_dot_product_attention(stacked, key, value, attn_mask=mask, scale=scaling)
     return mixed.reshape(batch, heads, tokens, -1).transpose(1, 2).contiguous(), None

@@ -18,10 +18,10 @@ from selfspec.kernel.formats import FLOATS, GroupPanels
 from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
 from selfspec.models.experts import UNCHANGEABLE, PackedExperts, packed_type
+from selfspec.models.kinds import is_mixer
 from selfspec.models.parts import check_tokens
 
 MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; they double in size as float32
-READ_DIRECTLY = (".lora_", ".dt_proj")  # by peft and by Mamba, which take these weights on every call
 
 
 class Packed(nn.Module):
@@ -190,12 +190,18 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
 def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
-    for name in (name for name in names if not any(part in f".{name}" for part in READ_DIRECTLY)):
+    for name in (name for name in names if not _is_read_directly(root, name)):
         module: Any = root.get_submodule(name)
         weight, transposed = module.weight, isinstance(module, Conv1D)
         if matrix := pack(weight.T if transposed else weight, module.bias, arena, bits):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight
+
+
+def _is_read_directly(root: nn.Module, name: str) -> bool:
+    """peft takes its factors' weights on every call, and so does Mamba one of its own."""
+    owner, _, last = name.rpartition(".")
+    return ".lora_" in f".{name}" or (last == "dt_proj" and is_mixer(root.get_submodule(owner)))
 
 
 def pack_experts(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
 """Reads weights as plain tensors, whether they are packed, quantised, offloaded or wrapped by peft."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from selfspec.errors import SelfSpecError
 from selfspec.kernel.matrices import KernelMatrix
 from selfspec.models.attention import private_config
 from selfspec.models.experts import PackedExperts
@@ -112,8 +114,14 @@ def empty_layer(parts: ModelParts, index: int) -> nn.Module:
     for name in ("hidden_size_per_layer_input", "attn_temperature_tuning"):  # of Gemma 4 and Llama 4
         if setting := getattr(config, name, None):
             setattr(config, name, type(setting)(0))
-    with torch.device("meta"):
-        layer = kind(config, layer_idx=index)
+    known: dict[str, Any] = {"layer_idx": index, "layer_number": index, "use_flexible_linear": False}
+    known |= {"layer_type": parts.kinds[index].name or "full_attention"}
+    arguments = {name: known[name] for name in inspect.signature(kind).parameters if name in known}
+    try:
+        with torch.device("meta"):
+            layer = kind(config, **arguments)
+    except TypeError as error:
+        raise SelfSpecError(f"A head cannot copy a {kind.__name__} ({error}). Use the model with no head.") from error
     for name in [name for name, part in layer.named_modules() if is_mixer(part)]:
         layer.set_submodule(name, _NoBranch())
     return layer

@@ -21,7 +21,7 @@ from tests.shrinking import save_small, small_config, small_model
 
 runs_hybrids = pytest.mark.skipif(not is_transformers_from(HYBRIDS_FROM), reason="an older transformers")
 KINDS = ["qwen3_5_text", "granitemoehybrid", "lfm2"]  # a delta net, Mamba-2 and a short convolution
-OTHERS = ["qwen3_5", "qwen3_next", "falcon_h1", "nemotron_h", "jamba", "kimi_linear"]
+OTHERS = ["qwen3_5", "qwen3_next", "bamba", "falcon_h1", "nemotron_h", "jamba", "kimi_linear"]
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from transformers import modeling_layers
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.compat import is_transformers_from
 from selfspec.engine.tree import Tree
-from selfspec.heads.mtp import read_tensors
 from selfspec.models.kinds import HYBRIDS_FROM
+from selfspec.serving import export_model
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same
 from tests.shrinking import LAYERS, save_small, small_model
@@ -83,6 +83,12 @@ def test_a_checkpoints_own_head_drafts_with_no_training(family, tmp_path, caplog
         model.generate(**tiny.prompts(5), speculation="spectr-gbv", max_new_tokens=2)
 
 
+def test_an_export_keeps_the_head(tmp_path):
+    save_with_head(tmp_path / "model", "glm4_moe")
+    export_model(tmp_path / "exported", str(tmp_path / "model"), None)
+    assert SelfSpecModel.from_pretrained(tmp_path / "exported", device="cpu")._runtime.adapter.native
+
+
 def test_a_fine_tune_that_has_lost_its_head(tmp_path, caplog):
     assert save_small(tmp_path, "glm4_moe").config.num_nextn_predict_layers
     assert SelfSpecModel.from_pretrained(tmp_path, device="cpu")._runtime.adapter is None
@@ -102,5 +108,4 @@ def test_a_head_in_fp8_is_scaled_back(tmp_path):
         head["mtp.fc.weight_scale_inv"] = torch.tensor([[0.25]])
 
     base = save_with_head(tmp_path, "qwen3_5_text", quantise)
-    assert "fuse.weight_scale_inv" in read_tensors(tmp_path, LAYERS)
     assert SelfSpecModel.from_model(base)._runtime.adapter.native.fuse.weight.eq(0.25).all()
