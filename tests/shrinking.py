@@ -48,6 +48,8 @@ SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"sliding_window": 512},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "emu3": {"vocabulary_map": {"<image>": 259}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 8, "num_res_blocks": 1},
     "falcon_h1": {"mamba_d_head": 16, "lm_head_multiplier": 0.7, "embedding_multiplier": 2.0},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},

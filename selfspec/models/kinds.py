@@ -36,7 +36,7 @@ def check_supported(config: PreTrainedConfig) -> None:
             f"after a rejected draft. {REMEDY}"
         )
     if not hasattr(text, "num_attention_heads"):
-        raise SelfSpecError(f"{name} is a recurrent model, with no cache to roll back. {REMEDY}")
+        raise SelfSpecError(f"{name} has no plain attention, and so no cache to roll back. {REMEDY}")
     if "local" in getattr(text, "attention_layers", ()):
         raise SelfSpecError(f"{name} has local attention that ignores a draft's positions. {REMEDY}")
 
