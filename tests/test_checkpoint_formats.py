@@ -20,7 +20,7 @@ def gguf_file(tmp_path_factory):
     ends = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": tiny.PAD}
     tokens = tiny.make_tokenizer().convert_ids_to_tokens(range(tiny.VOCABULARY))
     tokens[-1] = tokens[0] + tokens[1]
-    words = {"tokenizer_model": "gpt2", "token_list": tokens, "token_merges": [f"{tokens[0]} {tokens[1]}"]}
+    words = {"tokenizer_model": "gpt2", "token_list": tokens, "token_merges": [f"{tokens[0]} {tokens[1]}"] * 2}
     words |= {"token_types": [1] * 256 + [3, 3, 3, 1], "chat_template": tiny.TEMPLATE}
     for name, value in (sizes | ends | words | {"layer_norm_rms_eps": 1e-6, "name": "tiny", "file_type": 7}).items():
         getattr(writer, f"add_{name}")(value)
