@@ -4,14 +4,17 @@ import torch
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
+from selfspec.compat import is_transformers_from
 from selfspec.engine.tree import Tree
 from selfspec.methods import METHODS
+from selfspec.models.kinds import HYBRIDS_FROM
 from selfspec.training.batches import collate
 from selfspec.training.students import new_student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Read
 from tests import replay, tiny
 from tests.harness import assert_same
+from tests.shrinking import save_small
 
 EAGLE3 = {"head": "eagle3", "rank": None}
 TREE = {"speculation": "tree"}
@@ -91,3 +94,12 @@ def test_a_real_head_drafts_after_8000_tokens(cli, tmp_path):
         call = TREE | {"max_new_tokens": 96, "do_sample": False, "return_dict_in_generate": True}
         stats.append(model.generate(**inputs.to(model.device), **call).stats)
     assert sum(s.new_tokens for s in stats) > 1.2 * sum(s.rounds for s in stats)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not is_transformers_from(HYBRIDS_FROM), reason="hybrids need a newer transformers")
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_hybrids(tmp_path, family):
+    base = save_small(folder := tmp_path / "model", family)
+    model = SelfSpecModel.from_pretrained(tiny.train_adapter(folder, tmp_path / "head", 500, **EAGLE3), device="cpu")
+    assert assert_same(base, model, tiny.prompts(4, 19), ours=TREE, max_new_tokens=30).stats.drafted
