@@ -11,11 +11,12 @@ from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter
 from selfspec.engine.text import Text
 from selfspec.engine.tree import bucket
 from selfspec.planning.cost_model import CostModel
-from selfspec.planning.costs import Costs, best_plan
+from selfspec.planning.costs import Costs, best_plan, predict_speedup
 from selfspec.planning.plan import Plan
-from selfspec.planning.planner import Copy, Planner
+from selfspec.planning.planner import HOPE, Copy, Planner
 
 HOST_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
+ADAPTING = 1.15  # what copies and stopping early add to the best fixed tree
 
 
 class AutoDrafter(Drafter):
@@ -24,7 +25,7 @@ class AutoDrafter(Drafter):
         self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
         self.max_nodes, self.exits = self.limits.size + 1, self.head.exits if self.head else ()
         cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
-        self.planner = Planner(cost_model, self.limits, fixed=not self.stops_early)
+        self.planner = Planner(cost_model, self.limits, not self.stops_early, _hope(setup))
         self.copiers = [CopyDrafter(tokens, setup.answers) for tokens in setup.text.texts]
         self.copies: list[Copy] = []
 
@@ -57,6 +58,14 @@ class AutoDrafter(Drafter):
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
         self.planner.record(draft.tree.size, self.copies, accepted.tokens, seconds)
+
+
+def _hope(setup: Setup) -> float:
+    """On a CPU that is short of arithmetic, a short answer would be over before the planner had learnt that."""
+    costs, exit = setup.tuning.costs, setup.exit
+    if not (exit and setup.backend.traits.free_host_reads):
+        return HOPE
+    return min(HOPE, ADAPTING * predict_speedup(costs, exit, best_plan(costs, exit, max_size=7, max_levels=3)))
 
 
 def _limits(setup: Setup) -> Plan:

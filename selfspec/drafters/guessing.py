@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import TemperatureLogitsWarper
+from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper
 
-from selfspec.acceptors.picking import Picker
 from selfspec.engine.protocols import Accepted, Acceptor, Cache, Draft, LowBit
+from selfspec.engine.request import WARPERS
 from selfspec.engine.text import Text
 
 OFFERED = 3  # the pick and its runners-up
@@ -22,12 +22,16 @@ class Option(NamedTuple):
 
 
 class Guesser(Acceptor):
-    """For one row. Only stock's stateless processors are followed; any other can only make a guess wrong."""
+    """For one row. It follows stock's warpers and repetition penalty; other processors can only spoil a guess."""
 
     def __init__(self, low_bit: LowBit, text: Text) -> None:
         self.low_bit, self.ends = low_bit, text.request.plain_stops[1]
-        self.settings = Picker.of(text.request) if text.request.processors or text.noise else None
-        self.sharpness = SHARPNESS * (text.request.temperature if text.noise else 1)
+        request = text.request
+        self.penalties = [step for step in request.processors if type(step) is RepetitionPenaltyLogitsProcessor]
+        self.warpers = [step for step in request.processors if type(step) in WARPERS]
+        self.sharpness = SHARPNESS * (request.temperature if text.noise else 1)
+        if request.config.do_sample and not text.noise:  # then a guess is right only as often as it is sampled
+            self.sharpness = 1.0
         self.steps: list[list[Option]] = []  # of the draft so far, likeliest first
         self.last_round = (0, 0, 0)  # its tokens, nodes and draft levels
 
@@ -46,20 +50,20 @@ class Guesser(Acceptor):
         return Accepted([tokens], None if path[-1] == len(path) - 1 else torch.tensor([path[1:]], device="cpu"))
 
     def _options(self, logits: Tensor, text: Text) -> list[Option]:
-        scores, kept = self._process(logits, text, self.settings) if self.settings else (logits, None)
+        scores, kept = self._process(logits, text)
         probs, tokens = self.low_bit.likeliest(scores, OFFERED, self.sharpness)
         pairs = zip(probs[0].tolist(), (tokens if kept is None else kept[tokens])[0].tolist(), strict=True)
         return [Option(min(prob, SUREST) if prob > 0 else 0.0, token) for prob, token in pairs]  # NaN too
 
-    def _process(self, scores: Tensor, text: Text, settings: Picker) -> tuple[Tensor, Tensor | None]:
+    def _process(self, scores: Tensor, text: Text) -> tuple[Tensor, Tensor | None]:
         """Scores whose largest is the pick, and their tokens unless that is all of them."""
         (row,), kept = text.rows, None
-        if settings.penalty:
-            scores = text.request.processors[0](torch.tensor([text.texts[row]], device="cpu"), scores)
-        if any(type(warper) is not TemperatureLogitsWarper for warper in settings.warpers):
+        for penalty in self.penalties:
+            scores = penalty(torch.tensor([text.texts[row]], device="cpu"), scores)
+        if any(type(warper) is not TemperatureLogitsWarper for warper in self.warpers):
             kept = self.low_bit.likeliest(scores, KEPT, 1.0)[1][0]
             scores = scores[:, kept]
-        for warper in settings.warpers:
+        for warper in self.warpers:
             scores = warper(None, scores)
         if text.noise:
             noise = text.noise.peek([row], 1)[0]

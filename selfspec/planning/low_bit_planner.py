@@ -12,6 +12,7 @@ from selfspec.planning.planner import Ratio
 AGREEMENT = 0.92  # how often the 4-bit model is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit model adds, so that it is tried again
+LEAST_GAIN = 1.05  # over drafting without it, for the work between its steps, which the costs leave out
 SURE_GAIN = 1.5  # so much faster a copy must promise to be, since it speeds the 4-bit model up too
 MEMORY = 0.98  # per step
 
@@ -37,7 +38,8 @@ class LowBitPlanner:
         depths = range(1, full.limits.copied + 1)
         gains = list(itertools.accumulate((self.agreement.value**depth for depth in depths), initial=1.0))
         self.rate = max(gains[n] / (max(n / tokens, 1) * self._step_cost + full.verify[n + 1]) for n in depths)
-        return self.rate > tokens / self._round_cost(full) and not self._copy_is_faster(copy_probs, 1)
+        direct = max(tokens / self._round_cost(full), 1)
+        return self.rate > LEAST_GAIN * direct and not self._copy_is_faster(copy_probs, 1)
 
     def goes_on(self, reach: float, nodes: int, copy_probs: list[float]) -> bool:
         """`reach` is the probability that the `nodes` drafted so far are all right."""

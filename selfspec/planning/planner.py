@@ -15,6 +15,7 @@ PRIOR_WEIGHT = 8  # observations
 SURE_COPY = 0.7  # above this probability the head has nothing to add
 CHILDREN_WORTH = 0.5  # what expanding a node adds, as a share of its own probability
 MEMORY = 0.96  # of the running averages, per round
+HOPE = 1.4  # the speed-up that a call starts from, unless the costs promise less
 FIRST_PAUSE, LONGEST_PAUSE = 3, 48  # rounds between probes while the head does not pay; each pause is twice the last
 
 
@@ -42,11 +43,11 @@ class Ratio:
 class Planner:
     """For one call of `generate`. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
 
-    def __init__(self, cost_model: CostModel, limits: Plan, fixed: bool) -> None:
+    def __init__(self, cost_model: CostModel, limits: Plan, fixed: bool, hope: float = HOPE) -> None:
         self.cost_model, self.limits, self.fixed = cost_model, limits, fixed
         self.copy_hits = [Ratio(prob * PRIOR_WEIGHT, PRIOR_WEIGHT) for prob in COPY_PRIOR]
-        self.speedup = Ratio(6 * 1.4, 6)  # over plain decoding, of all rounds
-        self.head_speedup = Ratio(6 * 1.4, 6)  # of the rounds that used the head
+        self.speedup = Ratio(6 * hope, 6)  # over plain decoding, of all rounds
+        self.head_speedup = Ratio(6 * hope, 6)  # of the rounds that used the head
         self.trust = Ratio(6, 6)  # accepted tokens for each that the head expected
         self._idle, self._expected, self.levels = 0, 0.0, 0
         self._pause = FIRST_PAUSE
