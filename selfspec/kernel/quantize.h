@@ -26,17 +26,19 @@ INLINE floats level_of(floats weight, floats per_step, Range range, int bits) {
 }
 
 // Returns the squared error under `range`, and the range that would best fit the same levels, by least squares.
-INLINE floats refit(Range *next, Range range, const floats *w, int bits) {
+// A large weight counts for more, since it tends to meet the inputs that matter.
+INLINE floats refit(Range *next, Range range, const floats *w, floats unit, int bits) {
     const floats per_step = 1 / range.step, zero = range.zero * (1.0f / (256 >> bits));
-    floats error = {0}, q = {0}, qq = {0}, e = {0}, qe = {0};
+    floats error = {0}, q = {0}, qq = {0}, e = {0}, qe = {0}, total = {0};
     for (int k = 0; k < GROUP; k++) {
         const floats level = level_of(w[k], per_step, range, bits), miss = w[k] - range.step * (level - zero);
-        error += miss * miss, e += miss, qe += level * miss, q += level, qq += level * level;
+        const floats weight = 1 + w[k] * w[k] * unit, weighted = weight * level;
+        error += weight * miss * miss, e += weight * miss, qe += weighted * miss;
+        q += weighted, qq += weighted * level, total += weight;
     }
-    const float count = GROUP;
-    const floats slope = (count * qe - q * e) / (count * qq - q * q + 1e-3f * count * count);
+    const floats slope = (total * qe - q * e) / (total * qq - q * q + 1e-3f * total * total);
     const floats centre = splat(top_level(bits) / 2);
-    *next = range_around(range.step * (centre - zero) + (e - slope * q) / count + slope * centre, range.step + slope, bits);
+    *next = range_around(range.step * (centre - zero) + (e - slope * q) / total + slope * centre, range.step + slope, bits);
     return error;
 }
 
@@ -46,8 +48,9 @@ INLINE Range best_range(const floats *w, floats low, floats high, int bits) {
     const Range first = range_around(middle, step + (bits == 8 ? 0.5f : 0), bits);
     if (bits == 8) return first;
     Range second, unused;
-    const floats first_error = refit(&second, first, w, bits);
-    const integers is_better = refit(&unused, second, w, bits) < first_error;
+    const floats unit = 1 / (first.step * first.step);
+    const floats first_error = refit(&second, first, w, unit, bits);
+    const integers is_better = refit(&unused, second, w, unit, bits) < first_error;
     return (Range){choose(is_better, second.step, first.step), choose(is_better, second.zero, first.zero)};
 }
 

@@ -153,7 +153,8 @@ def is_packable(model: PreTrainedModel) -> bool:
 def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     """Only for a model that selfspec loaded: the old weights' memory is handed back. Activations become float32.
 
-    `bits` quantises. The embedding and the LM head keep 8, since their errors go straight into the logits.
+    `bits` quantises. The embedding and the LM head keep 8, since their errors go straight into the logits. So does
+    attention's value projection, which is small and suffers most.
     """
     arena, end_bits = Arena(), bits and 8
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -193,7 +194,8 @@ def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iter
     for name in (name for name in names if not _is_read_directly(root, name)):
         module: Any = root.get_submodule(name)
         weight, transposed = module.weight, isinstance(module, Conv1D)
-        if matrix := pack(weight.T if transposed else weight, module.bias, arena, bits):
+        own_bits = bits and (8 if "v_proj" in name.split(".") else bits)
+        if matrix := pack(weight.T if transposed else weight, module.bias, arena, own_bits):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight
 

@@ -29,6 +29,14 @@ def test_the_logits_are_close_to_the_full_models(model_folder, bits, error):
         assert torch.equal(copy.deepcopy(model.base)(**INPUTS).logits, logits)
 
 
+def test_four_bits_spare_the_matrices_that_suffer_most(model_folder):
+    base = SelfSpecModel.from_pretrained(model_folder, quantize="4bit").base
+    widths = {name: part.matrix.panels.level_bits for name, part in base.named_modules() if hasattr(part, "matrix")}
+    spared = {name.rpartition(".")[2] for name, bits in widths.items() if bits == 8}
+    assert spared == {"embed_tokens", "lm_head", "v_proj"}
+    assert set(widths.values()) == {4, 8}
+
+
 @pytest.mark.parametrize(("family", "sampling"), [("llama3", True), ("gemma2", False)])
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
 def test_speculation_gives_the_quantised_models_own_tokens(tmp_path, bits, family, sampling):
