@@ -19,6 +19,14 @@ INLINE halves weights_of(const Quad *quad, int input) {
     return input < 3 ? quad->words[input] : fourth(quad->words[0], quad->words[1], quad->words[2]);
 }
 
+// The even outputs' weights, in the top halves of the lanes. Under AVX2 a shift would take a turn from the products,
+// and a load that starts a weight early does not. Wider loads would all straddle two cache lines.
+INLINE words raised_weights_of(const Quad *quad, int input) {
+    words raised = (words)weights_of(quad, input) << 16;
+    if (LANES == 8 && (input == 1 || input == 2)) memcpy(&raised, (const char *)quad + input * sizeof(halves) - 2, sizeof(raised));
+    return raised;
+}
+
 INLINE Quad to_quad(halves a, halves b, halves c, halves d) {
     d ^= fourth(a, b, c);
     return (Quad){{a | (d >> 1 & 0x4000) | (d << 3 & 0x3800), b | (d << 7 & 0x7800), c | (d << 11 & 0x7800)}};
@@ -41,8 +49,8 @@ INLINE void multiply_quads(Tile *tile, const float *x, int first, int panels, in
             prefetch(ahead[p], sizeof(Quad));
             UNROLLED for (int k = 0; k < 4; k++) {
                 READ_AGAIN(quad[p]), READ_AGAIN(x);
-                const words both = (words)weights_of(quad[p], k);
-                const floats even = (floats)(both << 16 & (uint32_t)KEPT << 16), odd = (floats)(both & (uint32_t)KEPT << 16);
+                const floats even = (floats)(raised_weights_of(quad[p], k) & (uint32_t)KEPT << 16);
+                const floats odd = (floats)((words)weights_of(quad[p], k) & (uint32_t)KEPT << 16);
                 UNROLLED for (int r = 0; r < rows; r++) {
                     const floats input = splat(x[4 * r + k]);
                     ADD_PRODUCT(sums[p][r][0], even, input);
@@ -70,9 +78,16 @@ static void multiply_twelve(Tile *tile, const float *x, int rows) {
 #undef CALL
 }
 
-INLINE void correct(float *out, const Matrix *m, i64 panel, const float *x) {
-    for (const Correction *c = m->corrections + m->starts[panel]; c < m->corrections + m->starts[panel + 1]; c++)
-        out[c->lane] += bfloat16_value(c->weight) * x[c->input];
+// For one row of a scaled tile, which unlike the input is in this core's cache. It takes whole vectors, since a load
+// of one stalls on a recent store to a part of it.
+INLINE void correct(float *out, const Matrix *m, i64 panel, const float4 *x, i64 step) {
+    integers lanes;
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    for (const Correction *c = m->corrections + m->starts[panel]; c < m->corrections + m->starts[panel + 1]; c++) {
+        const floats input = splat(x[c->input / 4 * step][c->input % 4] / INPUT_SCALE);
+        for (int i = 0; i < PANEL; i += LANES)
+            AT(out + i) = choose(lanes + i == c->lane, AT(out + i) + bfloat16_value(c->weight) * input, AT(out + i));
+    }
 }
 
 // A panel as plain bfloat16, in the layout of `format`. Many rows repay that, and AMX reads nothing else.
