@@ -12,7 +12,7 @@ from selfspec.planning.planner import Ratio
 AGREEMENT = 0.92  # how often the 4-bit model is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit model adds, so that it is tried again
-LEAST_GAIN = 1.05  # over drafting without it, for the work between its steps, which the costs leave out
+LEAST_GAIN = 1.15  # over drafting without it: a bad spell of the head's promises a smaller one, and soon passes
 SURE_GAIN = 1.5  # so much faster a copy must promise to be, since it speeds the 4-bit model up too
 MEMORY = 0.98  # per step
 
