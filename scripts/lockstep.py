@@ -11,7 +11,7 @@ from selfspec.benchmarking.results import WARM_UP_TOKENS, Result
 from selfspec.timing import Timed
 
 TURN = 8  # tokens
-# No drafter can guess a text in which no token occurs twice and every token is drawn nearly blind.
+# No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
 UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
 
 

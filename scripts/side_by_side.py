@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 SETTLE = 0.01  # seconds, for the last entrant's threads to stop spinning
 LOADING = {"8bit": {"quantize": "8bit"}, "4bit": {"quantize": "4bit"}, "no-low-bit": {"low_bit_draft": False}}
-# No drafter can guess a text in which no token occurs twice and every token is drawn nearly blind.
+# No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
 UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
 
 
