@@ -70,8 +70,8 @@ static void prepare_lora(const void *job, i64 piece, int thread) {
     lora_down(slab->between[n], slab->products[n].m, first, slab->x, slab->rows);
 }
 
-// Completes one row of a panel, and gives it to the product. The row's tile has `height` rows, from `first` on.
-INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *sums, i64 first, i64 height) {
+// Completes one row of a panel, and gives it to the product. Only TWELVE reads `scaled`, the row in a tile of `height`.
+INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *sums, const float4 *scaled, i64 height) {
     const Product *product = slab->products + n;
     const Matrix *m = product->m;
     const i64 column = panel * PANEL, count = MIN(PANEL, m->outputs - column);
@@ -83,7 +83,7 @@ INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *
     }
     if (slab->format >= TWELVE)
         for (int i = 0; i < PANEL; i += LANES) AT(values + i) *= AT(m->scales + column + i);
-    if (slab->format == TWELVE) correct(values, m, panel, (const float4 *)(slab->form + first * row_bytes(slab)) + (row - first), height);
+    if (slab->format == TWELVE) correct(values, m, panel, scaled, height);
     if (m->bias)
         for (i64 i = 0; i < count; i++) values[i] += m->bias[column + i];
     if (m->lora_count) lora_up(values, m, column, count, slab->between[n] + row * lora_width(m));
@@ -130,7 +130,7 @@ static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
         else if (slab->arithmetic == ROUNDED_INTEGERS) multiply_rounded(&rounded, &tile, x, slab->units + first, rows);
         else multiply_floats(&tile, rows > FEW_ROWS ? x : slab->x + first * m->inputs, rows, slab->format);
         for (int p = 0; p < tile.panels; p++)
-            for (i64 r = 0; r < rows; r++) write_row(slab, n, index[p], first + r, tile.out[p][r], first, rows);
+            for (i64 r = 0; r < rows; r++) write_row(slab, n, index[p], first + r, tile.out[p][r], (const float4 *)x + r, rows);
     }
 }
 
