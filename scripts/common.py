@@ -22,6 +22,9 @@ from selfspec.training.recipe import Recipe
 from selfspec.training.teacher import Sample, Teacher
 from selfspec.training.text_plans import TextPlan
 
+# No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
+UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
+
 
 def parser(description: str | None, per_task: int = 2) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
@@ -31,6 +34,12 @@ def parser(description: str | None, per_task: int = 2) -> argparse.ArgumentParse
     options.add_argument("--tasks", nargs="*", help="by default all")
     options.add_argument("--max-new-tokens", type=int, default=128)
     return options
+
+
+def generate_settings(options: argparse.Namespace) -> dict[str, object]:
+    """For a script that takes --temperature and --undraftable."""
+    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
+    return (UNDRAFTABLE if options.undraftable else sampling) | {"max_new_tokens": options.max_new_tokens}
 
 
 def load_cases(model: SelfSpecModel, options: argparse.Namespace) -> list[Case]:

@@ -3,7 +3,7 @@
 import time
 
 import torch
-from common import load_cases, parser, print_markdown
+from common import generate_settings, load_cases, parser, print_markdown
 from greenlet import getcurrent, greenlet
 
 from selfspec import SelfSpecModel
@@ -11,8 +11,6 @@ from selfspec.benchmarking.results import WARM_UP_TOKENS, Result
 from selfspec.timing import Timed
 
 TURN = 8  # tokens
-# No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
-UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
 
 
 class Pausing:
@@ -53,8 +51,7 @@ sampling.add_argument("--temperature", type=float, default=0)
 sampling.add_argument("--undraftable", action="store_true")
 arguments = options.parse_args()
 model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
-settings = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
-settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_tokens": arguments.max_new_tokens}
+settings = generate_settings(arguments)
 
 torch.manual_seed(0)
 cases = load_cases(model, arguments)

@@ -17,13 +17,11 @@ from pathlib import Path
 from statistics import mean
 from types import SimpleNamespace
 
-from common import load_cases, parser, print_markdown
+from common import generate_settings, load_cases, parser, print_markdown
 from transformers import AutoConfig, AutoTokenizer
 
 SETTLE = 0.01  # seconds, for the last entrant's threads to stop spinning
 LOADING = {"8bit": {"quantize": "8bit"}, "4bit": {"quantize": "4bit"}, "no-low-bit": {"low_bit_draft": False}}
-# No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
-UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
 
 
 class Entrant:
@@ -80,8 +78,7 @@ options.add_argument("--release", help="a folder that holds another version's `s
 options.add_argument("--temperature", type=float, default=0)
 options.add_argument("--undraftable", action="store_true")
 arguments = options.parse_args()
-settings = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
-settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_tokens": arguments.max_new_tokens}
+settings = generate_settings(arguments)
 
 config, tokenizer = (kind.from_pretrained(arguments.model) for kind in (AutoConfig, AutoTokenizer))
 cases = load_cases(SimpleNamespace(config=config, tokenizer=tokenizer, device="cpu"), arguments)
