@@ -25,6 +25,7 @@ from selfspec.models.fine_tunes import needs_peft
 from selfspec.planning.cost_model import Corrections
 from selfspec.planning.costs import best_exit
 from selfspec.planning.tuning import Tuning, find_tuning, keep_costs, tuning_keys
+from selfspec.system.cores import fit_threads
 from selfspec.system.locks import Lock
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class Runtime:
         """With no adapter given, a bundled one serves if it was made for this model or its base, or else the
         checkpoint's own MTP head. `place` has the arguments with which its files were found.
         """
+        fit_threads()
         with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
             backend = choose_backend(model, options)
             adapter = adapter or find_bundled(backend.parts) or find_native(backend.parts, place or {})

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from selfspec.system.cgroups import cgroup_memory
+
 
 def cache_folder() -> Path:
     """Raises an OSError where there is none, as using it may."""
@@ -63,13 +65,14 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated."""
+    """Bytes that can still be allocated, within a container's limit. Every memory budget starts from here."""
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
     import psutil
 
-    return int(psutil.virtual_memory().available)
+    available, allowed = int(psutil.virtual_memory().available), cgroup_memory()
+    return available if allowed is None else min(available, allowed)
 
 
 def upload(values: list[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:

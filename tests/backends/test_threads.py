@@ -9,7 +9,7 @@ import torch
 
 from selfspec.kernel import library
 from selfspec.kernel.matrices import pack
-from selfspec.system.cores import cgroup_cores, usable_cores
+from selfspec.system.cores import usable_cores
 
 
 @pytest.mark.skipif(library.load_library() is None, reason="no C compiler")
@@ -27,24 +27,3 @@ def test_any_number_of_threads_and_callers_gives_the_same_bits():
 def test_affinity_limits_the_threads():
     with mock.patch("os.sched_getaffinity", return_value={3}), mock.patch("torch.get_num_threads", return_value=8):
         assert library.count_threads() == usable_cores() == 1
-
-
-@pytest.mark.parametrize(
-    ("listing", "files", "cores"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
-        (
-            "2:cpu,cpuacct:/x\n1:memory:/",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "99"},
-            1,
-        ),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_a_cgroups_quota_limits_them_too(tmp_path, listing, files, cores):
-    for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cgroup_cores(tmp_path) == cores
