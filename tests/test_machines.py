@@ -124,3 +124,23 @@ def test_a_fork_during_a_call_and_a_full_disk(adapter_folder, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Cannot write served") == 2
     assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_build_shows_its_cause(tmp_path, monkeypatch, caplog):
+    said = ["warning: unused"] * 40 + ["layers.c:1: fatal error: math.h: No such file", *["note"] * 40, "1 error."]
+    (compiler := tmp_path / "cc").write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && exit\necho "{}" >&2\nexit 1\n'.format("\n".join(said))
+    )
+    compiler.chmod(0o755)
+    monkeypatch.delenv("SELFSPEC_KERNEL", raising=False)
+    monkeypatch.setattr("selfspec.kernel.building.compilers", lambda: [[str(compiler)], ["false"]])
+    assert library.load_library.__wrapped__() is None
+    assert "math.h: No such file" in caplog.text and "\nfalse: " in caplog.text and '".[zig]"' in caplog.text
+    assert len(caplog.text.splitlines()) < 20
+
+
+def test_windows_is_told_what_can_help(monkeypatch, caplog):
+    monkeypatch.delenv("SELFSPEC_KERNEL", raising=False)
+    with mock.patch.object(library, "sys", platform="win32"):
+        assert library.load_library.__wrapped__() is None
+    assert "WSL" in caplog.text and "gcc" not in caplog.text

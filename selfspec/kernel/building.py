@@ -27,6 +27,7 @@ FLAGS = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-pthread")
 NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 FAILURES = (OSError, subprocess.SubprocessError)
+SHOWN_LINES = 12  # of a compiler's complaints
 
 
 def compilers() -> list[list[str]]:
@@ -39,12 +40,21 @@ def compilers() -> list[list[str]]:
 
 def open_kernel(load: Callable[[str], Any], *extra_flags: str) -> Any:
     """A compiler may be there and not work, as without the C library's headers. Then the next one is tried."""
-    *others, last = compilers()
-    flags = (*FLAGS, NATIVE, "-shared", "-fPIC", *extra_flags)
-    for compiler in others:
-        with suppress(*FAILURES):
+    flags, faults = (*FLAGS, NATIVE, "-shared", "-fPIC", *extra_flags), []
+    for compiler in compilers():
+        try:
             return _open_with(compiler, flags, load)
-    return _open_with(last, flags, load)
+        except FAILURES as error:
+            faults.append(f"{shlex.join(compiler)}: {_cause(error)}")
+    raise OSError("\n".join(faults))
+
+
+def _cause(error: Exception) -> str:
+    """The first error is the cause. Warnings may come before it, and a count or the linker's status after."""
+    lines = ((getattr(error, "stderr", None) or "").strip() or str(error)).splitlines()
+    first = next((number for number, line in enumerate(lines) if "error:" in line), len(lines))
+    start = max(first - SHOWN_LINES // 2, 0)
+    return "\n".join(lines[start : start + SHOWN_LINES])
 
 
 def _open_with(compiler: list[str], flags: tuple[str, ...], load: Callable[[str], Any]) -> Any:

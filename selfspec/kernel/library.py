@@ -1,6 +1,7 @@
 """Loads the kernel on first use, and passes tensors to it."""
 
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -76,15 +77,20 @@ def load_library() -> Any:
     """The kernel, or None where it is switched off or cannot be built."""
     if not allows_kernels():
         return None
+    if sys.platform == "win32":
+        logger.warning(
+            "The CPU kernel does not run on Windows, so slower PyTorch kernels are used. "
+            "For full speed, run selfspec under WSL 2: `wsl --install`."
+        )
+        return None
     try:
         return build_library()
     except FAILURES as error:
-        cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[-1]
         logger.warning(
-            "The CPU kernel could not be built (%s), so slower PyTorch kernels are used. "
-            "Install gcc or clang, or pip install 'selfspec[zig]', which brings a compiler. "
-            "CC, if set, names the one to use.",
-            cause,
+            "The CPU kernel could not be built, so slower PyTorch kernels are used.\n%s\n"
+            "Install gcc or clang with the C library's headers, or in selfspec's folder run `pip install \".[zig]\"`, "
+            "which brings a compiler. CC, if set, names the one to use.",
+            error,
         )
         return None
 
