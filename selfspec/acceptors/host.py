@@ -23,7 +23,7 @@ class Emitter:
         for place, token in zip(places, tokens, strict=True):
             (emitted := self.tokens[place]).append(token)
             is_copy = bool(copied) and emitted == list(copied[place][: len(emitted)])
-            sources.append(Source.MODEL if not drafted else Source.COPY if is_copy else Source.HEAD)
+            sources.append(Source.MODEL if not drafted else Source.COPY if is_copy else self.draft.source)
         self.text.emit([self.text.rows[place] for place in places], tokens, sources)
 
     def accepted(self, cache: Cache) -> Accepted:

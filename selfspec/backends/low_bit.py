@@ -3,22 +3,28 @@
 from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.library import load_library, pointer
 from selfspec.kernel.matrices import KernelMatrix, in_4_bits
-from selfspec.models.packing import packed_matrices
+from selfspec.models.packing import packed_matrices, packing_obstacle
 
 DRAFT_BITS, MOST_BITS = 4.5, 17  # a weight: of the copy, and by default of the model and the copy together
 
 
-def make_copies(model: nn.Module, wanted: bool | None) -> bool:
+def make_copies(model: PreTrainedModel, wanted: bool | None) -> bool:
     """Gives each packed matrix its 4-bit copy, if that is wanted or costs next to no memory."""
     matrices = [matrix for matrix in packed_matrices(model) if isinstance(matrix, KernelMatrix)]
     weights = sum(matrix.shape.numel() for matrix in matrices)
     has_use = any(matrix.bits > 8 for matrix in matrices) and all(matrix.bits > DRAFT_BITS for matrix in matrices)
+    if wanted and not matrices and (cause := packing_obstacle(model)):
+        raise SelfSpecError(
+            f"low_bit_draft=True needs the CPU kernel, which cannot run this model, as {cause}, "
+            "or leave low_bit_draft out."
+        )
     if wanted and not has_use:
         raise SelfSpecError(
             "low_bit_draft=True needs weights of 8 bits or more that are packed for the CPU kernel, "

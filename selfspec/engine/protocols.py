@@ -9,7 +9,7 @@ from torch import Tensor
 
 from selfspec.adapter.config import Exit
 from selfspec.adapter.files import Adapter
-from selfspec.engine.text import Text
+from selfspec.engine.text import Source, Text
 from selfspec.engine.tree import PassLayout, Tree
 from selfspec.models.parts import ModelParts
 
@@ -21,6 +21,7 @@ class Draft:
     nodes_done: int = 0  # the first so many have been through the trunk
     levels: int = 0  # calls of the head
     copied: Sequence[Sequence[int]] = ()  # each row's copied chain, if one was on offer
+    source: Source = Source.HEAD  # of the tokens that are no copy
     proposals: Sequence[Any] = ()  # of a sampled draft: each row's Proposal...
     places: Sequence[list[int]] = ()  # ...and the tree's node for each of its nodes
 

@@ -15,6 +15,7 @@ from selfspec.engine.request import Request
 class Source(Enum):
     HEAD = "head"
     COPY = "copy"
+    LOW_BIT = "4-bit"
     MODEL = "model"
 
 

@@ -19,7 +19,9 @@ from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
 from selfspec.models.experts import UNCHANGEABLE, PackedExperts, packed_type
 from selfspec.models.kinds import is_mixer
+from selfspec.models.marks import drop_false_mark, holds_quantized
 from selfspec.models.parts import check_tokens
+from selfspec.system.cores import fit_threads
 
 MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; they double in size as float32
 
@@ -120,14 +122,14 @@ def is_packed(model: nn.Module) -> bool:
 
 def is_quantized(model: nn.Module) -> bool:
     """By transformers, or in the kernel's own formats."""
-    return getattr(model, "is_quantized", False) or any(part.matrix.is_quantized for part in packed_modules(model))
+    return holds_quantized(model) or any(part.matrix.is_quantized for part in packed_modules(model))
 
 
 def packing_obstacle(model: PreTrainedModel) -> str | None:
     """What keeps a model on the CPU from being packed, and what to do about it."""
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         return "its weights are offloaded. Load it without a device_map"
-    if getattr(model, "is_quantized", False) or any(weight.dtype not in FLOATS for weight in model.parameters()):
+    if holds_quantized(model) or any(weight.dtype not in FLOATS for weight in model.parameters()):
         return "it cannot read this format of weights. Load them in 16 bits; quantize= then uses the kernel's own"
     others = (
         part
@@ -137,13 +139,21 @@ def packing_obstacle(model: PreTrainedModel) -> str | None:
     stacks = (weight for part in others for weight in part.parameters(recurse=False) if weight.ndim > 2)
     if sum(weight.numel() for weight in stacks) > MOST_UNPACKED * model.num_parameters():
         return "it cannot read this family's stacked experts. Only a GPU makes those faster"
-    # Other peft methods than plain LoRA read the base layer's weights on every call.
-    tuners = getattr(model, "peft_config", {}).values()
-    if any(tuner.peft_type != "LORA" or tuner.target_parameters for tuner in tuners) or any(
-        getattr(part, "lora_variant", None) or hasattr(part, "token_adapter") for part in model.modules()
-    ):
-        return "its fine-tune is no plain LoRA. Merge it with `selfspec export --merge`"
+    if method := _other_than_lora(model):
+        return f"its fine-tune is no plain LoRA, but {method}. Merge it with `selfspec export --merge`"
     return None
+
+
+def _other_than_lora(model: PreTrainedModel) -> str | None:
+    """Other peft methods than plain LoRA read the base layer's weights on every call."""
+    for tuner in getattr(model, "peft_config", {}).values():
+        if tuner.peft_type != "LORA":
+            return f"peft's {tuner.peft_type.value}"
+        if tuner.use_dora or tuner.target_parameters:
+            return "a DoRA" if tuner.use_dora else "one on experts or other target_parameters"
+    if any(hasattr(part, "token_adapter") for part in model.modules()):
+        return "one with trainable tokens"
+    return "a variant" if any(getattr(part, "lora_variant", None) for part in model.modules()) else None
 
 
 def is_packable(model: PreTrainedModel) -> bool:
@@ -156,6 +166,8 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     `bits` quantises. The embedding and the LM head keep 8, since their errors go straight into the logits. So does
     attention's value projection, which is small and suffers most.
     """
+    fit_threads()
+    drop_false_mark(model)
     arena, end_bits = Arena(), bits and 8
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight.data_ptr() == lm_head.weight.data_ptr()

@@ -42,17 +42,19 @@ class Tuning(Record):
 
 
 def tuning_keys(backend: Backend, adapter: Adapter | None) -> list[str]:
-    """Best first. The last is blind to the packed weights' width; earlier releases stored their tunings under it."""
+    """Best first. The later ones tell fewer widths of weights apart; released versions stored tunings under them."""
     parts, model = backend.parts, backend.parts.model
     weights = (parts.dtype, is_packed(model), str(getattr(model.config, "quantization_config", None)))
     placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
     heads = adapter and [(exit.layer, exit.rank, exit.agreement) for exit in adapter.config.exits]
     shared = digest(architecture(model.config), weights, placement, heads, adapter and adapter.config.vocabulary)
-    bits = {part.matrix.bits for part in packed_modules(model)}
-    keys = [digest(shared, sorted({2 if size <= 16 else 4 for size in bits})), shared] if bits else [shared]
-    if bits and is_quantized(model):
-        keys = [digest(shared, sorted(bits))]
-    return [digest(keys[0], "low-bit"), *keys] if backend.low_bit else keys
+    if not (bits := {part.matrix.bits for part in packed_modules(model)}):
+        return [shared]
+    keys, blind = [digest(shared, sorted(bits))], []
+    if not is_quantized(model):
+        keys.append(digest(shared, sorted({2 if size <= 16 else 4 for size in bits})))
+        blind.append(shared)
+    return [*(digest(key, "low-bit") for key in keys if backend.low_bit), *keys, *blind]
 
 
 def tuning_path(key: str) -> Path:
