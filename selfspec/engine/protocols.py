@@ -21,9 +21,9 @@ class Draft:
     nodes_done: int = 0  # the first so many have been through the trunk
     levels: int = 0  # calls of the head
     copied: Sequence[Sequence[int]] = ()  # each row's copied chain, if one was on offer
-    source: Source = Source.HEAD  # of the tokens that are no copy
     proposals: Sequence[Any] = ()  # of a sampled draft: each row's Proposal...
     places: Sequence[list[int]] = ()  # ...and the tree's node for each of its nodes
+    source: Source = Source.HEAD  # of the tokens that are no copy
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,9 @@ class Backend(Protocol):
         """For rounds of a few shapes, and kept with what it has recorded. One for a trial is not, nor compiles."""
 
     def load_heads(self, adapter: Adapter, exits: Sequence[int], prefix_only: bool = False) -> Heads: ...
+
+    def release(self) -> None:
+        """Frees its heads, kept caches and graphs. A later call makes them again."""
 
     def read(self, texts: list[list[int]], starts: list[int], cache: Any) -> Tensor:
         """Runs each row's text from its start on. Returns the last layer's output at its end, [rows, 1, width]."""
