@@ -34,7 +34,7 @@ class RuleAcceptor(Acceptor):
         self.rules = rules
 
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: Cache) -> Accepted:
-        emitter, finished = Emitter(text, draft), [text.finished[row] for row in text.rows]
+        emitter, finished = Emitter(text, draft), [not text.goes_on(row) for row in text.rows]
         walk(emitter, logits, [place for place, is_over in enumerate(finished) if is_over])
         for place in (place for place, is_over in enumerate(finished) if not is_over):
             _judge(emitter, place, self.rules[text.rows[place]], logits[place])
@@ -58,5 +58,5 @@ def _judge(emitter: Emitter, place: int, rule: Rule, logits: Tensor) -> None:
             text.keep(group, *kept[step])
         emitter.paths[place].append(nodes[path[step]])
         emitter.emit([place], [token], drafted=step + 1 < len(tokens))
-        if text.finished[group[0]]:
+        if not text.goes_on(group[0]):
             break

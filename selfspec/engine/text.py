@@ -1,6 +1,7 @@
 """The text so far. Tokens enter one at a time, through the stock processors, stopping criteria and streamer."""
 
 import copy
+import math
 from dataclasses import dataclass
 from enum import Enum
 
@@ -42,7 +43,8 @@ class Stats:
 class Text:
     """Rows move in groups: each on its own where the processors allow it, and otherwise all in step."""
 
-    def __init__(self, request: Request, device: torch.device) -> None:
+    def __init__(self, request: Request, device: torch.device, pause: int | None = None) -> None:
+        """Rows wait at the column `pause` until `resume`."""
         self.request, self.device, self.stats = request, device, Stats()
         self.noise: Noise | None = None  # if the acceptor draws its randomness ahead
         batch, self.start = request.input_ids.shape
@@ -58,11 +60,12 @@ class Text:
         has_eos = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
         self.pad = pad_token(request.config) if has_eos else None
         shows_padding = request.cache is not None or request.keeps_scores or request.keeps_logits
-        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None
+        self._pause = pause if pause and pause < request.config.max_length else math.inf
+        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None or self._pause < math.inf
         self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
         self._scores: list[list[Tensor]] = [[] for _ in self._processors]
         self._logits: list[list[Tensor]] = [[] for _ in self._processors]
-        self._streamed, self._end = self.start, request.config.max_length
+        self._streamed, self._end = self.start, min(request.config.max_length, self._pause)
         reads_logits = request.processors or request.keeps_scores or request.keeps_logits
         self._leaves_logits_alone = request.input_ids.is_cpu and not reads_logits
 
@@ -109,7 +112,13 @@ class Text:
         return [rows] if self.in_step else [[row] for row in rows]
 
     def is_active(self, row: int) -> bool:
-        return not self.finished[row] or (self.runs_finished_rows and self.columns[row] < max(self.columns))
+        return self.goes_on(row) or (self.runs_finished_rows and self.columns[row] < max(self.columns))
+
+    def goes_on(self, row: int) -> bool:
+        return not self.finished[row] and self.columns[row] < self._pause
+
+    def resume(self) -> None:
+        self._pause, self._end = math.inf, self.request.config.max_length
 
     def prefix(self, group: list[int]) -> Tensor:
         return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()

@@ -181,10 +181,11 @@ class Bridge:
         positions = prepared.get("position_ids")
         if positions is not None and not _same_positions(positions.cpu(), mask):
             return Obstacle("custom `position_ids`", "leave them out")
-        if parts.rope_threshold and config.max_length > parts.rope_threshold:
+        passes_threshold = parts.rope_threshold and config.max_length > parts.rope_threshold
+        if passes_threshold and (mask.shape[1] >= (parts.rope_threshold or 0) or not config.use_cache):
             return Obstacle(
                 f"more than {parts.rope_threshold} tokens on a model whose rope then changes with the length",
-                "shorten the prompt or lower max_new_tokens",
+                "shorten the prompt" if config.use_cache else "leave use_cache on",
             )
         return None
 

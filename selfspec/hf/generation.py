@@ -12,7 +12,8 @@ from selfspec.engine.protocols import Backend
 from selfspec.engine.request import Request
 from selfspec.engine.text import Text
 from selfspec.hf.caches import cached_length, extend_cache, load_cache
-from selfspec.hf.notices import slowdowns
+from selfspec.hf.long_rope import finish_plainly
+from selfspec.hf.notices import past_the_rope, slowdowns
 from selfspec.methods import Choice
 from selfspec.runtime import Runtime
 from selfspec.system.machine import upload
@@ -20,7 +21,7 @@ from selfspec.system.machine import upload
 
 def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
     backend, memory = runtime.backend, runtime.memory
-    text = Text(request, backend.parts.device)
+    text = Text(request, backend.parts.device, pause=backend.parts.rope_threshold)
     drafter, acceptor = runtime.prepare(choice, text)
     for notice in slowdowns(text, drafter, backend):
         runtime.notice(notice)
@@ -38,10 +39,13 @@ def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
                 HostMatching().accept(PlainDrafter().draft(text, cache), logits, text, cache)
                 Decoder(backend, cache, text, drafter, acceptor).run()
                 backend.parts.check_position(max(map(len, text.texts)) - 2)
+            if is_paused := not all(text.finished):
+                runtime.notice(past_the_rope(backend.parts.rope_threshold))
+                finish_plainly(text, cache, backend.parts)
         finally:
             if text.noise:
                 text.noise.give_back()
-        if request.cache is not None:
+        if request.cache is not None and not is_paused:
             extend_cache(request, text.sequences, cache, backend.parts)
     memory.store_answers(text)
     return text

@@ -21,6 +21,13 @@ class Obstacle(NamedTuple):
         )
 
 
+def past_the_rope(threshold: int | None) -> str:
+    return (
+        f"With more than {threshold} tokens this model's rope changes with the length, so the rest of the answer "
+        "comes without speculation. For full speed, keep the text shorter."
+    )
+
+
 def slowdowns(text: Text, drafter: Drafter, backend: Backend) -> Iterator[str]:
     """Of a call that speculates."""
     if text.in_step and len(text.rows) > 1 and drafter.max_nodes > 1:

@@ -53,13 +53,31 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [
         ("phi3", {"original_max_position_embeddings": 24, "rope_parameters": LONGROPE}),
     ],
 )
-def test_rope_that_changes_with_the_length(family, changes, caplog):
+def test_rope_that_changes_with_the_length(family, changes, caplog, tmp_path):
     base = tiny.make_model(family, **changes)
-    model = SelfSpecModel.from_model(base)
-    assert assert_same(base, model, tiny.prompts(9), "perfect", max_new_tokens=15, output_logits=True).stats.accepted
-    inputs = tiny.prompts(9) | {"max_new_tokens": 30}
-    assert torch.equal(model.generate(**inputs), base.generate(**inputs))
+    base.save_pretrained(tmp_path)
+    for model in (
+        SelfSpecModel.from_model(tiny.make_model(family, **changes)),
+        SelfSpecModel.from_pretrained(tmp_path),
+    ):
+        for count in (15, 16, 17, 30):
+            call = {"max_new_tokens": count, "min_new_tokens": count, "output_logits": True}
+            assert assert_same(base, model, tiny.prompts(9), "perfect", **call).stats.accepted >= 11
+        assert_same(base, model, tiny.prompts(9), "middling", max_new_tokens=30, do_sample=True)
+        assert_same(base, model, tiny.prompts(9), max_new_tokens=30, return_dict_in_generate=False)
+        assert_same(base, model, tiny.prompts(9), max_new_tokens=20, use_cache=False)
+        for length in (23, 24, 25):
+            base(**tiny.prompts(2))  # or stock's dynamic rope stays as the last long text left it
+            assert_same(base, model, tiny.prompts(length), max_new_tokens=5, output_logits=True)
+        batch = tiny.prompts(9, 4, 7)
+        for column in (12, 26):  # where the longest row ends, whose positions go on counting
+            end = int(base.generate(**batch, max_new_tokens=30)[0, column])
+            for whole in (True, False):
+                call = {"max_new_tokens": 30, "eos_token_id": end, "return_dict_in_generate": whole}
+                assert_same(base, model, batch, "middling", **call)
     assert "more than 24 tokens" in caplog.text
+    ours = model.generate(**batch, min_new_tokens=30, max_new_tokens=30, do_sample=True, return_dict_in_generate=True)
+    assert ours.sequences.shape == (3, 39) and ours.stats.new_tokens == 90
 
 
 def test_a_model_is_refused_by_its_layer_type(tmp_path):
