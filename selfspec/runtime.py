@@ -27,10 +27,11 @@ from selfspec.planning.costs import best_exit
 from selfspec.planning.tuning import Tuning, find_tuning, keep_costs, tuning_keys
 from selfspec.system.cores import fit_threads
 from selfspec.system.locks import Lock
+from selfspec.system.machine import free_memory
 
 logger = logging.getLogger(__name__)
 
-KEPT_FITS = 4  # each holds a head, and on a GPU its graphs and their cache
+SPARED = 0.5  # of the memory that was free at the start, which idle backends must leave free
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Runtime:
         self._tunings: dict[str, Tuning] = {}
         self._fits: dict[Hashable, Fit]  # by the choice of adapters, least recently used first
         self._snapshot: Snapshot
+        self._spared: float
         self._start(backend)
 
     @classmethod
@@ -103,18 +105,27 @@ class Runtime:
         elif self.memory.is_stale():
             self.forget()
         active = self._snapshot.active_adapters()
-        kept = self._fits.pop(active, None)
-        self._fit = kept or self._fit_to(choose_backend(model, self.options))
-        self._fits = dict([*self._fits.items(), (active, self._fit)][-KEPT_FITS:])
+        if self._fits.get(active) is not self._fit:
+            self._make_room(active)
+            self._fit = self._fits.pop(active, None) or self._fit_to(choose_backend(model, self.options))
+            self._fits[active] = self._fit
         self.memory.switch(active)
 
     def forget(self) -> None:
         with self.lock:
             self.memory = Memory(self.backend.parts, self.remember, self.notice)
 
+    def _make_room(self, active: Hashable) -> None:
+        for adapters, fit in self._fits.items():
+            if free_memory(fit.backend.parts.device) >= self._spared:
+                return
+            if adapters != active:
+                fit.backend.release()
+
     def _start(self, backend: Backend) -> None:
         self._fit, parts = self._fit_to(backend), backend.parts
         self.forget()
+        self._spared = SPARED * free_memory(parts.device)
         snapshot = Snapshot(parts.model, parts.layers if backend.traits.calls_every_module else None)
         self._fits, self._snapshot = {snapshot.active_adapters(): self._fit}, snapshot
 

@@ -127,6 +127,11 @@ class ModuleBackend:
         built = {exit.layer: head for loaded in self._heads.values() for exit, head in loaded.modules}
         return LoadedHeads(self, adapter, exits, vocabulary, prefix_only, built)
 
+    def release(self) -> None:
+        self._kept, self._heads, self._vocabulary = {}, {}, None
+        if self.recorder:
+            self.recorder.release()
+
     def read(self, texts: list[list[int]], starts: list[int], cache: SlotCache) -> Tensor:
         unread = [torch.tensor(text[start:]) for text, start in zip(texts, starts, strict=True)]
         cache.grow(max(starts) + max(map(len, unread)))

@@ -48,6 +48,10 @@ class Recorder:
         self.is_on = False
         self._notice(reason)
 
+    def release(self) -> None:
+        """Lets the scratch memory go with the last graph."""
+        self._anchor = None
+
     def _notice(self, reason: str) -> None:
         if reason in self._noticed:
             return

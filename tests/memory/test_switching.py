@@ -50,13 +50,3 @@ def test_a_switch_back_finds_all_as_it_was_left(adapter_folder, pack):
     for tuned in (ours, theirs):
         tuned.get_base_model().model.layers[0].mlp.up_proj.scaling["b"] = 3.0
     assert not ask("b").stats.cached_tokens
-
-
-def test_only_the_latest_fits_are_kept(model_folder):
-    model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
-    tuned = with_loras(model.base, "abcde")
-    with mock.patch.object(runtime, "choose_backend", wraps=runtime.choose_backend) as choose:
-        for name in "abcdaeab":
-            switch(tuned, name)
-            model.generate(**tiny.prompts(3), max_new_tokens=1)
-    assert choose.call_count == 6
