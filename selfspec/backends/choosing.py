@@ -11,7 +11,7 @@ from selfspec.backends.modules import ModuleBackend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.models.kinds import REMEDY
-from selfspec.models.packing import is_quantized
+from selfspec.models.packing import check_fine_tunes, is_quantized
 from selfspec.models.parts import ModelParts
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ BACKENDS: list[type[ModuleBackend]] = [CpuBackend]  # tried in turn, before the 
 @torch.inference_mode(False)  # later calls may be outside it
 @torch.no_grad()
 def choose_backend(model: PreTrainedModel, options: Options | None = None) -> ModuleBackend:
+    check_fine_tunes(model)
     parts, options, name = ModelParts(model), options or Options(), type(model).__name__
     exact = parts.dtype in (torch.float32, torch.float64) and not is_quantized(model)
     tolerance = 1e-3 if exact else 0.25 if getattr(model, "is_loaded_in_8bit", False) else 0.08

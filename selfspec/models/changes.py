@@ -15,7 +15,8 @@ from selfspec.compat import PEFT_SWITCHES
 TENSOR_TABLES = ("_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
-SAMPLES = 61  # of a matrix's values
+RUN = 1021  # words of 8 bytes; a prime, so that no matrix's rows or columns line up with the runs
+SMALL = 1 << 16  # bytes; up to here a copy is quicker than sums
 
 
 class Snapshot:
@@ -65,7 +66,8 @@ def _is_tuner(owner: object) -> bool:
 class Values:
     """What a Snapshot leaves out, and stored states still depend on: new values in an old tensor, and hooks.
 
-    A write through `.data` is counted nowhere, so vectors are compared in full, and matrices by a sample.
+    A write through `.data` is counted nowhere, so every tensor is read: a small one is compared with a copy, and a
+    large one by its checksums. Packed weights refuse writes, and need neither.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -74,11 +76,11 @@ class Values:
         tensors = [tensor for tensor in found.values() if isinstance(tensor, Tensor) and not tensor.is_meta]
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
         self._hook_tables = [vars(module)[name] for module in model.modules() for name in HOOK_TABLES]
-        self._samples: dict[Any, list[Tensor]] = defaultdict(list)  # live views, in groups that one copy can join
-        for values in (tensor.data for tensor in tensors):
-            if type(values) is Tensor and values.is_contiguous():
-                step = (values.numel() // SAMPLES) | 1 if values.ndim > 1 else 1
-                self._samples[values.device, values.dtype].append(values.view(-1)[::step])
+        self._copied: dict[torch.device, list[Tensor]] = defaultdict(list)  # live views, as are the next
+        self._summed: dict[torch.device, list[Tensor]] = defaultdict(list)
+        self._strided: list[Tensor] = []
+        for values in chain.from_iterable(_plain_parts(tensor.data) for tensor in tensors):
+            self._watch(values.permute(values.dim_order()))
         self._versions, self._bytes = self._read()
 
     def have_changed(self) -> bool:
@@ -88,9 +90,34 @@ class Values:
     def has_hooks(self) -> bool:
         return _holds_hooks(filter(None, self._hook_tables))
 
+    def _watch(self, values: Tensor) -> None:
+        if not values.is_contiguous():
+            self._strided.append(values)
+        elif values.numel():
+            content = values.view(-1).view(torch.uint8)
+            if len(content) > SMALL:
+                start = -int(content.storage_offset()) % 8
+                end = len(content) - (len(content) - start) % (8 * RUN)
+                self._summed[values.device].append(content[start:end].view(torch.int64).view(-1, RUN))
+                self._copied[values.device] += [content[:start], content[end:]]
+            else:
+                self._copied[values.device].append(content)
+
     def _read(self) -> tuple[list[int], list[Tensor]]:
-        content = [torch.cat(views).view(torch.uint8) for views in self._samples.values()]
+        content = [torch.cat(views) for views in self._copied.values()]
+        content += [values.flatten().clone().view(torch.uint8) for values in self._strided]
+        # Integer sums are exact. Values that trade places within a run show in the sums across the runs.
+        content += [
+            torch.cat([runs.sum(axis) for runs in views for axis in (0, 1)]) for views in self._summed.values()
+        ]
         return [tensor._version for tensor in self._counted], content
+
+
+def _plain_parts(tensor: Any) -> list[Tensor]:
+    """A quantiser's subclass may wrap several tensors."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -8,7 +8,8 @@ class Checksums:
     """Of the parameters that the model has now. Layers that peft adds later do not count."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = [(part, name) for part in model.modules() for name, _ in part.named_parameters(recurse=False)]
+        owned = ((part, *named) for part in model.modules() for named in part.named_parameters(recurse=False))
+        self._places = [(part, name) for part, name, weight in owned if weight.numel()]  # packed experts' are empty
         self._sums = self._read()
 
     def have_changed(self) -> bool:

@@ -9,15 +9,15 @@ from selfspec.compat import apply_gate
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.matrices import Matrix, pack
-
-UNCHANGEABLE = (
-    "These weights are packed for the CPU kernel, and cannot be changed. "
-    "Load the model with pack=False, or change it first and then load it."
-)
+from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
 
 
 class PackedExperts(nn.Module):
-    """Takes the place of a module that holds its experts' weights stacked, by transformers' common interface."""
+    """Takes the place of a module that holds its experts' weights stacked, by transformers' common interface.
+
+    An empty parameter stands for each stack, so that peft finds its targets. Whoever asks for one by its name, to
+    wrap it or to change it, gets the stock module back.
+    """
 
     def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
         super().__init__()
@@ -28,6 +28,9 @@ class PackedExperts(nn.Module):
             self.matrices[name] = [
                 pack(weight, None if biases is None else biases[n], arena, bits) for n, weight in enumerate(weights)
             ]
+            self._parameters[name] = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
+            if biases is not None:
+                self._parameters[_bias_name(name)] = nn.Parameter(self._parameters[name].data, requires_grad=False)
         self.stock = stock  # now without weights; it knows the activation
         self.train(stock.training)
 
@@ -54,12 +57,34 @@ class PackedExperts(nn.Module):
     def _activate(self, inner: Tensor) -> Tensor:
         return apply_gate(self.stock, inner) if self.stock.has_gate else self.stock.act_fn(inner)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    @torch.inference_mode(False)  # later calls may be outside it
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_parameters", ()):
+            return super().__getattr__(name)
+        stacks, stock = self._stacks(), self.stock
+        hooks = {key: value for key, value in vars(self).items() if "hook" in key}
+        self.__class__, self.__dict__ = type(stock), vars(stock) | hooks
+        self._parameters.update({key: nn.Parameter(stack, requires_grad=False) for key, stack in stacks.items()})
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._parameters:
+            raise SelfSpecError(UNCHANGEABLE)
+        super().__setattr__(name, value)
+
+    def _stacks(self) -> dict[str, Tensor]:
+        """Copies of the weights, as the stock module held them."""
+        stacks = {}
         for name, matrices in self.matrices.items():
             weights = torch.stack([matrix.dense().float() for matrix in matrices])
-            destination[prefix + name] = weights.mT.contiguous() if self.is_transposed else weights
+            stacks[name] = weights.mT.contiguous() if self.is_transposed else weights
             if matrices[0].bias is not None:
-                destination[prefix + _bias_name(name)] = torch.stack([matrix.bias for matrix in matrices])
+                stacks[_bias_name(name)] = torch.stack([matrix.bias for matrix in matrices])
+        return stacks
+
+    @torch.inference_mode(False)  # where a tensor would not count its changes
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: stack.as_subclass(ReadOnly) for name, stack in self._stacks().items()})
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *details: Any) -> None:
         if any(name.startswith(prefix) for name in state):
@@ -96,7 +121,7 @@ class _Product(torch.autograd.Function):
 
 def packed_type(module: nn.Module) -> type[PackedExperts] | None:
     """What can take this module's place, if it holds stacked experts and no other weights."""
-    weights = module.named_parameters() if module._parameters else ()
+    weights = module.named_parameters() if module._parameters and not isinstance(module, PackedExperts) else ()
     names = {name.replace("proj_bias", "proj") for name, _ in weights}
     if names != set(_weight_names(module)) or getattr(module, "has_post_expert_norm", False):
         return None

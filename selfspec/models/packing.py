@@ -17,10 +17,11 @@ from selfspec.kernel.arena import Arena
 from selfspec.kernel.formats import FLOATS, GroupPanels
 from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
-from selfspec.models.experts import UNCHANGEABLE, PackedExperts, packed_type
+from selfspec.models.experts import PackedExperts, packed_type
 from selfspec.models.kinds import is_mixer
 from selfspec.models.marks import drop_false_mark, holds_quantized
 from selfspec.models.parts import check_tokens
+from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.system.cores import fit_threads
 
 MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; they double in size as float32
@@ -56,7 +57,7 @@ class Packed(nn.Module):
         return self.matrix.dense().to(torch.float32, copy=True)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._dense()
+        destination[prefix + "weight"] = self.weight
         if self.bias is not None:
             destination[prefix + "bias"] = self.bias
 
@@ -85,22 +86,6 @@ class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
         check_tokens(tokens, self.num_embeddings)
         rows, scale = self.matrix.rows(tokens).float(), getattr(self, "scalar_embed_scale", None)
         return rows if scale is None else rows * scale
-
-
-class ReadOnly(Tensor):
-    """Refuses to be written to, as do its views: a change to a copy would be lost in silence."""
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        copies = [part for part in (*args, *(kwargs or {}).values()) if isinstance(part, cls)]
-        with torch._C.DisableTorchFunctionSubclass():
-            before = [(part._version, part.data_ptr()) for part in copies]
-            result = function(*args, **kwargs or {})
-            if before != [(part._version, part.data_ptr()) for part in copies]:
-                raise SelfSpecError(UNCHANGEABLE)
-            storages = {part.untyped_storage().data_ptr() for part in copies}
-            is_view = isinstance(result, Tensor) and result.untyped_storage().data_ptr() in storages
-        return result.as_subclass(cls) if is_view else result
 
 
 def packed_modules(model: nn.Module) -> Iterator[Packed]:
@@ -156,6 +141,16 @@ def _other_than_lora(model: PreTrainedModel) -> str | None:
     return "a variant" if any(getattr(part, "lora_variant", None) for part in model.modules()) else None
 
 
+def check_fine_tunes(model: PreTrainedModel) -> None:
+    """peft looks for `target_parameters` among the parameters, and so passes over a packed layer in silence."""
+    tuners = getattr(model, "peft_config", {}).values()
+    targets = tuple(f".{target}" for tuner in tuners for target in getattr(tuner, "target_parameters", None) or ())
+    for name, module in model.named_modules() if targets else ():
+        own = "." + name.replace(".base_layer", "")
+        if isinstance(module, Packed) and any(f"{own}.{part}".endswith(targets) for part in ("weight", "bias")):
+            raise SelfSpecError(f"The fine-tune's target_parameters name the weights of {name}. {UNCHANGEABLE}")
+
+
 def is_packable(model: PreTrainedModel) -> bool:
     return all(weight.is_cpu for weight in model.parameters()) and not packing_obstacle(model) and can_pack()
 
@@ -193,6 +188,9 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
             PackedEmbedding.convert(table, matrix)
             _release(weight)
     model.float()
+    for part in model.modules():
+        if "scalar_embed_scale" in vars(part):  # Gemma's, which was rounded to the checkpoint's dtype
+            part.embed_scale = torch.tensor(part.scalar_embed_scale, dtype=torch.float32)
     for weight in model.parameters():
         weight.data = weight.data.clone()  # the last views of the checkpoint file
     for matrix in {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}:
@@ -207,6 +205,7 @@ def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iter
         module: Any = root.get_submodule(name)
         weight, transposed = module.weight, isinstance(module, Conv1D)
         own_bits = bits and (8 if "v_proj" in name.split(".") else bits)
+        own_bits = None if "modules_to_save" in name.split(".") else own_bits  # what a fine-tune trained stays exact
         if matrix := pack(weight.T if transposed else weight, module.bias, arena, own_bits):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight

@@ -75,7 +75,7 @@ def linear_names(layer: nn.Module) -> list[str]:
 def _unwrapped(module: Any) -> Any:
     """Without what peft has added to it."""
     module = in_use(module)
-    return getattr(module, "base_layer", module)
+    return _unwrapped(module.base_layer) if hasattr(module, "base_layer") else module  # experts get a wrapper a stack
 
 
 def read_bias(module: Any) -> Tensor | None:

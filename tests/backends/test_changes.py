@@ -2,12 +2,14 @@ import copy
 import pickle
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecError, SelfSpecModel
+from selfspec.models.changes import Values
 from tests import tiny
 from tests.harness import assert_same
 
@@ -30,6 +32,15 @@ WRITES = {
     "an init": lambda base: torch.nn.init.normal_(base.lm_head.weight),
     "loaded weights": lambda base: base.load_state_dict(tiny.make_model(seed=1).state_dict(), strict=False),
     "a merge": lambda base: get_peft_model(base, LoraConfig(init_lora_weights=False)).merge_and_unload(),
+    "the state dict": lambda base: base.state_dict()["lm_head.weight"].copy_(torch.ones(260, 32)),
+    "the state dict in inference mode": torch.inference_mode()(
+        lambda base: base.state_dict()["lm_head.weight"].zero_()
+    ),
+    "a chunk": lambda base: base.lm_head.weight.data.chunk(2)[1].zero_(),
+    "each row": lambda base: [row.zero_() for row in base.lm_head.weight.data],
+    "a list of tensors": lambda base: torch._foreach_mul_([base.lm_head.weight.data], 2),
+    "an output": lambda base: torch.neg(torch.ones(260, 32), out=base.lm_head.weight.data),
+    "DLPack": lambda base: torch.from_dlpack(base.lm_head.weight.data).zero_(),
     "more tokens": lambda base: base.resize_token_embeddings(300),
 }
 CHANGES = {
@@ -76,6 +87,47 @@ def test_a_write_to_packed_weights_is_refused_with_the_way_round(write, model_fo
     model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False)
     WRITES[write](model.base)
     assert_same(model.base, model, tiny.prompts(9), max_new_tokens=8)
+
+
+def test_packed_weights_are_read_only_to_numpy_and_their_copies_are_free(model_folder, tmp_path):
+    base = SelfSpecModel.from_pretrained(model_folder, device="cpu").base
+    state = base.state_dict()
+    for weight in (base.lm_head.weight, state["lm_head.weight"]):
+        for array in (weight.numpy(), weight.detach().cpu()[2:].numpy(), numpy.asarray(weight)):
+            with pytest.raises(ValueError, match="read-only"):
+                array[0] = 1
+    torch.save(state, tmp_path / "state.pt")
+    for other in (torch.load(tmp_path / "state.pt", weights_only=True), copy.deepcopy(state)):
+        torch.testing.assert_close(dict(other), dict(tiny.make_model().state_dict()), atol=0, rtol=0)
+        assert not other["lm_head.weight"].zero_().any()
+
+
+UNCOUNTED = {
+    "one value": lambda weight: weight[5, 3].add_(0.01),
+    "the last value": lambda weight: weight[-1, -1].add_(0.01),
+    "two rows traded": lambda weight: weight[5:7].copy_(weight[5:7].flip(0)),
+    "two columns traded": lambda weight: weight[:8].copy_(weight[:8, [2, 1, 0, *range(3, weight.shape[1])]]),
+    "every other sign": lambda weight: weight[:, 1::2].neg_(),
+}
+
+
+@pytest.mark.parametrize("write", UNCOUNTED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_write_through_data_is_seen(write, dtype):
+    values = torch.randn(1 + 512 * 256, generator=torch.Generator().manual_seed(0)).to(dtype)
+    large = values[1:].view(512, 256)  # and not aligned
+    for weight in (large, large.T, large[:, ::2], large[:9, :8].clone()):
+        watch = Values(torch.nn.ParameterList([torch.nn.Parameter(weight)]))
+        assert not watch.have_changed()
+        UNCOUNTED[write](weight.data)
+        assert watch.have_changed()
+
+
+def test_the_prefix_cache_gives_no_answer_of_old_weights(model_folder):
+    model, inputs = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False), tiny.prompts(20)
+    model.generate(**inputs, max_new_tokens=4)
+    model.base.get_input_embeddings().weight.data[inputs["input_ids"][0, 3], 1] = 5.0
+    assert not assert_same(model.base, model, inputs, max_new_tokens=4, output_logits=True).stats.cached_tokens
 
 
 def test_a_packed_model_that_is_cast_never_reaches_c(model_folder):
