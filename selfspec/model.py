@@ -5,7 +5,7 @@ import inspect
 import logging
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from selfspec.adapter.files import Adapter, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, same_weights, take_fingerprint
-from selfspec.adapter.hub import HUB_ARGUMENTS, find_adapter, open_adapter
+from selfspec.adapter.hub import find_adapter, find_base, open_adapter
 from selfspec.adapter.publishing import push_adapter
+from selfspec.adapter.snapshots import HUB_ARGUMENTS, Snapshot, asking_once
 from selfspec.backends.modules import Options
 from selfspec.errors import SelfSpecError
 from selfspec.hf.bridge import Bridge
@@ -47,9 +48,15 @@ class Source:
     """Where the base was loaded from, and how."""
 
     name: str
-    arguments: dict[str, Any]  # that its tokenizer needs too
+    arguments: dict[str, Any] = field(repr=False)  # that its tokenizer needs too
     prefill_in_16_bits: bool = False
     low_bit_draft: bool | None = None
+    snapshots: dict[Any, Snapshot] = field(default_factory=dict, repr=False)  # the commits that were loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle never holds the token."""
+        arguments = {key: value for key, value in self.arguments.items() if key != "token"}
+        return Source, (self.name, arguments, self.prefill_in_16_bits, self.low_bit_draft)
 
 
 class SelfSpecModel(nn.Module):
@@ -108,6 +115,7 @@ class SelfSpecModel(nn.Module):
             )
 
     @classmethod
+    @asking_once()
     def from_pretrained(
         cls,
         name: Location,
@@ -132,23 +140,12 @@ class SelfSpecModel(nn.Module):
         computes in float32, except that `dtype=torch.bfloat16` lets it read prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
-        if (
-            loaded := None
-            if kwargs.get("subfolder") or is_gguf(name)
-            else find_adapter(name, kwargs.get("revision"), **hub)
-        ):
+        is_model = kwargs.get("subfolder") or is_gguf(name)
+        if loaded := None if is_model else find_adapter(name, kwargs.get("revision"), **hub):
             if adapter is not None or adapter_revision is not None:
                 raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
-            recorded = loaded.config.base
-            if base is None and (
-                recorded.name is None or (Path(recorded.name).is_absolute() and not Path(recorded.name).exists())
-            ):
-                raise SelfSpecError(
-                    f"The base of {name} was a local model, which is not here. Name it: "
-                    f"from_pretrained({name!r}, base=...), or --model BASE --adapter {name}."
-                )
-            name = os.fspath(base or recorded.name or "")
-            kwargs["revision"] = base_revision or (None if base else recorded.revision)
+            name, place = find_base(loaded, name) if base is None else (os.fspath(base), {})
+            kwargs |= place | {"revision": base_revision or place.get("revision")}
         elif base is not None or base_revision is not None:
             raise SelfSpecError(f"base= and base_revision= are for adapters, and {name} is not one. Use adapter=.")
         elif adapter is not None:
@@ -163,7 +160,8 @@ class SelfSpecModel(nn.Module):
         config = load_config(name, **kwargs)
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
-        source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft)
+        with asking_once() as snapshots:
+            source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft, snapshots)
         model = load_base(name, pack=pack and not compile, quantize=quantize, low_bit_draft=low_bit_draft, **kwargs)
         return cls(model, loaded, compile, source, remember)
 
@@ -216,9 +214,10 @@ class SelfSpecModel(nn.Module):
 
     @property
     def tokenizer(self) -> Any:
-        """The base model's, loaded when first asked for."""
+        """The base model's, loaded when first asked for. It pads on the left."""
         if self._tokenizer is None:
-            self._tokenizer = load_tokenizer(self._source.name, **self._source.arguments)
+            with asking_once(self._source.snapshots):
+                self._tokenizer = load_tokenizer(self._source.name, **self._source.arguments)
         return self._tokenizer
 
     def save_pretrained(self, folder: Location) -> None:

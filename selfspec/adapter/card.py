@@ -11,6 +11,7 @@ from selfspec.quoting import markdown, printable, shell
 
 CARD_FILE = "README.md"
 MARK = "<!-- Written by selfspec, which replaces this card only until you edit it. -->"
+WITH_COPIES = ", with copied drafts"
 EXIT_USAGE = """With this head the model's first layers draft tokens and its other layers verify them, so it generates
 faster with the same output. It loads with selfspec, not as a peft adapter of the base."""
 EAGLE3_USAGE = """This head drafts tokens and the model verifies them, so it generates faster with the same output.
@@ -22,9 +23,19 @@ def is_unedited(card: bytes, config: AdapterConfig) -> bool:
 
     def gist(text: str) -> list[str]:
         text = re.sub(r"<!-- Written by selfspec[^>]*-->", MARK, text.replace("\\", ""))
+        text = text.replace(WITH_COPIES, "")  # which earlier cards did not say
         return re.sub(r'from_pretrained\("[^"]*"|(?<=--adapter ).*(?= --format)', "", text).split()
 
-    return gist(card.decode(errors="replace")) == gist(model_card(config))
+    return gist(card.decode(errors="replace")) in [
+        gist(ours.decode()) for ours in fallbacks(model_card(config).encode())
+    ]
+
+
+def fallbacks(card: bytes) -> list[bytes]:
+    """The card, and then the same without the metadata that the Hub accepts only from lists of its own."""
+    header, end, body = card.partition(b"\n---")
+    without = (rb"(?m)\r?\n(%s):.*(\n[ -].*)*" % keys for keys in (b"license", b"base_model", b"license|base_model"))
+    return [*dict.fromkeys([card, *(re.sub(lines, b"", header) + end + body for lines in without)])]
 
 
 def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
@@ -32,7 +43,8 @@ def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str
     arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/base/model"'
     if config.is_eagle3:
         model = _base_for_a_shell(config)
-        commands = serving_commands(config, model, f"--model {shell(model)} --adapter {shell(name)}")
+        merging, whole = _whole_model(config)
+        commands = merging + serving_commands(config, whole, f"--model {shell(model)} --adapter {shell(name)}")
         title, usage = "EAGLE-3 head", f"{EAGLE3_USAGE}\n\n```sh\n{commands}\n```\n\nselfspec drafts with it as it is:"
     else:
         title, usage = "exit head", EXIT_USAGE
@@ -57,8 +69,9 @@ print(model.tokenizer.decode(model.generate(**inputs, max_new_tokens=128)[0]))
 
 def export_card(config: AdapterConfig) -> str:
     """For the folder that vLLM and SGLang load."""
-    model, folder = _base_for_a_shell(config), "path/to/this/folder"
-    commands = "\n".join(engine.advice(config, model, folder) for engine in ENGINES if engine.format == "eagle3")
+    (merging, model), folder = _whole_model(config), "path/to/this/folder"
+    engines = [engine for engine in ENGINES if engine.format == "eagle3"]
+    commands = merging + "\n".join(engine.advice(config, model, folder) for engine in engines)
     return f"""{_header(config, library=None)}
 
 # EAGLE-3 head for {markdown(_base(config) or "a local model")}
@@ -80,6 +93,13 @@ def _base(config: AdapterConfig) -> str | None:
 def _base_for_a_shell(config: AdapterConfig) -> str:
     """On one line, so that it cannot close a block of code."""
     return printable(" ".join((_base(config) or "path/to/the/base/model").split()))
+
+
+def _whole_model(config: AdapterConfig) -> tuple[str, str]:
+    """The engines need whole weights: the command that makes them, if any, and their name."""
+    model = _base_for_a_shell(config)
+    merging = f"selfspec export merged --model {shell(model)} --merge\n"
+    return (merging, "merged") if config.base.is_fine_tune else ("", model)
 
 
 def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
@@ -107,6 +127,8 @@ def _facts(config: AdapterConfig) -> str:
             which = "" if exit.design else f", exit {exit.layer}{default}"
             facts[f"Held-out agreement{which}"] = f"{exit.agreement:.3f}"
     if speed:
+        if speed.over_no_head is not None:
+            facts["Speed over selfspec with no head"] = f"{speed.over_no_head:.2f}x on {speed.hardware}"
         facts["Tokens a round, greedy"] = f"{speed.tokens_per_round:.2f}"
-        facts["Speed over plain decoding"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
+        facts[f"Speed over plain decoding{WITH_COPIES}"] = f"{speed.over_plain:.2f}x on {speed.hardware}"
     return "| | |\n|---|---|\n" + "\n".join(f"| {fact} | {markdown(value)} |" for fact, value in facts.items())

@@ -32,6 +32,9 @@ class Base(Record):
     revision: str | None = None
     commit: str | None = None  # that the head was trained on; loading follows `revision`
     license: str | None = None
+    is_fine_tune: bool = False  # of peft, which lies apart from its own base
+    relative: str | None = None  # a local base's path from the adapter's folder
+    stamp: int | None = None  # a CRC-32 of samples of a local base's files
     fingerprint: Fingerprint
 
     @property
@@ -82,7 +85,8 @@ class Speed(Record):
     """Measured at the end of training, greedy, on held-out prompts."""
 
     tokens_per_round: float
-    over_plain: float
+    over_plain: float  # which includes the gain from copied drafts
+    over_no_head: float | None = None  # the head's own gain
     hardware: str
 
 

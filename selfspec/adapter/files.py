@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
-from selfspec.adapter.config import EXIT_FORMAT, FORMAT_VERSION, AdapterConfig, Exit
+from selfspec.adapter.config import EXIT_FORMAT, FORMAT_VERSION, AdapterConfig, Base, Exit
+from selfspec.adapter.moving import present_name, seen_from
 from selfspec.errors import SelfSpecError, describe_invalid
 from selfspec.heads.exit import FUSE, PEFT_PREFIX, lora_settings, with_third_input
 from selfspec.system.atomic import write_files
@@ -31,6 +32,8 @@ class Adapter:
     heads: dict[int, dict[str, Tensor]]  # exit layer -> tensors, under peft's names or else the engines'
     token_counts: Tensor  # [vocabulary size]: how often each token occurred in the training text
     native: Any = None  # the checkpoint's own MTP head, if that is all that it stands for; it has no files then
+    card: bytes | None = None  # if a person wrote or edited it
+    moved_from: str | None = None  # where its local base lay before the two were moved
 
     @property
     def exits(self) -> list[Exit]:
@@ -48,7 +51,10 @@ class Adapter:
         """For other people's eyes."""
         if not self.config.base.is_local:
             return self
-        base = self.config.base.model_copy(update={"name": None})
+        base = self.config.base.model_copy(update=dict.fromkeys(("name", "relative", "stamp")))
+        return replace(self.with_base(base), moved_from=None)
+
+    def with_base(self, base: Base) -> "Adapter":
         return replace(self, config=self.config.model_copy(update={"base": base}))
 
 
@@ -90,8 +96,8 @@ def _json(content: object) -> bytes:
 
 
 def save_adapter(adapter: Adapter, folder: Path) -> None:
-    card = {CARD_FILE: model_card(adapter.config).encode()} if may_write_card(folder) else {}
-    write_files(folder, card | adapter_files(adapter))
+    card = {CARD_FILE: adapter.card or model_card(adapter.config).encode()} if may_write_card(folder) else {}
+    write_files(folder, card | adapter_files(adapter.with_base(seen_from(folder, adapter.config.base))))
 
 
 def may_write_card(folder: Path) -> bool:
@@ -139,7 +145,15 @@ def load_adapter(folder: Path) -> Adapter:
         for head in heads.values():
             if FUSE in head:  # a missing tensor is reported when the head is built
                 head[FUSE] = with_third_input(head[FUSE])
-    return Adapter(config.model_copy(update={"format_version": FORMAT_VERSION}), heads, counts)
+    name, card = present_name(folder, config.base), folder / CARD_FILE
+    base = config.base.model_copy(update={"name": name, "relative": None, "stamp": None})
+    return Adapter(
+        config.model_copy(update={"format_version": FORMAT_VERSION, "base": base}),
+        heads,
+        counts,
+        card=card.read_bytes() if card.is_file() and not is_unedited(card.read_bytes(), config) else None,
+        moved_from=config.base.name if name != config.base.name else None,
+    )
 
 
 def check_exit_layer(layer: int, depth: int) -> None:

@@ -1,18 +1,17 @@
 """Stands a checkpoint's own MTP head in the place of an adapter."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from selfspec.adapter.config import AdapterConfig, Base, Exit
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.fingerprint import take_fingerprint
+from selfspec.adapter.snapshots import cached_root
 from selfspec.errors import first_line
 from selfspec.heads.mtp import MtpHead, read_tensors
 from selfspec.models.parts import ModelParts
@@ -50,10 +49,7 @@ def copy_native(parts: ModelParts, place: dict[str, Any], output: Path) -> None:
 
 def _folder(name: str, place: dict[str, Any]) -> Path | None:
     """Where the model's files lie. Nothing is downloaded."""
-    config = Path(place.get("subfolder") or "", "config.json")
-    if not name or Path(name).exists():
-        return Path(name, config).parent if name else None
-    with suppress(ValueError):  # a folder that has gone since is no Hub id
-        file = try_to_load_from_cache(name, config.as_posix(), place.get("cache_dir"), place.get("revision"))
-        return Path(file).parent if isinstance(file, str) else None
-    return None
+    if not name or Path(name).is_file():
+        return None
+    root = Path(name) if Path(name).is_dir() else cached_root(name, place.get("revision"), place.get("cache_dir"))
+    return root / (place.get("subfolder") or "") if root else None

@@ -1,0 +1,146 @@
+"""Chooses how a model is loaded: its device, its precision, and whether the kernel takes its weights."""
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTrainedConfig
+
+from selfspec.adapter.hub_errors import explained
+from selfspec.adapter.snapshots import MODEL_CONFIGS, asking_once, locate
+from selfspec.errors import SelfSpecError, first_line
+from selfspec.kernel.library import load_library
+from selfspec.loading.checkpoints import is_wrapper, read_config, read_model, read_tokenizer
+from selfspec.loading.fine_tunes import fine_tune_config, load_fine_tune, of_base, tokenizer_of
+from selfspec.loading.gguf_files import is_gguf
+from selfspec.models.fine_tunes import unwrap
+from selfspec.models.kinds import check_supported
+from selfspec.models.packing import is_packable, pack_model, packing_obstacle
+from selfspec.system.machine import best_device, has_fast_bfloat16
+
+logger = logging.getLogger(__name__)
+
+BITS = {"8bit": 8, "4bit": 4}
+
+
+def asks_for_bfloat16(arguments: dict[str, Any]) -> bool:
+    """A bfloat16 checkpoint alone does not count: its user may expect the output of float32."""
+    return (arguments.get("dtype") or arguments.get("torch_dtype")) in (torch.bfloat16, "bfloat16")
+
+
+@asking_once()
+def load_config(name: str, **arguments: Any) -> PreTrainedConfig:
+    """Refuses an unsupported model before its weights are downloaded."""
+    if not (is_gguf(name) or arguments.get("config")):
+        _check_holds_model(name, arguments)
+    if fine_tune := fine_tune_config(name, arguments):
+        name, arguments = of_base(fine_tune, arguments)
+    config = read_config(name, arguments)
+    check_supported(config)
+    if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_wrapper(config) or getattr(config, "auto_map", None)):
+        raise SelfSpecError(f"{name} is a {config.model_type} model, not a causal language model.")
+    return config
+
+
+def _check_holds_model(name: str, arguments: dict[str, Any]) -> None:
+    snapshot, remedy = locate(name, **arguments), "Check the path."
+    if any(map(snapshot.has, MODEL_CONFIGS)):
+        return
+    if files := snapshot.matching("*.gguf"):
+        remedy = f"To load a GGUF file, name it: {Path(name, snapshot.subfolder, files[0])}"
+    elif snapshot.matching("checkpoint.*"):
+        remedy = "It holds an unfinished run: repeat its `selfspec train` command."
+    with explained(name):
+        raise snapshot.obstacle or SelfSpecError(f"{name} holds neither a model nor an adapter. {remedy}")
+
+
+@asking_once()
+def load_tokenizer(name: str, **arguments: Any) -> Any:
+    """It pads on the left, whatever was saved: after padding on the right, a model would continue the padding."""
+    fine_tune = fine_tune_config(name, arguments)
+    tokenizer = tokenizer_of(name, fine_tune, arguments) if fine_tune else read_tokenizer(name, arguments)
+    tokenizer.padding_side = "left"
+    return tokenizer
+
+
+@asking_once()
+def load_base(
+    name: str, *, pack: bool = True, quantize: str | None = None, low_bit_draft: bool | None = None, **arguments: Any
+) -> Any:
+    """A transformers model, or a PeftModel around one. On a CPU its weights are packed for the few-row kernel.
+
+    `low_bit_draft` is only checked here, before the weights are read.
+    """
+    device = arguments.pop("device", None)
+    if device is not None and arguments.get("device_map") is not None:
+        raise SelfSpecError("Both device and device_map are given. Leave one out.")
+    device = _main_device(arguments.get("device_map")) if device is None else check_device(device)
+    on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and load_library() is not None
+    _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
+    if on_kernel:
+        model = _load(name, device, arguments, pack)
+        if is_packable(base := unwrap(model)[0]):
+            pack_model(base, BITS[quantize] if quantize else None)
+            return model
+        if low_bit_draft:
+            raise SelfSpecError(
+                f"low_bit_draft=True needs the CPU kernel, which cannot run this model, as {packing_obstacle(base)}."
+            )
+        logger.warning("bitsandbytes quantises this model, not the faster kernel, as %s.", packing_obstacle(base))
+        del model, base
+    if quantize:
+        arguments["quantization_config"] = quantization(quantize, device, arguments.get("dtype"))
+    model = _load(name, device, arguments, pack)
+    if pack and is_packable(base := unwrap(model)[0]):
+        pack_model(base)
+    return model
+
+
+def _main_device(device_map: Any) -> torch.device:
+    places = list(device_map.values()) if isinstance(device_map, dict) else [device_map]
+    return torch.device("cpu") if {str(place) for place in places} <= {"cpu", "disk"} else best_device()
+
+
+def _check_low_bits(quantize: Any, low_bit_draft: Any, on_kernel: bool, arguments: dict[str, Any]) -> None:
+    if quantize not in (None, *BITS):
+        raise SelfSpecError(f"quantize must be '8bit' or '4bit', not {quantize!r}.")
+    if quantize and arguments.get("quantization_config") is not None:
+        raise SelfSpecError("Both quantize and quantization_config are given. Leave one out.")
+    if not isinstance(low_bit_draft, bool | None):
+        raise SelfSpecError(f"low_bit_draft must be True or False, not {low_bit_draft!r}.")
+    if low_bit_draft and quantize == "4bit":
+        raise SelfSpecError("low_bit_draft=True gains nothing for a model that is in 4 bits itself. Leave it out.")
+    if low_bit_draft and not on_kernel:
+        raise SelfSpecError(
+            "low_bit_draft=True needs the CPU kernel, which does not run on a GPU, with compile=True or pack=False, "
+            "or without a C compiler. Leave it out."
+        )
+
+
+def _load(name: str, device: torch.device, arguments: dict[str, Any], pack: bool) -> Any:
+    if arguments.get("device_map") is None:
+        needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None
+        arguments = arguments | {"device_map": {"": device} if needs_map else None}
+    if not (fine_tune := fine_tune_config(name, arguments)):
+        return read_model(name, arguments)
+    return load_fine_tune(name, fine_tune, arguments, pack)
+
+
+def check_device(name: str | int | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise SelfSpecError(
+            f"The device {name!r} cannot be used ({first_line(error)[:80]}). The best one here is {best_device()}."
+        ) from error
+
+
+def quantization(bits: str, device: torch.device, dtype: torch.dtype | None) -> BitsAndBytesConfig:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise SelfSpecError("Off the CPU kernel, quantising needs bitsandbytes: pip install bitsandbytes")
+    if bits == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    compute = dtype or (torch.bfloat16 if has_fast_bfloat16(device) else torch.float32)
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute)

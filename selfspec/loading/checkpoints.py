@@ -1,0 +1,116 @@
+"""Reads a whole model's config, tokenizer and weights, and downloads just the files that each needs."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+
+from selfspec.adapter.hub_errors import explained
+from selfspec.adapter.snapshots import FILE_ARGUMENTS, Snapshot, locate, pick
+from selfspec.errors import SelfSpecError
+from selfspec.loading.gguf_files import check_all_used, gguf_config, gguf_place, is_gguf, unmark
+
+OUR_ARGUMENTS = (*FILE_ARGUMENTS, "moved_from")  # which transformers never sees
+SHARED_ARGUMENTS = (*OUR_ARGUMENTS, "trust_remote_code")
+TOKENIZER_FILES = (
+    *("*token*.json", "*tokenizer*.model*", "*.model", "*.tiktoken", "tekken.json", "*vocab*.json", "*vocab*.txt"),
+    *("merges.txt", "bpe.codes", "emoji.json", "chat_template.*", "additional_chat_templates/*.jinja"),
+)
+CODE_FILES = ("*.py", "*.json", "*.txt", "custom_generate/*")  # a model's own code may read any of them
+
+
+def is_wrapper(config: Any) -> bool:
+    """Whether a language model lies inside it, beside the parts that take images."""
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
+
+
+@contextmanager
+def _place(
+    name: str, arguments: dict[str, Any], files: tuple[str, ...] = (), is_whole: bool = False
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A local folder with these optional files, and the arguments with which transformers reads it."""
+    with explained(name):
+        if is_gguf(name):
+            with gguf_place(name, arguments, is_whole) as place:
+                yield place
+            return
+        snapshot, trust = locate(name, **arguments), pick(arguments, ("trust_remote_code",))
+        files += CODE_FILES if arguments.get("trust_remote_code") else ()
+        yield str(snapshot.fetch(*snapshot.matching(*files))), trust
+
+
+def read_config(name: str, arguments: dict[str, Any]) -> Any:
+    with explained(name):
+        if isinstance(config := arguments.get("config"), str):
+            name = config
+        elif config is not None:
+            return config
+        if is_gguf(name):
+            return gguf_config(name, arguments)
+        locate(name, **arguments).fetch("config.json")
+    with _place(name, arguments) as (folder, place):
+        return AutoConfig.from_pretrained(folder, **place)
+
+
+def read_tokenizer(name: str, arguments: dict[str, Any]) -> Any:
+    with _place(name, arguments, TOKENIZER_FILES) as (folder, place):
+        tokenizer = AutoTokenizer.from_pretrained(folder, **place)
+        if not tokenizer.encode("a b", add_special_tokens=False):  # what a folder with no tokenizer files gives
+            raise ValueError("it has no tokenizer files")
+    tokenizer.name_or_path = name
+    return tokenizer
+
+
+def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False) -> Any:
+    """A wrapper is loaded whole, so that it still takes images."""
+    config = read_config(name, arguments)
+    is_whole = is_wrapper(config) and not (is_text_only and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+    theirs = {key: value for key, value in arguments.items() if key not in OUR_ARGUMENTS}
+    if is_gguf(name) or "config" in theirs:  # transformers applies overrides only to a config that it reads itself
+        config.update({key: theirs.pop(key) for key in list(theirs) if "dtype" not in key and hasattr(config, key)})
+        theirs["config"] = config
+    # The tokenizer comes before the weights, so that a cached model is whole.
+    with _place(name, arguments, (*TOKENIZER_FILES, "generation_config.json"), is_whole=True) as (folder, place):
+        if not is_gguf(name):
+            _fetch_weights(locate(name, **arguments), config, arguments)
+        kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+        try:
+            model, report = kind.from_pretrained(folder, **theirs | place | {"output_loading_info": True})
+        except RuntimeError as error:
+            if "report" not in str(error):
+                raise
+            raise SelfSpecError(f"The weights of {name} do not fit its config. Download or save it again.") from error
+        if lost := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+            raise SelfSpecError(
+                f"{name} lacks {len(lost)} of its model's weights, such as {lost[0]}, which would be left random. "
+                "Download or save it again, as a whole causal language model."
+            )
+        if is_gguf(name):
+            check_all_used(name, arguments, model)
+            unmark(model)
+    model.name_or_path = model.config.name_or_path = name
+    return model
+
+
+def _fetch_weights(snapshot: Snapshot, config: Any, arguments: dict[str, Any]) -> None:
+    """The one set that transformers would choose, and a native head that lies apart."""
+    variant = f".{arguments['variant']}" if arguments.get("variant") else ""
+    safe = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
+    pickled = [f"pytorch_model{variant}.bin", f"pytorch_model.bin.index{variant}.json"]
+    names = {True: safe, False: pickled, None: safe + pickled}[arguments.get("use_safetensors")]
+    if named := getattr(config, "transformers_weights", None):
+        names = [named]
+    if not (file := next(filter(snapshot.has, names), None)):
+        raise snapshot.lacks(f"weights ({names[0]})")
+    folder = snapshot.fetch(file, *filter(snapshot.has, ("mtp.safetensors", *getattr(config, "extra_files", ()))))
+    if file.endswith(".json"):
+        snapshot.fetch(*sorted(set(json.loads((folder / file).read_bytes()).get("weight_map", {}).values())))
