@@ -14,6 +14,7 @@ from selfspec.compat import mark_peft_adapter
 from selfspec.errors import SelfSpecError
 from selfspec.loading.checkpoints import TOKENIZER_FILES, is_wrapper, read_config, read_model, read_tokenizer
 from selfspec.loading.gguf_files import is_gguf
+from selfspec.models.checksums import Checksums
 from selfspec.models.fine_tunes import refuse_prompt_learning
 from selfspec.models.packing import is_packable
 
@@ -60,7 +61,7 @@ def of_base(fine_tune: Any, arguments: dict[str, Any]) -> tuple[str, dict[str, A
 def fetch_fine_tune(snapshot: Snapshot) -> Path:
     """The tokenizer comes first, so that a cached fine-tune never lacks its own chat template."""
     weights = next(filter(snapshot.has, WEIGHTS), WEIGHTS[0])
-    return snapshot.fetch(*snapshot.matching(*TOKENIZER_FILES), "adapter_config.json", weights)
+    return snapshot.fetch(*snapshot.matching(*TOKENIZER_FILES, "generation_config.json"), "adapter_config.json", weights)
 
 
 def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool) -> Any:
@@ -87,6 +88,7 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
     for weight in widened:
         weight.data = weight.data.float()
     del tensors
+    checksums = Checksums(base)
     loading = {"config": config, "strict_adapter_check": "error", **pick(arguments, OFFLOAD_ARGUMENTS)}
     try:
         with explained(name):
@@ -98,6 +100,7 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
             f"({' '.join(str(error).split())[:250]}). "
             + ("Download or save it again." if is_short else "If it added tokens, save its tokenizer beside it.")
         ) from error
+    model.rewrote_base = checksums.have_changed()
     if widened and not (pack and is_packable(base)):  # only the kernel can mix widths
         for key, weight in base.named_parameters():
             if ".lora_" not in key:

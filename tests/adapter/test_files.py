@@ -62,6 +62,7 @@ def test_saving_again_gives_the_same_files_and_keeps_a_users_readme(adapter, tmp
     copy = tmp_path / "copy"
     copy.mkdir()
     (copy / "README.md").write_text("mine")
+    SelfSpecModel.from_pretrained(adapter).save_pretrained(adapter)  # so that both record the same way to the base
     SelfSpecModel.from_pretrained(adapter).save_pretrained(copy)
     for path in [*adapter.rglob("*.json"), *adapter.rglob("*.safetensors")]:
         assert (copy / path.relative_to(adapter)).read_bytes() == path.read_bytes()
