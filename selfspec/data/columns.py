@@ -14,14 +14,11 @@ INPUTS = ("input", "context")
 SYSTEMS = ("system", "systemprompt")
 HISTORIES = ("history", "chathistory")
 TOOLS = ("tools", "functions")
-KNOWN = frozenset((*PROMPTS, *ANSWERS, *INPUTS, *SYSTEMS, *HISTORIES, *TOOLS, "category"))
+KNOWN = frozenset((*PROMPTS, *ANSWERS, *INPUTS, *SYSTEMS, *HISTORIES, *TOOLS, "instances", "category"))
 
 _MEDIA = re.compile(r"(image|img|photo|picture|audio|video)s?(url|path|file|bytes)?s?\d*")
-_PROMPT_WORDS = re.compile(
-    "prompt|instruction|question|query|input|context|passage|document|article|paragraph|background|evidence|choice"
-    "|option|history|dialog|system|persona|example|fewshot|schema|table|hint|prefix|suffix|tool|function"
-)
-_ABOUT_A_PROMPT = re.compile(r".*(ids?|idx|index|types?|tokens|count|len|length|language|lang|source|score|mask)")
+# Of a name as it is spelled, since "grid" and "valid" end in "id" too. pandas gives its index no name.
+_ROW_NUMBER = re.compile(r"(?i:(.*[\s_-])?(id|uid|uuid|idx|index)|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]|")
 
 _FILLER = re.compile(r"[\s_\-\ufeff\u200b]+")
 
@@ -36,9 +33,9 @@ def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(fold(name)))
 
 
-def looks_like_prompt(name: str) -> bool:
-    """Whether the user may expect the model to read this column."""
-    return bool(_PROMPT_WORDS.search(fold(name))) and not _ABOUT_A_PROMPT.fullmatch(fold(name))
+def is_row_number(name: str) -> bool:
+    """The one kind of column that is left out without a word."""
+    return bool(_ROW_NUMBER.fullmatch(name.strip()))
 
 
 @dataclass(frozen=True)

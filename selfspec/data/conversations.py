@@ -20,6 +20,7 @@ _ROLES = {
     "function_call": "call",
 }
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")  # which chat templates may show
+_READ = {*ROLE_KEYS, *_CONTENT_KEYS, *map(fold, _PASSED_ON), "toolcalls", "functioncall"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -67,6 +68,11 @@ def read_message(value: object) -> Message:
     elif not fields.present(_CONTENT_KEYS):
         raise BadRow(f"a message has no 'content' or 'value', only {listing(value)}. Rename its text to 'content'.")
     return turn | {key: text for key in _PASSED_ON if isinstance(text := fields.first(fold(key)), str) and text}
+
+
+def unread_fields(messages: list[Any]) -> list[str]:
+    """Of messages that `read_message` has accepted."""
+    return [name for value in messages for name in Fields(value).filled() if fold(name) not in _READ]
 
 
 def _content(value: object) -> str:

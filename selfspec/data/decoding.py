@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,25 +12,8 @@ from typing import TextIO
 from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, fault
 
 _SAMPLE_BYTES = 1 << 20
-_ENCODINGS = (
-    "ascii",
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-    "cp1252",
-)
+_SAVE_AS_UTF_8 = "Save the file as UTF-8 text (in Excel, 'CSV UTF-8')."
 _FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
-_SIGNATURES = {
-    b"PK\x03\x04": "a workbook or zip archive. Export or unpack it as CSV or JSONL.",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Export it as CSV.",
-    b"\x1f\x8b": "compressed. Add .gz to its name.",
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`.",
-}
 
 
 def at_line(path: Path, number: int) -> str:
@@ -55,10 +37,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
         try:
             with io.TextIOWrapper(_open_bytes(path), encoding) as file:
                 yield file
-        except UnicodeDecodeError:
-            cause = f"the text is not valid {encoding.removesuffix('-sig').upper()}."
-            remedy = "Save the file as UTF-8 (in Excel, 'CSV UTF-8')."
-            raise fault(at_line(path, _undecodable_line(path, encoding)), f"{cause} {remedy}") from None
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 30) : error.end + 10]
+            raise fault(path, f"the text is not valid {encoding} near {near!r}. {_SAVE_AS_UTF_8}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise fault(path, f"cannot be read ({error}). Check that it is whole and that you may read it.") from error
 
@@ -78,26 +59,12 @@ def _open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
 
 
 def encoding_of(path: Path) -> str:
-    """Windows-1252 is the one legacy code page on offer, since a short text cannot tell them apart."""
     import chardet
 
     with _open_bytes(path) as file:
-        head = file.read(_SAMPLE_BYTES)
-    for signature, description in _SIGNATURES.items():
-        if head.startswith(signature):
-            raise fault(path, f"the file is {description}")
-    found = chardet.detect(head, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    # chardet takes Chinese or Thai in UTF-16 with no byte-order mark for binary, and such files must go on opening.
-    return "utf-8" if found == "ascii" else (found or json.detect_encoding(head)).lower()
-
-
-def _undecodable_line(path: Path, encoding: str) -> int:
-    """Decoding runs a block ahead of reading, so only a second look can tell the line."""
-    errors, mark = ("surrogateescape", "[\udc80-\udcff]") if encoding.startswith("utf-8") else ("replace", "\ufffd")
-    number = 1
-    with io.TextIOWrapper(_open_bytes(path), encoding, errors) as file:
-        while piece := file.readline(MAX_CHARACTERS):
-            if re.search(mark, piece):
-                break
-            number += piece.endswith("\n")
-    return number
+        head = file.read(_SAMPLE_BYTES + 1)
+    found = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)
+    if not found["encoding"]:
+        remedy = "Unpack an archive, export a workbook as CSV, or add .gz to a gzipped file's name."
+        raise fault(path, f"the file is not text, but {found['mime_type']}. {remedy}")
+    return found["encoding"].replace("ascii", "utf-8")  # which the rest of a long file may need

@@ -49,15 +49,14 @@ class HubPrompts:
         shaper = Shaper(self._columns, self._need_answers)
         for row in self._rows():
             try:
-                prompt = shaper.prompt(row)
+                prompts = shaper.prompts(row)
             except SelfSpecError:
                 # Nobody could check this row beforehand, and it is not worth hours of training.
                 shaper.skipped["that could not be used (broken, or past a limit)"] += 1
-                prompt = None
+                prompts = []
             if shaper.rows >= self._furthest.rows:
                 self._furthest = shaper
-            if prompt:
-                yield prompt
+            yield from prompts
 
     def notes(self) -> list[str]:
         """Counts are of the pass that got furthest, so that no row counts twice."""
@@ -66,7 +65,7 @@ class HubPrompts:
     def _check_first_rows(self) -> Shaper:
         shaper, usable = Shaper(self._columns, self._need_answers), False
         for row in islice(self._rows(), _SEARCHED_ROWS):
-            usable |= shaper.prompt(row) is not None
+            usable |= bool(shaper.prompts(row))
             if usable and shaper.rows >= _CHECKED_ROWS:
                 break
         if not usable:

@@ -10,7 +10,7 @@ from typing import TextIO
 from selfspec.data.columns import Columns, fold
 from selfspec.data.conversations import ROLE_KEYS
 from selfspec.data.decoding import at_line, format_suffix, open_text
-from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Row, fault, listing
+from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, LeftOut, Row, fault, listing
 from selfspec.errors import SelfSpecError
 
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions", "train")
@@ -22,9 +22,12 @@ def read_json(path: Path, columns: Columns) -> Iterator[Row]:
     if format_suffix(path) == ".json":
         with open_text(path) as file:
             cursor = _Cursor(file, path)
-            if _enter_wrapper(cursor, columns):
+            if (
+                not cursor.has_keys("instruction", "instances")
+                and (before := _enter_wrapper(cursor, columns)) is not None
+            ):
                 yield from _list_rows(cursor)
-                _leave_wrapper(cursor)
+                yield Row(str(path), LeftOut(before + _leave_wrapper(cursor)))
                 return
     with open_text(path) as file:
         cursor = _Cursor(file, path)
@@ -43,33 +46,36 @@ def _list_rows(cursor: "_Cursor") -> Iterator[Row]:
             cursor.expect(",")
 
 
-def _enter_wrapper(cursor: "_Cursor", columns: Columns) -> bool:
-    """Move to the list in a file like {"version": 1, "data": [...]}, if the file is one."""
+def _enter_wrapper(cursor: "_Cursor", columns: Columns) -> list[str] | None:
+    """Move to the list in a file like {"version": 1, "data": [...]}, if the file is one. Returns the keys passed."""
+    passed = []
     if not cursor.take("{"):
-        return False
+        return None
     while cursor.peek() == '"':
-        key = _key(cursor)
-        if key in _WRAPPERS and cursor.peek() == "[":
-            return True
-        if key in columns.prompt_names:
+        passed.append(key := _key(cursor))
+        if fold(key) in _WRAPPERS and cursor.peek() == "[":
+            return passed[:-1]
+        if fold(key) in columns.prompt_names:
             break
         cursor.row()
         cursor.take(",")
-    return False
+    return None
 
 
-def _leave_wrapper(cursor: "_Cursor") -> None:
+def _leave_wrapper(cursor: "_Cursor") -> list[str]:
+    passed = []
     while cursor.take(",") and cursor.peek() == '"':
-        key = _key(cursor)
-        if key in (*_WRAPPERS, "test", "validation") and cursor.peek() == "[":
+        passed.append(key := _key(cursor))
+        if fold(key) in (*_WRAPPERS, "test", "validation") and cursor.peek() == "[":
             raise fault(cursor.place, f"{key!r} is a second list of rows. Save each list as a file of its own.")
         cursor.row()
     cursor.expect("}")
     cursor.expect_end()
+    return passed
 
 
 def _key(cursor: "_Cursor") -> str:
-    key = fold(str(cursor.row().value))
+    key = str(cursor.row().value)
     cursor.expect(":")
     return key
 
@@ -108,6 +114,14 @@ class _Cursor:
 
     def matches(self, pattern: re.Pattern[str]) -> bool:
         return pattern.match(self._window, self._at) is not None
+
+    def has_keys(self, *keys: str) -> bool:
+        """Whether an object with these keys comes next, and is short enough for a row. The cursor stays."""
+        try:
+            value = self._decoder.raw_decode(self._window, self._at)[0] if self.peek() == "{" else {}
+        except (BadRow, RecursionError, ValueError):
+            return False
+        return set(keys) <= set(map(fold, value))
 
     def take(self, char: str) -> bool:
         found = self.peek() == char

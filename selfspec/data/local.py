@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from selfspec.data.columns import Columns
@@ -13,12 +15,16 @@ from selfspec.data.rows import Row, fault, listing
 from selfspec.data.shapes import Shaper
 from selfspec.errors import SelfSpecError
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class LocalPrompts:
     def __init__(self, source: Path, selection: Selection, *, columns: Columns, need_answers: bool) -> None:
         self._columns, self._need_answers = columns, need_answers
         self._stamps = {path: _stamp(path) for path in selection.paths}
 
+        for path in selection.paths:
+            _refuse_pointer(path)
         shaper, digest = Shaper(columns, need_answers), hashlib.sha256()
         self.count, self.digest = 0, ""
         self._changed: set[Path] = set()
@@ -45,19 +51,18 @@ class LocalPrompts:
         for path in self._stamps:
             try:
                 for row in READERS[format_suffix(path)](path, self._columns):
-                    if prompt := self._prompt(shaper, row, path):
-                        yield prompt
+                    yield from self._prompts(shaper, row, path)
             except SelfSpecError:
                 if not self._has_changed(path):
                     raise
             self._has_changed(path)
 
-    def _prompt(self, shaper: Shaper, row: Row, path: Path) -> Prompt | None:
+    def _prompts(self, shaper: Shaper, row: Row, path: Path) -> list[Prompt]:
         try:
-            return shaper.prompt(row)
+            return shaper.prompts(row)
         except SelfSpecError:
             if self._has_changed(path):
-                return None
+                return []
             raise
 
     def _has_changed(self, path: Path) -> bool:
@@ -68,11 +73,18 @@ class LocalPrompts:
 
 
 def _encoding_notes(paths: list[Path]) -> list[str]:
-    legacy = [
-        path.name for path in paths if format_suffix(path) != ".parquet" and not encoding_of(path).startswith("utf")
-    ]
-    note = f"Read {listing(legacy)} as Windows-1252, not being UTF-8. For another alphabet, save it as UTF-8."
-    return [note] if legacy else []
+    legacy = defaultdict(list)
+    for path in paths:
+        if format_suffix(path) != ".parquet" and not (encoding := encoding_of(path)).lower().startswith("utf"):
+            legacy[encoding].append(path.name)
+    return [f"Read {listing(names)} as {name}. If that is wrong, save it as UTF-8." for name, names in legacy.items()]
+
+
+def _refuse_pointer(path: Path) -> None:
+    """What a clone holds in the place of a large file."""
+    with suppress(OSError), path.open("rb") as file:  # its reader explains a file that cannot be read
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise fault(path, "the file is a Git LFS pointer. Fetch the data with `git lfs pull`.")
 
 
 def _stamp(path: Path) -> tuple[int, int]:

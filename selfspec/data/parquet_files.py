@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from selfspec.data.columns import Columns, fold, is_media, looks_like_prompt
+from selfspec.data.columns import Columns, fold, is_media
 from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, Row, fault
 
 BATCH_ROWS = 4
@@ -23,7 +23,7 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
             if len(set(used)) < len(used):
                 raise fault(path, "several columns have the same name. Rename all but one.")
             _check_sizes(file.metadata, path, columns)
-            unread = {name: looks_like_prompt(name) or None for name in names}
+            unread = dict.fromkeys(names, True)
             batches = file.iter_batches(batch_size=BATCH_ROWS, columns=used, use_threads=False)
             for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
                 yield Row(f"{path}, row {number}", unread | columns.reduce(value))

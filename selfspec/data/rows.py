@@ -21,6 +21,13 @@ class Row:
     value: object  # a SkippedRow, if the reader knows that it holds no prompt
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """In a row's place: what a file holds beside its rows."""
+
+    names: list[str]
+
+
 class BadRow(Exception):
     """The row is broken. Whoever catches this knows the place, and adds it to the message."""
 

@@ -13,13 +13,15 @@ from selfspec.data.conversations import (
     read_history,
     read_message,
     split_conversation,
+    unread_fields,
 )
+from selfspec.data.nesting import flat_rows
 from selfspec.data.prompt import Prompt
-from selfspec.data.rows import MEDIA, BadRow, Row, SkippedRow, check_limits, fault, listing
+from selfspec.data.rows import MEDIA, BadRow, LeftOut, Row, SkippedRow, check_limits, fault, listing
 from selfspec.data.tools import read_tools
 from selfspec.errors import SelfSpecError
 
-_MOST_NOTES = 20
+_MOST_NOTES, _MOST_NAMES = 20, 1000
 _EMPTY = "with an empty prompt"
 _UNANSWERED = "with no answer"
 _LIST_OF_TEXTS = (
@@ -36,24 +38,32 @@ class Shaper:
         self._first_columns: list[str] = []
         self._need_answers = need_answers
         self._choices: dict[str, None] = {}  # a set that keeps its order
+        self._left_out: dict[str, None] = {}
         self.skipped: Counter[str] = Counter()
         self.rows = 0
 
-    def prompt(self, row: Row) -> Prompt | None:
-        """The row's prompt, or None if the row is skipped."""
+    def prompts(self, row: Row) -> list[Prompt]:
+        """Mostly one. A row that is skipped has none, and a row of `instances` may have several."""
+        if isinstance(row.value, LeftOut):
+            self._leave_out(row.value.names)
+            return []
         self.rows += 1
+        found = []
         try:
             check_limits(row.value)
-            return self._shape(*self._fields(row.value))
-        except SkippedRow as reason:
-            self.skipped[str(reason)] += 1
-            return None
+            for value in flat_rows(row.value, self._named):
+                try:
+                    found.append(self._shape(*self._fields(value)))
+                except SkippedRow as reason:
+                    self.skipped[str(reason)] += 1
         except BadRow as cause:
             raise fault(row.place, cause) from None
+        return found
 
     def notes(self) -> list[str]:
         skips = [f"Skipped {n:,} {'row' if n == 1 else 'rows'} {reason}." for reason, n in self.skipped.items()]
-        return [*skips, *self._choices]
+        left_out = f"Left out {listing(self._left_out, 40)}. If the model should read that, add it to the prompt."
+        return [*skips, *self._choices, *[left_out] * bool(self._left_out)]
 
     def nothing_usable(self, place: object) -> SelfSpecError:
         remedy = "Add some, or pick another --column."
@@ -123,6 +133,7 @@ class Shaper:
         value = _unpack(fields.first(name), name)
         if isinstance(value, list) and value and isinstance(value[0], dict):
             messages, reply = split_conversation(value)
+            self._leave_out(unread_fields(value))
         else:
             if isinstance(value, list):
                 if len(value) > 1 and self._named.prompt is None and name not in columns.CONVERSATIONS:
@@ -140,14 +151,14 @@ class Shaper:
         return messages, reply
 
     def _name_the_unused(self, name: str, unused: list[str]) -> None:
-        if len(self._choices) >= _MOST_NOTES:
-            return
-        if rivals := [other for other in self._names if other in map(columns.fold, unused)]:
+        rivals = [other for other in self._names if other in map(columns.fold, unused)]
+        if rivals and len(self._choices) < _MOST_NOTES:
             self._choices[f"Took the prompts from {name!r}, not {listing(rivals)}; --column picks another."] = None
-        if parts := [
-            other for other in unused if columns.fold(other) not in rivals and columns.looks_like_prompt(other)
-        ]:
-            self._choices[f"Left out {listing(parts)}. If the model should read that, add it to {name!r}."] = None
+        self._leave_out([other for other in unused if columns.fold(other) not in rivals])
+
+    def _leave_out(self, names: list[str]) -> None:
+        if len(self._left_out) < _MOST_NAMES:
+            self._left_out |= dict.fromkeys(name for name in names if not columns.is_row_number(name))
 
     def _answer(self, fields: Fields, prompt_name: str) -> str:
         found = [name for name in fields.present(columns.ANSWERS) if name != prompt_name]

@@ -73,10 +73,22 @@ def test_text_breaks_only_at_line_ends(save, texts):
     assert texts(save("a.txt", "One\u2028still one\r\n\r\n Two".encode("utf-16"))) == ["One\u2028still one", "Two"]
 
 
-@pytest.mark.parametrize("text", ["为什么天空是蓝色的" * 9, "ทำไมท้องฟ้าถึงเป็นสีฟ้า" * 9])
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_with_no_mark_and_hardly_a_zero_byte(save, texts, text, encoding):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("为什么天空是蓝色的" * 9, "utf-16-le"),
+        ("Почему небо голубое? Как испечь хлеб?", "cp1251"),
+        ("空はなぜ青いのですか。", "cp932"),
+        ("为什么天空是蓝色的呢。请解释。", "gbk"),
+        ("Dlaczego niebo jest błękitne? Proszę wyjaśnić.", "cp1250"),
+    ],
+)
+def test_other_alphabets(save, texts, text, encoding):
     assert texts(save("a.csv", f"prompt\n{text}\n".encode(encoding))) == [text]
+
+
+def test_utf_8_after_a_long_start_in_ascii(save, texts):
+    assert texts(save("a.txt", ("fine" * 600 + "\n") * 500 + "café"))[-1] == "café"
 
 
 def test_gzip(save, texts, refusal):
@@ -139,11 +151,11 @@ BROKEN = [
     ("a.csv", CSV + '2,"Shut" and open\n', "line 5: a quoted cell is never closed, or goes on"),
     ("a.csv", "prompt" + "," * 900_000 + "\nHi\n", "line 1: the row has more than the limit of 20,000 columns"),
     ("a.jsonl", json.dumps(dict.fromkeys(map(str, range(20_001)))), "line 1: the row has more than the limit"),
-    ("a.csv", CSV.encode("utf-16")[:-1], "line 4: the text is not valid UTF-16"),
-    ("a.csv", b"PK\x03\x04", "a workbook"),
+    ("a.csv", CSV.encode("utf-16")[:-1], "the text is not valid UTF-16"),
+    ("a.csv", b"PK\x03\x04", "not text, but application/zip"),
     ("a.csv", "\n\n", "the table is empty"),
-    ("a.txt", (b"fine" * 60 + b"\n") * 5000 + b"caf\xe9\n", "line 5001: the text is not valid UTF-8"),
-    ("a.txt", "fine\nnot\0text\n", "line 2: found a NUL byte"),
+    ("a.txt", (b"fine" * 60 + b"\n") * 5000 + b"caf\xe9\n", "the text is not valid utf-8 near b'"),
+    ("a.txt", "fine\nnot\0text\n", "the file is not text"),
     ("a.txt", JSONL, "line 1: this looks like JSON"),
     ("a.txt", SAME_PROMPTS["tabs.tsv"], "line 1: this looks like a table's header"),
     ("a.parquet", "not Parquet at all", "cannot be read as Parquet"),

@@ -28,6 +28,7 @@ SHAREGPT = [
     {"from": role, "value": text}
     for role, text in [("human", "Hi"), ("function_call", json.dumps(ADD)), ("observation", "3"), ("human", "Why?")]
 ]
+BATCH = {"custom_id": "request-1", "method": "POST", "url": "/v1/chat/completions"}
 WITH_TOOLS = Prompt((HI, CALL, RESULT, WHY), tools=(TOOL,))
 
 
@@ -66,6 +67,10 @@ WITH_TOOLS = Prompt((HI, CALL, RESULT, WHY), tools=(TOOL,))
         ({"messages": [HI, CALL, RESULT, WHY], "tools": [TOOL]}, WITH_TOOLS),
         ({"messages": [HI, OPENAI_CALL, RESULT, WHY], "functions": [TOOL["function"]]}, WITH_TOOLS),
         ({"conversations": SHAREGPT, "tools": json.dumps([TOOL["function"]])}, WITH_TOOLS),
+        (BATCH | {"body": {"model": "m", "messages": [SYSTEM, HI]}}, Prompt((SYSTEM, HI))),
+        (BATCH | {"body": {"messages": [HI, OPENAI_CALL, RESULT, WHY], "tools": [TOOL]}}, WITH_TOOLS),
+        (BATCH | {"body": {"prompt": "Hi"}}, Prompt((HI,))),
+        (BATCH | {"body": {"instructions": "Be brief", "input": [HI]}}, Prompt((SYSTEM, HI))),
     ],
 )
 def test_shape(save, row, expected):
@@ -119,7 +124,10 @@ def test_skipped_rows_are_counted_once_by_reason(save):
 def test_a_choice_of_column_is_told_and_can_be_overruled(save, texts, refusal):
     path = save("a.jsonl", jsonl({"text": "T", "instruction": "I", "input": "", "My Turns": ["M", "N"]}))
     assert texts(path) == ["I"]
-    assert open_prompts(path).notes() == ["Took the prompts from 'instruction', not 'text'; --column picks another."]
+    assert open_prompts(path).notes() == [
+        "Took the prompts from 'instruction', not 'text'; --column picks another.",
+        "Left out 'My Turns'. If the model should read that, add it to the prompt.",
+    ]
     assert texts(path, column="text") == ["T"]
     assert texts(path, column="my_turns") == ["M"]
     assert "no column 'body' among 'text'" in refusal(path, column="body")
@@ -132,12 +140,42 @@ def test_a_choice_of_column_is_told_and_can_be_overruled(save, texts, refusal):
         ({"question": "Why?", "Choices": ["A", "B"], "passage_1": "C"}, "Left out 'Choices', 'passage_1'."),
         ({"prompt": "Why?", "history": "We met before."}, "Left out 'history'."),
         ({"messages": [SYSTEM, WHY], "system": "Be long"}, "Left out 'system'."),
+        ({"prompt": "Fix", "code": "x", "source": "y", "grid": 1, "rowId": 2}, "Left out 'code', 'source', 'grid'."),
+        ({"messages": [WHY | {"attachment": "a text"}]}, "Left out 'attachment'."),
+        ({"instruction": "Add", "instances": ["1 2"]}, "Left out 'instances'."),
+        ({"instruction": "Add", "input": "1", "instances": [{"input": "2"}]}, "Left out 'outer input'."),
+        ({"custom_id": "a", "url": "/v1", "body": {"prompt": "Hi", "suffix": "Bye"}}, "Left out 'suffix'."),
         ({"turns": ["Why?", "How?"]}, "Took only the first turn"),
     ],
 )
-def test_what_looks_like_part_of_the_prompt_is_named_if_it_is_not_used(save, row, note):
+def test_whatever_is_not_used_is_named(save, row, note):
     (told,) = open_prompts(save("a.jsonl", jsonl(row, row))).notes()
     assert told.startswith(note)
+
+
+INSTANCES = [{"input": "pear, fig", "output": "fig, pear"}, {"input": "", "output": "Which?"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", jsonl({"instruction": "Sort.", "instances": INSTANCES})),
+        ("a.json", json.dumps({"instances": INSTANCES, "instruction": "Sort."})),
+        ("a.json", jsonl({"instruction": "Sort.", "instances": {k: [i[k] for i in INSTANCES] for k in INSTANCES[0]}})),
+        ("a.csv", f'instruction,instances\nSort.,"{INSTANCES}"\n'),
+    ],
+)
+def test_each_instance_of_self_instruct_is_a_prompt(save, name, content):
+    source = open_prompts(save(name, content), need_answers=True)
+    expected = [Prompt((turn("user", "Sort.\n\npear, fig"),), "fig, pear"), Prompt((turn("user", "Sort."),), "Which?")]
+    assert (list(source), source.count, source.notes()) == (expected, 2, [])
+
+
+def test_what_stands_beside_a_list_of_rows_is_named(save):
+    source = open_prompts(
+        save("a.json", json.dumps({"Definition": "Sort.", "Instances": INSTANCES[:1], "Hint": "No"}))
+    )
+    assert source.notes()[0].startswith("Left out 'Definition', 'Hint'.")
 
 
 def test_needing_answers_where_there_are_none(save, refusal):

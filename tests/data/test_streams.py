@@ -48,7 +48,11 @@ def test_stream_repeats_and_counts_no_row_twice():
     assert source.count is None
     for _ in range(2):
         assert [prompt.messages for prompt in source] == [({"role": "user", "content": "One"},)]
-    assert source.notes() == ["Read the split 'train'; --split picks another.", "Skipped 1 row with an empty prompt."]
+    assert source.notes() == [
+        "Read the split 'train'; --split picks another.",
+        "Skipped 1 row with an empty prompt.",
+        "Left out 'title'. If the model should read that, add it to the prompt.",
+    ]
 
 
 def test_split_config_and_column(texts):
