@@ -168,7 +168,8 @@ def test_export_quantises_after_it_merges(cli, tmp_path):
     assert "can change a few tokens" in cli("export", tmp_path / "half", *merge, "--dtype", "bf16")[2]
     cli("export", tmp_path / "merged", *merge)
     for output, model in (("direct", merge), ("in steps", ("--model", tmp_path / "merged"))):
-        assert cli("export", tmp_path / output, *model, *options)[0] == 0
+        status, _, messages = cli("export", tmp_path / output, *model, *options)
+        assert status == 0, messages
     assert len({(tmp_path / output / "model.safetensors").read_bytes() for output in ("direct", "in steps")}) == 1
 
 

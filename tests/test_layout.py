@@ -6,7 +6,7 @@ import selfspec
 from selfspec.methods import METHODS
 
 # As in docs/architecture.md. A module imports only from its own package and from later groups.
-GROUPS = """__init__ __main__ | cli | training benchmarking serving server exports | model timing | hf
+GROUPS = """__init__ __main__ | cli | training benchmarking server exports | serving | model timing | hf
 | runtime loading | methods measuring | drafters | acceptors | planning | backends | memory | engine | adapter | heads
 | models | kernel | data chat | system compat | errors quoting"""
 ROOT = Path(selfspec.__file__).parent

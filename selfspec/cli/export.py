@@ -42,9 +42,10 @@ def export(
         from selfspec.exports.run import export_head
 
         commands = export_head(output, format.value, *options.names(model, adapter), **loader)
-        console.print(f"Wrote {output}. To serve it:\n\n{commands}")
+        console.print(f"Wrote {output}, and read it back. To serve it:\n\n{commands}")
         return
-    from selfspec.serving import export_model
+    from selfspec.exports.model import export_model
 
     export_model(output, *options.names(model, adapter), merges=merge, **loader)
+    console.print(f"Wrote {output}. Loaded again, it gives the logits of its source.")
     console.print(f"Serve it with: transformers serve {shell(output)} --trust-remote-code")

@@ -1,16 +1,17 @@
 """The folder that vLLM and SGLang load."""
 
 import json
+from pathlib import Path
 
 import torch
-from safetensors.torch import save
+from safetensors.torch import load_file, save
+from transformers import LlamaConfig
 
-from selfspec.exports.head import StandaloneHead
+from selfspec.exports.head import StandaloneHead, Stored
 from selfspec.heads.eagle3 import EPSILON
 
 
 def folder_files(head: StandaloneHead) -> dict[str, bytes]:
-
     tensors = dict(head.tensors)
     if not head.has_every_token:
         tensors["d2t"] = head.tokens - torch.arange(len(head.tokens))
@@ -19,6 +20,12 @@ def folder_files(head: StandaloneHead) -> dict[str, bytes]:
         "model.safetensors": save(tensors, {"format": "pt"}),
         "config.json": (json.dumps(_config(head), indent=2) + "\n").encode(),
     }
+
+
+def read_folder(folder: Path) -> Stored:
+    config, tensors = LlamaConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
+    tokens = torch.arange(config.draft_vocab_size) + tensors.get("d2t", 0)
+    return Stored({name: t.clone() for name, t in tensors.items()}, tokens, config.eagle_aux_hidden_state_layer_ids)
 
 
 def _config(head: StandaloneHead) -> dict[str, object]:

@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import torch
 
-from selfspec.exports.head import StandaloneHead
+from selfspec.exports.head import StandaloneHead, Stored
 from selfspec.heads.eagle3 import EPSILON
 
 NAMES = {
@@ -36,6 +36,21 @@ def write_gguf(head: StandaloneHead, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def read_gguf(path: Path) -> Stored:
+    reader = gguf.GGUFReader(path)
+    found, head_size = {t.name: t for t in reader.tensors}, reader.fields["eagle3.attention.key_length"].contents()
+    tensors = {}
+    for ours, theirs in NAMES.items():
+        stored = found[f"{theirs}.weight"]
+        weight = torch.tensor(gguf.dequantize(stored.data, stored.tensor_type))
+        if ours.endswith(("q_proj", "k_proj")):
+            weight = weight.unflatten(0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
+        tensors[f"{ours}.weight"] = weight
+    every_token = torch.arange(reader.fields["eagle3.vocab_size"].contents())
+    tokens = torch.tensor(found["d2t"].data) if "d2t" in found else every_token
+    return Stored(tensors, tokens, reader.fields["eagle3.target_layers"].contents())
 
 
 def _add_sizes(writer: Any, head: StandaloneHead) -> None:

@@ -8,11 +8,21 @@ from torch import Tensor
 
 from selfspec.adapter.files import Adapter
 from selfspec.backends.vocabulary import commonest
+from selfspec.exports.staging import Mismatch
 from selfspec.heads.eagle3 import Design
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import head_like, row_reader
 
 WIDER = 2  # an engine cannot add the context's tokens to the draft vocabulary, so it gets more of the common ones
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What an engine finds in an export."""
+
+    tensors: dict[str, Tensor]
+    tokens: Tensor
+    taps: list[int]
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,15 @@ class StandaloneHead:
         }
         tensors = {name: tensor.to("cpu", torch.bfloat16).contiguous() for name, tensor in tensors.items()}
         return cls(exit.design, tensors, tokens, parts.config, tokenizer)
+
+    def check(self, stored: Stored) -> None:
+        """An engine given a wrong head still writes the right text, only slower, so no one else would notice."""
+        for name, tensor in self.tensors.items():
+            found = stored.tensors.get(name)
+            if found is None or not (found.isfinite().all() and torch.equal(found.float(), tensor.float())):
+                raise Mismatch(f"its tensor {name} is not the head's")
+        if not torch.equal(stored.tokens, self.tokens) or stored.taps != list(self.design.taps):
+            raise Mismatch("its tokens or taps are not the head's")
 
     @property
     def has_every_token(self) -> bool:

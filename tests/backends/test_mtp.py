@@ -10,8 +10,8 @@ from transformers import modeling_layers
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.compat import is_transformers_from
 from selfspec.engine.tree import Tree
+from selfspec.exports.model import export_model
 from selfspec.models.kinds import HYBRIDS_FROM
-from selfspec.serving import export_model
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same
 from tests.shrinking import LAYERS, save_small, small_model
