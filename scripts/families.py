@@ -115,7 +115,7 @@ def untimed() -> Iterator[None]:
     """Timing a tiny model takes longer than all the rest, and says nothing."""
     with (
         mock.patch("selfspec.runtime.measure_costs", return_value=COSTS),
-        mock.patch("selfspec.training.finishing.try_adapter", lambda backend, adapter, *_: (adapter, {})),
+        mock.patch("selfspec.training.finishing.try_adapter", lambda backend, adapter, *_: (adapter, [], None)),
     ):
         yield
 

@@ -19,6 +19,7 @@ from selfspec.quoting import shell
 if TYPE_CHECKING:
     from selfspec.training.finishing import Outcome
     from selfspec.training.trainer import Update
+    from selfspec.training.trial import Comparison
 
 LOG_EVERY = 30  # seconds, where stderr is a file
 
@@ -193,6 +194,22 @@ def _progress_bar() -> Iterator[Callable[["Update"], None]]:
             bar.stop()
 
 
+def _print_comparison(speeds: "Comparison") -> None:
+    from selfspec.training.trial import LEAST_GAIN
+
+    paces = {"with the head": speeds.head, "with no head": speeds.no_head, "off": speeds.off}
+    rows = [(name, f"{pace.tokens_per_second:.1f}", f"{pace.tokens_per_round:.2f}") for name, pace in paces.items()]
+    print_table(("Measured on held-out prompts", "tokens/s", "tokens a round"), rows)
+    if speeds.gain >= LEAST_GAIN:
+        console.print(f"The head's own gain: {speeds.gain:.2f}x as fast as with no head.")
+    else:
+        console.print(
+            f"The head adds nothing yet: {speeds.gain:.2f}x as fast as with no head. "
+            "Train it longer with --init, or use the model without it.",
+            style="yellow",
+        )
+
+
 def _summarize(outcome: "Outcome", output: Path) -> None:
     config = outcome.adapter.config
     rows = [
@@ -212,15 +229,12 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
                 "head" if config.is_eagle3 else "exit layer",
                 "held-out agreement",
                 "cost of a level",
-                "predicted speed-up",
+                "predicted, over off",
             ),
             rows,
         )
-    if speed := config.speed:
-        console.print(
-            f"Measured, with copies: {speed.tokens_per_round:.2f} tokens a round, "
-            f"a speed-up of {speed.over_plain:.2f}x over plain decoding."
-        )
+    if outcome.comparison:
+        _print_comparison(outcome.comparison)
     console.print(
         f"Saved to {output}. In all, its head has had {config.training.tokens:,} tokens "
         f"and {config.training.minutes:.1f} minutes of training."

@@ -12,7 +12,7 @@ from selfspec.errors import first_line
 from selfspec.training.evaluation import score_head
 from selfspec.training.teacher import Sample
 from selfspec.training.trainer import Trainer
-from selfspec.training.trial import Forecast, try_adapter
+from selfspec.training.trial import Comparison, Forecast, try_adapter
 
 HELD_OUT_TOKENS = 4096
 
@@ -21,6 +21,7 @@ HELD_OUT_TOKENS = 4096
 class Outcome:
     adapter: Adapter
     forecasts: list[Forecast] = field(default_factory=list)
+    comparison: Comparison | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -39,7 +40,9 @@ def finish(
         prompts = [text.tokens[: text.prompt_length] for text in held_out if text.prompt_length < len(text.tokens)]
         try:
             deadline = end - 0.25 * min(reserve, 30)
-            adapter, outcome.forecasts = try_adapter(trainer.teacher.backend, outcome.adapter, prompts, deadline)
+            adapter, outcome.forecasts, outcome.comparison = try_adapter(
+                trainer.teacher.backend, outcome.adapter, prompts, deadline
+            )
         except Exception as error:
             outcome.notes.append(f"The heads are saved, but could not be timed ({first_line(error)}).")
         else:

@@ -1,6 +1,7 @@
 """A whole training run: check everything that can fail early, train, score the heads, and save the adapter."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,11 @@ from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
 from selfspec.adapter.config import AdapterConfig, Base, Training
-from selfspec.adapter.files import CONFIG_FILE, Adapter, save_adapter
+from selfspec.adapter.files import CONFIG_FILE, Adapter, load_adapter, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
 from selfspec.adapter.hub import MODEL_CONFIGS, cached_commit, find_license
 from selfspec.adapter.publishing import prepare_repository, push_adapter
+from selfspec.adapter.snapshots import asking_once
 from selfspec.backends.choosing import choose_backend
 from selfspec.data import PromptSource
 from selfspec.errors import SelfSpecError
@@ -26,6 +28,7 @@ from selfspec.models.fine_tunes import needs_peft, unwrap
 from selfspec.models.parts import stop_tokens
 from selfspec.models.weights import head_like, read_weight
 from selfspec.quoting import shell
+from selfspec.system.cores import fit_threads
 from selfspec.system.machine import best_device, describe, digest
 from selfspec.training.checkpoint import (
     CHECKPOINT_FILE,
@@ -75,17 +78,19 @@ def train(
     job: Job, report: Callable[[Update], None] = lambda _: None, say: Callable[[str], None] = print
 ) -> Outcome | None:
     """Returns None in every process but the main one."""
+    fit_threads()
     accelerator = _accelerator(job)
     if not accelerator.is_main_process:
         report, say = _keep_quiet, _keep_quiet
     with _float32_by_default(), _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
-        run = _Run(job, accelerator)
+        with asking_once():  # so that all its loads see one commit
+            run = _Run(job, accelerator)
         trainer = run.prepare(report, say)
         run.learn(trainer)
         outcome = run.finish(trainer) if accelerator.is_main_process else None
     accelerator.end_training()
     if outcome and job.push_to:
-        _push(job, outcome.adapter, job.push_to, say)
+        _push(job, job.push_to, say)
     return outcome
 
 
@@ -174,6 +179,7 @@ class _Run:
                 f"{job.model} is {method}, which only peft's own generate runs. A head would not help."
             )
         self._check_initial(base.config)
+        self.is_fine_tune = tuned is not None
         self.backend = choose_backend(base)
         self.parts, self.exits = self.backend.parts, choice.exits(self.backend.parts)
         self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
@@ -234,10 +240,11 @@ class _Run:
             students.append(new_student(parts, exit, state, self.initial.heads[exit.layer] if self.initial else None))
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
         lm_head = read_weight(parts.lm_head, head_like(parts))
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self.accelerator.num_processes)  # on this machine
         fresh = Progress(
             identity=self.identity,
             chosen=sorted(recipe.model_fields_set),
-            sizes=fit_sizes(parts, recipe, len(taps), usual or writer.longest),
+            sizes=fit_sizes(parts, recipe, len(taps), usual or writer.longest, neighbours),
             scripts=[0] * self.accelerator.num_processes,
             exits=self.exits,
             fingerprint=self.fingerprint,
@@ -294,6 +301,7 @@ class _Run:
             revision=revision,
             commit=self.commit,
             license=self.license,
+            is_fine_tune=self.is_fine_tune,
             fingerprint=self.fingerprint,
         )
         config = AdapterConfig(
@@ -313,9 +321,9 @@ def _recorded_name(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).exists() else model
 
 
-def _push(job: Job, adapter: Adapter, repo_id: str, say: Callable[[str], None]) -> None:
+def _push(job: Job, repo_id: str, say: Callable[[str], None]) -> None:
     try:
-        say(f"Pushed: {push_adapter(adapter, repo_id, private=job.private)}")
+        say(f"Pushed: {push_adapter(load_adapter(job.output), repo_id, private=job.private)}")
     except SelfSpecError as error:
         raise SelfSpecError(
             f"{error} The adapter is safe in {job.output}. "

@@ -9,10 +9,14 @@ from selfspec.training.recipe import Recipe
 from selfspec.training.teacher import READ_PER_WRITTEN
 
 
-def fit_sizes(parts: ModelParts, recipe: Recipe, exits: int, longest: int) -> Sizes:
-    """Powers of two and their halfway points, so that a little more free memory changes nothing."""
+def fit_sizes(parts: ModelParts, recipe: Recipe, exits: int, longest: int, processes: int = 1) -> Sizes:
+    """Powers of two and their halfway points, so that a little more free memory changes nothing.
+
+    The `processes` on this machine share its memory, though each has an accelerator of its own.
+    """
     on_cpu, config = parts.device.type == "cpu", parts.config
-    free, width = free_memory(parts.device), config.hidden_size
+    host = free_memory(torch.device("cpu")) // processes
+    free, width = host if on_cpu else free_memory(parts.device), config.hidden_size
     cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in parts.shapes)
     slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
     row = slack * longest * (cache + parts.dtype.itemsize * width * (1 + exits)) + 12 * config.vocab_size
@@ -24,7 +28,7 @@ def fit_sizes(parts: ModelParts, recipe: Recipe, exits: int, longest: int) -> Si
         teacher_rows=recipe.teacher_rows or _round_down(0.7 * free / row, 1, 48 if on_cpu else 512),
         step_tokens=recipe.step_tokens or _round_down(0.5 * free / step_token, 128, 1024 if on_cpu else 4096),
         buffer_tokens=recipe.buffer_tokens
-        or _round_down(0.25 * free_memory(torch.device("cpu")) / buffer_token, 2048, 32768 if on_cpu else 262144),
+        or _round_down(0.25 * host / buffer_token, 2048, 32768 if on_cpu else 262144),
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfspec.chat import INCOMPLETE, Refused, encode_text, has_template, opening_turns, render_chat, shows_all
+from selfspec.chat import INCOMPLETE, Refused, encode_chat, has_template, opening_turns, render_chat, shows_all
 from selfspec.data import Prompt, PromptSource
 from selfspec.errors import SelfSpecError
 from selfspec.training.recipe import Recipe
@@ -19,6 +19,7 @@ SHUFFLE_WINDOW = 4096  # prompts
 HELD_OUT = 32  # prompts at most, and never more than a tenth
 MOST_REFUSED = 20_000  # rows in succession
 MEASURED = 512  # scripts, to find how long the texts get
+MARK = "SELFSPEC-PROMPT"  # stands for the user's words in a template
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,9 @@ class TextPlanner:
         """None for a row that this model cannot read."""
         opening = [] if prompt.messages[0]["role"] == "system" else self.opening
         try:
-            text = render_chat(self.tokenizer, [*opening, *prompt.messages], prompt.tools)
-            tokens = encode_text(self.tokenizer, text)
+            messages = [*opening, *prompt.messages]
+            text = render_chat(self.tokenizer, messages, prompt.tools)
+            tokens = encode_chat(self.tokenizer, messages, prompt.tools)
             if not 0 <= max(tokens, default=-1) < self.vocabulary_size:
                 raise Refused(f"The model has no embedding for some tokens of {text[-60:]!r}.")
         except Refused as refusal:
@@ -147,7 +149,8 @@ class TextPlanner:
             return []
         self._refused_in_a_row = 0
         if self.keep_answers and prompt.answer:
-            answer = self._encode(prompt.answer if has_template(self.tokenizer) else f" {prompt.answer}")
+            is_chat = has_template(self.tokenizer)  # then an answer is a message, and spells no control token
+            answer = self._encode(prompt.answer if is_chat else f" {prompt.answer}", split_special_tokens=is_chat)
             if len(answer) > self.answer_tokens:
                 self.shortened_answers.add(row)
             if 0 <= max(answer, default=-1) < self.vocabulary_size:
@@ -175,18 +178,27 @@ class TextPlanner:
             else:
                 text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
         sampled = not greedy and rng.random() < self.recipe.sampled_share
-        return [*plan, Read(self._encode(text + after)), self._written_answer(sampled)]
+        first, *rest = *plan, Read(self._encode(text + after)), self._written_answer(sampled)
+        assert isinstance(first, Read)
+        return [Read(self._with_system_as_text(first.tokens)) if chat and self.opening else first, *rest]
+
+    def _with_system_as_text(self, tokens: list[int]) -> list[int]:
+        """A script is encoded from the template's text, where a system prompt could spell a control token."""
+        turn = [*self.opening, {"role": "user", "content": MARK}]
+        raw, safe = self._encode(render_chat(self.tokenizer, turn)), encode_chat(self.tokenizer, turn)
+        while raw and safe and raw[-1] == safe[-1]:
+            del raw[-1], safe[-1]
+        return safe + tokens[len(raw) :]
 
     def _around_user_turn(self) -> tuple[str, str]:
-        mark = "SELFSPEC-PROMPT"
-        turn = [*self.opening, {"role": "user", "content": mark}]
-        before, found, after = render_chat(self.tokenizer, turn).partition(mark)
+        turn = [*self.opening, {"role": "user", "content": MARK}]
+        before, found, after = render_chat(self.tokenizer, turn).partition(MARK)
         if not found:
             raise SelfSpecError("The model's chat template does not show the user's words. Give prompts with --data.")
         return before, after
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, **options))
 
 
 def _shuffled(rows: Iterable[tuple[int, Prompt]], rng: random.Random) -> Iterator[tuple[int, Prompt]]:

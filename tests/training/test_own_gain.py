@@ -1,0 +1,26 @@
+"""What `train` claims for a head is what the head adds. Copied drafts are fast without one."""
+
+from unittest import mock
+
+import pytest
+
+from selfspec.adapter.files import load_adapter
+from selfspec.timing import Timed, time_generation
+
+
+@pytest.mark.parametrize(
+    ("with_head", "verdict"), [(41, "The head adds nothing yet: 1.02x"), (60, "The head's own gain: 1.50x")]
+)
+def test_the_gain_is_over_the_model_with_no_head(cli, model_folder, tmp_path, with_head, verdict):
+    def at_a_set_pace(generate, ids, length):
+        has_head, is_off = generate.func.__self__.runtime.adapter is not None, generate.args[0].name == "off"
+        stats = time_generation(generate, ids, 2).stats
+        return Timed([], 0, 1, 15 if is_off else with_head if has_head else 40, stats)
+
+    with mock.patch.multiple("selfspec.training.trial", time_generation=at_a_set_pace, PROMPTS=2):
+        status, _, messages = cli("train", "--model", model_folder, "--tokens", 32, "--output", tmp_path / "head")
+    assert status == 0 and verdict in messages
+    rows = [line.split()[:-1] for line in messages.splitlines()]
+    assert all(row.split() in rows for row in (f"with the head {with_head}.0", "with no head 40.0", "off 15.0"))
+    speed = load_adapter(tmp_path / "head").config.speed
+    assert (speed.over_no_head, speed.over_plain) == (round(with_head / 40, 2), round(with_head / 15, 2))
