@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from selfspec.chat import INCOMPLETE, Refused, encode_text, render_chat, shows_all
+from selfspec.chat import INCOMPLETE, Refused, encode_chat, render_chat, shows_all
 from selfspec.data import Prompt
 from selfspec.errors import SelfSpecError
 from selfspec.model import SelfSpecModel
@@ -25,10 +25,11 @@ def encode_cases(tasks: dict[str, list[Prompt]], model: SelfSpecModel, new_token
     for task, prompt in ((name, prompt) for name in tasks for prompt in tasks[name]):
         try:
             text = render_chat(model.tokenizer, prompt.messages, prompt.tools)
+            tokens = encode_chat(model.tokenizer, prompt.messages, prompt.tools)
         except Refused as refusal:
             refusals.append(refusal)
         else:
-            encoded.append((task, encode_text(model.tokenizer, text)))
+            encoded.append((task, tokens))
             incomplete += not shows_all(text, prompt.messages, prompt.tools)
     if not encoded:
         raise refusals[0]

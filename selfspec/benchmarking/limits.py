@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from selfspec.benchmarking.variants import load_stock
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.matrices import pack
 from selfspec.model import SelfSpecModel
+from selfspec.models.experts import PackedExperts
 from selfspec.models.packing import Packed
 from selfspec.system.machine import synchronize
 
 PROBE_SHAPE = (65536, 4096)  # 512 MB in 16 bits, far more than any cache
+CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 
 def read_bandwidth(device: torch.device) -> float:
@@ -37,11 +40,27 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def streamed_bytes(model: Any) -> int:
-    """The weights that one plain step reads."""
-    modules = [*model.get_decoder().modules(), model.get_output_embeddings()]
-    modules = [module for module in modules if module is not model.get_input_embeddings()]
-    bits = sum(module.matrix.bits * module.matrix.shape.numel() for module in modules if isinstance(module, Packed))
-    return int(bits / 8) + sum(w.nbytes for module in modules for w in module.parameters(recurse=False))
+    """The weights that one plain step reads: of a mixture only the chosen experts, and no embedding."""
+    config = model.config.get_text_config(decoder=True)
+    settings = (
+        getattr(part, name, None) for part in (config, getattr(config, "ffn_config", None)) for name in CHOSEN_EXPERTS
+    )
+    chosen = next((value for value in settings if isinstance(value, int)), None)
+    return round(_bytes_read(nn.ModuleList([model.get_decoder(), model.get_output_embeddings()]), chosen))
+
+
+def _bytes_read(module: nn.Module, chosen: int | None, name: str = "") -> float:
+    if isinstance(module, nn.Embedding):
+        return 0
+    stacks = list(module.matrices.values()) if isinstance(module, PackedExperts) else []
+    matrices = [module.matrix] if isinstance(module, Packed) else [matrix for stack in stacks for matrix in stack]
+    size = sum(matrix.bits * matrix.shape.numel() / 8 for matrix in matrices)
+    size += sum(weight.nbytes for weight in module.parameters(recurse=False))
+    size += sum(_bytes_read(child, chosen, key) for key, child in module.named_children())
+    if not (chosen and name == "experts"):
+        return size
+    stacks += [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+    return size * min(1, chosen / max(1, len(stacks[0] if stacks else list(module.children()))))
 
 
 def peak_memory(name: str, ids: list[int], new_tokens: int, stock: bool, **arguments: Any) -> int:

@@ -1,21 +1,28 @@
 """Tries exits, shapes and methods, and sets what the cost curve predicts beside what the clock says."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from selfspec.acceptors.device import matching
 from selfspec.benchmarking.cases import Case
 from selfspec.benchmarking.results import Result, pace, time_all
 from selfspec.benchmarking.variants import Variant, variant
+from selfspec.errors import SelfSpecError
 from selfspec.methods import METHODS
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.planning.costs import Costs, best_plan, tree_plan, typical_costs
 from selfspec.planning.plan import Plan
 from selfspec.planning.tuning import Tuning
 from selfspec.timing import Timed
+
+logger = logging.getLogger(__name__)
+
+HEAD_NAMES = {"eagle3": "EAGLE-3", "mtp": "MTP"}
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,12 @@ def list_setups(model: SelfSpecModel, tuning: Tuning, sampling: bool) -> list[Tr
         return [*setups, Trial("auto, copies only", tuning, {"speculation": "auto"}, True)]
     for exit in runtime.adapter.exits:
         here = tuning.model_copy(update={"exit_layer": exit.layer})
-        best = best_plan(tuning.costs, exit)
+        best, head = best_plan(tuning.costs, exit), HEAD_NAMES.get(exit.kind, f"exit {exit.layer}")
         plans = dict.fromkeys([best, _scaled(best, 0.5), _scaled(best, 2)])
         if not fixed_shapes:
-            setups.append(Trial(f"auto, exit {exit.layer}", here, {"speculation": "auto"}, True))
+            setups.append(Trial(f"auto, {head}", here, {"speculation": "auto"}, True))
         for plan in plans if exit.layer == tuning.exit_layer else [best]:
-            name = f"exit {exit.layer}, size {plan.size}, length {plan.levels}"
+            name = f"{head}, size {plan.size}, length {plan.levels}"
             if fixed_shapes:
                 setups.append(
                     Trial(f"auto, {name}", here.model_copy(update={"plan": plan}), {"speculation": "auto"}, True)
@@ -67,7 +74,18 @@ def list_setups(model: SelfSpecModel, tuning: Tuning, sampling: bool) -> list[Tr
                 shape = {"draft_size": plan.size, "draft_length": plan.levels, "draft_width": plan.width}
                 setups.append(Trial(f"tree, {name}", here, {"speculation": "tree", **shape}))
     classic = [name for name, method in METHODS.items() if method.acceptor is not matching and sampling]
-    return setups + [Trial(name, tuning, {"speculation": name}) for name in classic]
+    return setups + [Trial(name, tuning, {"speculation": name}) for name in classic if _runs(model, name)]
+
+
+def _runs(model: SelfSpecModel, method: str) -> bool:
+    """Not every method suits every head or model."""
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    try:
+        variant(method, model, speculation=method).run(ids, 2, do_sample=True)
+    except SelfSpecError:
+        logger.warning("Leaving out %s, which does not run with this model and head.", method)
+        return False
+    return True
 
 
 def _scaled(plan: Plan, factor: float) -> Plan:

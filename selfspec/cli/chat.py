@@ -1,7 +1,5 @@
 """selfspec chat"""
 
-from typing import Any
-
 from selfspec.cli import options
 from selfspec.cli.console import advise
 from selfspec.errors import SelfSpecError
@@ -23,20 +21,16 @@ def chat(
     compile: options.Compile = None,
 ) -> None:
     """Talk with a model. Earlier turns stay in the cache."""
-    from transformers import DynamicCache
-
     from selfspec.chat import encode_chat, opening_turns
+    from selfspec.cli.history import History
     from selfspec.cli.streaming import stream_answer
     from selfspec.cli.turns import read_turns
-    from selfspec.models.parts import cache_keyword
 
     loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
     loaded = options.load_model(model, adapter, loader, compile)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
     opening = opening_turns(system, loaded.tokenizer)
-    # Without a config the cache keeps every token, so it can be cut back even under a sliding window.
-    messages, cache = opening, DynamicCache()
-    cached: list[int] = []
+    messages, history = opening, History(loaded)
     for turn in read_turns():
         if turn.strip() == "/reset":
             messages = opening
@@ -44,20 +38,10 @@ def chat(
         asked = [*messages, {"role": "user", "content": turn}]
         try:
             prompt = encode_chat(loaded.tokenizer, asked)
-            cached = _keep_common_start(cache, cached, prompt)
-            output = stream_answer(loaded, prompt, show_drafts, **settings, **{cache_keyword(loaded.base): cache})
+            output = stream_answer(loaded, prompt, show_drafts, **settings, **history.arguments_for(prompt))
         except (KeyboardInterrupt, SelfSpecError) as error:
             advise(f"{str(error) or 'Interrupted.'} That turn is forgotten.")
             continue
         text = output.sequences[0].tolist()
         answer = loaded.tokenizer.decode(text[len(prompt) :], skip_special_tokens=True)
-        messages, cached = [*asked, {"role": "assistant", "content": answer}], text[:-1]
-
-
-def _keep_common_start(cache: Any, cached: list[int], prompt: list[int]) -> list[int]:
-    """A template may spell an earlier turn otherwise than it was generated."""
-    limit = min(len(cached), len(prompt) - 1)
-    common = next((index for index in range(limit) if cached[index] != prompt[index]), limit)
-    if surplus := cache.get_seq_length() - common:
-        cache.crop(-surplus)
-    return cached[:common]
+        messages, history.tokens = [*asked, {"role": "assistant", "content": answer}], text[:-1]

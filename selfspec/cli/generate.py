@@ -1,5 +1,6 @@
 """selfspec generate"""
 
+import sys
 from typing import Annotated
 
 from typer import Argument
@@ -9,7 +10,9 @@ from selfspec.errors import SelfSpecError
 
 
 def generate(
-    prompt: Annotated[str, Argument(help="A chat model answers it; a base model continues it.")],
+    prompt: Annotated[
+        str, Argument(help="A chat model answers it; a base model continues it. - reads it from stdin.")
+    ],
     model: options.Model = None,
     adapter: options.AdapterName = None,
     system: options.System = None,
@@ -26,6 +29,8 @@ def generate(
     compile: options.Compile = None,
 ) -> None:
     """Answer one prompt."""
+    if prompt == "-":
+        prompt = sys.stdin.read().removesuffix("\n")
     if not prompt.strip():
         raise SelfSpecError("The prompt is empty. Give some text.")
     from selfspec.chat import encode_chat, opening_turns

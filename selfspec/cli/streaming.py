@@ -11,7 +11,8 @@ from selfspec.model import SelfSpecModel
 from selfspec.quoting import printable
 from selfspec.timing import Stopwatch, Timed
 
-COLOURS = {Source.HEAD: "\x1b[32m", Source.COPY: "\x1b[36m", Source.MODEL: "\x1b[39m"}
+COLOURS = {Source.HEAD: "\x1b[32m", Source.LOW_BIT: "\x1b[33m", Source.COPY: "\x1b[36m", Source.MODEL: "\x1b[39m"}
+LEGEND = " (green: head, yellow: 4-bit draft, cyan: copy, plain: full model)"
 RESET = "\x1b[0m"
 
 
@@ -72,4 +73,4 @@ def _print_figures(run: Timed, coloured: bool) -> None:
     assert run.stats is not None
     pace = f"{run.decoded / run.decoding_seconds:.1f} tokens/s, " if run.decoded else ""
     figures = f"{run.stats.new_tokens} tokens, {pace}{run.stats.tokens_per_round:.2f} tokens a round"
-    console.print(figures + " (green: head, cyan: copy, plain: full model)" * coloured, style="dim")
+    console.print(f"\n{figures}{LEGEND * coloured}", style="dim")  # set apart, where both streams go to one place

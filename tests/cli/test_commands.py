@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.modules import ModuleBackend
+from selfspec.cli.streaming import COLOURS
+from selfspec.engine.text import Source
 from selfspec.measuring import measure_costs
 from selfspec.training.text_plans import TextPlanner
 from tests import tiny
@@ -35,7 +37,7 @@ def test_generate_prints_stocks_text_and_then_the_figures(cli, model_folder, ada
     status, text, messages = cli("generate", "Hello", "--adapter", adapter_folder, *options)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
     assert (status, text) == (0, stock_answer(model_folder, [user("Hello")], max_new_tokens=30, **sampling) + "\n")
-    assert re.search(r"30 tokens, [\d.]+ tokens/s, [\d.]+ tokens a round", messages)
+    assert re.search(r"(^|\n)\n30 tokens, [\d.]+ tokens/s, [\d.]+ tokens a round", messages)
 
 
 def test_show_drafts_only_adds_colour(cli, adapter_folder):
@@ -43,6 +45,17 @@ def test_show_drafts_only_adds_colour(cli, adapter_folder):
     coloured = cli(*command, "--show-drafts")[1]
     assert {"32", "39"} <= set(re.findall(r"\x1b\[(\d+)m", coloured))
     assert re.sub(r"\x1b\[\d+m", "", coloured) == cli(*command)[1]
+
+
+def test_each_source_has_a_colour_of_its_own():
+    assert len({COLOURS[source] for source in Source}) == len(Source)
+
+
+def test_generate_reads_a_dash_from_stdin(cli, model_folder, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Two\nlines\n"))
+    command = ("generate", "-", "--model", model_folder, "--max-new-tokens", 8, "--device", "cpu")
+    assert cli(*command)[1] == stock_answer(model_folder, [user("Two\nlines")], max_new_tokens=8) + "\n"
+    assert "The prompt is empty" in cli(*command)[2]
 
 
 def test_chat_keeps_its_cache(cli, model_folder, adapter_folder, monkeypatch):
@@ -63,7 +76,8 @@ def test_train_reports_each_exit_and_names_its_folder(cli, model_folder, tmp_pat
     config = load_adapter(tmp_path / f"{model_folder.name}-selfspec").config
     assert [exit.layer for exit in config.exits] == [1, 3]
     assert all(
-        words in messages for words in (f"{config.default_exit} (default)", "agreement", "predicted", "Measured")
+        words in messages
+        for words in (f"{config.default_exit} (default)", "agreement", "predicted", "Measured", "with no head")
     )
 
 
