@@ -11,7 +11,7 @@ from selfspec.drafters.guessing import Guesser
 from selfspec.drafters.setup import Setup
 from selfspec.engine.decoder import Decoder
 from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter, LowBit
-from selfspec.engine.text import Text
+from selfspec.engine.text import Source, Text
 from selfspec.engine.tree import Tree
 from selfspec.planning.low_bit_planner import LowBitPlanner
 
@@ -52,7 +52,8 @@ class LowBitDrafter(Drafter):
         cache.reserve(text.lengths, self.max_nodes)
         tree = self._tree(text, guess)
         self._seconds = time.perf_counter() - start
-        return Draft(tree, int(tree.depths.max()), levels=guess.stats.draft_levels, copied=[self._copy(text)[0]])
+        levels, copied = guess.stats.draft_levels, [self._copy(text)[0]]
+        return Draft(tree, int(tree.depths.max()), levels=levels, copied=copied, source=Source.LOW_BIT)
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
         emitted, steps = accepted.tokens[0], self.guesser.steps

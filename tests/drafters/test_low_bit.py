@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.backends.low_bit import LowBitModel
+from selfspec.engine.text import Source
 from selfspec.kernel.library import load_library
 from selfspec.planning.low_bit_planner import LowBitPlanner
 from tests import tiny
@@ -103,3 +104,11 @@ def test_it_is_on_where_it_costs_next_to_no_memory(tmp_path, dtype, has_copy):
 def test_asking_for_it_in_vain_is_refused(model_folder, arguments):
     with pytest.raises(SelfSpecError, match=r"low_bit_draft=True .* Leave it out"):
         load(model_folder, **arguments)
+
+
+def test_its_tokens_have_their_own_label(models):
+    streamer = mock.Mock()
+    with always():
+        models[1].generate(**tiny.prompts(9), max_new_tokens=30, streamer=streamer)
+    sources = {call.args[0] for call in streamer.note_source.call_args_list}
+    assert Source.LOW_BIT in sources and Source.HEAD not in sources
