@@ -60,6 +60,7 @@ class Runtime:
         self._noticed: set[str] = set()
         self._tunings: dict[str, Tuning] = {}
         self._fits: dict[Hashable, Fit]  # by the choice of adapters, least recently used first
+        self._fit: Fit
         self._snapshot: Snapshot
         self._spared: float
         self._start(backend)
@@ -107,8 +108,8 @@ class Runtime:
         active = self._snapshot.active_adapters()
         if self._fits.get(active) is not self._fit:
             self._make_room(active)
-            self._fit = self._fits.pop(active, None) or self._fit_to(choose_backend(model, self.options))
-            self._fits[active] = self._fit
+            kept = self._fits.pop(active, None)
+            self._fit = self._fits[active] = kept or self._fit_to(choose_backend(model, self.options))
         self.memory.switch(active)
 
     def forget(self) -> None:

@@ -1,7 +1,7 @@
 """The text so far. Tokens enter one at a time, through the stock processors, stopping criteria and streamer."""
 
 import copy
-import math
+import sys
 from dataclasses import dataclass
 from enum import Enum
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from selfspec.compat import pad_token
 from selfspec.engine.noise import Noise
 from selfspec.engine.request import Request
+
+NEVER = sys.maxsize  # a column that no text reaches
 
 
 class Source(Enum):
@@ -60,8 +62,8 @@ class Text:
         has_eos = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
         self.pad = pad_token(request.config) if has_eos else None
         shows_padding = request.cache is not None or request.keeps_scores or request.keeps_logits
-        self._pause = pause if pause and pause < request.config.max_length else math.inf
-        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None or self._pause < math.inf
+        self._pause = pause if pause and pause < request.config.max_length else NEVER
+        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None or self._pause < NEVER
         self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
         self._scores: list[list[Tensor]] = [[] for _ in self._processors]
         self._logits: list[list[Tensor]] = [[] for _ in self._processors]
@@ -118,7 +120,7 @@ class Text:
         return not self.finished[row] and self.columns[row] < self._pause
 
     def resume(self) -> None:
-        self._pause, self._end = math.inf, self.request.config.max_length
+        self._pause, self._end = NEVER, self.request.config.max_length
 
     def prefix(self, group: list[int]) -> Tensor:
         return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()

@@ -28,9 +28,8 @@ class PackedExperts(nn.Module):
             self.matrices[name] = [
                 pack(weight, None if biases is None else biases[n], arena, bits) for n, weight in enumerate(weights)
             ]
-            self._parameters[name] = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
-            if biases is not None:
-                self._parameters[_bias_name(name)] = nn.Parameter(self._parameters[name].data, requires_grad=False)
+            for held in [name] if biases is None else [name, _bias_name(name)]:
+                self._parameters[held] = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
         self.stock = stock  # now without weights; it knows the activation
         self.train(stock.training)
 

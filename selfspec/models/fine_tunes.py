@@ -6,7 +6,6 @@ from torch import nn
 
 from selfspec.compat import mark_peft_adapter
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.models.marks import drop_false_mark, holds_quantized
 
 # Their own forward feeds the layers, or a token's output depends on what else its pass holds.
 ONLY_IN_PEFT = ("ADAPTION_PROMPT", "LILY", "POLY", "SHADOW", "XLORA")
@@ -45,7 +44,7 @@ def merge(tuned: Any) -> Any:
             raise ValueError(f"it is {method}")
         if getattr(tuned.active_peft_config, "layer_replication", None):
             raise ValueError("it repeats layers, whose copies share their weights")
-        if holds_quantized(base):
+        if getattr(base, "is_quantized", False):
             raise ValueError("its base is quantised, and rounding would undo it")
         # A change to one of two tied ends would be merged into both.
         ends = base.get_input_embeddings(), base.get_output_embeddings()
@@ -60,5 +59,4 @@ def merge(tuned: Any) -> Any:
     if not merged.get_input_embeddings().weight.equal(merged.get_output_embeddings().weight):
         merged.config.get_text_config(decoder=True).tie_word_embeddings = merged.config.tie_word_embeddings = False
     mark_peft_adapter(merged, False)
-    drop_false_mark(merged)
     return merged

@@ -19,7 +19,6 @@ from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
 from selfspec.models.experts import PackedExperts, packed_type
 from selfspec.models.kinds import is_mixer
-from selfspec.models.marks import drop_false_mark, holds_quantized
 from selfspec.models.parts import check_tokens
 from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.system.cores import fit_threads
@@ -105,16 +104,23 @@ def is_packed(model: nn.Module) -> bool:
     return next(packed_modules(model), None) is not None
 
 
+def _holds_quantized(model: nn.Module) -> bool:
+    """transformers marks every GGUF as quantised, even one that it has unpacked into plain layers."""
+    if getattr(model, "quantization_method", None) == "gguf":
+        return not all(weight.is_floating_point() for weight in model.parameters())
+    return getattr(model, "is_quantized", False)
+
+
 def is_quantized(model: nn.Module) -> bool:
     """By transformers, or in the kernel's own formats."""
-    return holds_quantized(model) or any(part.matrix.is_quantized for part in packed_modules(model))
+    return _holds_quantized(model) or any(part.matrix.is_quantized for part in packed_modules(model))
 
 
 def packing_obstacle(model: PreTrainedModel) -> str | None:
     """What keeps a model on the CPU from being packed, and what to do about it."""
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         return "its weights are offloaded. Load it without a device_map"
-    if holds_quantized(model) or any(weight.dtype not in FLOATS for weight in model.parameters()):
+    if _holds_quantized(model) or any(weight.dtype not in FLOATS for weight in model.parameters()):
         return "it cannot read this format of weights. Load them in 16 bits; quantize= then uses the kernel's own"
     others = (
         part
@@ -162,7 +168,6 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     attention's value projection, which is small and suffers most.
     """
     fit_threads()
-    drop_false_mark(model)
     arena, end_bits = Arena(), bits and 8
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     tied = embedding.weight.data_ptr() == lm_head.weight.data_ptr()

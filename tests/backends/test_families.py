@@ -6,6 +6,7 @@ from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.backends.cpu.limits import FAMILIES
 from selfspec.kernel.library import load_library
+from selfspec.methods import METHODS
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same
 from tests.shrinking import save_small
@@ -147,3 +148,20 @@ def test_a_window_that_only_stocks_cache_knows(caplog):
     assert assert_same(base, model, tiny.prompts(5), "perfect", max_new_tokens=9, output_logits=True).stats.accepted
     assert_same(base, model, tiny.prompts(9), max_new_tokens=3, output_logits=True)
     assert "sliding_window of 6" in caplog.text
+
+
+@pytest.mark.slow
+def test_every_method_waits_where_the_rope_changes(tmp_path):
+    changes = {"original_max_position_embeddings": 128, "rope_parameters": dict(LONGROPE)}
+    folder = tiny.save_model(tmp_path / "model", "phi3", **changes)
+    model = SelfSpecModel.from_pretrained(tiny.train_adapter(folder, tmp_path / "head"), device="cpu")
+    base, call = AutoModelForCausalLM.from_pretrained(folder), {"max_new_tokens": 24, "min_new_tokens": 24}
+    for method in ("auto", "tree"):
+        assert_same(base, model, tiny.prompts(115, 110), ours={"speculation": method}, output_logits=True, **call)
+    for method in METHODS:
+        sampled = {"do_sample": True, "return_dict_in_generate": True, "output_logits": True, "speculation": method}
+        output = model.generate(**(inputs := tiny.prompts(115, 115)), **sampled, **call)
+        assert output.sequences.shape[1] == inputs["input_ids"].shape[1] + 24
+        for end in (127, 128, 129, 138):
+            expected = base(output.sequences[:, :end]).logits[:, -1]
+            torch.testing.assert_close(output.logits[end - 115], expected, atol=2e-4, rtol=1e-3)
