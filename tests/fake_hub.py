@@ -5,9 +5,29 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+from huggingface_hub import constants
 
 TOKEN, READ_ONLY_TOKEN = "hf_test", "hf_read"
+
+
+def read_all(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def serving(home):
+    """A fake Hub, to which this process's client turns, with an empty cache."""
+    with FakeHub() as hub:
+        settings = {"ENDPOINT": hub.url, "HF_HUB_CACHE": str(home), "HF_HUB_OFFLINE": False}
+        settings |= {"HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}"}
+        settings |= {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        with mock.patch.multiple(constants, HF_HUB_DISABLE_TELEMETRY=True, **settings):
+            yield hub
+        hub.shutdown()
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -19,13 +39,20 @@ class FakeHub(ThreadingHTTPServer):
         self.blobs = {}
         self.refuses_commits = False
         self.outage = None  # a status for every request, or "cut" for downloads that end early
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self.is_mirror = False  # which leaves out the headers that tell one 404 from another
+        self.refusal = None  # a status and headers for every request
+        self.rejected = []  # lines of a card that its validator does not take
+        self.requests = []
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def add(self, repo, files, **settings):
         commit = hashlib.sha1(repr(files).encode()).hexdigest()
         self.commits[commit] = files
         self.repos[repo] = {"private": False, "refs": {"main": commit}} | settings
         return commit
+
+    def downloads(self):
+        return {path.split("/", 5)[5] for path in self.requests if "/resolve/" in path}
 
     def files(self, repo, revision="main"):
         return self.commits[self.repos[repo]["refs"][revision]]
@@ -45,7 +72,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(content[: len(content) // 2] if self.server.outage == "cut" else content)
 
     def refuse(self, status, code):
-        self.reply({"error": code}, status, X_Error_Code=code)
+        if self.server.is_mirror:
+            return self.reply(b"Not found", status)
+        return self.reply({"error": code}, status, X_Error_Code=code)
 
     @property
     def has_token(self):
@@ -55,6 +84,9 @@ class Handler(BaseHTTPRequestHandler):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
     def do_GET(self):
+        self.server.requests.append(self.path)
+        if refusal := self.server.refusal:
+            return self.reply(b"No", refusal[0], **refusal[1])
         if isinstance(self.server.outage, int):
             return self.reply(b"down", self.server.outage)
         if self.path.endswith("/auth-check/write"):
@@ -93,7 +125,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         hub, body = self.server, self.body()
         if self.path == "/api/validate-yaml":
-            return self.reply({})
+            errors = [{"message": f"{line} is not allowed"} for line in hub.rejected if line.encode() in body]
+            return self.reply({"errors": errors}, 400 if errors else 200)
         if not self.has_token:
             return self.refuse(
                 403 if READ_ONLY_TOKEN in self.headers.get("Authorization", "") else 401, "Unauthorized"

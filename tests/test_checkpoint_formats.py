@@ -1,40 +1,139 @@
 """GGUF files, and checkpoints that are quantised already."""
 
-import gguf
+import peft
 import pytest
 import torch
+from gguf import RopeScalingType
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from selfspec import SelfSpecError, SelfSpecModel
 from tests import tiny
+from tests.fake_hub import read_all, serving
+from tests.gguf_files import write_gguf
 from tests.harness import assert_same
+
+LINEAR = {"rope_scaling_type": RopeScalingType.LINEAR, "rope_scaling_factor": 4.0}
+YARN = LINEAR | {"rope_scaling_type": RopeScalingType.YARN, "rope_scaling_orig_ctx_len": 128}
+LLAMA31 = tiny.LLAMA3_ROPE | {"rope_theta": 5e5, "original_max_position_embeddings": 8192}
+SHORT, LONG = [1.0, 1.5, 2.0, 2.5], [2.0, 3.0, 5.0, 9.0]
+
+
+def rope(kind="default", **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+def yarn(**settings):
+    return rope("yarn", factor=4.0, original_max_position_embeddings=128, **settings)
+
+
+# A family, its settings, and the metadata that llama.cpp's converter writes for them.
+SOURCES = {
+    "Llama 3.1": ("llama", {"rope_parameters": LLAMA31, "max_position_embeddings": 2**17}, {"rope_freq_base": 5e5}),
+    "other rope_freqs": ("llama3", {}, {}),
+    "linear": ("llama", rope("linear", factor=4.0), LINEAR),
+    "YaRN": ("qwen2", yarn() | {"use_sliding_window": False, "layer_types": None}, YARN),
+    "tuned YaRN": (
+        "llama",
+        yarn(attention_factor=1.5, beta_fast=4.0),
+        YARN | {"rope_scaling_yarn_attn_factor": 1.5, "rope_scaling_yarn_beta_fast": 4.0},
+    ),
+    "LongRoPE": (
+        "phi3",
+        rope("longrope", short_factor=SHORT, long_factor=LONG) | {"original_max_position_embeddings": 16},
+        {"rope_scaling_orig_ctx_len": 16, "sliding_window": 8},
+    ),
+    "partial rotary": ("phi3", rope(partial_rotary_factor=0.5), {"rope_dimension_count": 4, "sliding_window": 8}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}, {}),
+    "head size": ("qwen3", {}, {}),
+    "soft caps": (
+        "gemma2",
+        {"query_pre_attn_scalar": 8},
+        {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0, "sliding_window": 8},
+    ),
+    "Gemma 3": (
+        "gemma3",
+        {
+            "query_pre_attn_scalar": 8,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 2e4},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            },
+        },
+        LINEAR
+        | {"rope_freq_base": 2e4, "rope_freq_base_swa": 500.0, "sliding_window": 8, "sliding_window_pattern": 2},
+    ),
+    "experts": (
+        "qwen3_moe",
+        {"norm_topk_prob": True},
+        {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 16},
+    ),
+}
+
+
+def assert_is(source, name):
+    model = SelfSpecModel.from_pretrained(name, device="cpu")
+    assert_same(source, model, tiny.prompts(9), max_new_tokens=5, output_logits=True)
+    assert_same(source, model, tiny.prompts(40), max_new_tokens=5, output_logits=True)
+    return model
 
 
 @pytest.fixture(scope="module")
 def gguf_file(tmp_path_factory):
     """Alone in its folder, as such files are published."""
-    path, model = tmp_path_factory.mktemp("gguf") / "tiny.Q8_0.gguf", tiny.make_model(intermediate_size=64)
-    writer, names = gguf.GGUFWriter(path, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 4)
-    sizes = {"block_count": 4, "context_length": 512, "embedding_length": 32, "feed_forward_length": 64}
-    sizes |= {"head_count": 4, "head_count_kv": 2, "rope_dimension_count": 8, "vocab_size": tiny.VOCABULARY}
-    ends = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": tiny.PAD}
-    tokens = tiny.make_tokenizer().convert_ids_to_tokens(range(tiny.VOCABULARY))
-    tokens[-1] = tokens[0] + tokens[1]
-    words = {"tokenizer_model": "gpt2", "token_list": tokens, "token_merges": [f"{tokens[0]} {tokens[1]}"] * 2}
-    words |= {"token_types": [1] * 256 + [3, 3, 3, 1], "chat_template": tiny.TEMPLATE}
-    for name, value in (sizes | ends | words | {"layer_norm_rms_eps": 1e-6, "name": "tiny", "file_type": 7}).items():
-        getattr(writer, f"add_{name}")(value)
-    for name, weight in model.state_dict().items():
-        kind = gguf.GGMLQuantizationType.Q8_0 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
-    for step in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        step()
-    return path
+    path = tmp_path_factory.mktemp("gguf") / "tiny.Q8_0.gguf"
+    return write_gguf(path, tiny.make_model(intermediate_size=64), kind="Q8_0")
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_gguf_file_is_the_model_that_it_was_made_from(kind, tmp_path):
+    family, settings, metadata = SOURCES[kind]
+    source, tensors = tiny.make_model(family, **settings), {}
+    if (scaling := source.config.rope_parameters).get("rope_type") == "llama3":
+        plain = scaling["rope_theta"] ** -(torch.arange(4) / 4)
+        tensors = {"rope_freqs.weight": plain / source.model.rotary_emb.inv_freq}
+    elif kind == "LongRoPE":
+        tensors = {"rope_factors_short.weight": SHORT, "rope_factors_long.weight": LONG}
+    model = assert_is(source, write_gguf(tmp_path / "x.gguf", source, metadata, tensors))
+    assert kind != "Llama 3.1" or model.config.rope_parameters == LLAMA31
+
+
+def test_a_split_gguf_file_loads_whole_from_a_folder_or_a_mirror(tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    write_gguf(folder / "x.gguf", source := tiny.make_model(), part_size=15)
+    first, second, third = sorted(folder.iterdir())
+    assert_is(source, second)
+    with serving(tmp_path / "home") as hub:
+        hub.add("a/b", {f"F32/{name}": file for name, file in read_all(folder).items()} | {"other.gguf": b""})
+        hub.is_mirror = True
+        for hub.outage in (None, 503):
+            model = SelfSpecModel.from_pretrained("a/b", gguf_file=f"F32/{first.name}", device="cpu")
+            assert_same(source, model, tiny.prompts(9), max_new_tokens=5)
+        assert len(hub.downloads()) == 3
+    third.unlink()
+    with pytest.raises(SelfSpecError, match=f"has no {third.name}"):
+        SelfSpecModel.from_pretrained(first)
+    with pytest.raises(SelfSpecError, match="one of 3 parts"):
+        SelfSpecModel.from_pretrained(first.rename(folder / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({}, {"blk.2.ffn_up.weight": None}, "lacks 1 of its model's weights, such as model.layers.2.mlp.up_proj"),
+        ({}, {"blk.1.attn_q_norm.weight": [1.0] * 8}, "8 weights that transformers cannot place"),
+        (YARN | {"rope_scaling_yarn_log_mul": 0.1}, {}, "yarn_log_multiplier"),
+    ],
+)
+def test_a_gguf_file_that_would_be_another_model_is_refused(metadata, tensors, cause, tmp_path):
+    with pytest.raises(SelfSpecError, match=cause):
+        SelfSpecModel.from_pretrained(write_gguf(tmp_path / "x.gguf", tiny.make_model(), metadata, tensors))
+
+
+def test_what_lies_beside_a_gguf_file_is_left_alone(tmp_path):
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    peft.get_peft_model(tiny.make_model(), lora).save_pretrained(tmp_path)
+    model = assert_is(source := tiny.make_model(), write_gguf(tmp_path / "x.gguf", source, {"eot_token_id": 7}))
+    assert model.generation_config.eos_token_id == [tiny.EOS, 7] and model.tokenizer.chat_template == tiny.TEMPLATE
 
 
 def test_a_gguf_file_gives_stocks_tokens(gguf_file):

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecError, SelfSpecModel
@@ -33,6 +34,69 @@ def test_a_peft_fine_tune_trains_from_the_bases_head_and_generates(model_folder,
         assert assert_same(tuned.get_base_model(), model, tiny.prompts(9), output_logits=True, **TREE).stats.accepted
     with pytest.warns(UserWarning, match="other weights"):
         SelfSpecModel.from_model(tuned, adapter_folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "is_beside"),
+    [
+        ("base/model.safetensors", "layers.1.mlp.up_proj", False),
+        ("base/model.safetensors", "lm_head", False),
+        ("base/model.safetensors", "layers.1.mlp.up_proj", True),
+        ("lora/adapter_model.safetensors", "layers.2.self_attn.q_proj.lora_B", False),
+        ("lora/adapter_model.safetensors", "layers.2.self_attn.q_proj.lora_B", True),
+        ("lora/adapter_model.safetensors", "model.norm", False),
+    ],
+)
+def test_a_missing_weight_is_an_error(model_folder, tmp_path, file, key, is_beside):
+    base = AutoModelForCausalLM.from_pretrained(shutil.copytree(model_folder, tmp_path / "base"))
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", modules_to_save=["model.norm"])).save_pretrained(
+        tmp_path / "lora"
+    )
+    kept = {name: tensor.clone() for name, tensor in load_file(tmp_path / file).items() if key not in name}
+    save_file(kept, tmp_path / file, {"format": "pt"})
+    if is_beside:
+        shutil.copytree(tmp_path / "base", tmp_path / "lora", dirs_exist_ok=True)
+    with pytest.raises(SelfSpecError, match=f"lacks .*{key}"):
+        SelfSpecModel.from_pretrained(tmp_path / "lora")
+
+
+EXACT = {
+    "saved LM head": {"modules_to_save": ["lm_head"]},
+    "saved norms and embedding": {"modules_to_save": ["norm", "embed_tokens"]},
+    "trained biases": {"bias": "all"},
+    "trainable tokens": {"trainable_token_indices": list(range(200))},
+    "DoRA": {"use_dora": True},
+    "PiSSA": {"init_lora_weights": "pissa"},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("way", ["packed", "unpacked", "beside its base"])
+@pytest.mark.parametrize("kind", EXACT)
+def test_nothing_of_a_fine_tune_is_rounded_to_its_bases_16_bits(kind, way, tmp_path):
+    folder = tiny.save_model(tmp_path / "base", dtype=torch.bfloat16, attention_bias=True)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tuned = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=2, **EXACT[kind])).eval()
+    for weight in tuned.parameters():
+        weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
+    tuned.save_pretrained(folder := folder if way == "beside its base" else tmp_path / "lora")
+    model = SelfSpecModel.from_pretrained(folder, device="cpu", pack=way != "unpacked")
+    assert_same(tuned.get_base_model(), model, tiny.prompts(9), max_new_tokens=4, output_logits=True)
+
+
+def test_a_dora_is_named_as_what_rules_out_the_low_bit_draft(model_folder, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", use_dora=True)).save_pretrained(tmp_path)
+    with pytest.raises(SelfSpecError, match=r"low_bit_draft.*(plain LoRA|DoRA).*--merge"):
+        SelfSpecModel.from_pretrained(tmp_path, device="cpu", low_bit_draft=True)
+
+
+def test_the_tokenizer_pads_on_the_left_whatever_was_saved(model_folder, tmp_path):
+    config = shutil.copytree(model_folder, tmp_path / "model") / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"padding_side": "right"}))
+    model = SelfSpecModel.from_pretrained(config.parent)
+    for tokenizer in (model.tokenizer, SelfSpecModel.from_model(model.base).tokenizer):
+        assert tokenizer(["a", "abc"], padding=True).attention_mask[0] == [0, 0, 1]
 
 
 def test_prompt_tuning_is_refused():

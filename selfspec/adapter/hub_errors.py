@@ -90,10 +90,10 @@ def _explain(name: str, error: BaseException) -> str:
 
 
 def _explain_refusal(name: str, error: HfHubHTTPError) -> str:
-    status, said = _status(error), error.response.headers.get("X-Error-Message") or error.server_message or ""
+    status, said = _status(error), error.response.headers.get("X-Error-Message") or ""
     if status == 401 and re.search("expired|invalid (credentials|user token|token)", said, re.IGNORECASE):
         return f"The Hub rejects your token as expired or invalid, so {name} is out of reach. For a new one, {LOG_IN}."
-    if status == 403 and re.search("fine-grained|token.*(permission|scope)|permission", said, re.IGNORECASE):
+    if status == 403 and ("fine-grained" in said or ("permission" in said and not isinstance(error, GatedRepoError))):
         return f"Your token lacks the permission to read {name} ({said}). Grant it in the token's settings on the Hub."
     if isinstance(error, GatedRepoError):
         return f"{name} is gated. Accept its terms on huggingface.co, then {LOG_IN}."

@@ -18,6 +18,7 @@ from selfspec.loading.gguf_files import is_gguf
 from selfspec.models.fine_tunes import unwrap
 from selfspec.models.kinds import check_supported
 from selfspec.models.packing import is_packable, pack_model, packing_obstacle
+from selfspec.system.cores import fit_threads
 from selfspec.system.machine import best_device, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ def load_base(
 
     `low_bit_draft` is only checked here, before the weights are read.
     """
+    fit_threads()
     device = arguments.pop("device", None)
     if device is not None and arguments.get("device_map") is not None:
         raise SelfSpecError("Both device and device_map are given. Leave one out.")
@@ -90,6 +92,8 @@ def load_base(
             )
         logger.warning("bitsandbytes quantises this model, not the faster kernel, as %s.", packing_obstacle(base))
         del model, base
+    if quantize and is_gguf(name):
+        raise SelfSpecError("Only the CPU kernel can quantise a GGUF file again. Leave out quantize, or use the CPU.")
     if quantize:
         arguments["quantization_config"] = quantization(quantize, device, arguments.get("dtype"))
     model = _load(name, device, arguments, pack)

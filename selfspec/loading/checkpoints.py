@@ -12,12 +12,14 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GgufConfig,
 )
 
 from selfspec.adapter.hub_errors import explained
 from selfspec.adapter.snapshots import FILE_ARGUMENTS, Snapshot, locate, pick
 from selfspec.errors import SelfSpecError
-from selfspec.loading.gguf_files import check_all_used, gguf_config, gguf_place, is_gguf, unmark
+from selfspec.loading.gguf_files import check_all_used, gguf_config, gguf_place, is_gguf
+from selfspec.models.marks import drop_false_mark
 
 OUR_ARGUMENTS = (*FILE_ARGUMENTS, "moved_from")  # which transformers never sees
 SHARED_ARGUMENTS = (*OUR_ARGUMENTS, "trust_remote_code")
@@ -78,6 +80,8 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
     if is_gguf(name) or "config" in theirs:  # transformers applies overrides only to a config that it reads itself
         config.update({key: theirs.pop(key) for key in list(theirs) if "dtype" not in key and hasattr(config, key)})
         theirs["config"] = config
+    if is_gguf(name) and theirs.get("device_map") is None:  # the CPU's kernel reads no GGUF blocks
+        theirs["quantization_config"] = theirs.get("quantization_config") or GgufConfig(dequantize=True)
     # The tokenizer comes before the weights, so that a cached model is whole.
     with _place(name, arguments, (*TOKENIZER_FILES, "generation_config.json"), is_whole=True) as (folder, place):
         if not is_gguf(name):
@@ -96,7 +100,7 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
             )
         if is_gguf(name):
             check_all_used(name, arguments, model)
-            unmark(model)
+            drop_false_mark(model)
     model.name_or_path = model.config.name_or_path = name
     return model
 

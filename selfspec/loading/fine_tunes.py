@@ -24,11 +24,11 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def fine_tune_config(name: str, arguments: dict[str, Any]) -> Any:
-    """peft's config, if `name` is a fine-tune that lies apart from its base."""
+    """peft's config, if `name` is a fine-tune."""
     if is_gguf(name):
         return None
     snapshot = locate(name, **arguments)
-    if not snapshot.has("adapter_config.json") or (Path(name).is_dir() and snapshot.matching("model*.safetensors")):
+    if not snapshot.has("adapter_config.json"):
         return None
     from peft import PeftConfig
 
@@ -38,6 +38,8 @@ def fine_tune_config(name: str, arguments: dict[str, Any]) -> Any:
         except (KeyError, TypeError) as error:
             raise ValueError(f"its adapter_config.json is damaged, or needs a newer peft ({error})") from error
         refuse_prompt_learning(config)
+        if Path(name).is_dir() and snapshot.has("config.json") and snapshot.matching("model*.safetensors"):
+            config.base_model_name_or_path, config.revision = str(snapshot.folder), None  # as transformers has it
         if not config.base_model_name_or_path:
             raise ValueError("its adapter_config.json names no base. Set base_model_name_or_path there.")
     base = config.base_model_name_or_path
@@ -61,7 +63,9 @@ def of_base(fine_tune: Any, arguments: dict[str, Any]) -> tuple[str, dict[str, A
 def fetch_fine_tune(snapshot: Snapshot) -> Path:
     """The tokenizer comes first, so that a cached fine-tune never lacks its own chat template."""
     weights = next(filter(snapshot.has, WEIGHTS), WEIGHTS[0])
-    return snapshot.fetch(*snapshot.matching(*TOKENIZER_FILES, "generation_config.json"), "adapter_config.json", weights)
+    return snapshot.fetch(
+        *snapshot.matching(*TOKENIZER_FILES, "generation_config.json"), "adapter_config.json", weights
+    )
 
 
 def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool) -> Any:
@@ -76,6 +80,8 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
     is_text_only = is_wrapper(read_config(base_name, base_arguments)) and not any(
         ".language_model." in key for key in tensors
     )
+    if is_beside_base := base_name == folder:  # where transformers would load the adapter too, if it found it
+        base_arguments["adapter_kwargs"] = {"subfolder": "no adapter"}
     base = read_model(base_name, base_arguments, is_text_only)
     if snapshot.has("tokenizer_config.json"):
         tokens = len(tokenizer_of(name, config, arguments))
@@ -106,7 +112,7 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
             if ".lora_" not in key:
                 weight.data = weight.data.to(narrow if is_asked else torch.float32)
     mark_peft_adapter(base)
-    return model.eval()
+    return base.eval() if is_beside_base else model.eval()
 
 
 def tokenizer_of(name: str, config: Any, arguments: dict[str, Any]) -> Any:

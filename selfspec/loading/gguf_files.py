@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from selfspec.adapter.snapshots import locate
 from selfspec.errors import SelfSpecError
 from selfspec.loading.gguf_config import ROPE_TENSORS, Header, complete_config
+from selfspec.models.marks import holds_quantized
 
 PART = re.compile(r"-\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
 
@@ -107,21 +108,13 @@ def _join(parts: tuple[Path, ...], path: Path) -> Path:
 def check_all_used(name: str, arguments: dict[str, Any], model: Any) -> None:
     """transformers skips, without a word, the tensors for which the model has no place."""
     depth, sizes = model.config.num_hidden_layers, _header(name, arguments).sizes
-    in_native_head = [key for key in sizes if key.startswith("blk.") and int(key.split(".")[1]) >= depth]
-    stored = sum(size for key, size in sizes.items() if key not in ("output.weight", *in_native_head))
+    sharing = range(depth - getattr(model.config, "num_kv_shared_layers", 0), depth)  # take others' keys and values
+    idle = ("output.weight", *(f"blk.{layer}.attn_{role}" for layer in sharing for role in "kv"))
+    native = [key for key in sizes if key.startswith("blk.") and int(key.split(".")[1]) >= depth]  # an MTP head's
+    stored = sum(size for key, size in sizes.items() if not (key.startswith(idle) or key in native))
     loaded = sum(weight.numel() for key, weight in model.state_dict().items() if key != "lm_head.weight")
-    if stored > loaded and _is_expanded(model):
+    if stored > loaded and not holds_quantized(model):
         raise SelfSpecError(
             f"{name} holds {stored - loaded:,} weights that transformers cannot place, so it would run as another "
             "model. Load the safetensors from which it was made."
         )
-
-
-def _is_expanded(model: Any) -> bool:
-    return all(weight.is_floating_point() for weight in model.parameters())
-
-
-def unmark(model: Any) -> None:
-    """transformers calls the model quantised, even when it has expanded every weight."""
-    if _is_expanded(model) and (quantizer := getattr(model, "hf_quantizer", None)):
-        quantizer.remove_quantization_config(model)

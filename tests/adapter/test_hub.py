@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,8 +15,9 @@ import yaml
 from huggingface_hub import constants
 
 from selfspec import SelfSpecError, SelfSpecModel
+from selfspec.cli.options import DEFAULT_MODEL
 from tests import tiny
-from tests.fake_hub import READ_ONLY_TOKEN, TOKEN, FakeHub
+from tests.fake_hub import READ_ONLY_TOKEN, TOKEN, FakeHub, read_all
 
 PRELUDE = """
 import contextlib, io, pytest, torch
@@ -49,8 +53,28 @@ def user(hub, tmp_path):
     return run
 
 
-def read_all(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+@pytest.mark.slow
+def test_the_readmes_first_command_with_empty_caches_behind_a_mirror(hub, user, model_folder, tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    arguments = shlex.split(re.search(r"&& selfspec (.*)", readme)[1])
+    hub.is_mirror = True
+    hub.add(DEFAULT_MODEL, read_all(model_folder))
+    user(
+        f"""
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            status, messages = cli(*{arguments!r})
+        assert not status, messages
+        tokenizer = AutoTokenizer.from_pretrained({str(model_folder)!r})
+        turns = [dict(role="user", content={arguments[-1]!r})]
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        stock = AutoModelForCausalLM.from_pretrained({str(model_folder)!r}).generate(**inputs, max_new_tokens=16)
+        expected = tokenizer.decode(stock[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+        letters = lambda text: "".join(filter(str.isalnum, text))
+        assert letters(expected) and letters(text.getvalue()).startswith(letters(expected))
+        """,
+        SELFSPEC_CACHE=str(tmp_path / "cache"),
+    )
 
 
 @pytest.mark.slow
