@@ -5,7 +5,7 @@ import numpy as np
 
 from tests import tiny
 
-ARCHITECTURES = {"gemma3_text": "gemma3", "qwen3_moe": "qwen3moe", "qwen2_moe": "qwen2moe"}
+ARCHITECTURES = {"gemma3_text": "gemma3", "gemma4_text": "gemma4", "qwen3_moe": "qwen3moe", "qwen2_moe": "qwen2moe"}
 
 
 def write_gguf(path, model, metadata=None, tensors=None, part_size=0, kind="F32"):
@@ -13,7 +13,7 @@ def write_gguf(path, model, metadata=None, tensors=None, part_size=0, kind="F32"
     config = model.config
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_size)
-    head_size = getattr(config, "head_dim", 8)
+    head_size = 16 if architecture == "gemma4" else getattr(config, "head_dim", 8)  # that of its full layers
     sizes = {"block_count": 4, "context_length": config.max_position_embeddings, "embedding_length": 32}
     sizes |= {"feed_forward_length": config.intermediate_size, "head_count": 4, "head_count_kv": 2}
     sizes |= {"rope_dimension_count": head_size, "key_length": head_size, "layer_norm_rms_eps": config.rms_norm_eps}
@@ -43,7 +43,7 @@ def _tensors(model, architecture):
         weight = weight.detach()
         if architecture == "llama" and ("q_proj" in name or "k_proj" in name):  # it rotates neighbours, not halves
             weight = weight.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
+        if architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             weight = weight + 1
         if ".experts." in name:
             roles = ["down"] if "down" in name else ["gate", "up"]

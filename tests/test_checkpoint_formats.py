@@ -97,6 +97,16 @@ def test_a_gguf_file_is_the_model_that_it_was_made_from(kind, tmp_path):
     assert kind != "Llama 3.1" or model.config.rope_parameters == LLAMA31
 
 
+def test_gemma_4_keeps_its_layers_scales_and_its_shared_keys(tmp_path):
+    sizes = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 2}
+    source, tensors = tiny.make_model("gemma4_text", **sizes, **tiny.MIXED), {"blk.3.attn_k_norm.weight": [1.0] * 16}
+    for index, layer in enumerate(source.model.layers):
+        tensors[f"blk.{index}.layer_output_scale.weight"] = layer.layer_scalar.fill_(0.5 + index / 4)
+    metadata = {"key_length_swa": 8, "sliding_window": 8, "sliding_window_pattern": [True, False] * 2}
+    metadata |= {"shared_kv_layers": 2, "embedding_length_per_layer_input": 0}
+    assert_is(source, write_gguf(tmp_path / "x.gguf", source, metadata, tensors))
+
+
 def test_a_split_gguf_file_loads_whole_from_a_folder_or_a_mirror(tmp_path):
     (folder := tmp_path / "parts").mkdir()
     write_gguf(folder / "x.gguf", source := tiny.make_model(), part_size=15)

@@ -18,8 +18,7 @@ from transformers import (
 from selfspec.adapter.hub_errors import explained
 from selfspec.adapter.snapshots import FILE_ARGUMENTS, Snapshot, locate, pick
 from selfspec.errors import SelfSpecError
-from selfspec.loading.gguf_files import check_all_used, gguf_config, gguf_place, is_gguf
-from selfspec.models.marks import drop_false_mark
+from selfspec.loading.gguf_files import check_all_used, gguf_config, gguf_place, is_gguf, restore_scalars, unmark
 
 OUR_ARGUMENTS = (*FILE_ARGUMENTS, "moved_from")  # which transformers never sees
 SHARED_ARGUMENTS = (*OUR_ARGUMENTS, "trust_remote_code")
@@ -93,14 +92,15 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
             if "report" not in str(error):
                 raise
             raise SelfSpecError(f"The weights of {name} do not fit its config. Download or save it again.") from error
-        if lost := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        missing = set(report["missing_keys"]) - (restore_scalars(name, arguments, model) if is_gguf(name) else set())
+        if lost := sorted([*missing, *(key for key, *_ in report["mismatched_keys"])]):
             raise SelfSpecError(
                 f"{name} lacks {len(lost)} of its model's weights, such as {lost[0]}, which would be left random. "
                 "Download or save it again, as a whole causal language model."
             )
         if is_gguf(name):
             check_all_used(name, arguments, model)
-            drop_false_mark(model)
+            unmark(model)
     model.name_or_path = model.config.name_or_path = name
     return model
 

@@ -39,6 +39,7 @@ class Header:
     sizes: dict[str, int]  # of the weights, over all parts
     ropes: dict[str, list[float]]
     settings: dict[str, Any]  # as transformers reads them
+    scalars: dict[str, float]  # by which layers scale their output
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(f"{self.metadata['general.architecture']}.{key}", default)

@@ -13,8 +13,8 @@ from transformers import PreTrainedConfig
 from selfspec.adapter.snapshots import locate
 from selfspec.errors import SelfSpecError
 from selfspec.loading.gguf_config import ROPE_TENSORS, Header, complete_config
-from selfspec.models.marks import holds_quantized
 
+LAYER_SCALAR = "layer_output_scale.weight"
 PART = re.compile(r"-\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
 
 
@@ -54,7 +54,8 @@ def _read_header(parts: tuple[Path, ...], stamps: object) -> Header:
     sizes = {tensor.name: tensor.n_elements for tensor in tensors if tensor.name not in ROPE_TENSORS}
     with tempfile.TemporaryDirectory() as empty:
         settings = PreTrainedConfig.get_config_dict(empty, gguf_file=str(parts[0]))[0]
-    return Header(metadata, sizes, ropes, settings)
+    scalars = {tensor.name: tensor.data.item() for tensor in tensors if tensor.name.endswith(LAYER_SCALAR)}
+    return Header(metadata, sizes, ropes, settings, scalars)
 
 
 def _open(parts: tuple[Path, ...]) -> list[Any]:
@@ -105,6 +106,16 @@ def _join(parts: tuple[Path, ...], path: Path) -> Path:
     return path
 
 
+def restore_scalars(name: str, arguments: dict[str, Any], model: Any) -> set[str]:
+    """Gemma 4 scales each layer's output, which transformers seeks under another name. Returns the keys set."""
+    stored = _header(name, arguments).scalars
+    scalars = {f"model.layers.{key.split('.')[1]}.layer_scalar": value for key, value in stored.items()}
+    for key, buffer in model.named_buffers():
+        if key in scalars:
+            buffer.fill_(scalars[key])
+    return set(scalars)
+
+
 def check_all_used(name: str, arguments: dict[str, Any], model: Any) -> None:
     """transformers skips, without a word, the tensors for which the model has no place."""
     depth, sizes = model.config.num_hidden_layers, _header(name, arguments).sizes
@@ -113,8 +124,18 @@ def check_all_used(name: str, arguments: dict[str, Any], model: Any) -> None:
     native = [key for key in sizes if key.startswith("blk.") and int(key.split(".")[1]) >= depth]  # an MTP head's
     stored = sum(size for key, size in sizes.items() if not (key.startswith(idle) or key in native))
     loaded = sum(weight.numel() for key, weight in model.state_dict().items() if key != "lm_head.weight")
-    if stored > loaded and not holds_quantized(model):
+    if stored > loaded and _is_expanded(model):
         raise SelfSpecError(
             f"{name} holds {stored - loaded:,} weights that transformers cannot place, so it would run as another "
             "model. Load the safetensors from which it was made."
         )
+
+
+def _is_expanded(model: Any) -> bool:
+    return all(weight.is_floating_point() for weight in model.parameters())
+
+
+def unmark(model: Any) -> None:
+    """transformers calls the model quantised, even when it has expanded every weight."""
+    if _is_expanded(model) and (quantizer := getattr(model, "hf_quantizer", None)):
+        quantizer.remove_quantization_config(model)
