@@ -65,6 +65,6 @@ def encoding_of(path: Path) -> str:
         head = file.read(_SAMPLE_BYTES + 1)
     found = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)
     if not found["encoding"]:
-        remedy = "Unpack an archive, export a workbook as CSV, or add .gz to a gzipped file's name."
+        remedy = "Unpack an archive, export a workbook as CSV, add .gz to a gzip's name, or remove control characters."
         raise fault(path, f"the file is not text, but {found['mime_type']}. {remedy}")
     return found["encoding"].replace("ascii", "utf-8")  # which the rest of a long file may need

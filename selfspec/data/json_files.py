@@ -14,7 +14,8 @@ from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, LeftO
 from selfspec.errors import SelfSpecError
 
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions", "train")
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined end to end have a BOM inside
+# Files that were joined end to end have a BOM inside, and one that was copied from a chat has a fence around it.
+_SPACE = re.compile(r"[\s\ufeff]*(```\w*)?")
 _CONVERSATION = re.compile(rf'\[\s*\{{\s*"({"|".join(ROLE_KEYS)}|content)"\s*:')
 
 

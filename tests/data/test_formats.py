@@ -35,6 +35,7 @@ SAME_PROMPTS = {
     "space-after-quotes.csv": CSV.replace('"\n', '" \n'),
     "space-before-delimiter.csv": 'prompt,id\n"Café, or ""tea""?"  ,0\n"Two\nlines; here" , 1\n',
     "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n\ufeff"),
+    "fenced.jsonl": f"```jsonl\n{JSONL}```\n",
     "list.json": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"meta": {"v": [1]}, "data": ROWS, "count": 2}),
