@@ -1,6 +1,7 @@
 """Who runs in a benchmark."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from selfspec.errors import first_line
 from selfspec.hf.bridge import Bridge
 from selfspec.loading import load_base
 from selfspec.methods import choose
@@ -16,6 +18,8 @@ from selfspec.models.fine_tunes import unwrap
 from selfspec.models.packing import is_packed
 from selfspec.runtime import Runtime
 from selfspec.timing import Timed, time_generation
+
+logger = logging.getLogger(__name__)
 
 SHORT_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -72,11 +76,26 @@ def transformers_peers(models: list[PreTrainedModel], assistant: str | None) -> 
     """transformers' own ways to speculate, each in every dtype."""
     early_exit = max(1, models[0].config.get_text_config().num_hidden_layers // 8)
     peers = stock_variants(models, "prompt lookup", prompt_lookup_num_tokens=5)
-    if models[0].config.model_type != "gpt2":  # on which transformers' early exit crashes
-        peers += stock_variants(models, "early exit", assistant_early_exit=early_exit)
+    peers += stock_variants(models, "early exit", assistant_early_exit=early_exit)
     for model in models if assistant else ():
         assert assistant is not None
         peers += stock_variants(
             [model], "assistant", assistant_model=load_stock(assistant, model.dtype, device=model.device)
         )
-    return peers
+    return [peer for peer in peers if _runs(peer, models)]
+
+
+def _runs(peer: Variant, models: list[PreTrainedModel]) -> bool:
+    """Each fails on some families, and an early exit that fails leaves its model's config cut short."""
+    configs = [part for model in models for part in (model.config, model.config.get_text_config())]
+    settings = [dict(vars(config)) for config in configs]
+    try:
+        peer.run(torch.ones(1, 4, dtype=torch.long, device=models[0].device), 4, do_sample=False)
+    except Exception as error:
+        for config, before in zip(configs, settings, strict=True):
+            vars(config).update(before)
+        logger.warning(
+            "Leaving out %s, which transformers cannot run on this model (%s).", peer.name, first_line(error)
+        )
+        return False
+    return True

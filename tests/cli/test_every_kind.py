@@ -162,9 +162,10 @@ def test_chat(case, succeed, monkeypatch):
 
 
 def test_bench(case, succeed, prompts):
-    succeed("bench", "--model", case.model, *prompts, "--max-new-tokens", 4, *ON_CPU)
+    peers = ["--peers"] * (case.head == "none")  # which have nothing to do with a head
+    succeed("bench", "--model", case.model, *prompts, *peers, "--max-new-tokens", 4, *ON_CPU)
     rows = json.loads(prompts[-1].read_text())["contestants"]
-    ours = {name: row["same_output"] for name, row in rows.items() if not name.startswith("stock")}
+    ours = {name: row["same_output"] for name, row in rows.items() if name in ("off", "no head", "auto")}
     assert ours == dict.fromkeys(["off", "auto"] + ["no head"] * (case.head != "none"), 1)
 
 
