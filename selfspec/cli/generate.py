@@ -30,7 +30,7 @@ def generate(
 ) -> None:
     """Answer one prompt."""
     if prompt == "-":
-        prompt = sys.stdin.read().removesuffix("\n")
+        prompt = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n")
     if not prompt.strip():
         raise SelfSpecError("The prompt is empty. Give some text.")
     from selfspec.chat import encode_chat, opening_turns

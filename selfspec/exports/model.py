@@ -4,17 +4,17 @@ import gc
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import cached_file
 
 from selfspec.adapter.files import Adapter, load_adapter, save_adapter
 from selfspec.adapter.native import copy_native, find_native
+from selfspec.adapter.snapshots import locate
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.exports.staging import Mismatch, reading_back, staging
@@ -47,7 +47,7 @@ class Expected:
 
 def export_model(output: Path, name: str, adapter: str | None, merges: bool = False, **loader: Any) -> None:
     fit_threads()
-    with staging(output) as staged:
+    with staging(output) as staged, ExitStack() as later:
         if merges and not loader.get("quantize"):
             loader = _for_merging(loader)
         elif merges:  # quantised only after the merge, or rounding would undo a small change
@@ -56,6 +56,7 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             _check(merged, _write(merged, name, adapter, True, plain), plain)
             head = merged / ADAPTER_FOLDER
             name, adapter, merges = str(merged), str(head) if head.is_dir() else None, False
+            later.enter_context(_no_notices("selfspec.model"))  # they were given, and would now name a scratch folder
         _check(staged, _write(staged, name, adapter, merges, loader), loader)
 
 
@@ -66,7 +67,7 @@ def _for_merging(loader: dict[str, Any]) -> dict[str, Any]:
 
 def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: dict[str, Any]) -> Expected:
     # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
-    with _no_speed_notices():
+    with _no_notices("selfspec.runtime"):  # on speed, for a model that will only be saved
         model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
     _check_merging(model, name, merges)
     source, head, tokenizer, whole = source_of(model), runtime_of(model).adapter, model.tokenizer, model.base
@@ -149,23 +150,18 @@ def _habits(tokenizer: Any) -> tuple[object, ...]:
 
 def _copy_processor(name: str, revision: str | None, folder: Path) -> None:
     """A wrapper takes no images without these. As files, since loading them needs the libraries for images."""
-    for file in PROCESSOR_FILES:
-        found = None
-        with suppress(OSError):  # each model has only some of them
-            found = cached_file(name, file, revision=revision)
-        if found:
-            shutil.copyfile(found, folder / file)
+    snapshot = locate(name, revision=revision)
+    for file in filter(snapshot.has, PROCESSOR_FILES):
+        shutil.copyfile(snapshot.fetch(file) / file, folder / file)
 
 
 @contextmanager
-def _no_speed_notices() -> Iterator[None]:
-    """For a model that will only be saved."""
-    runtime_logger = logging.getLogger("selfspec.runtime")
-    runtime_logger.addFilter(drop := lambda record: False)
+def _no_notices(module: str) -> Iterator[None]:
+    logging.getLogger(module).addFilter(drop := lambda record: False)
     try:
         yield
     finally:
-        runtime_logger.removeFilter(drop)
+        logging.getLogger(module).removeFilter(drop)
 
 
 def _check_merging(model: SelfSpecModel, name: str, merges: bool) -> None:
