@@ -21,7 +21,6 @@ from selfspec.exports.staging import Mismatch, reading_back, staging
 from selfspec.loading import load_base, load_tokenizer
 from selfspec.model import SelfSpecModel, runtime_of, source_of
 from selfspec.models.fine_tunes import merge
-from selfspec.models.marks import drop_false_mark, holds_quantized
 from selfspec.models.parts import stop_tokens
 from selfspec.serving import ADAPTER_FOLDER, STUB
 from selfspec.system.cores import fit_threads
@@ -85,15 +84,14 @@ def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: d
     if merges:
         whole = _merge(runtime_of(model).tuned, tokenizer)
     expected = Expected(_logits(whole, tokenizer), stop_tokens(whole), tokenizer, head)
-    if holds_quantized(whole):
+    if _is_quantized(whole):
         # A forward pass may rearrange quantised weights for the hardware, as bitsandbytes does on a CPU with
         # AVX-512 BF16. So the model that is saved is one that has never run.
         del model, whole
         gc.collect()
         whole = load_base(source.name, pack=False, **source.arguments | loader)
-    drop_false_mark(whole)
     # transformers cannot undo its reading of a checkpoint that was quantised already.
-    layout = {"save_original_format": False} if holds_quantized(whole) and not loader.get("quantize") else {}
+    layout = {"save_original_format": False} if _is_quantized(whole) and not loader.get("quantize") else {}
     try:
         whole.save_pretrained(folder, **layout)
     except (NotImplementedError, ValueError) as error:
@@ -111,7 +109,7 @@ def _check(folder: Path, expected: Expected, loader: dict[str, Any]) -> None:
             raise Mismatch("its tokenizer or chat template differs from the source's")
         if stop_tokens(model) != expected.stop_tokens:
             raise Mismatch("it stops at other tokens than the source")
-        is_exact = model.dtype.itemsize > 2 and not holds_quantized(model)
+        is_exact = model.dtype.itemsize > 2 and not _is_quantized(model)
         _compare(_logits(model, tokenizer), expected.logits, IN_FLOAT32 if is_exact else IN_FEWER_BITS, "its files")
         if expected.head and expected.head.native:
             if not find_native(choose_backend(model).parts, {}):
@@ -146,6 +144,10 @@ def _compare(found: Tensor, expected: Tensor, tolerance: float, what: str) -> No
 
 def _habits(tokenizer: Any) -> tuple[object, ...]:
     return tokenizer.get_vocab(), tokenizer.encode(PROBE), tokenizer.chat_template, tokenizer.eos_token_id
+
+
+def _is_quantized(model: Any) -> bool:
+    return getattr(model, "is_quantized", False)
 
 
 def _copy_processor(name: str, revision: str | None, folder: Path) -> None:
