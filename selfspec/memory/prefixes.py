@@ -1,7 +1,7 @@
 """The prefix cache: keys, values and states of earlier texts, in a trie of blocks. A shared start lies once."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,7 +11,7 @@ BLOCK = 64  # tokens; texts that part inside a block each hold their own copy of
 
 @dataclass(eq=False)
 class Block:
-    tokens: list[int]  # only a text's last block has fewer than BLOCK
+    tokens: Sequence[Hashable]  # only a text's last block has fewer than BLOCK
     tensors: list[Tensor]
     parent: Hashable  # a Block, or for the first one the layout
 
@@ -21,7 +21,10 @@ class Block:
 
 
 class PrefixCache:
-    """A text's `tensors` have a slot for each token on their last axis but one. `layout` says what they hold."""
+    """A text's `tensors` have a slot for each token on their last axis but one. `layout` says what they hold.
+
+    A text is a key for each token: the token itself, or the token with a salt.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget, self.size = budget, 0  # bytes
@@ -29,7 +32,7 @@ class PrefixCache:
         # Least recently used first. A block is used after its children, so the first is always a leaf.
         self._blocks: OrderedDict[Block, None] = OrderedDict()
 
-    def load(self, text: list[int], tensors: list[Tensor], layout: Hashable) -> int:
+    def load(self, text: Sequence[Hashable], tensors: list[Tensor], layout: Hashable) -> int:
         """Fills in the longest start of `text` that is known, and returns its length."""
         path, known = self._find(text, layout)
         for start, block in zip(range(0, known, BLOCK), path, strict=True):
@@ -38,7 +41,7 @@ class PrefixCache:
                 target.narrow(-2, start, count).copy_(source.narrow(-2, 0, count))
         return known
 
-    def store(self, text: list[int], tensors: list[Tensor], layout: Hashable) -> bool:
+    def store(self, text: Sequence[Hashable], tensors: list[Tensor], layout: Hashable) -> bool:
         """Keeps as much of the start of `text` as the budget holds, and returns whether that is all."""
         token_size = sum(tensor.nbytes // tensor.shape[-2] for tensor in tensors)
         kept = text[: self.budget // token_size]
@@ -56,13 +59,15 @@ class PrefixCache:
         self._touch(path)
         return len(kept) == len(text)
 
-    def _find(self, text: list[int], layout: Hashable) -> tuple[list[Block], int]:
+    def _find(self, text: Sequence[Hashable], layout: Hashable) -> tuple[list[Block], int]:
         """The blocks along `text`, and how many of its tokens they hold. The last may go on otherwise."""
         path: list[Block] = []
         known = 0
         while known == BLOCK * len(path) and (children := self._children.get(path[-1] if path else layout)):
             wanted = text[known : known + BLOCK]
-            count, best = max(((_shared(child.tokens, wanted), child) for child in children), key=lambda pair: pair[0])
+            count, best = max(
+                ((shared_length(child.tokens, wanted), child) for child in children), key=lambda pair: pair[0]
+            )
             if not count:
                 break
             path.append(best)
@@ -86,6 +91,6 @@ class PrefixCache:
         self.size -= leaf.size
 
 
-def _shared(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

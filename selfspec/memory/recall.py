@@ -1,7 +1,6 @@
 """Carries a call's text between its cache and the two stores."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from selfspec.engine.text import Text
 from selfspec.errors import SelfSpecError
 from selfspec.memory.answers import Answers
 from selfspec.memory.prefixes import PrefixCache
+from selfspec.memory.sharing import current_scope
 from selfspec.models.changes import Values
 from selfspec.models.parts import ModelParts
 from selfspec.system.machine import free_memory
@@ -20,6 +20,7 @@ from selfspec.system.machine import free_memory
 BUDGET_VARIABLE = "SELFSPEC_PREFIX_CACHE_MB"
 HOST_BUDGET = 512_000_000  # bytes
 ANSWER_TOKENS = 1 << 15  # about 10 MB with their index
+ANSWER_STORES = 16  # one for each choice of adapters and each owner
 
 
 class Memory:
@@ -29,9 +30,7 @@ class Memory:
         """With `remember=None` it keeps answers alone, which no change to the weights can make wrong."""
         self.device, self.notice, self._is_hybrid = parts.device, notice, parts.is_hybrid
         self._adapters: Hashable = ()
-        self._answers: defaultdict[Hashable, Answers] | None = None
-        if remember is not False:
-            self._answers = defaultdict(lambda: Answers(ANSWER_TOKENS))
+        self._answers: dict[Hashable, Answers] | None = None if remember is False else {}  # least recently used first
         self.prefixes = PrefixCache(_budget(parts.device) if remember else 0)
         self._values = Values(parts.model) if self.prefixes.budget else None
 
@@ -41,7 +40,12 @@ class Memory:
 
     @property
     def answers(self) -> Answers | None:
-        return None if self._answers is None else self._answers[self._adapters]
+        if self._answers is None or not (scope := current_scope()).shares_answers:
+            return None
+        key = (self._adapters, scope.owner)
+        answers = self._answers.pop(key, None) or Answers(ANSWER_TOKENS)
+        self._answers = dict([*self._answers.items(), (key, answers)][-ANSWER_STORES:])
+        return answers
 
     def is_stale(self) -> bool:
         return self._values is not None and self._values.have_changed()
@@ -65,7 +69,8 @@ class Memory:
 
     def load_prefixes(self, text: Text, cache: Any) -> list[int]:
         """Returns how many tokens of each row the empty `cache` now holds."""
-        return [self.prefixes.load(tokens, *self._row(cache, row)) for row, tokens in enumerate(text.texts)]
+        texts = map(current_scope().keys, text.texts)
+        return [self.prefixes.load(keys, *self._row(cache, row)) for row, keys in enumerate(texts)]
 
     @contextmanager
     def keeping_prefixes(self, text: Text, cache: Any) -> Iterator[None]:
@@ -83,7 +88,8 @@ class Memory:
 
     def _store(self, texts: list[list[int]], cache: Any) -> None:
         try:
-            fit = [self.prefixes.store(tokens, *self._row(cache, row)) for row, tokens in enumerate(texts)]
+            keyed = map(current_scope().keys, texts)
+            fit = [self.prefixes.store(keys, *self._row(cache, row)) for row, keys in enumerate(keyed)]
         except BaseException as error:
             self.prefixes = PrefixCache(self.prefixes.budget)  # it was left half changed
             if not isinstance(error, torch.OutOfMemoryError):  # which is not worth a finished answer
@@ -97,9 +103,9 @@ class Memory:
                 )
 
     def store_answers(self, text: Text) -> None:
-        if self.answers is not None:
+        if (answers := self.answers) is not None:
             for tokens, length in zip(text.texts, text.request.mask.sum(1).tolist(), strict=True):
-                self.answers.store(tokens[:length], tokens[length:])
+                answers.store(tokens[:length], tokens[length:])
 
     def _row(self, cache: Any, place: int) -> tuple[list[Tensor], Hashable]:
         """With other exits a cache holds other states. A head's own layer comes along, though the head redoes it."""
