@@ -3,14 +3,9 @@
 Neither side remembers, so no figure gains from a repeat. A time covers the whole request, its prompt included.
 """
 
-import re
-import subprocess
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
@@ -18,6 +13,7 @@ import psutil
 import torch
 from common import parser, print_markdown
 from openai import OpenAI
+from server_process import serving
 
 from selfspec import SelfSpecModel
 from selfspec.benchmarking.tasks import open_source, sample_tasks
@@ -32,19 +28,6 @@ arguments = options.parse_args()
 model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
 tasks = sample_tasks(open_source(arguments.prompts, None, None, None), arguments.per_task)
 chats = [list(prompt.messages) for task in arguments.tasks or tasks for prompt in tasks[task]]
-
-
-@contextmanager
-def serving() -> Iterator[tuple[OpenAI, psutil.Process]]:
-    command = [sys.executable, "-m", "selfspec", "serve", "--model", arguments.model, "--port", "0", "--no-remember"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            while not (ready := re.match(r"Serving .* at (\S+)", line := server.stderr.readline())):
-                print(line or sys.exit("The server did not start."), end="", file=sys.stderr)
-            threading.Thread(target=server.stderr.read, daemon=True).start()  # or its log would fill the pipe
-            yield OpenAI(base_url=ready[1], api_key="unused", max_retries=0), psutil.Process(server.pid)
-        finally:
-            server.terminate()
 
 
 def in_process(chat: list) -> str:
@@ -110,7 +93,7 @@ def crowd(client: OpenAI, server: psutil.Process, answers: list[str]) -> Iterato
             yield [wave + 1, peak >> 20, time.perf_counter() - start, f"{right} of {CLIENTS}"]
 
 
-with serving() as (client, server):
+with serving(arguments.model, "--no-remember") as (client, server):
     answers = list(map(in_process, chats))
     for chat in chats:  # so that both planners have had the same practice
         over_http(client, False, chat)

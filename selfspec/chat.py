@@ -2,10 +2,14 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from selfspec.errors import SelfSpecError
 
@@ -13,46 +17,114 @@ logger = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 INCOMPLETE = "prompts have tools or turns that the model's chat template does not show"
-
-
-def has_template(tokenizer: Any) -> bool:
-    return bool(getattr(tokenizer, "chat_template", None))
+SYSTEM_ROLES = ("system", "developer")
 
 
 class Refused(SelfSpecError):
     """The chat template cannot show a conversation."""
 
 
+def has_template(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer, "chat_template", None))
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, in a form that the model's template takes."""
+
+    tokenizer: Any
+    messages: Sequence[Message]
+    tools: Sequence[Message]
+    variables: Message  # the template's own, such as `enable_thinking`
+    text: str  # It ends where the answer begins. Never encode it: it no longer tells users' text from the template's.
+
+    @classmethod
+    def of(
+        cls, tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Message | None = None
+    ) -> "Chat":
+        """System messages are joined where the template takes just one. With no template, the turns are continued."""
+        variables = variables or {}
+        if not has_template(tokenizer):
+            return cls(tokenizer, messages, tools, variables, "\n\n".join(turn["content"] for turn in messages))
+
+        def rendered(turns: Sequence[Message]) -> "Chat":
+            with _refusing(messages):
+                return cls(tokenizer, turns, tools, variables, _apply(tokenizer, turns, tools, variables, False))
+
+        system = [turn for turn in messages if turn["role"] in SYSTEM_ROLES]
+        others = [turn for turn in messages if turn["role"] not in SYSTEM_ROLES]
+        if not system:
+            return rendered(messages)
+        joined = {"role": "system", "content": "\n\n".join(turn["content"] for turn in system)}
+        try:
+            if shows_all((chat := rendered(messages)).text, [{**t, "content": t["content"].strip()} for t in system]):
+                return chat
+        except Refused:
+            pass
+        try:
+            return rendered([joined, *others])
+        except Refused:
+            if not others or others[0]["role"] != "user":
+                raise
+        # Some templates have no system role.
+        return rendered([{**others[0], "content": f"{joined['content']}\n\n{others[0]['content']}"}, *others[1:]])
+
+    def tokens(self) -> list[int]:
+        """A control token that a message or a tool spells stays text. With no template, the text is a raw prompt."""
+        try:
+            self.text.encode()
+        except UnicodeEncodeError:
+            raise SelfSpecError(
+                "The prompt holds bytes that are not UTF-8. Convert it, or set the terminal to UTF-8."
+            ) from None
+        if not has_template(self.tokenizer):
+            return list(self.tokenizer.encode(self.text, verbose=False))
+        added = sorted(filter(str.strip, self.tokenizer.added_tokens_encoder), key=len, reverse=True)
+        pattern = re.compile("|".join(re.escape(token) for token in added if token in self.text) or "(?!)")
+        messages, tools, variables = _mark_keys([self.messages, self.tools, self.variables], pattern)
+        with _refusing(self.messages):
+            return list(_apply(self.tokenizer, messages, tools, variables, True))
+
+
 def encode_chat(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
-    return encode_text(tokenizer, render_chat(tokenizer, messages, tools))
-
-
-def encode_text(tokenizer: Any, text: str) -> list[int]:
-    """Of what `render_chat` gave."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise SelfSpecError(
-            "The prompt holds bytes that are not UTF-8. Convert it, or set the terminal to UTF-8."
-        ) from None
-    return list(tokenizer.encode(text, add_special_tokens=not has_template(tokenizer), verbose=False))
+    return Chat.of(tokenizer, messages, tools).tokens()
 
 
 def render_chat(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
-    """Text that ends where the model's answer begins. A model with no template just continues the turns."""
-    if not has_template(tokenizer):
-        return "\n\n".join(message["content"] for message in messages)
+    """To look at. Tokens come from `encode_chat`."""
+    return Chat.of(tokenizer, messages, tools).text
+
+
+def _apply(
+    tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message], variables: Message, tokenize: bool
+) -> Any:
+    return tokenizer.apply_chat_template(
+        list(messages),
+        tools=list(tools) or None,
+        add_generation_prompt=True,
+        tokenize=tokenize,
+        sanitize_control_tokens=tokenize,
+        return_dict=False,
+        tokenizer_kwargs={"verbose": False},
+        **variables,
+    )
+
+
+@contextmanager
+def _refusing(messages: Sequence[Message]) -> Iterator[None]:
     try:
-        return tokenizer.apply_chat_template(
-            list(messages), tools=list(tools) or None, tokenize=False, add_generation_prompt=True
-        )
-    except (TemplateError, AttributeError, LookupError, TypeError, ValueError) as error:  # a template is a program
-        if len(messages) > 1 and messages[0]["role"] == "system":  # some templates have no system role
-            joined = {"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-            return render_chat(tokenizer, [joined, *messages[2:]], tools)
-        raise Refused(
+        yield
+    except (TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Refused(  # a template is a program, and can fail as one
             f"The model's chat template refuses the conversation that ends {messages[-1]['content'][:60]!r}: {error}"
         ) from error
+
+
+def _mark_keys(value: Any, tokens: re.Pattern[str]) -> Any:
+    """transformers guards values alone, but the keys of a schema or of a call's arguments are users' text too."""
+    if isinstance(value, Mapping):
+        return {mark_control_tokens(key, tokens): _mark_keys(item, tokens) for key, item in value.items()}
+    return [_mark_keys(item, tokens) for item in value] if isinstance(value, list | tuple) else value
 
 
 def opening_turns(system: str | None, tokenizer: Any) -> list[Message]:

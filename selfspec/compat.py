@@ -7,7 +7,6 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file
 
 PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")  # all that choosing an adapter changes in a layer
 
@@ -66,10 +65,6 @@ def set_forward(clone: Any, forward: Callable[..., Any]) -> None:
 def mark_peft_adapter(model: Any, is_loaded: bool = True) -> None:
     """So that transformers' `set_adapter` and `disable_adapters` find one that peft has loaded."""
     model._hf_peft_config_loaded = is_loaded
-
-
-def has_file(name: str, file: str, **place: Any) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **place) is not None
 
 
 def pad_token(generation_config: Any) -> int:

@@ -4,13 +4,16 @@ import signal
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console
 from selfspec.errors import SelfSpecError
+
+if TYPE_CHECKING:
+    from selfspec.server.served_models import ServedModels
 
 EXTRA = ("fastapi", "uvicorn", "llguidance")
 
@@ -29,7 +32,14 @@ def serve(
     max_model_len: Annotated[
         int | None, Option(min=2, help="The most tokens of a prompt and its answer. By default the model's limit.")
     ] = None,
-    remember: Annotated[bool, Option(help="Reuse earlier prompts and answers, which timing can give away.")] = True,
+    remember: Annotated[
+        bool | None,
+        Option(
+            help="Reuse any earlier prompt or answer, which timing gives away to other clients; or none. "
+            "By default a client reuses only a whole system prompt and its own earlier turns.",
+            show_default=False,
+        ),
+    ] = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
     quantize: options.Quantize = None,
@@ -46,19 +56,46 @@ def serve(
     from selfspec.server.listening import is_loopback, listen, url
 
     with listen(host, port) as listener:
-        from selfspec.server.catalog import Catalog
-        from selfspec.server.running import Server
+        from selfspec.server.app import Server
 
         loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
-        loaded = options.load_model(model, adapter, loader | {"remember": remember}, compile)
-        catalog = Catalog(loaded, name or options.names(model, adapter)[0], loras)
-        server = Server(catalog, max_queue=max_queue, max_model_len=max_model_len, api_key=api_key, log=console.print)
+        models = _load(model, adapter, name, loras, loader | {"remember": remember is not False}, compile)
+        server = Server(
+            models,
+            max_queue=max_queue,
+            max_model_len=max_model_len,
+            api_key=api_key,
+            trusts_clients=bool(remember),
+            log=console.print,
+        )
         if api_key is None and not is_loopback(listener):
             console.print("Anyone who reaches this port can use the model. To stop that: --api-key", style="yellow")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
-            console.print(f"Serving {', '.join(catalog.served)} at {url(listener)}")
+            console.print(f"Serving {', '.join(models.served)} at {url(listener)}")
             server.run(listener)
+
+
+def _load(
+    model: str | None,
+    adapter: str | None,
+    name: str | None,
+    loras: dict[str, str],
+    loader: dict[str, Any],
+    compile: bool | None,
+) -> "ServedModels":
+    import torch
+
+    from selfspec.server.served_models import NeedsStockWeights, ServedModels
+
+    def load(**changes: Any) -> ServedModels:
+        loaded = options.load_model(model, adapter, loader | changes, compile)
+        return ServedModels(loaded, name or options.names(model, adapter)[0], loras, is_renamed=bool(name))
+
+    with suppress(NeedsStockWeights):
+        return load()
+    console.print("A LoRA replaces whole weights, so the model loads again without the CPU kernel, and runs slower.")
+    return load(pack=False, dtype=torch.float32)  # in which the kernel computes too
 
 
 def _parse_loras(pairs: list[str]) -> dict[str, str]:

@@ -1,14 +1,23 @@
 """The bodies of requests. A field that is not declared here is refused."""
 
+import inspect
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
+from transformers import PreTrainedTokenizerBase
 
 from selfspec.server.errors import ApiError
 
 MAX_MESSAGES, MAX_TOOLS, MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 4096, 128, 16, 256, 1024
+MAX_VALUES = 100_000  # in a body's JSON, since each costs time to check, and each faulty one costs memory
+# These are the server's to set: they would replace the conversation or the template, or change how it is encoded.
+RESERVED_VARIABLES = frozenset(
+    {"messages", "conversations", "custom_tools", "available_tools", "raise_exception", "strftime_now", "namespace"}
+    | {"range", "dict", *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES}
+    | set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"documents"}
+)
 
 
 class Part(BaseModel):
@@ -22,7 +31,12 @@ class Part(BaseModel):
     def _drop_neutral_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if not cls._is_neutral(name, value)}
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        fields = {name: value for name, value in fields.items() if not cls._is_neutral(name, value)}
+        unknown = [name for name in fields if name not in known]
+        return {
+            name: value for name, value in fields.items() if name in known or name == unknown[0]
+        }  # one fault will do
 
     @classmethod
     def _is_neutral(cls, name: str, value: Any) -> bool:
@@ -51,10 +65,10 @@ class Message(Part):
     neutral: ClassVar = {"annotations": [], "tool_calls": []}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] = []
+    content: list[TextPart] = Field([], fail_fast=True)
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
     parsed: Any = Field(None, exclude=True)  # the client's copy of `content`
 
@@ -134,7 +148,7 @@ class Body(Part):
     max_tokens: int | None = Field(None, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    stop: list[Stop] = Field([], max_length=MAX_STOPS)
+    stop: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
     response_format: ResponseFormat = ResponseFormat(type="text")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: float | None = Field(None, ge=0, le=2)
@@ -145,9 +159,11 @@ class Body(Part):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
-    # Labels, which ask for nothing.
+    # These keep clients apart.
+    cache_salt: str | None = Field(None, min_length=1)
     user: str | None = None
     safety_identifier: str | None = None
+    # Labels, which ask for nothing.
     prompt_cache_key: str | None = None
     metadata: dict[str, str] | None = None
 
@@ -160,11 +176,19 @@ class Body(Part):
 class ChatBody(Body):
     neutral: ClassVar = Body.neutral | {"logprobs": False, "top_logprobs": 0, "modalities": ["text"]}
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _check_variables(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if reserved := variables.keys() & RESERVED_VARIABLES:
+            raise ValueError(f"The server sets {min(reserved)} itself. Leave it out")
+        return variables
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -179,7 +203,7 @@ class ChatBody(Body):
 class CompletionBody(Body):
     neutral: ClassVar = Body.neutral | {"suffix": ""}
 
-    prompt: str | list[int]
+    prompt: str | Annotated[list[int], Field(fail_fast=True)]
 
     @field_validator("prompt", mode="wrap")
     @classmethod
@@ -201,10 +225,24 @@ def read_body(kind: type[AnyBody], raw: bytes) -> AnyBody:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")
+    _check_count(fields)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise _explain(kind, error.errors()[0]) from None
+        raise _explain(kind, error.errors(include_url=False)[0]) from None
+
+
+def _check_count(fields: dict[str, Any]) -> None:
+    """A prompt's token ids are left to the limit of the context."""
+    count = 0
+    for name, value in fields.items():
+        waiting = [None if name == "prompt" else value]
+        while waiting:
+            value = waiting.pop()
+            if (count := count + 1) + len(waiting) > MAX_VALUES:
+                raise ApiError(f"The body holds more than {MAX_VALUES} values. Shorten {name:.200}.", name[:200])
+            if isinstance(value, dict | list):
+                waiting += value.values() if isinstance(value, dict) else value
 
 
 def _explain(kind: type[Body], fault: Any) -> ApiError:

@@ -1,85 +1,264 @@
-"""Keeps an answer inside a JSON schema, through llguidance."""
+"""Writes llguidance's grammars: for an answer in JSON, and for tool calls in the model's own format."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llguidance.hf
-import numpy as np
-import torch
-from llguidance import LLMatcher, LLTokenizer
-from torch import Tensor
-from transformers import LogitsProcessor
+from llguidance import LLMatcher
 
 from selfspec.server.bodies import Function
 from selfspec.server.errors import ApiError
+from selfspec.server.formats import GEMMA_QUOTE, Family, Reasoning
+from selfspec.server.schemas import Schema, choices
 
 MAX_SCHEMA_CHARACTERS = 100_000
 STACK_BYTES = 256 << 20  # llguidance compiles by recursion, and a long chain of $refs would overflow a usual stack
-# Where whitespace is free, a small model may write nothing else.
-LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+SPACE = r"/[ \n]{1,2}/?"  # where whitespace is free, a small model may write nothing else
+ANY_TEXT = "/(?s:.*)/"
+MEMBER_BITS = 64  # llguidance can track this many members of an object, in any order
+LOOSE_PATTERN = re.compile(r"(?<!\\)\.|\[\^|\\[DSWs]|\A[^^]|[^$]\Z")  # one that may let a control character through
+DATE, TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)"
+STRING_FORMATS = {
+    "date": DATE,
+    "time": TIME,
+    "date-time": f"{DATE}T{TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[^@\s]+@[^@\s]+",
+}
+XML_WORDS = {
+    "boolean": ["true", "false", "True", "False"],
+    "null": ["null", "None"],
+}  # Qwen's template writes Python's
 
 
-def schema_grammar(schema: dict[str, Any]) -> str:
-    return LLMatcher.grammar_from_json_schema(schema | LAYOUT)
+class Vocabulary:
+    """A tokenizer as llguidance reads it. It takes about a second to build."""
+
+    def __init__(self, tokenizer: Any, size: int, ends: list[int], param: str) -> None:
+        try:
+            self.tokenizer = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), ends or None)
+        except ValueError as error:
+            raise ApiError(f"{param}: llguidance cannot read this model's tokenizer ({error}).", param) from None
+        added = tokenizer.added_tokens_encoder.items()
+        # No text in a grammar matches these, so it must name them.
+        self.special = {text: token for text, token in added if self.tokenizer.is_special_token(token)}
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len)[::-1])) or '(?!)'})")
+
+    def split(self, text: str) -> list[str]:
+        return list(filter(None, self._splitter.split(text)))
+
+    def encode(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for piece in self.split(text):
+            tokens += [self.special[piece]] if piece in self.special else self.tokenizer.greedy_tokenize(piece)
+        return tokens
 
 
-def calls_grammar(functions: Sequence[Function], several: bool) -> str:
-    """One {"name": ..., "arguments": ...}, or a list of them. Each schema stays a root, for its $refs."""
-    rules = ['start: "[" call (", " call)* "]"' if several else "start: call"]
-    rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(functions))))
-    for index, function in enumerate(functions):
-        opening = json.dumps(f'{{"name": "{function.name}", "arguments": ')
-        rules.append(f'call_{index}: {opening} arguments_{index} "}}"')
-        rules.append(f"arguments_{index}: %json {json.dumps(function.parameters | {'type': 'object'} | LAYOUT)}")
-    return LLMatcher.grammar_from_lark("\n".join(rules))
-
-
-def check_size(schemas: Sequence[dict[str, Any]], param: str) -> None:
+def check_size(schemas: Sequence[Schema], param: str) -> None:
     if (size := sum(len(json.dumps(schema, ensure_ascii=False)) for schema in schemas)) > MAX_SCHEMA_CHARACTERS:
         raise ApiError(f"{param}: {size} characters of schema exceed the limit of {MAX_SCHEMA_CHARACTERS}.", param)
 
 
-def grammar_tokenizer(tokenizer: Any, vocabulary: int, ends: list[int], param: str) -> LLTokenizer:
-    """It takes about a second to build."""
-    try:
-        return llguidance.hf.from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), ends or None)
-    except ValueError as error:
-        raise ApiError(f"{param}: llguidance cannot read this model's tokenizer ({error}).", param) from None
+def unenforceable(param: str, cause: str) -> ApiError:
+    cause = " ".join(cause.split("<state>")[0].split())[:300]
+    return ApiError(f"{param}: the schema cannot be enforced ({cause}).", param)
 
 
 class Grammar:
-    """`param` is the field that it came from."""
+    """A grammar that is being written, in Lark's syntax. A method adds the rules for a part, and returns the part."""
 
-    def __init__(self, tokenizer: LLTokenizer, source: str, param: str) -> None:
-        self.tokenizer, self.param = tokenizer, param
-        self._matcher = LLMatcher(tokenizer, source, log_level=0)
-        self.allowed()
+    def __init__(self, vocabulary: Vocabulary, family: Family) -> None:
+        self.vocabulary, self.family = vocabulary, family
+        self._rules: list[str] = []
+        self._values: dict[tuple[int, str], str] = {}  # the rule for each schema met so far, which may hold itself
 
-    def allowed(self) -> np.ndarray:
-        """Zero for each token that may not come next."""
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().split("<state>")[0].split())[:300]
-            raise ApiError(f"{self.param}: the schema cannot be enforced ({cause}).", self.param)
-        return allowed
+    def source(self, start: str) -> str:
+        return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
 
-    def consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
+    def text(self, text: str) -> str:
+        special = self.vocabulary.special
+        pieces = self.vocabulary.split(text)
+        return " ".join(f"<[{special[piece]}]>" if piece in special else _quoted(piece) for piece in pieces)
 
-    def accepts(self, text: str) -> bool:
-        matcher = self._matcher.deep_copy()
-        return matcher.consume_tokens(self.tokenizer.greedy_tokenize(text)) and matcher.is_accepting()
+    def or_reasoning(self, answer: str, reasoning: Reasoning) -> str:
+        return f"{answer} | {self.text(reasoning.open)}"
+
+    def after_reasoning(self, answer: str, reasoning: Reasoning) -> str:
+        return f"{self.text(reasoning.resume) or SPACE} {answer}"
+
+    def answer(self, schema: Schema) -> str:
+        """On one line."""
+        return f"{self.text(self.family.answer)} {self._json(schema, ', ', ': ')}"
+
+    def calls(self, functions: Sequence[Function], several: bool) -> str:
+        family = self.family
+        call = self._rule(" | ".join(self._call(function) for function in functions))
+        more = f"({self._layout(family.between)} {call})*" if several and family.between is not None else ""
+        lead = f"{self.text(family.lead)}?" if family.lead in self.vocabulary.special else ""
+        return self._rule(f"{lead} {self._layout(family.before)} {call} {more} {self._layout(family.after)}")
+
+    def _rule(self, body: str, name: str | None = None) -> str:
+        name = name or f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def _lexeme(self, body: str) -> str:
+        return self._rule(body, f"TEXT_{len(self._rules)}")
+
+    def _layout(self, layout: str, **parts: str) -> str:
+        parts |= {"\n": SPACE, "CODE": "/[a-zA-Z0-9]{9}/"}
+        return " ".join(parts.get(piece) or self.text(piece) for piece in re.split(f"({'|'.join(parts)})", layout))
+
+    def _call(self, function: Function) -> str:
+        root = function.parameters | {"type": "object"}
+        if self.family.arguments == "json":
+            arguments = self._json(root, ", ?", ": ?")
+        else:
+            if fault := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(root)):
+                raise unenforceable("tools", fault)
+            try:
+                arguments = self._any_of(self._members(whole, root) for whole in choices(root, root))
+            except (LookupError, RecursionError, ValueError) as error:
+                raise unenforceable("tools", str(error)) from None
+            if self.family.arguments == "gemma":
+                arguments = f'"{{" {arguments} "}}"'
+        parts = {"NAME": _quoted(function.name), "ARGUMENTS": arguments}
+        return self._any_of(self._layout(layout, **parts) for layout in self.family.layouts)
+
+    def _any_of(self, parts: Iterable[str]) -> str:
+        return self._rule(" | ".join(parts))
+
+    def _json(self, schema: Schema, comma: str, colon: str) -> str:
+        options: dict[str, Any] = {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
+        # Models spell José as Jos\u00e9. Where llguidance takes \u00 but only control characters after it, as under a
+        # pattern, the model would be trapped. There it gets no \u at all, and writes the letter itself.
+        options["json_allow_general_unicode_escapes"] = True
+        if any(map(LOOSE_PATTERN.search, _patterns(schema))):
+            options["json_allowed_escapes"] = 'nrbtf\\"'
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def _members(self, schema: Schema, root: Schema) -> str:
+        """An object's, each once at most. Their order is free, since a chat template may sort them."""
+        if unknown := schema.keys() & {"patternProperties", "minProperties", "maxProperties"}:
+            raise ValueError(f"this model's calls cannot be held to {min(unknown)}")
+        properties, others = schema.get("properties", {}), schema.get("additionalProperties", True)
+        required = list(dict.fromkeys(schema.get("required", ())))
+        if len(required) > MEMBER_BITS:
+            raise ValueError(f"this model's calls cannot be held to more than {MEMBER_BITS} required properties")
+        names = [name for name in dict.fromkeys([*required, *properties]) if properties.get(name) is not False]
+        members = [self._member(self._key(name), properties.get(name, others), root) for name in names]
+        repeatable = members[MEMBER_BITS:]
+        if others is not False:
+            unlisted = "".join(f" & ~{_quoted(name)}" for name in properties)
+            repeatable.append(self._member(self._lexeme(rf"/\w+/{unlisted}"), others, root))
+        comma = '"," " "?' if self.family.arguments == "gemma" else ""
+        rest = f"rest_{len(self._rules)}"
+        firsts = [f"{member} {rest}::{1 << bit:#x}" for bit, member in enumerate(members[:MEMBER_BITS])]
+        firsts += [f"{member} {rest}::0x0" for member in repeatable]
+        nexts = [
+            f"{comma} {member} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, member in enumerate(members[:MEMBER_BITS])
+        ]
+        nexts += [f"{comma} {member} {rest}::_" for member in repeatable]
+        if not firsts:
+            return '""'
+        end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+        self._rule(" | ".join([end, *nexts]), f"{rest}::_")
+        return self._any_of(firsts if required else [*firsts, '""'])
+
+    def _key(self, name: str) -> str:
+        is_bare = self.family.arguments == "xml" or re.fullmatch(r"\w+", name)
+        return _quoted(name) if is_bare else self.text(_in_gemma(name))
+
+    def _member(self, key: str, schema: Any, root: Schema) -> str:
+        if self.family.arguments == "gemma":
+            return self._rule(f'{key} ":" {self._gemma_value(schema, root)}')
+        value = self._any_of(self._xml_value(choice, root) for choice in choices(schema, root))
+        return self._rule(f'"<parameter=" {key} ">\\n" {value} {SPACE}')
+
+    def _xml_value(self, schema: Schema, root: Schema) -> str:
+        """With its closing tag, which is all that ends a bare string."""
+        kind, closing = schema.get("type", "string"), _quoted("\n</parameter>")
+        if kind == "string":
+            return self._lexeme(f"({_string(schema, ['</parameter>', '</function>'])}) {closing}")
+        if kind in XML_WORDS:
+            words = [word for word in XML_WORDS[kind] if word.lower() == str(schema.get("const", word)).lower()]
+            return f"({' | '.join(map(_quoted, words))}) {closing}"
+        # References lead from the root, so it comes along, and they are bent to it.
+        moved = json.dumps(schema | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
+        return f"{self._json(json.loads(moved), ', ?', ': ?')} {closing}"
+
+    def _gemma_value(self, schema: Any, root: Schema) -> str:
+        key = (id(root), json.dumps(schema))
+        if key not in self._values:
+            self._values[key] = name = f"value_{len(self._values)}"
+            self._rule(" | ".join(self._gemma_choice(choice, root) for choice in choices(schema, root)), name)
+        return self._values[key]
+
+    def _gemma_choice(self, schema: Schema, root: Schema) -> str:
+        if "const" in schema:
+            return self.text(_in_gemma(schema["const"]))
+        if (kind := schema.get("type")) is None:
+            kinds = ["string", "number", "boolean", "null", "array", "object"]
+            return self._gemma_value(schema | {"type": kinds}, root)
+        if kind == "string":
+            quote, body = self.text(GEMMA_QUOTE), _string(schema, [GEMMA_QUOTE, "<tool_call|>"])
+            if GEMMA_QUOTE not in self.vocabulary.special:
+                return self._lexeme(f"{quote} ({body}) {quote}")
+            may_be_empty = not schema.keys() & {"pattern", "format"} and not schema.get("minLength")
+            return f"{quote} {self._lexeme(f'({body}) & /(?s:.+)/')}{'?' * may_be_empty} {quote}"
+        if kind == "object":
+            return f'"{{" {self._members(schema, root)} "}}"'
+        if kind == "array":
+            return f'"[" {self._gemma_items(schema, root)} "]"'
+        return self._json({key: value for key, value in schema.items() if key != "$defs"}, ",", ":")
+
+    def _gemma_items(self, schema: Schema, root: Schema) -> str:
+        comma, leading = ' "," " "? ', [self._gemma_value(part, root) for part in schema.get("prefixItems", ())]
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        if schema.get("items") is False or (most is not None and most <= len(leading)):
+            return comma.join(leading[:most])
+        item = self._gemma_value(schema.get("items", True), root)
+        leading = leading or [item]
+        counts = f"{max(least - len(leading), 0)},{'' if most is None else most - len(leading)}"
+        more = "" if most == len(leading) else f"({comma}{item}){{{counts}}}"
+        return f"({comma.join(leading)} {more}){'?' * (not least)}"
 
 
-class Mask(LogitsProcessor):
-    """`generate` calls it once for each emitted token, in order, so a draft needs no state of its own."""
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
-    def __init__(self, grammar: Grammar, prompt_length: int) -> None:
-        self.grammar, self.start = grammar, prompt_length
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] > self.start:
-            self.grammar.consume(int(input_ids[0, -1]))
-        banned = torch.from_numpy(self.grammar.allowed()[: scores.shape[1]] == 0)
-        return scores.masked_fill(banned.to(scores.device), -torch.inf)
+def _string(schema: Schema, closers: Sequence[str]) -> str:
+    """A lexeme for the letters of a string that has no escapes, and so cannot hold what would close it."""
+    if "const" in schema:
+        return _quoted(schema["const"])
+    parts = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
+    parts += [f"~({ANY_TEXT} {_quoted(closer)} {ANY_TEXT})" for closer in closers]
+    if pattern := STRING_FORMATS.get(schema.get("format", "")):
+        parts.append(f"/{llguidance.regex_to_lark(pattern)}/")
+    if pattern := schema.get("pattern"):
+        before, after = (ANY_TEXT * (not pattern.startswith("^")), ANY_TEXT * (not pattern.endswith("$")))
+        parts.append(
+            f"({before} /{llguidance.regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}/ {after})"
+        )
+    return " & ".join(parts)
+
+
+def _in_gemma(value: Any) -> str:
+    if isinstance(value, str):
+        return GEMMA_QUOTE + value + GEMMA_QUOTE
+    if isinstance(value, list):
+        return f"[{','.join(map(_in_gemma, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{_in_gemma(key)}:{_in_gemma(item)}' for key, item in value.items())}}}"
+    return json.dumps(value)
+
+
+def _patterns(schema: Any) -> Iterable[str]:
+    if isinstance(schema, dict) and isinstance(schema.get("pattern"), str):
+        yield schema["pattern"]
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _patterns(part)

@@ -8,8 +8,8 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from selfspec.server.job import Job
-from selfspec.server.readers import Piece
+from selfspec.server.reading import Piece
+from selfspec.server.worker import Job
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ class CompletionReply:
         self._heading["model"] = job.served.name
 
     async def whole(self) -> Json:
-        pieces = [piece async for batch in self.job.outbox.batches(streams=False) for piece in batch]
+        pieces = [piece async for batch in self.job.queue.batches(streams=False) for piece in batch]
         choice = _choice(self._message(list(_joined(pieces))), self._finish_reason())
         return self._heading | {"object": self.OBJECT, "choices": [choice], "usage": self._usage()}
 
@@ -31,7 +31,7 @@ class CompletionReply:
         """In groups that are ready together."""
         heading = self._heading | {"object": self.CHUNK} | ({"usage": None} if with_usage else {})
         opening = self._opening()
-        async for batch in self.job.outbox.batches(streams=True):
+        async for batch in self.job.queue.batches(streams=True):
             deltas, opening = [*opening, *map(self._delta, _joined(batch))], []
             yield [heading | {"choices": [_choice(delta)]} for delta in deltas]
         choices = [*map(_choice, opening), _choice(self._delta(None), self._finish_reason())]
@@ -51,7 +51,7 @@ class CompletionReply:
         return "length" if self.job.ran_out else "tool_calls" if self.calls else "stop"
 
     def _usage(self) -> Json:
-        read, written = len(self.job.prompt), len(self.job.tokens)
+        read, written = len(self.job.prompt.tokens), len(self.job.tokens)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 

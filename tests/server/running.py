@@ -12,9 +12,9 @@ from unittest import mock
 import openai
 import torch
 
-from selfspec.server.catalog import Catalog
+from selfspec.server.app import Server
 from selfspec.server.listening import listen, url
-from selfspec.server.running import Server
+from selfspec.server.served_models import ServedModels
 from tests import tiny
 
 TOKENIZER = tiny.make_tokenizer()
@@ -41,6 +41,10 @@ class Running:
     client: openai.OpenAI
     log: list
 
+    @property
+    def tokenizer(self):
+        return self.server.worker.models.model.tokenizer
+
     def chat(self, **fields):
         return self.client.chat.completions.create(**{"model": "tiny", "messages": HELLO, "max_tokens": 24} | fields)
 
@@ -51,11 +55,12 @@ class Running:
         """The choice of a whole answer, after checking that a stream adds up to the same."""
         fields = {"max_tokens": 200} | fields
         whole, state = self.chat(**fields).choices[0], openai.lib.streaming.chat.ChatCompletionStreamState()
-        with mock.patch("selfspec.server.outbox.PAUSE", 0):
+        with mock.patch("selfspec.server.worker.PAUSE", 0):
             for chunk in self.chat(**fields, stream=True):
                 state.handle_chunk(chunk)
         (streamed,) = state.current_completion_snapshot.choices
         assert (streamed.finish_reason, calls(streamed)) == (whole.finish_reason, calls(whole))
+        assert reasoning(streamed) == reasoning(whole)
         assert streamed.message.content == (whole.message.content or "")
         return whole
 
@@ -72,11 +77,11 @@ class Running:
     @contextmanager
     def steered(self, steer):
         """Each call of `generate` gets one more processor, `steer(step, scores)`. Yields each call's prompt."""
-        model, prompts = self.server.worker.catalog.model, []
+        model, prompts = self.server.worker.models.model, []
         generate = model.generate
 
         def steering(ids, *, logits_processor, **arguments):
-            prompts.append(TOKENIZER.decode(ids[0]))
+            prompts.append(self.tokenizer.decode(ids[0]))
             logits_processor.insert(0, lambda text, scores: steer(text.shape[1] - ids.shape[1], scores))
             return generate(ids, logits_processor=logits_processor, **arguments)
 
@@ -85,21 +90,29 @@ class Running:
 
     def saying(self, text):
         """The model writes `text`, a byte to a token, as far as a grammar lets it."""
-        script = [*TOKENIZER.encode(text), tiny.EOS]
-        wanted = torch.eye(tiny.VOCABULARY)[script] * 1000
+        script = [*self.tokenizer.encode(text), tiny.EOS]
+        wanted = torch.eye(self.server.worker.models.model.config.vocab_size)[script] * 1000
         return self.steered(lambda step, scores: scores + wanted[min(step, len(script) - 1)])
+
+
+def reasoning(choice):
+    return getattr(choice.message, "reasoning_content", None)
 
 
 def calls(choice):
     return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
 
 
-@contextmanager
 def running(model, loras=None, max_queue=4, **settings):
+    return serving(Server(ServedModels(model, "tiny", loras or {}), max_queue=max_queue, **settings))
+
+
+@contextmanager
+def serving(server):
     log = []
-    server = Server(Catalog(model, "tiny", loras or {}), max_queue=max_queue, log=log.append, **settings)
+    server.worker.log = log.append
     with listen("127.0.0.1", 0) as listener:
-        client = openai.OpenAI(base_url=url(listener), api_key=settings.get("api_key", "none"), max_retries=0)
+        client = openai.OpenAI(base_url=url(listener), api_key=server.api.key or "none", max_retries=0)
         (thread := threading.Thread(target=server.run, args=[listener], daemon=True)).start()
         try:
             with client:

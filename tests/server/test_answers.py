@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from selfspec.server.decoding import Detokenizer, StopStrings
+from selfspec.server.reading import Detokenizer, StopStrings
 from tests import tiny
 from tests.server.running import HELLO, TOKENIZER, expected
 
@@ -126,3 +126,18 @@ def test_the_pieces_add_up_to_the_text_that_follows_the_prompt(tokenizer, prompt
     if tokens[: len(before)] == before:
         detokenizer = Detokenizer(tokenizer, set(), before)
         assert "".join(map(detokenizer.add, tokens[len(before) :])) + detokenizer.rest() == answer
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<other>", "Ebb"), ("b<other> f", "Eb"), ("x<other>", "Ebb flow"), ("other", "Ebb flow"), ("b f", "Eb")],
+)
+def test_a_stop_string_may_spell_a_special_token(served, stop, text):
+    with served.saying("Ebb<other> flow"):
+        assert served.both_ways(stop=stop).message.content == text
+        assert served.client.completions.create(model="tiny", prompt="a", stop=stop).choices[0].text == text
+
+
+def test_only_a_raw_prompt_can_spell_a_special_token(served):
+    assert served.client.completions.create(model="tiny", prompt="</s><s>").usage.prompt_tokens == 2
+    assert served.chat(messages=[{"role": "user", "content": "</s><s>"}]).usage.prompt_tokens == 7 + len("</s><s>")

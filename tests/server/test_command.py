@@ -8,14 +8,16 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import openai
 import peft
 import pytest
+from transformers import AutoModelForCausalLM
 
 from selfspec.model import runtime_of
-from selfspec.server import app, bodies, grammars, responses
+from selfspec.server import app, bodies, grammars, transport
+from selfspec.server.app import Server
 from selfspec.server.listening import listen
-from selfspec.server.running import Server
-from tests.server.running import expected
+from tests.server.running import expected, serving
 
 ROOT = Path(__file__).parents[2]
 PAGE, WALK = ((ROOT / "docs" / name).read_text() for name in ("serving.md", "lora.md"))
@@ -47,18 +49,20 @@ def serve(cli, model_folder):
     return run
 
 
-def test_by_default_it_listens_on_loopback_and_remembers(serve, model_folder):
+def test_by_default_it_listens_on_loopback_and_trusts_no_client(serve, model_folder):
     status, messages, server = serve()
     assert f"Serving {model_folder} at http://127.0.0.1:" in messages
-    assert (status, server.api.key, runtime_of(server.worker.catalog.model).remember) == (0, None, True)
+    assert (status, server.api.key, runtime_of(server.worker.models.model).remember) == (0, None, True)
+    assert not server.worker.sharing.trusts_clients
+    assert serve("--remember")[2].worker.sharing.trusts_clients
 
 
 def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
     monkeypatch.setenv("SELFSPEC_API_KEY", "sesame")
     _, _, server = serve("--no-remember", "--name=a", f"--lora=b={loras['tickets']}", "--max-model-len=99")
-    assert list(server.api.catalog.served) == ["a", str(model_folder), "b"]
+    assert list(server.api.models.served) == ["a", "b"]
     assert (server.api.key, server.api.context) == ("sesame", 99)
-    assert not runtime_of(server.worker.catalog.model).remember
+    assert not runtime_of(server.worker.models.model).remember
 
 
 @pytest.mark.parametrize(
@@ -76,6 +80,25 @@ def test_a_bad_flag(serve, arguments, words):
     assert words in messages
 
 
+def test_a_lora_that_replaces_a_whole_layer_loads_beside_its_base(serve, model_folder, stock, tmp_path):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["lm_head"])
+    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), config)
+    tuned.base_model.lm_head.modules_to_save.default.weight.data.neg_()
+    tuned.save_pretrained(tmp_path)
+    with serving(serve(f"--lora=head={tmp_path}", "--name=tiny")[2]) as served:
+        assert served.text(model="head") == expected(tuned) != expected(stock) == served.text()
+
+
+def test_a_name_hides_every_path(serve, loras, model_folder, stock):
+    with serving(serve("--model", loras["tickets"], "--name=public")[2]) as served:
+        assert [card.id for card in served.client.models.list()] == ["public", "base"]
+        assert served.text(model="base") == expected(stock)
+        for name in ("other", str(model_folder), loras["tickets"]):
+            with pytest.raises(openai.NotFoundError) as caught:
+                served.chat(model=name)
+            assert "/" not in caught.value.response.text
+
+
 def test_a_port_in_use_is_found_before_the_model_loads(serve):
     with listen("127.0.0.1", 0) as taken:
         assert "Change --port" in serve("--port", taken.getsockname()[1], "--model", "./no/such/model")[1]
@@ -87,7 +110,7 @@ def test_a_missing_extra(serve, monkeypatch):
 
 
 def test_the_page_states_each_limit():
-    limits = {name: value for module in (app, bodies, grammars, responses) for name, value in vars(module).items()}
+    limits = {name: value for module in (app, bodies, grammars, transport) for name, value in vars(module).items()}
     stated = re.findall(r"\d[\d,]*(?: MiB)?", PAGE.partition("## Limits")[2].partition("\n## ")[0])
     for name, value in limits.items():
         if name.startswith("MAX_"):

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from selfspec import SelfSpecModel
-from selfspec.server.job import Job
+from selfspec.server.worker import Job
 from tests import tiny
 from tests.server.running import HELLO, expected, running, wait_until
 

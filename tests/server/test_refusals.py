@@ -1,10 +1,13 @@
+import http.client
 import json
+from contextlib import closing
+from unittest import mock
 
 import openai
 import pytest
 
 from selfspec import SelfSpecModel
-from tests.server.running import HELLO, expected, running
+from tests.server.running import HELLO, expected, running, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -19,6 +22,7 @@ def user(content):
 
 TOOL = {"type": "function", "function": {"name": "tide"}}
 CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": "{oops"}}
+RESERVED = ["messages", "tools", "chat_template", "sanitize_control_tokens", "add_generation_prompt", "bos_token"]
 BAD_CHATS = [
     ("n", {"n": 2}),
     ("logprobs", {"logprobs": True}),
@@ -35,6 +39,10 @@ BAD_CHATS = [
     ("stop", {"stop": ["a"] * 17}),
     ("logit_bias", {"logit_bias": {"260": 1}}),
     ("logit_bias.tide", {"logit_bias": {"tide": 1}}),
+    ("cache_salt", {"cache_salt": ""}),
+    *(("chat_template_kwargs", {"chat_template_kwargs": {name: "a"}}) for name in RESERVED),
+    ("messages", user([1] * 100_000)),
+    ("logit_bias", {"logit_bias": dict.fromkeys(map(str, range(100_000)), 1)}),
     ("messages", {"messages": []}),
     ("messages", {"messages": HELLO * 4097}),
     ("messages", user("a" * 512)),
@@ -120,3 +128,32 @@ def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
             served.client.with_options(api_key="barley").completions.create(model="tiny", prompt="a")
         assert served.raw("/v1/models")[0] == served.raw("/v1/chat/completions", b"{}")[0] == 401
         assert served.raw("/health")[0] == 200
+
+
+@pytest.mark.parametrize("role", ["user", "assistant", "prompt"])
+def test_a_long_text_is_refused_before_it_is_tokenised(served, role):
+    text, kind = "tide " * 700_000, type(served.tokenizer)
+    with mock.patch.object(kind, "_encode_plus", autospec=True, side_effect=kind._encode_plus) as encode:  # noqa: SIM117
+        with pytest.raises(openai.BadRequestError, match="context holds 512 tokens"):
+            if role == "prompt":
+                served.client.completions.create(model="tiny", prompt=text)
+            served.chat(messages=[*HELLO, {"role": role, "content": text}, *HELLO])
+    assert 0 < sum(len(call.kwargs["text"]) for call in encode.call_args_list) < 50_000
+
+
+def test_stalled_uploads_have_a_cap_and_a_time_out(served, stock):
+    def stall(size):
+        connection = http.client.HTTPConnection("127.0.0.1", served.client.base_url.port)
+        headers = {"Content-Type": "application/json", "Content-Length": str(size + 1)}
+        connection.request("POST", "/v1/completions", b" " * size, headers)
+        return connection
+
+    uploads = served.server.api.uploads
+    with mock.patch("selfspec.server.transport.MAX_UPLOAD_BYTES", 100_000), closing(stall(100_000)):
+        wait_until(lambda: uploads.size == 100_000)
+        with closing(stall(100_000)) as second:
+            assert second.getresponse().status == 429
+        assert served.text() == expected(stock)
+    with mock.patch("selfspec.server.transport.MAX_UPLOAD_SECONDS", 0.05), closing(stall(9)) as slow:
+        assert slow.getresponse().status == 408
+    wait_until(lambda: uploads.size == 0)

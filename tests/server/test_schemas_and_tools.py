@@ -1,12 +1,12 @@
 import json
 from typing import Literal
+from unittest import mock
 
 import openai
 import pydantic
 import pytest
 
 from selfspec import SelfSpecModel
-from selfspec.server.tool_formats import BARE, LISTED, TAGGED, TAGGED_XML, ToolFormat
 from tests import tiny
 from tests.server.running import HELLO, calls, running, wait_until
 
@@ -72,6 +72,25 @@ def test_json_mode_lets_an_object_through_and_nothing_else(served):
         assert served.text(response_format={"type": "json_object"}).startswith("{")
 
 
+def test_an_escaped_letter_stays_that_letter(served):
+    with served.saying(text := json.dumps({"name": "José 🌊"})):
+        assert served.text(response_format={"type": "json_object"}, max_tokens=60) == text
+
+
+def test_a_pattern_does_not_trap_an_escape_in_a_control_character(served):
+    schema = {"type": "string", "pattern": "^.{1,9}$"}
+    with served.saying('"Jos\\u0002"'):
+        assert "\\u" not in served.text(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+
+@pytest.mark.parametrize("setting", [{"min_new_tokens": 30}, {"min_length": 90}, {"suppress_tokens": [tiny.EOS]}])
+def test_the_generation_config_does_not_keep_json_from_ending(served, setting):
+    config = served.server.worker.models.model.generation_config
+    with mock.patch.multiple(config, **setting), served.saying('{"a": 1}'):
+        choice = served.both_ways(response_format={"type": "json_object"})
+    assert (choice.message.content, choice.finish_reason) == ('{"a": 1}', "stop")
+
+
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "Tide"}}])
 def test_a_random_model_makes_a_forced_call(served, choice):
     answer = served.both_ways(
@@ -83,8 +102,8 @@ def test_a_random_model_makes_a_forced_call(served, choice):
 
 
 def test_several_forced_calls(served):
-    with served.saying(f"[{spelled(TIDE)}, {spelled(WIND)}]"):
-        assert calls(served.both_ways(tools=TOOLS, tool_choice="required", max_tokens=120)) == [TIDE, WIND]
+    with served.saying(f"{tagged(TIDE)}\n{tagged(WIND)}"):
+        assert calls(served.both_ways(tools=TOOLS, tool_choice="required", max_tokens=170)) == [TIDE, WIND]
 
 
 @pytest.mark.parametrize(("parallel", "made"), [(True, [WIND, WIND]), (False, [WIND])])
@@ -99,14 +118,13 @@ def test_the_model_chooses_to_call(served, parallel, made):
     [
         "No <tool> is needed.",
         tagged(("rain", "{}")),
-        tagged(("wind", '{"port": 5}')),
         "So: " + tagged(("wind", "{oops")) + " Done.",
         tagged(WIND)[:30],
     ],
 )
 def test_what_is_no_sound_call_comes_back_as_content(served, text):
     with served.saying(text):
-        answer = served.both_ways(tools=[tool("wind", strict=True)], max_tokens=100)
+        answer = served.both_ways(tools=[tool("wind")], max_tokens=100)
     assert (answer.message.content, calls(answer), answer.finish_reason) == (text, [], "stop")
 
 
@@ -117,42 +135,3 @@ def test_a_template_that_knows_no_tools_still_shows_calls_and_results(served):
         served.chat(messages=[*HELLO, message, result], tools=TOOLS[1:], tool_choice="none")
     assert json.dumps(TOOLS[1]) in prompts[0]
     assert prompts[1].endswith(f"a:{tagged(WIND)}</s><s>u:<tool_response>\nForce 7\n</tool_response></s><s>a:")
-
-
-def template(call):
-    return (
-        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{% for message in messages %}"
-        "<s>{{ message.content }}{% for call in message.tool_calls or [] %}{% set f = call.function %}"
-        + call
-        + "{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
-    )
-
-
-NATIVE = {
-    "<tool_call>\n{{ f | tojson }}\n</tool_call>": (TAGGED, tagged(WIND)),
-    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n"
-    "{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>": (
-        TAGGED_XML,
-        "<tool_call>\n<function=wind>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>",
-    ),
-    "[TOOL_CALLS] [{{ f | tojson }}]": (LISTED, f"[TOOL_CALLS] [{spelled(WIND)}]"),
-    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}': (
-        BARE,
-        '{"name": "wind", "parameters": {"port": "Brest"}}',
-    ),
-}
-
-
-@pytest.mark.parametrize("call", NATIVE, ids=["Hermes", "Qwen3-Coder", "Mistral", "Llama 3"])
-def test_calls_are_read_as_the_chat_template_writes_them(served, call, monkeypatch):
-    (known, text), model = NATIVE[call], served.server.worker.catalog.model
-    monkeypatch.setattr(model.tokenizer, "chat_template", template(call))
-    assert ToolFormat.of(model.tokenizer) == ToolFormat(True, known)
-    with running(model) as native, native.saying(text):
-        assert calls(native.both_ways(tools=TOOLS)) == [WIND]
-
-
-def test_an_unknown_way_to_call_is_not_guessed_at():
-    tokenizer = tiny.make_tokenizer()
-    tokenizer.chat_template = template("CALL {{ f.name }}")
-    assert ToolFormat.of(tokenizer) == ToolFormat(True, None)

@@ -19,7 +19,10 @@ from selfspec.server.errors import ApiError
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 4 << 20
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+MAX_UPLOAD_BYTES = 32 << 20  # of all the bodies that are still arriving
+MAX_UPLOAD_SECONDS = 30
+SMALL_BODY = 64 << 10  # bytes; a connection's own buffer is as large, and stalled uploads must not lock these out
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 def check_key(request: Request, key: str) -> None:
@@ -29,20 +32,39 @@ def check_key(request: Request, key: str) -> None:
         raise ApiError(message, status=401, code="invalid_api_key")
 
 
-async def receive_body(request: Request) -> bytes:
-    # Any web page can post other types to a server on loopback.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError("Send the body with the header 'Content-Type: application/json'.", status=415)
-    body = bytearray()
-    try:
+class Uploads:
+    """Receives bodies, within limits on the memory and the time that they take."""
+
+    def __init__(self) -> None:
+        self.size = 0  # bytes held
+
+    async def receive(self, request: Request) -> bytes:
+        # Any web page can post other types to a server on loopback.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError("Send the body with the header 'Content-Type: application/json'.", status=415)
+        body = bytearray()
+        try:
+            await asyncio.wait_for(self._fill(body, request), MAX_UPLOAD_SECONDS)
+            return bytes(body)
+        except asyncio.TimeoutError:
+            message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send the request again."
+            raise ApiError(message, status=408) from None
+        except ClientDisconnect:
+            raise ApiError("The body was cut short.") from None
+        finally:
+            self.size -= len(body)
+            body.clear()  # an error's traceback would keep it
+
+    async def _fill(self, body: bytearray, request: Request) -> None:
         async for chunk in request.stream():
             body += chunk
+            self.size += len(chunk)
             if len(body) > MAX_BODY_BYTES:
                 param = "messages" if request.url.path.endswith("/chat/completions") else "prompt"
                 raise ApiError(f"The body exceeds {MAX_BODY_BYTES >> 20} MiB. Shorten {param}.", param, 413)
-    except ClientDisconnect:
-        raise ApiError("The body was cut short.") from None
-    return bytes(body)
+            if len(body) > SMALL_BODY and self.size > MAX_UPLOAD_BYTES:
+                message = f"Uploads that are under way fill their {MAX_UPLOAD_BYTES >> 20} MiB. Try again later."
+                raise ApiError(message, status=429, code="uploads_full")
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

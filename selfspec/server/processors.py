@@ -1,0 +1,163 @@
+"""What a request does to the model's scores: its sampling fields, its penalties and its grammar."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+from transformers import LogitsProcessor
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from selfspec.server.bodies import Body
+from selfspec.server.errors import ApiError
+from selfspec.server.formats import Family, Reasoning
+from selfspec.server.grammars import Vocabulary, unenforceable
+
+COLDEST = 1e-5  # a lower temperature would overflow the scores
+
+
+def sampling_arguments(body: Body, samples_by_default: bool) -> dict[str, Any]:
+    """What the request leaves out comes from the model's generation config, as in `generate`."""
+    arguments = body.model_dump(include={"repetition_penalty"}, exclude_none=True)
+    warpers = body.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
+    if body.top_k == -1:
+        warpers["top_k"] = 0
+    if body.temperature is None:
+        narrows = body.top_p not in (None, 1) or warpers.get("top_k") or body.min_p
+        samples = bool(samples_by_default or narrows)
+    else:
+        samples = body.temperature >= COLDEST
+    return arguments | {"do_sample": samples} | (warpers if samples else {})
+
+
+class Penalties(LogitsProcessor):
+    """OpenAI's `logit_bias` and its two penalties, which count the answer's tokens but not the prompt's."""
+
+    def __init__(self, body: Body, prompt_length: int, vocabulary: int) -> None:
+        self.frequency, self.presence, self.start = body.frequency_penalty, body.presence_penalty, prompt_length
+        self._counts: Counter[int] = Counter()
+        self._bias = torch.zeros(vocabulary)
+        for token, bias in body.logit_bias.items():
+            if int(token) >= vocabulary:
+                raise ApiError(f"logit_bias: {token} is no token. The ids end at {vocabulary - 1}.", "logit_bias")
+            self._bias[int(token)] = bias
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if input_ids.shape[1] > self.start:
+            token = int(input_ids[0, -1])
+            self._bias[token] -= self.frequency + (0 if self._counts[token] else self.presence)
+            self._counts[token] += 1
+        self._bias = self._bias.to(scores.device)
+        return scores + self._bias
+
+
+class Constraint(LogitsProcessor):
+    """Holds a reply to a grammar, but leaves its reasoning free.
+
+    `generate` calls it once for each emitted token, in order, so a draft needs no state of its own.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, reasoning: Reasoning, is_reasoning: bool, param: str) -> None:
+        """`is_reasoning` says that the prompt has opened it. `param` is the field that asked for the grammar."""
+        self.vocabulary, self.reasoning, self.param = vocabulary, reasoning, param
+        self._is_reasoning, self._is_first_call = is_reasoning, True
+        self._matcher: LLMatcher | None = None  # while a grammar holds
+        self._written = b""  # since reasoning or a call last began or ended
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not self._is_first_call:
+            self._follow(int(input_ids[0, -1]))
+        self._is_first_call = False
+        if (banned := self._banned(scores.shape[1])) is None:
+            return scores
+        mask = torch.from_numpy(banned).to(scores.device)
+        scores = scores.masked_fill(mask, -torch.inf)
+        # The model's generation config may have banned all that the grammar allows. The request comes first.
+        return scores.masked_fill(~mask & scores.isneginf().all(), 0)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary.tokenizer, grammar, log_level=0)
+        self._allowed(matcher)
+        return matcher
+
+    def _allowed(self, matcher: LLMatcher) -> np.ndarray:
+        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
+        if matcher.is_error():
+            raise unenforceable(self.param, matcher.get_error())
+        return allowed
+
+    def _banned(self, size: int) -> np.ndarray | None:
+        return None if self._matcher is None else self._allowed(self._matcher)[:size] == 0
+
+    def _follow(self, token: int) -> None:
+        if self._matcher:
+            self._matcher.consume_token(token)
+        self._written += self.vocabulary.tokenizer.decode_bytes([token])
+        opening, closing = self.reasoning.open.encode(), self.reasoning.close.encode()
+        if not self._is_reasoning and self._written.lstrip().startswith(opening):
+            self._is_reasoning, self._matcher = True, None
+        if self._is_reasoning and closing in self._written:
+            self._is_reasoning, self._written = False, self._written.partition(closing)[2]
+            self._resume()
+        if not self._is_reasoning:
+            self._watch()
+
+    def _resume(self) -> None:
+        """Reasoning has just ended."""
+
+    def _watch(self) -> None:
+        """A token has come that is no part of the reasoning."""
+
+    def _start(self, matcher: LLMatcher, written: str) -> bool:
+        """`written` is the grammar's start, which the model wrote freely. Returns whether all of it fits."""
+        self._matcher, tokens = matcher.deep_copy(), self.vocabulary.encode(written)
+        return self._matcher.try_consume_tokens(tokens) == len(tokens)
+
+
+class WholeAnswer(Constraint):
+    """For a `response_format`, or for calls that must be made."""
+
+    def __init__(self, first: str, later: str, *settings: Any) -> None:
+        """The grammar `first` holds from the start and may open reasoning, and `later` holds after that."""
+        super().__init__(*settings)
+        self._later = self._compile(later)
+        self._matcher = None if self._is_reasoning else self._compile(first)
+
+    def _resume(self) -> None:
+        self._start(self._later, self._written.decode(errors="ignore"))
+
+    def _banned(self, size: int) -> np.ndarray | None:
+        if self._matcher is None:  # the reply must not end before its answer
+            return np.isin(np.arange(size), self.vocabulary.tokenizer.eos_tokens)
+        return super()._banned(size)
+
+
+class StrictCalls(Constraint):
+    """The model chooses whether to call. Each call is held to the grammar from the moment that it begins."""
+
+    def __init__(self, grammar: str, family: Family, names: Collection[str], *settings: Any) -> None:
+        super().__init__(*settings)
+        self.family, self.names, self._call = family, names, self._compile(grammar)
+        template = load_response_template({"start_anchor": " ", "fields": {"tool_calls": family.calls}})
+        self._opening = template.fields["tool_calls"].open_re
+
+    def _watch(self) -> None:
+        if self._matcher:
+            if self.family.is_closed and self._matcher.is_accepting():
+                self._matcher, self._written = None, b"."  # so that what follows is not the reply's start
+        elif (begun := self._begun(self._written.decode(errors="ignore"))) and not self._start(self._call, begun):
+            self._matcher, self._written = None, b"."  # one token both began the call and spoiled it
+
+    def _begun(self, text: str) -> str | None:
+        """The call so far, as the grammar spells it."""
+        if trigger := self.family.trigger:
+            return "".join(text.partition(trigger)[1:])
+        # A brace stands in for the arguments, which must not have begun unchecked.
+        for found in self._opening.finditer(text + "{"):
+            if found["name"] in self.names:
+                head = self.family.layouts[0].partition("ARGUMENTS")[0].replace("NAME", found["name"]).rstrip()
+                return head + text[found.end() :]
+        return None

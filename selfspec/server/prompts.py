@@ -1,0 +1,102 @@
+"""From a request's messages or text to its tokens, and to the whole units in them that a later request may reuse."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any
+
+from selfspec.chat import Chat, Message, Refused, shows_all
+from selfspec.memory.prefixes import shared_length
+from selfspec.memory.sharing import Prompt
+from selfspec.server.bodies import ChatBody
+from selfspec.server.errors import ApiError
+from selfspec.server.formats import ReplyFormat
+from selfspec.server.reading import Piece
+
+SLICE = 1 << 14  # characters that are tokenised at once, to see whether a text can fit
+SLACK = 64  # tokens by which a cut could lengthen a slice
+
+
+class Transcript:
+    """Digests of a conversation, which leave out what clients do not send back as they got it: ids and reasoning."""
+
+    def __init__(self, messages: Sequence[Message], settings: Any) -> None:
+        self._hash = hashlib.sha256(json.dumps(settings).encode())
+        self.exchanges: set[bytes] = set()
+        for message in messages:
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            digest = self._add(message["role"], message["content"], calls)
+            if message["role"] == "assistant":
+                self.exchanges.add(digest)
+
+    def with_reply(self, pieces: Sequence[Piece]) -> bytes:
+        """What `exchanges` will hold in the request that continues this one."""
+        names, arguments = ([text for kind, text in pieces if kind == wanted] for wanted in ("name", "arguments"))
+        calls = [{"name": name, "arguments": json.loads(text)} for name, text in zip(names, arguments, strict=True)]
+        (longer := copy.copy(self))._hash = self._hash.copy()
+        return longer._add("assistant", "".join(text for kind, text in pieces if kind == "content"), calls)
+
+    def _add(self, role: str, content: str, calls: list[Any]) -> bytes:
+        self._hash.update(json.dumps([role, content.strip(), calls], sort_keys=True).encode())
+        return self._hash.digest()
+
+
+class Encoder:
+    """For one of the served names."""
+
+    def __init__(self, tokenizer: Any, reply_format: ReplyFormat, context: int) -> None:
+        self.tokenizer, self.format, self.context = tokenizer, reply_format, context
+
+    def completion(self, prompt: str | list[int]) -> Prompt:
+        """A raw prompt keeps the special tokens that it spells."""
+        if not isinstance(prompt, str):
+            return Prompt(prompt)
+        self._check_length(prompt, "prompt")
+        return Prompt(self.tokenizer.encode(prompt, verbose=False))
+
+    def chat(self, body: ChatBody) -> tuple[Prompt, str, Transcript]:
+        """Also the prompt's text."""
+        messages = [message.for_template() for message in body.messages]
+        tools = [tool.model_dump(exclude_none=True) for tool in body.tools if body.tool_choice != "none"]
+        variables = body.chat_template_kwargs
+        # The assistant's own words may be reasoning, which a template drops.
+        self._check_length("".join(turn["content"].strip() for turn in messages if turn["role"] != "assistant"))
+        try:
+            chat = self._render(messages, tools, variables)
+            self._check_length(chat.text)
+            tokens = chat.tokens()
+        except Refused as error:
+            raise ApiError(str(error), "messages") from None
+        for index, message in enumerate(messages):  # only first words, since templates trim and rewrite
+            if not shows_all(chat.text, [message | {"content": "".join(message["content"].split(None, 1)[:1])}]):
+                param = f"messages[{index}]"
+                raise ApiError(f"The model's chat template drops {param}. Move its text into a user message.", param)
+        transcript = Transcript(messages, [tools, variables])
+        opening = shared_length(self._opening(messages, tools, variables), tokens)
+        return Prompt(tokens, opening, frozenset(transcript.exchanges)), chat.text, transcript
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Message], variables: Message) -> Chat:
+        return Chat.of(self.tokenizer, *self.format.for_template(messages, tools), variables)
+
+    def _opening(self, messages: Sequence[Message], tools: Sequence[Message], variables: Message) -> list[int]:
+        """The tokens that come before the user's first word, whatever that is."""
+        system = list(takewhile(lambda turn: turn["role"] == "system", messages))
+        with suppress(Refused):
+            chats = (self._render([*system, {"role": "user", "content": word}], tools, variables) for word in "a1")
+            first, second = (chat.tokens() for chat in chats)
+            return first[: shared_length(first, second)]
+        return []
+
+    def _check_length(self, text: str, param: str = "messages") -> None:
+        """Refuses a text that is far too long, at the cost of tokenising no more than the context holds."""
+        if len(text) <= max(SLICE, self.context // 4):
+            return
+        count = 0
+        for start in range(0, len(text), SLICE):
+            tokens = self.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False, verbose=False)
+            if (count := count + len(tokens) - SLACK) > self.context:
+                message = f"The context holds {self.context} tokens, and the prompt has more. Shorten {param}."
+                raise ApiError(message, param, code="context_length_exceeded")

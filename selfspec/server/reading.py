@@ -1,0 +1,213 @@
+"""From an answer's tokens to what the client gets: whole characters, no stop string, and each part in its place."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, Literal, NamedTuple
+
+from transformers.utils.chat_parsing import ResponseParser
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from selfspec.server.bodies import Function
+from selfspec.server.formats import Template, functions_in
+from selfspec.server.schemas import parameter_types
+
+BROKEN = "\ufffd"  # what the first bytes of a character decode to
+REASONING = ("reasoning_content", "reasoning", "thinking")  # its names in response templates
+SELF_CLOSING = ("json", "python-call-list")  # these do not parse when cut short
+
+Kind = Literal["content", "reasoning_content", "name", "arguments"]
+
+
+class Piece(NamedTuple):
+    """A name begins a call, and the arguments that follow are that call's."""
+
+    kind: Kind
+    text: str
+
+
+class Detokenizer:
+    """Decodes only the newest tokens, so that each costs the same in an answer of any length."""
+
+    def __init__(self, tokenizer: Any, hidden: Set[int], before: Sequence[int] = ()) -> None:
+        """`before` is the text that the answer continues: a token's spacing depends on the one before it."""
+        self.tokenizer, self.hidden = tokenizer, hidden
+        shown = [token for token in before[-4:] if token not in hidden]  # a character has at most four bytes
+        tails = (shown[-count:] for count in range(1, 5))
+        self._sent = next((tail for tail in tails if not self._decode(tail).endswith(BROKEN)), [])
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        if token in self.hidden:
+            return ""
+        self._waiting.append(token)
+        if not (text := self.rest()) or text.endswith(BROKEN):
+            return ""
+        self._sent, self._waiting = self._waiting, []
+        return text
+
+    def rest(self) -> str:
+        return self._decode(self._sent + self._waiting)[len(self._decode(self._sent)) :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+class StopStrings:
+    """Holds text back for as long as it may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stops, self.found = stops, False
+        self._starts = {stop[:length] for stop in stops for length in range(1, len(stop))}
+        self._longest = max(map(len, self._starts), default=0)
+        self._held = ""
+        self._shown: list[str] = []  # what each held letter comes out as
+
+    def add(self, text: str, is_shown: bool = True) -> str:
+        """Text that is not shown can still be part of a stop string."""
+        self._shown += list(text) if is_shown else [""] * len(text)
+        text = self._held = self._held + text
+        # The one that ends first, so that the answer does not depend on how its text was split into tokens.
+        if places := [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]:
+            self.found, text = True, self._release(min(places)[1])
+            self._release(len(self._held))
+            return text
+        tails = range(max(len(text) - self._longest, 0), len(text))
+        return self._release(next((start for start in tails if text[start:] in self._starts), len(text)))
+
+    def rest(self) -> str:
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        text, self._held, self._shown = "".join(self._shown[:count]), self._held[count:], self._shown[count:]
+        return text
+
+
+class ReplyParser:
+    """Sorts a chat's reply into reasoning, content and calls, through transformers' parser.
+
+    From a faulty or unfinished call on, all is content, so that nothing is lost.
+    """
+
+    def __init__(self, template: Template, prompt: str, functions: Mapping[str, Function], several: bool) -> None:
+        self.functions, self.may_end_early = functions, bool(functions) and not several
+        self.is_done = False  # the rest of the answer is not wanted
+        self.markers: Sequence[str] = ()  # special tokens that the parser must see, and the client must not
+        tools: list[Any] = [
+            {"name": name, "parameters": parameter_types(function.parameters)} for name, function in functions.items()
+        ]
+        loaded = load_response_template(template)
+        self._parser, self._fields = ResponseParser(loaded, prefix=prompt, tools=tools), loaded.fields
+        self._text, self._has_failed = "", False
+        self._read = self._sent = 0  # how much of the text the parser's events cover, and how much the pieces do
+        self._spaces: dict[Kind, str] = {}  # for each kind that has begun, the whitespace that it ends in so far
+        self._ends_in_content = True
+
+    def add(self, text: str) -> list[Piece]:
+        self._text += text
+        return self._parse(lambda: self._parser.feed(text))
+
+    def end(self) -> list[Piece]:
+        pieces = self._parse(lambda: self._parser.finalize()[1])
+        return [*pieces, Piece("content", self._spaces.get("content", "") * self._ends_in_content)]
+
+    def _parse(self, parse: Callable[[], list[dict[str, Any]]]) -> list[Piece]:
+        pieces: list[Piece] = []
+        try:
+            for event in () if self._has_failed or self.is_done else parse():
+                pieces += [] if self.is_done else self._take(event)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            self._has_failed = True
+        if self._has_failed:
+            pieces += self._words("content", self._text[self._sent :])
+            self._sent = len(self._text)
+        return pieces
+
+    def _take(self, event: dict[str, Any]) -> list[Piece]:
+        field, is_call = self._fields[event["field"]], event["field"] == "tool_calls"
+        if event["type"] == "region_open":
+            if field.open_re and (opening := field.open_re.search(self._text, self._read)):
+                self._read = opening.end()
+            self._ends_in_content &= not is_call and field.name not in REASONING
+            return []
+        if event["type"] == "region_chunk":
+            text = event["text"]
+            self._read = max(self._text.find(text, self._read), self._read) + len(text)
+            if is_call:
+                return []
+            self._sent = self._read
+            for marker in self.markers:
+                text = text.replace(marker, "")
+            return self._words("reasoning_content" if field.name in REASONING else "content", text)
+        if closing := field.close_re and field.close_re.match(self._text, self._read):
+            self._read = closing.end()
+        elif is_call and field.close_re and field.content not in SELF_CLOSING:
+            raise ValueError("The call was cut short.")
+        calls = list(map(self._call, functions_in(event["value"]))) if is_call else []
+        self._sent, self.is_done = self._read, bool(calls) and self.may_end_early
+        return [piece for call in (calls[:1] if self.is_done else calls) for piece in call]
+
+    def _words(self, kind: Kind, text: str) -> list[Piece]:
+        """Whitespace that only parts one region from another is dropped. A plain answer keeps all of its own."""
+        if kind in self._spaces or (kind == "content" and self._ends_in_content):
+            text = self._spaces.get(kind, "") + text
+        elif not (text := text.lstrip()):
+            return []
+        words = text.rstrip()
+        self._spaces[kind] = text[len(words) :]
+        if words:
+            self._ends_in_content = kind == "content"
+        return [Piece(kind, words)]
+
+    def _call(self, call: Any) -> list[Piece]:
+        """Raises unless it is a sound call of an offered function."""
+        function = self.functions[call["name"]]
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if not isinstance(arguments, dict):
+            raise TypeError("The arguments are no object.")
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        return [Piece("name", function.name), Piece("arguments", text)]
+
+
+class Reader:
+    """Takes an answer token by token. With no parser, as for a raw completion, all of it is content."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        special: Mapping[int, str],
+        stops: Sequence[str],
+        parser: ReplyParser | None = None,
+        markers: Set[int] = frozenset(),
+        before: Sequence[int] = (),
+    ) -> None:
+        """Of the `special` tokens, the parser sees only the `markers`."""
+        self.parser, self.stops, self.markers = parser, StopStrings(stops), markers
+        self.detokenizer = Detokenizer(tokenizer, special.keys() - markers, before)
+        spelled = "\0".join(stops)
+        self._in_stops = {token: text for token, text in special.items() if text in spelled}
+        if parser:
+            parser.markers = [special[token] for token in markers]
+
+    @property
+    def may_be_cut(self) -> bool:
+        return bool(self.stops.stops or (self.parser and self.parser.may_end_early))
+
+    @property
+    def is_cut(self) -> bool:
+        return self.stops.found or bool(self.parser and self.parser.is_done)
+
+    def add(self, token: int) -> list[Piece]:
+        text = self.detokenizer.add(token)
+        if token in self._in_stops and token not in self.markers:
+            return self._sort(self.stops.add(self._in_stops[token], is_shown=False))
+        if token in self.markers and token not in self._in_stops:  # or the stop string "end" would match in <|end|>
+            return self._sort(self.stops.rest() + text)
+        return self._sort(self.stops.add(text))
+
+    def end(self) -> list[Piece]:
+        rest = "" if self.is_cut else self.stops.add(self.detokenizer.rest()) + self.stops.rest()
+        return self._sort(rest) + (self.parser.end() if self.parser else [])
+
+    def _sort(self, text: str) -> list[Piece]:
+        return self.parser.add(text) if self.parser else [Piece("content", text)]

@@ -1,0 +1,273 @@
+"""Each family's replies, from a tiny model that is made to say them under a short template in that family's format."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+from unittest import mock
+
+import openai
+import pydantic
+import pytest
+import torch
+
+from selfspec import SelfSpecModel
+from selfspec.server import formats
+from selfspec.server.preparing import Preparer
+from tests import tiny
+from tests.server.running import HELLO, calls, reasoning, running
+
+
+@dataclass
+class Speech:
+    family: formats.Family
+    written: str  # a call `f`, by the chat template
+    call: str  # by the model, with its name and its room to fill in
+    markers: str
+    thought: str = "<think>\n%s\n</think>\n\n"
+    calls: str = "%s"
+    between: str | None = "\n"
+    answer: str = "%s"
+
+    def says(self, *rooms):
+        return self.calls % (self.between or "").join(self.call % ("light", room) for room in rooms)
+
+
+JSON_CALL = '{"name": "%s", "arguments": {"room": "%s"}}'
+SPEECHES = {
+    "Hermes": Speech(
+        formats.HERMES,
+        "<tool_call>\n{{ f | tojson }}\n</tool_call>",
+        f"<tool_call>\n{JSON_CALL}\n</tool_call>",
+        "<think> </think> <tool_call> </tool_call>",
+    ),
+    "Qwen 3.5": Speech(
+        formats.QWEN_XML,
+        "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n"
+        "{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        "<tool_call>\n<function=%s>\n<parameter=room>\n%s\n</parameter>\n</function>\n</tool_call>",
+        "<think> </think> <tool_call> </tool_call>",
+    ),
+    "Llama 3": Speech(
+        formats.LLAMA,
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+        JSON_CALL.replace("arguments", "parameters"),
+        "<think> </think> <|python_tag|>",
+        calls="<|python_tag|>%s",
+        between="; ",
+    ),
+    "Mistral": Speech(
+        formats.MISTRAL,
+        "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+        '[TOOL_CALLS]%s[ARGS]{"room": "%s"}',
+        "[THINK] [/THINK] [TOOL_CALLS] [ARGS]",
+        thought="[THINK]%s[/THINK]",
+        between="",
+    ),
+    "Mistral Nemo": Speech(
+        formats.MISTRAL_LIST,
+        "[TOOL_CALLS][{{ f | tojson }}]",
+        JSON_CALL,
+        "<think> </think> [TOOL_CALLS]",
+        calls="[TOOL_CALLS] [%s]",
+        between=", ",
+    ),
+    "Granite 3": Speech(
+        formats.GRANITE_3, "", JSON_CALL, "<think> </think> <|tool_call|>", calls="<|tool_call|>[%s]", between=", "
+    ),
+    "Gemma 4": Speech(
+        formats.GEMMA,
+        '<|tool_call>call:{{ f.name }}{ {%- for key, value in f.arguments.items() %}{{ key }}:<|"|>{{ value }}<|"|>'
+        "{% endfor %}}<tool_call|>",
+        '<|tool_call>call:%s{room:<|"|>%s<|"|>}<tool_call|>',
+        '<|channel> <channel|> <|tool_call> <tool_call|> <|"|>',
+        thought="<|channel>thought\n%s\n<channel|>",
+        between="",
+    ),
+    "gpt-oss": Speech(
+        formats.HARMONY,
+        " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>",
+        '<|channel|>commentary to=functions.%s <|constrain|>json<|message|>{"room":"%s"}<|call|>',
+        "<|channel|> <|message|> <|end|> <|start|> <|call|> <|constrain|>",
+        thought="<|channel|>analysis<|message|>%s<|end|><|start|>assistant",
+        between=None,
+        answer="<|channel|>final<|message|>%s",
+    ),
+}
+ROOM = {"type": "object", "properties": {"room": {"type": "string"}}, "required": ["room"]}
+TOOLS = [{"type": "function", "function": {"name": "light", "parameters": ROOM}}]
+
+
+class Place(pydantic.BaseModel):
+    floor: int = pydantic.Field(ge=0, le=9)
+    wing: Literal["east", "west"]
+
+
+class Move(pydantic.BaseModel):
+    to: Place
+    steps: Literal[1, 2]
+    code: str = pydantic.Field(pattern=r"^[0-9]{2}$")
+    doors: list[bool] = pydantic.Field(min_length=1, max_length=2)
+    is_quick: bool | None
+
+
+def made(*rooms):
+    return [("light", json.dumps({"room": room}, ensure_ascii=False)) for room in rooms]
+
+
+def tokenizer_for(speech, are_tokens=True):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = (
+        "{# " + speech.markers + " #}{% for tool in tools or [] %}{{ tool.function.name }} "
+        + (speech.family.trigger or "")
+        + "{% endfor %}{% for message in messages %}<s>{{ message.content }}"
+        + "{% for call in message.tool_calls or [] %}{% set f = call.function %}" + speech.written + "{% endfor %}</s>"
+        + "{% endfor %}<s>{{ prefill }}{% if thinks %}<think>\n{% endif %}"
+    )  # fmt: skip
+    if are_tokens:
+        tokenizer.add_special_tokens({"additional_special_tokens": speech.markers.split()})
+    return tokenizer
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tiny.save_model(tmp_path_factory.mktemp("wide"), vocab_size=272, num_hidden_layers=1)
+    with running(SelfSpecModel.from_pretrained(folder, device="cpu")) as served:
+        yield served
+
+
+@contextmanager
+def speaking(server, tokenizer):
+    api = server.server.api
+    served = api.models._served("tiny", tokenizer, None)
+    with (
+        mock.patch.dict(api._preparers, {api.models.find(None): Preparer(api.models, served, api.context)}),
+        mock.patch.object(type(server), "tokenizer", tokenizer),
+    ):
+        yield server
+
+
+@pytest.fixture(params=SPEECHES)
+def speech(request):
+    return SPEECHES[request.param]
+
+
+@pytest.fixture
+def served(server, speech):
+    with speaking(server, tokenizer_for(speech)):
+        yield server
+
+
+def reply(served, text, **fields):
+    with served.saying(text):
+        choice = served.both_ways(**{"max_tokens": 300} | fields)
+    return reasoning(choice), choice.message.content, calls(choice)
+
+
+def test_a_family_is_known_by_its_template(speech):
+    assert formats.ReplyFormat.of(tokenizer_for(speech)).family is speech.family
+
+
+def test_an_unknown_way_to_call_is_not_guessed_at():
+    speech = Speech(formats.HERMES, "<tool_call>{{ f.name }}<arg>{{ f.arguments.port }}</tool_call>", "", "")
+    assert formats.ReplyFormat.of(tokenizer_for(speech)).family is None
+
+
+def test_reasoning_comes_apart(served, speech):
+    text = speech.thought % "Two and two." + speech.answer % "Four."
+    assert reply(served, text, stop="end") == reply(served, text, tools=TOOLS) == ("Two and two.", "Four.", [])
+    text = speech.thought % "So." + speech.answer % '{"a": "</x>"}'
+    assert reply(served, text, response_format={"type": "json_object"}) == ("So.", '{"a": "</x>"}', [])
+
+
+@pytest.mark.parametrize("are_tokens", [True, False])
+def test_calls_are_read_and_forced_in_the_models_own_format(server, speech, are_tokens):
+    rooms = ["hall", "}; {José"][: 1 if speech.between is None else 2]
+    text = speech.thought % "Hm." + speech.says(*rooms)
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    if not are_tokens:  # where they are spelled, the model writes none that only ever stands alone
+        text = text.replace("<|python_tag|>", "").replace("<|call|>", "")
+    with speaking(server, tokenizer_for(speech, are_tokens)):
+        for fields in ({"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "required"}, {"tools": strict}):
+            assert reply(server, text, **fields) == ("Hm.", None, made(*rooms)), fields
+
+
+@pytest.mark.parametrize("fields", [{"parallel_tool_calls": False}, {"tool_choice": "required"}])
+def test_a_call_that_is_only_weighed_is_not_made(served, speech, fields):
+    weighed = "Maybe " + speech.says("attic").replace("<|call|>", "").replace("<|python_tag|>", "") + " No."
+    assert reply(served, speech.thought % weighed + speech.says("hall"), tools=TOOLS, **fields)[1:] == (
+        None,
+        made("hall"),
+    )
+
+
+def test_a_call_that_is_cut_is_no_call(served, speech):
+    text = speech.says("great hall")
+    length = len(served.tokenizer.encode(text.partition(" hall")[0]))
+    assert (
+        reply(served, text, tools=TOOLS, max_tokens=length)[2] == reply(served, text, tools=TOOLS, stop=" h")[2] == []
+    )
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_random_model_keeps_to_a_strict_schema(served, speech, choice):
+    """It is steered up to its arguments, and from then on only towards an end."""
+    begun = served.tokenizer.encode((speech.calls % speech.call % ("Move", "")).partition("room")[0].rstrip('"'))
+    wanted = torch.eye(272)[begun] * 1000
+    with served.steered(lambda step, scores: scores + (wanted[step] if step < len(begun) else 0)):
+        fields = {"tool_choice": choice, "parallel_tool_calls": False, "temperature": 1.5, "seed": 1}
+        fields["logit_bias"] = {served.tokenizer.encode("]")[0]: 100, tiny.EOS: 100}
+        answer = served.chat(tools=[openai.pydantic_function_tool(Move)], max_tokens=400, **fields).choices[0]
+    ((name, arguments),) = calls(answer)
+    assert name == "Move" and Move.model_validate_json(arguments, strict=True)
+
+
+@pytest.mark.parametrize("speech", [SPEECHES["Qwen 3.5"]])
+def test_xml_values_get_their_types_through_references(served):
+    schema = Move.model_json_schema()
+    schema["$defs"]["Count"], schema["properties"]["b"] = {"type": "integer"}, {"allOf": [{"$ref": "#/$defs/Count"}]}
+    values = {"to": {"floor": 3}, "b": 2, "steps": 1, "code": "07", "is_quick": None, "note": "  a\n"}
+    body = "".join(
+        f"<parameter={key}>\n{json.dumps(value) if key == 'to' else value}\n</parameter>\n"
+        for key, value in values.items()
+    )
+    tools = [{"type": "function", "function": {"name": "move", "parameters": schema}}]
+    text = f"<tool_call>\n<function=move>\n{body}</function>\n</tool_call>"
+    assert reply(served, text, tools=tools)[2] == [("move", json.dumps(values))]
+    assert reply(served, text, tools=tools, stop="steps>\n1")[2] == []
+
+
+@pytest.mark.parametrize("speech", [SPEECHES["Hermes"]])
+def test_the_template_gets_its_variables_and_may_open_the_reasoning(served, speech):
+    thinks = {"extra_body": {"chat_template_kwargs": {"thinks": True}}}
+    for fields in ({}, {"tools": TOOLS}):
+        assert reply(served, "Two and two.\n</think>\n\nFour.", **thinks, **fields) == ("Two and two.", "Four.", [])
+    text = "Hm.\n</think>\n\n" + speech.says("hall")
+    assert reply(served, text, tools=TOOLS, tool_choice="required", **thinks) == ("Hm.", None, made("hall"))
+    assert reply(served, "Two and two.", max_tokens=3, **thinks) == ("Two", "", [])
+    assert reply(served, "Four.", messages=[{"role": "user", "content": "<think>"}]) == (None, "Four.", [])
+
+
+def test_a_marker_in_a_string_or_in_prose_is_text(server):
+    with speaking(server, tokenizer_for(speech := SPEECHES["Hermes"], are_tokens=False)):
+        assert reply(server, speech.says("a </tool_call>"), tools=TOOLS)[2] == made("a </tool_call>")
+        for text in (" Write <think> and </think>.\n", speech.says("hall")):
+            assert reply(server, text) == (None, text, [])
+
+
+def test_a_tokenizers_own_response_template_reads_its_replies(server):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.response_template = {
+        "start_anchor": "a:",
+        "fields": {"thinking": {"open": "(", "close": ")"}, "content": {}},
+    }
+    with speaking(server, tokenizer):
+        assert reply(server, "(Hm.) Four.") == ("Hm.", "Four.", [])
+
+
+def test_calls_go_back_one_by_one_to_a_template_that_shows_one():
+    made = [{"id": code, "function": {"name": "light", "arguments": {}}} for code in "ab"]
+    results = [{"role": "tool", "tool_call_id": code, "content": code} for code in "ab"]
+    messages = [*HELLO, {"role": "assistant", "content": "", "tool_calls": made}, *results[::-1]]
+    turns, _ = formats.ReplyFormat.of(tokenizer_for(SPEECHES["Llama 3"])).for_template(messages, TOOLS)
+    assert [turn.get("tool_calls") or turn["content"] for turn in turns] == ["Hello", made[:1], "a", made[1:], "b"]
