@@ -40,7 +40,11 @@ class Chat:
 
     @classmethod
     def of(
-        cls, tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Message | None = None
+        cls,
+        tokenizer: Any,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        variables: Message | None = None,
     ) -> "Chat":
         """System messages are joined where the template takes just one. With no template, the turns are continued."""
         variables = variables or {}

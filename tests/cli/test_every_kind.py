@@ -23,8 +23,8 @@ from selfspec.adapter.files import load_adapter
 from selfspec.cli import app
 from selfspec.compat import is_transformers_from
 from selfspec.models.kinds import HYBRIDS_FROM
+from selfspec.server.app import Server
 from selfspec.server.listening import url
-from selfspec.server.running import Server
 from tests import tiny
 from tests.backends.test_mtp import save_with_head
 from tests.fake_hub import TOKEN, FakeHub

@@ -133,12 +133,12 @@ def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
 @pytest.mark.parametrize("role", ["user", "assistant", "prompt"])
 def test_a_long_text_is_refused_before_it_is_tokenised(served, role):
     text, kind = "tide " * 700_000, type(served.tokenizer)
-    with mock.patch.object(kind, "_encode_plus", autospec=True, side_effect=kind._encode_plus) as encode:  # noqa: SIM117
+    with mock.patch.object(kind, "encode", autospec=True, side_effect=kind.encode) as encode:  # noqa: SIM117
         with pytest.raises(openai.BadRequestError, match="context holds 512 tokens"):
             if role == "prompt":
                 served.client.completions.create(model="tiny", prompt=text)
             served.chat(messages=[*HELLO, {"role": role, "content": text}, *HELLO])
-    assert 0 < sum(len(call.kwargs["text"]) for call in encode.call_args_list) < 50_000
+    assert 0 < sum(len(call.args[1]) for call in encode.call_args_list) < 50_000
 
 
 def test_stalled_uploads_have_a_cap_and_a_time_out(served, stock):
