@@ -101,10 +101,11 @@ def _explain_refusal(name: str, error: HfHubHTTPError) -> str:
         return f"{name} has been disabled on the Hub. Ask its owner, or use a copy of your own."
     if isinstance(error, RevisionNotFoundError):
         return f"{name} has no such revision. Check the branch, tag or commit."
-    if "/resolve/" in (path := error.response.url.path) and status == 404:
+    path, is_unknown = error.response.url.path, isinstance(error, RepositoryNotFoundError)
+    if "/resolve/" in path and status == 404 and not is_unknown:
         return f"The Hub lists {path.rpartition('/')[2]} in {name}, but does not serve it. Check HF_ENDPOINT."
-    if isinstance(error, RepositoryNotFoundError) or status in (401, 404):
-        is_doubtful = not (isinstance(error, RepositoryNotFoundError) or path.endswith("/main"))
+    if is_unknown or status in (401, 404):
+        is_doubtful = not (is_unknown or path.endswith("/main"))
         return (
             f"{name} is neither a folder nor a Hub repository that you can read"
             f"{', or it has no such revision' * is_doubtful}. Check the spelling; if it is private or gated, {LOG_IN}."

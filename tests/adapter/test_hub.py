@@ -82,7 +82,7 @@ def test_the_round_trip(hub, user, tmp_path):
     base = tiny.save_model(tmp_path / "secret-folder")
     (base / "README.md").write_text("---\nlicense: mit\n---\n")
     commit = hub.add("maker/tiny", read_all(base))
-    hub.repos["maker/gated"] = {"private": False, "gated": True, "refs": {}}
+    hub.add("maker/gated", read_all(base), gated=True)
     (tmp_path / "prompts.txt").write_text("My secret prompt\nAnother secret prompt\n")
     user(
         """
