@@ -12,7 +12,8 @@ STEPS = 10_000  # steps through references and unions, for one value
 
 def choices(schema: Any, root: Schema) -> list[Schema]:
     """The plain schemas of which a value must fit one: each has no reference or union, and at most one type."""
-    found, waiting = [], [schema]
+    found: list[Schema] = []
+    waiting = [schema]
     for _ in range(STEPS):
         if not waiting:
             return found

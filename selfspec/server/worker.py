@@ -208,9 +208,8 @@ class Worker:
             )
         job.flush()
         answer = job.tokens[:-1] if job.has_ended and len(job.tokens) > 1 else job.tokens
-        self.sharing.record(
-            scope, job.prompt.tokens + answer, job.transcript and job.transcript.with_reply(job.pieces)
-        )
+        messages = job.transcript.with_reply(job.pieces) if job.transcript else None
+        self.sharing.record(scope, job.prompt.tokens + answer, messages)
 
 
 def _shutting_down() -> ApiError:

@@ -222,6 +222,29 @@ def test_a_random_model_keeps_to_a_strict_schema(served, speech, choice):
     assert name == "Move" and Move.model_validate_json(arguments, strict=True)
 
 
+class Tree(pydantic.BaseModel):
+    label: str
+    twigs: list["Tree"] = []
+
+
+@pytest.mark.parametrize("speech", [SPEECHES["Qwen 3.5"], SPEECHES["Gemma 4"]])
+def test_schemas_that_are_empty_loose_or_hold_themselves(served, speech):
+    functions = [{"name": "rest"}, {"name": "grow", "parameters": Tree.model_json_schema(), "strict": True}]
+    tools = [*TOOLS, *({"type": "function", "function": function} for function in functions)]
+    if speech.family is formats.GEMMA:
+        leaf = '{label:<|"|><|"|>}'
+        texts = [
+            "<|tool_call>call:rest{}<tool_call|>",
+            f"<|tool_call>call:grow{{twigs:[{leaf}],{leaf[1:]}<tool_call|>",
+        ]
+    else:
+        values = '<parameter=twigs>\n[{"label": ""}]\n</parameter>\n<parameter=label>\n\n</parameter>\n'
+        texts = [f"<tool_call>\n<function={call}</function>\n</tool_call>" for call in ("rest>\n", f"grow>\n{values}")]
+    wanted = [("rest", "{}"), ("grow", '{"twigs": [{"label": ""}], "label": ""}'), *made("hall")]
+    for choice in ("auto", "required"):
+        assert reply(served, "".join([*texts, speech.says("hall")]), tools=tools, tool_choice=choice)[2] == wanted
+
+
 @pytest.mark.parametrize("speech", [SPEECHES["Qwen 3.5"]])
 def test_xml_values_get_their_types_through_references(served):
     schema = Move.model_json_schema()
