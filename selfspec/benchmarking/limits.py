@@ -52,7 +52,7 @@ def streamed_bytes(model: Any) -> int:
 def _bytes_read(module: nn.Module, chosen: int | None, name: str = "") -> float:
     if isinstance(module, nn.Embedding):
         return 0
-    stacks = list(module.matrices.values()) if isinstance(module, PackedExperts) else []
+    stacks: list[Any] = list(module.matrices.values()) if isinstance(module, PackedExperts) else []
     matrices = [module.matrix] if isinstance(module, Packed) else [matrix for stack in stacks for matrix in stack]
     size = sum(matrix.bits * matrix.shape.numel() / 8 for matrix in matrices)
     size += sum(weight.nbytes for weight in module.parameters(recurse=False))

@@ -1,6 +1,7 @@
 """Rows that hold their prompts one level down."""
 
 from itertools import zip_longest
+from typing import Any
 
 from selfspec.data.cells import parse_cell
 from selfspec.data.columns import Columns, Fields, fold, is_blank
@@ -29,7 +30,7 @@ def _instances(cell: object) -> list[dict[str, object]]:
         return []
     if isinstance(cell, dict) and all(isinstance(column, list) for column in cell.values()):  # as `datasets` has it
         cell = [dict(zip(cell, values, strict=False)) for values in zip_longest(*cell.values())]
-    items = cell if isinstance(cell, list) else [cell]
+    items: list[Any] = cell if isinstance(cell, list) else [cell]
     return items if all(isinstance(item, dict) and all(isinstance(key, str) for key in item) for item in items) else []
 
 

@@ -178,9 +178,10 @@ class TextPlanner:
             else:
                 text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
         sampled = not greedy and rng.random() < self.recipe.sampled_share
-        first, *rest = *plan, Read(self._encode(text + after)), self._written_answer(sampled)
-        assert isinstance(first, Read)
-        return [Read(self._with_system_as_text(first.tokens)) if chat and self.opening else first, *rest]
+        plan += [Read(self._encode(text + after)), self._written_answer(sampled)]
+        if chat and self.opening and isinstance(plan[0], Read):
+            plan[0] = Read(self._with_system_as_text(plan[0].tokens))
+        return plan
 
     def _with_system_as_text(self, tokens: list[int]) -> list[int]:
         """A script is encoded from the template's text, where a system prompt could spell a control token."""
