@@ -6,14 +6,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-import transformers
-
 PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")  # all that choosing an adapter changes in a layer
-
-
-def is_transformers_from(release: str) -> bool:
-    installed, wanted = ([int(part) for part in text.split(".")[:2]] for text in (transformers.__version__, release))
-    return installed >= wanted
 
 
 def attention_name(config: Any) -> str:

@@ -15,7 +15,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from selfspec.adapter.files import Adapter, save_adapter
 from selfspec.adapter.fingerprint import check_architecture, same_weights, take_fingerprint
-from selfspec.adapter.hub import find_adapter, find_base, open_adapter
+from selfspec.adapter.hub import find_adapter, find_base, find_carried, open_adapter
 from selfspec.adapter.publishing import push_adapter
 from selfspec.adapter.snapshots import HUB_ARGUMENTS, Snapshot, asking_once
 from selfspec.backends.modules import Options
@@ -158,6 +158,7 @@ class SelfSpecModel(nn.Module):
             name = Path(name, kwargs.pop("subfolder", None) or "", file).as_posix()
 
         config = load_config(name, **kwargs)
+        loaded = loaded or (None if is_gguf(name) else find_carried(name, **kwargs))
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
         with asking_once() as snapshots:

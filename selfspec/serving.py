@@ -6,10 +6,10 @@ Exported folders call `generate` below, so its name and arguments must stay as t
 from pathlib import Path
 from typing import Any
 
+from selfspec.adapter.hub import ADAPTER_FOLDER
 from selfspec.model import SelfSpecModel
 from selfspec.system.locks import Lock
 
-ADAPTER_FOLDER = "selfspec"
 STUB = '''"""Makes this model's generate speculate. It needs the selfspec package."""
 
 from selfspec.serving import generate as speculate

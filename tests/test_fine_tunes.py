@@ -161,10 +161,8 @@ def test_export_merges_a_fine_tune(cli, kind, tmp_path):
     assert torch.equal(served.generate(**INPUTS), expected)
 
 
-def test_export_quantises_after_it_merges(cli, tmp_path, monkeypatch):
+def test_export_quantises_after_it_merges(cli, tmp_path):
     pytest.importorskip("bitsandbytes")
-    # On some CPUs bitsandbytes runs only layers that its blocks of 64 divide.
-    monkeypatch.setattr(tiny, "SIZES", tiny.SIZES | {"hidden_size": 64, "intermediate_size": 128})
     folder, options = save_fine_tune(tmp_path, lora()), ("--quantize", "4bit", "--device", "cpu")
     merge = ("--model", folder, "--merge")
     assert "can change a few tokens" in cli("export", tmp_path / "half", *merge, "--dtype", "bf16")[2]

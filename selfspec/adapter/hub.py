@@ -1,7 +1,8 @@
 """Finds adapters in folders, on the Hub and inside this package."""
 
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import metadata_load
@@ -12,12 +13,13 @@ from selfspec.adapter.files import CONFIG_FILE, Adapter, data_files, load_adapte
 from selfspec.adapter.fingerprint import is_related
 from selfspec.adapter.hub_errors import explained
 from selfspec.adapter.snapshots import MODEL_CONFIGS as MODEL_CONFIGS
-from selfspec.adapter.snapshots import asking_once, cached_root, locate, pick
+from selfspec.adapter.snapshots import Snapshot, asking_once, cached_root, locate, pick
 from selfspec.errors import SelfSpecError
 from selfspec.models.parts import ModelParts
 from selfspec.quoting import shell
 
 BUNDLED = Path(__file__).with_name("bundled")
+ADAPTER_FOLDER = "selfspec"  # inside an exported model
 
 
 def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> Adapter | None:
@@ -25,11 +27,21 @@ def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
     if Path(name).is_file() or (str(name).lower().endswith(".gguf") and str(name).count("/") > 1):
         return None
     snapshot = locate(name, revision=revision, **hub)
+    if snapshot.has(CONFIG_FILE) and revision is not None and Path(name).is_dir():
+        raise SelfSpecError(f"{name} is a folder, so it has no revision {revision!r}. Leave the revision out.")
+    return _adapter_in(snapshot)
+
+
+def find_carried(name: str, **arguments: Any) -> Adapter | None:
+    """The adapter that `selfspec export` has put beside a model's weights."""
+    snapshot = locate(name, **arguments)
+    return _adapter_in(replace(snapshot, subfolder=PurePosixPath(snapshot.subfolder, ADAPTER_FOLDER).as_posix()))
+
+
+def _adapter_in(snapshot: Snapshot) -> Adapter | None:
     if not snapshot.has(CONFIG_FILE):
         return None
-    if revision is not None and Path(name).is_dir():
-        raise SelfSpecError(f"{name} is a folder, so it has no revision {revision!r}. Leave the revision out.")
-    if not Path(name).is_dir():
+    if not Path(snapshot.name).is_dir():
         snapshot.fetch(*data_files(read_config(snapshot.fetch(CONFIG_FILE))), *snapshot.matching(CARD_FILE))
     return load_adapter(snapshot.folder)
 

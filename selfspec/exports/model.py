@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from selfspec.adapter.files import Adapter, load_adapter, save_adapter
+from selfspec.adapter.hub import ADAPTER_FOLDER
 from selfspec.adapter.native import copy_native, find_native
 from selfspec.adapter.snapshots import locate
 from selfspec.backends.choosing import choose_backend
@@ -22,7 +23,7 @@ from selfspec.loading import load_base, load_tokenizer
 from selfspec.model import SelfSpecModel, runtime_of, source_of
 from selfspec.models.fine_tunes import merge
 from selfspec.models.parts import stop_tokens
-from selfspec.serving import ADAPTER_FOLDER, STUB
+from selfspec.serving import STUB
 from selfspec.system.cores import fit_threads
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,7 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             merged = staged.with_name("merged")
             plain = _for_merging({key: loader[key] for key in ("dtype", "trust_remote_code") if key in loader})
             _check(merged, _write(merged, name, adapter, True, plain), plain)
-            head = merged / ADAPTER_FOLDER
-            name, adapter, merges = str(merged), str(head) if head.is_dir() else None, False
+            name, adapter, merges = str(merged), None, False
             later.enter_context(_no_notices("selfspec.model"))  # they were given, and would now name a scratch folder
         _check(staged, _write(staged, name, adapter, merges, loader), loader)
 

@@ -101,8 +101,16 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
         if is_gguf(name):
             check_all_used(name, arguments, model)
             unmark(model)
+    _spare_odd_layers(model)
     model.name_or_path = model.config.name_or_path = name
     return model
+
+
+def _spare_odd_layers(model: Any) -> None:
+    """With AVX-512 BF16, bitsandbytes repacks 4-bit layers, and fails on sizes that its blocks do not divide."""
+    for layer in (part for part in model.modules() if getattr(part, "support_avx512bf16_for_cpu", False)):
+        if layer.out_features % 32 or layer.in_features % layer.weight.blocksize:
+            layer.support_avx512bf16_for_cpu = False
 
 
 def _fetch_weights(snapshot: Snapshot, config: Any, arguments: dict[str, Any]) -> None:

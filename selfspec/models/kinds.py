@@ -4,18 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from selfspec.compat import calls_function, is_transformers_from
+from selfspec.compat import calls_function
 from selfspec.errors import SelfSpecError
 
 REMEDY = "Use transformers' own generate for this model."
 ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba"}
 STATELESS = {"mlp", "moe"}
-HYBRIDS_FROM = "5.25"  # the transformers whose mixers first share the functions that we stand in for
 
 
 def check_supported(config: PreTrainedConfig) -> None:
@@ -25,11 +23,6 @@ def check_supported(config: PreTrainedConfig) -> None:
         raise SelfSpecError(f"{name} is an encoder-decoder model; selfspec needs a decoder. {REMEDY}")
     text = config.get_text_config(decoder=True)
     types = set(getattr(text, "layer_types", None) or ())
-    if types & RECURRENT and not is_transformers_from(HYBRIDS_FROM):
-        raise SelfSpecError(
-            f"{name} is a hybrid, whose recurrent state cannot be rolled back under transformers "
-            f"{transformers.__version__}. Upgrade it: pip install 'transformers>={HYBRIDS_FROM}'"
-        )
     if others := sorted(types - ATTENDING - RECURRENT - STATELESS):
         raise SelfSpecError(
             f"{name} has layers of type {', '.join(others)}, whose state cannot be rolled back "

@@ -8,10 +8,8 @@ from transformers import AutoModelForCausalLM, StoppingCriteria
 
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.backends.hybrid.states import Scan
-from selfspec.compat import is_transformers_from
 from selfspec.engine.tree import Tree
 from selfspec.methods import METHODS
-from selfspec.models.kinds import HYBRIDS_FROM
 from selfspec.models.parts import cache_keyword
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Read, Write
@@ -19,7 +17,6 @@ from tests import tiny
 from tests.harness import DRAFTERS, always_in_4_bits, assert_same, assert_same_cache, scripted
 from tests.shrinking import save_small, small_config, small_model
 
-runs_hybrids = pytest.mark.skipif(not is_transformers_from(HYBRIDS_FROM), reason="an older transformers")
 KINDS = ["qwen3_5_text", "granitemoehybrid", "lfm2"]  # a delta net, Mamba-2 and a short convolution
 OTHERS = ["qwen3_5", "qwen3_next", "bamba", "falcon_h1", "nemotron_h", "jamba", "kimi_linear"]
 
@@ -30,7 +27,6 @@ def wrapped(family):
     return base, SelfSpecModel.from_model(base, remember=False)
 
 
-@runs_hybrids
 @pytest.mark.parametrize("drafter", DRAFTERS)
 @pytest.mark.parametrize("family", KINDS)
 def test_states_are_stocks_after_any_draft(family, drafter):
@@ -38,7 +34,6 @@ def test_states_are_stocks_after_any_draft(family, drafter):
     assert (output.stats.accepted > 0) == (drafter != "useless")
 
 
-@runs_hybrids
 @pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS + OTHERS)
 def test_a_hybrid_trains_and_drafts_trees(family, tmp_path):
@@ -55,7 +50,6 @@ def test_a_hybrid_trains_and_drafts_trees(family, tmp_path):
         assert_same(base, model, tiny.prompts(4, 6), ours={"speculation": method}, max_new_tokens=8)
 
 
-@runs_hybrids
 @pytest.mark.parametrize("family", KINDS)
 def test_each_node_of_a_tree_has_its_own_ancestors_state(family):
     base, model = wrapped(family)
@@ -77,13 +71,11 @@ def test_each_node_of_a_tree_has_its_own_ancestors_state(family):
     torch.testing.assert_close(after, expected, atol=1e-4, rtol=1e-3)
 
 
-@runs_hybrids
 def test_the_weights_are_large_enough_for_a_stale_state_to_show():
     with mock.patch.object(Scan, "commit"), pytest.raises(AssertionError):
         assert_same(*wrapped(KINDS[0]), tiny.prompts(9), "perfect", max_new_tokens=9, return_dict_in_generate=False)
 
 
-@runs_hybrids
 @pytest.mark.parametrize("family", KINDS)
 def test_a_conversation_goes_on_after_a_stop_inside_a_draft(family):
     (base, model), inputs = wrapped(family), tiny.prompts(6)
@@ -99,7 +91,6 @@ def test_a_conversation_goes_on_after_a_stop_inside_a_draft(family):
     assert torch.equal(output.sequences, base.generate(**turn, max_new_tokens=6))
 
 
-@runs_hybrids
 def test_an_interrupt_leaves_the_callers_cache_as_it_was():
     class Interrupt(StoppingCriteria):
         def __call__(self, ids, scores, **_):
@@ -118,14 +109,12 @@ def test_an_interrupt_leaves_the_callers_cache_as_it_was():
     assert_same_cache(first[name], before, torch.ones(1, 6))
 
 
-@runs_hybrids
 def test_a_row_that_ends_early_takes_its_state_along():
     (base, model), inputs = wrapped(KINDS[1]), tiny.prompts(5, 3, 7)
     stop = int(base.generate(**inputs, max_new_tokens=3)[0, -1])
     assert_same(base, model, inputs, "middling", max_new_tokens=10, eos_token_id=stop, return_dict_in_generate=False)
 
 
-@runs_hybrids
 def test_a_repeated_prompt_starts_from_no_stale_state():
     base = wrapped(KINDS[0])[0]
     model = SelfSpecModel.from_model(base, remember=True)
@@ -133,14 +122,12 @@ def test_a_repeated_prompt_starts_from_no_stale_state():
         assert_same(base, model, tiny.prompts(6), max_new_tokens=4, output_logits=True)
 
 
-@runs_hybrids
 def test_padding_that_stock_lets_into_the_state_goes_to_stock(caplog):
     base = small_model("lfm2", conv_bias=True)
     assert_same(base, SelfSpecModel.from_model(base), tiny.prompts(2, 9), max_new_tokens=4, output_logits=True)
     assert "padding on a hybrid" in caplog.text
 
 
-@runs_hybrids
 def test_the_teacher_starts_each_text_from_a_clean_state():
     base, model = wrapped(KINDS[0])
     plan = [Read([1, 2, 3]), Write(4, 0), Read([4, 5]), Write(3, 0, is_answer=True)]
@@ -153,7 +140,6 @@ def test_the_teacher_starts_each_text_from_a_clean_state():
         torch.testing.assert_close(sample.top_logits[:, 0], expected, atol=1e-4, rtol=1e-3)
 
 
-@runs_hybrids
 def test_an_offloaded_hybrid(tmp_path):
     base = save_small(tmp_path / "model", KINDS[0])
     places = {"model.layers": "disk"} | dict.fromkeys(

@@ -8,15 +8,12 @@ from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 
 from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.compat import is_transformers_from
 from selfspec.engine.tree import Tree
 from selfspec.exports.model import export_model
-from selfspec.models.kinds import HYBRIDS_FROM
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same
 from tests.shrinking import LAYERS, save_small, small_model
 
-pytestmark = pytest.mark.skipif(not is_transformers_from(HYBRIDS_FROM), reason="an older transformers")
 QWEN = ["mtp.layers.0.", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
 DEEPSEEK = [f"model.layers.{LAYERS}.{name}" for name in ("", "eh_proj", "enorm", "hnorm", "shared_head.norm")]
 

@@ -21,8 +21,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
 from selfspec.cli import app
-from selfspec.compat import is_transformers_from
-from selfspec.models.kinds import HYBRIDS_FROM
 from selfspec.server.app import Server
 from selfspec.server.listening import url
 from tests import tiny
@@ -30,8 +28,6 @@ from tests.backends.test_mtp import save_with_head
 from tests.fake_hub import TOKEN, FakeHub
 from tests.shrinking import save_small
 from tests.test_checkpoint_formats import gguf_file  # noqa: F401
-
-pytestmark = pytest.mark.skipif(not is_transformers_from(HYBRIDS_FROM), reason="an older transformers")
 
 KINDS = ["dense", "hybrid", "MoE", "wrapper", "GGUF", "LoRA", "DoRA"]
 FAMILIES = {"hybrid": "qwen3_5_text", "MoE": "qwen3_moe", "wrapper": "gemma3"}  # or else a Llama

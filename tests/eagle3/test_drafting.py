@@ -4,10 +4,8 @@ import torch
 from selfspec import SelfSpecError, SelfSpecModel
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
-from selfspec.compat import is_transformers_from
 from selfspec.engine.tree import Tree
 from selfspec.methods import METHODS
-from selfspec.models.kinds import HYBRIDS_FROM
 from selfspec.training.batches import collate
 from selfspec.training.students import new_student
 from selfspec.training.teacher import Teacher
@@ -97,7 +95,6 @@ def test_a_real_head_drafts_after_8000_tokens(cli, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not is_transformers_from(HYBRIDS_FROM), reason="hybrids need a newer transformers")
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
 def test_hybrids(tmp_path, family):
     base = save_small(folder := tmp_path / "model", family)
