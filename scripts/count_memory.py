@@ -12,20 +12,21 @@ from unittest import mock
 
 import torch
 from accelerate import Accelerator
-from common import print_markdown
-from shapes import SHAPES, random_model
+from common import SHAPES, print_markdown, random_model
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from selfspec.adapter.config import Exit
-from selfspec.backends.modules import ModuleBackend, Options
+from selfspec.distill.batches import Sample
+from selfspec.distill.recipe import load_recipe
+from selfspec.engine.backend import Backend, Options
+from selfspec.heads.base import HeadSpec
+from selfspec.heads.exit import ExitHead
 from selfspec.models.parts import ModelParts
 from selfspec.training.checkpoint import Progress, Sizes
-from selfspec.training.exit_student import ExitStudent
-from selfspec.training.recipe import load_recipe
-from selfspec.training.teacher import TOP, Sample, Teacher
-from selfspec.training.text_plans import Read, TextPlanner, Write
+from selfspec.training.student import Student
+from selfspec.training.teacher import TOP, Teacher
+from selfspec.training.text_plans import Decode, Prefill, TextPlanner
 from selfspec.training.trainer import Trainer
 
 FILLED = 1 << 16  # floats; a tensor this small may be read
@@ -94,17 +95,17 @@ def stage(name: str, work: Callable[[], object]):
     return result
 
 
-def load() -> ModuleBackend:
+def load() -> Backend:
     model = random_model(options.shape, torch.device("meta")).bfloat16().to_empty(device="cpu")
     model.tie_weights()
-    return ModuleBackend(ModelParts(model), Options())
+    return Backend(ModelParts(model), Options())
 
 
 def new_trainer() -> Trainer:
     parts, sizes = backend.parts, Sizes(**recipe.model_dump(include=set(Sizes.model_fields)))
-    with mock.patch("selfspec.training.student.has_fast_bfloat16", return_value=True):
+    with mock.patch("selfspec.heads.base.has_fast_bfloat16", return_value=True):
         students = [
-            ExitStudent(parts, Exit(layer=layer, rank=recipe.rank), n, None) for n, layer in enumerate(exits, 1)
+            Student(ExitHead(parts, HeadSpec(layer=layer, rank=recipe.rank), n), None) for n, layer in enumerate(exits)
         ]
     teacher, plans = Teacher(backend, exits, set(), longest, longest), mock.Mock(TextPlanner, longest=longest)
     counts, progress = torch.zeros(parts.vocabulary_size).long(), Progress(identity={}, sizes=sizes, scripts=[0])
@@ -115,7 +116,7 @@ def new_trainer() -> Trainer:
 
 
 def write() -> None:
-    plan = [Read([0] * recipe.prompt_tokens), Write(1, 0, is_answer=True)]
+    plan = [Prefill([0] * recipe.prompt_tokens), Decode(1, 0, is_answer=True)]
     trainer.teacher.write(iter([plan]), 1, recipe.teacher_rows, torch.Generator())
 
 
@@ -127,7 +128,7 @@ def worst_sample() -> Sample:
         torch.ones(1 + len(exits), longest, config.hidden_size),
         torch.randint(config.vocab_size, (longest, TOP)),
     )
-    return Sample(tokens, states.half(), 1.0, torch.arange(longest), tops.int(), tops.float(), 1)
+    return Sample(tokens, states.half(), states[..., 0], torch.arange(longest), tops.int(), tops.float(), 1)
 
 
 backend = stage("the weights, in bf16", load)
@@ -136,6 +137,6 @@ stage(f"the teacher writes {recipe.teacher_rows} rows", write)
 samples = [worst_sample() for _ in range(max(1, round(recipe.step_tokens / longest)))]
 stage("the heads' first fit", lambda: [student.begin(samples, lambda total: total) for student in trainer.students])
 trainer.progress.buffers, trainer._end = 1, float("inf")
-with mock.patch("selfspec.training.trainer.fast_products", nullcontext):  # the CPU's kernel would really compute
+with mock.patch("selfspec.training.trainer.fast_matmuls", nullcontext):  # the CPU's kernel would really compute
     stage(f"steps of {len(samples) * longest:,} tokens", lambda: trainer._learn(samples, len(samples) * longest))
 print_markdown((options.shape, "held afterwards, GB", "peak, GB"), rows)

@@ -1,9 +1,14 @@
-"""One entrant of side_by_side.py, which sends a line for each turn. It must run on every release."""
+"""One entrant of side_by_side.py, which sends a line for each turn.
 
+It may run on another checkout of selfspec, so it uses only that one's public names.
+"""
+
+import inspect
 import json
 import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -39,41 +44,49 @@ class Pausing:
         pass
 
 
-def load_selfspec(job):
-    model = SelfSpecModel.from_pretrained(job["model"], **job["loading"])
+def call(model, ids, clock, settings):
+    """The first row's new tokens, and the rounds that they took."""
+    torch.manual_seed(0)
+    ids = torch.tensor(ids, device=model.device)
+    more = {"attention_mask": torch.ones_like(ids), "streamer": clock, "return_dict_in_generate": True}
+    output = model.generate(ids, **more, **settings)
+    tokens = output.sequences[0, ids.shape[1] :].tolist()
+    return tokens, output.stats.rounds if hasattr(output, "stats") else len(tokens)
+
+
+def load_selfspec(name, job, extra):
+    for_loading = {*inspect.signature(SelfSpecModel.from_pretrained).parameters, "dtype", "device"}
+    loading = {key: extra.pop(key) for key in for_loading & extra.keys()}
+    model = SelfSpecModel.from_pretrained(name, **loading)
 
     def generate(ids, clock, settings):
-        getattr(model, "forget", lambda: None)()
-        torch.manual_seed(0)
-        more = {"speculation": job["method"], "streamer": clock, "return_dict_in_generate": True}
-        output = model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)).long(), **more, **settings)
-        return output.sequences[0, len(ids) :].tolist(), output.stats.rounds
+        model.forget()
+        return call(model, ids, clock, settings | extra | {"speculation": job["kind"]})
 
     return generate
 
 
-def load_stock(job):
-    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=job["form"])
-
-    def generate(ids, clock, settings):
-        torch.manual_seed(0)
-        tokens = model.generate(torch.tensor([ids]), streamer=clock, **settings)[0, len(ids) :].tolist()
-        return tokens, len(tokens)
-
-    return generate
+def load_stock(name, job, extra):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=job["form"] or "auto")
+    return lambda ids, clock, settings: call(model, ids, clock, settings | extra)
 
 
-def load_llama_cpp(job):
-    from selfspec.benchmarking.llama_cpp import open_llama_cpp
+def load_llama_cpp(name, job, extra):
+    from selfspec.bench.llama_cpp import LlamaCpp, open_llama_cpp
+    from selfspec.models.parts import stop_tokens
 
-    (peer,) = open_llama_cpp(AutoModelForCausalLM.from_pretrained(job["model"]), 2048, [job["form"]]).values()
+    model, form = AutoModelForCausalLM.from_pretrained(name), job["form"] or "f16"
+    if Path(form).is_file():
+        peer = LlamaCpp(Path(form), job["context"], model.config.get_text_config().vocab_size, stop_tokens(model))
+    else:
+        (peer,) = open_llama_cpp(model, job["context"], [form]).values()
 
     def generate(ids, clock, settings):
         peer.forget()
         clock.put(ids)
         tokens = []
         while len(tokens) < settings["max_new_tokens"] and not (tokens and tokens[-1] in peer.stops):
-            tokens.append(int(peer.read(tokens[-1:] or ids).argmax()))
+            tokens.append(int(peer.read(tokens[-1:] or ids[0]).argmax()))
             clock.put(tokens)
         return tokens, len(tokens)
 
@@ -84,10 +97,12 @@ sys.stdin.readline()
 answer("imported")
 sys.stdin.readline()
 job, start = json.loads(sys.argv[1]), time.perf_counter()
-generate = {"llama.cpp": load_llama_cpp, "stock": load_stock}.get(job["method"], load_selfspec)(job)
+load = {"llama.cpp": load_llama_cpp, "stock": load_stock}.get(job["kind"], load_selfspec)
+generate = load(job["settings"].pop("model"), job, job["settings"])
 answer({"seconds": time.perf_counter() - start})
 while line := sys.stdin.readline():
     request, clock = json.loads(line), Pausing()
     tokens, rounds = generate(request["ids"], clock, request["settings"])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-    answer({"tokens": tokens, "rounds": rounds, "first": clock.first, "seconds": clock.seconds, "peak": peak})
+    times = {"first": clock.first, "seconds": clock.seconds, "decoded": (len(tokens) - 1) * len(request["ids"])}
+    answer({"tokens": tokens, "rounds": rounds, "peak": peak} | times)

@@ -26,20 +26,24 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from selfspec.engine.cache import KVCache
+from selfspec.model import SelfSpecModel
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from selfspec import SelfSpecError, SelfSpecModel
+from selfspec import SelfSpecError
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.engine.protocols import Cache, Draft
+from selfspec.drafters.base import Method
+from selfspec.drafters.costs import Costs
+from selfspec.engine.decoder import Draft
 from selfspec.engine.text import Text
 from selfspec.engine.tree import Tree
 from selfspec.errors import first_line
+from selfspec.generation.methods import METHODS
 from selfspec.kernel.library import load_library
-from selfspec.methods import METHODS, Method
 from selfspec.model import runtime_of
 from selfspec.models.kinds import REMEDY, check_supported
 from selfspec.models.packing import is_packed
-from selfspec.planning.costs import Costs
 from tests import tiny
 from tests.harness import Scripted
 from tests.shrinking import save_small
@@ -63,7 +67,7 @@ class BranchingDrafter(Scripted):
 
     max_nodes = 7
 
-    def draft(self, text: Text, cache: Cache) -> Draft:
+    def draft(self, text: Text, cache: KVCache) -> Draft:
         chains = (self.chain(row, len(text.texts[row]))[:3] for row in text.rows)
         nodes = [[node for token in chain for node in ((token + 1) % 256, token)] for chain in chains]
         tokens = [[text.texts[row][-1], *row_nodes] for row, row_nodes in zip(text.rows, nodes, strict=True)]
@@ -114,7 +118,7 @@ def refusal_by_config(family: str) -> tuple[str, str] | None:
 def untimed() -> Iterator[None]:
     """Timing a tiny model takes longer than all the rest, and says nothing."""
     with (
-        mock.patch("selfspec.runtime.measure_costs", return_value=COSTS),
+        mock.patch("selfspec.generation.tuning.measure_costs", return_value=COSTS),
         mock.patch("selfspec.training.finishing.try_adapter", lambda backend, adapter, *_: (adapter, [], None)),
     ):
         yield

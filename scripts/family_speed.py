@@ -7,8 +7,6 @@ The vocabulary is cut in the same proportion as the layers, so that the LM head 
 
 import argparse
 import logging
-import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import median
 from typing import Any
@@ -16,13 +14,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
-from selfspec.backends.modules import Options
+from selfspec.engine.backend import Backend, Options
 from selfspec.engine.tree import Tree
-from selfspec.model import runtime_of
+from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.models.packing import pack_model
-from selfspec.system.machine import describe
+from selfspec.utils.machine import best_time, describe
 
+CPU = torch.device("cpu")
 CONTEXT, REPEATS, NEW_TOKENS = 64, 15, 8
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 LINEAR = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
@@ -63,27 +61,21 @@ def build(name: str) -> Any:
     return model.eval()
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
 def time_a_token(model: Any, **arguments: Any) -> float:
     """Of `generate`, without the prompt's time."""
 
     def best(count: int) -> float:
         prompt = torch.tensor([[1, 2]])
-        return min(seconds(lambda: model.generate(prompt, max_new_tokens=count, **arguments)) for _ in range(2))
+        return best_time(lambda: model.generate(prompt, max_new_tokens=count, **arguments), CPU, 2)
 
     return (best(1 + NEW_TOKENS) - best(1)) / NEW_TOKENS
 
 
-def time_rounds(backend: Any) -> list[float]:
+def time_rounds(backend: Backend) -> list[float]:
     """A step, a pass over four tokens, and a step in 4 bits. Each includes committing the one before it."""
     cache, times = backend.new_cache(1, CONTEXT + 4 * REPEATS * 3), []
     with backend.autograd_off():
-        backend.read([list(range(CONTEXT))], [0], cache)
+        backend.prefill([list(range(CONTEXT))], [0], cache)
 
         def step(tree: Tree, length: int) -> None:
             backend.verify(tree, cache)
@@ -93,7 +85,7 @@ def time_rounds(backend: Any) -> list[float]:
         for turn in range(3 * REPEATS):
             tree = Tree.of_chain(torch.randint(1000, (1, 4 if turn % 3 == 1 else 1)))
             with backend.low_bit.in_use() if turn % 3 == 2 else nullcontext():
-                times.append(seconds(lambda: step(tree, CONTEXT + turn)))  # noqa: B023
+                times.append(best_time(lambda: step(tree, CONTEXT + turn), CPU))  # noqa: B023
     return [median(times[kind::3]) for kind in range(3)]
 
 
@@ -102,7 +94,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(SHAPES), help=", ".join(SHAPES))
     names = parser.parse_args().names
     logging.disable(logging.WARNING)
-    print(describe(torch.device("cpu")))
+    print(describe(CPU))
     print(
         "| Shape | Layers | Step, ms | 4 tokens, in steps | 4-bit step | `off` over stock in bfloat16 | in float32 |"
     )

@@ -10,18 +10,18 @@ import time
 from statistics import median
 
 import torch
-from common import print_markdown
-from shapes import SHAPES, random_model
+from common import SHAPES, print_markdown, random_model
 
-from selfspec import SelfSpecModel
-from selfspec.adapter.config import AdapterConfig, Base, Exit
+from selfspec.adapter.config import AdapterConfig, Base, take_fingerprint
 from selfspec.adapter.files import Adapter
-from selfspec.adapter.fingerprint import take_fingerprint
-from selfspec.benchmarking.limits import read_bandwidth, streamed_bytes
+from selfspec.bench.limits import read_bandwidth, streamed_bytes
+from selfspec.generation.timing import time_generation
+from selfspec.heads.base import HeadSpec
+from selfspec.heads.exit import ExitHead
+from selfspec.model import SelfSpecModel
 from selfspec.models.parts import ModelParts
-from selfspec.system.machine import best_device, describe
-from selfspec.timing import time_generation
-from selfspec.training.exit_student import ExitStudent
+from selfspec.training.student import Student
+from selfspec.utils.machine import best_device, describe
 
 SHORT, LONG = 128, 8000  # tokens of a prompt
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
@@ -45,11 +45,11 @@ def allocated() -> int:
 def useless_head(base: torch.nn.Module) -> Adapter:
     """It is untrained, but claims a trained head's rates: `auto` plans for a large tree, and must find out."""
     parts, size = ModelParts(base), base.config.vocab_size
-    exit = Exit(layer=1, rank=128, greedy_rates=[0.6, 0.11, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01])
+    spec = HeadSpec(layer=1, rank=128, greedy_rates=[0.6, 0.11, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01])
     origin = Base(name=None, fingerprint=take_fingerprint(parts))
-    config = AdapterConfig(base=origin, exits=[exit], default_exit=1, vocabulary=size // 8)
+    config = AdapterConfig(base=origin, exits=[spec], default_exit=1, vocabulary=size // 8)
     return Adapter(
-        config, {1: ExitStudent(parts, exit, 1, None).trained_tensors()}, torch.zeros(size, dtype=torch.int32)
+        config, {1: Student(ExitHead(parts, spec), None).head.stored_tensors()}, torch.zeros(size, dtype=torch.int32)
     )
 
 

@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 from common import load_cases, parser, print_markdown
 
-from selfspec import SelfSpecModel
-from selfspec.exports.run import export_head
-from selfspec.timing import time_generation
+from selfspec.export.head import export_head
+from selfspec.generation.timing import time_generation
+from selfspec.model import SelfSpecModel
 
 TOLERANCE = 0.05
 

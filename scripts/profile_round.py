@@ -1,35 +1,35 @@
-"""What a plain step costs beyond its products, and where a round spends its time."""
+"""What a plain step costs beyond its matmuls, and where a round spends its time."""
 
 import time
 from collections import Counter
 from statistics import median
 
 import torch
-from common import load_cases, parser, print_markdown, seconds
+from common import load_cases, parser, print_markdown
 
-from selfspec import SelfSpecModel
-from selfspec.acceptors.device import DeviceMatching
-from selfspec.acceptors.host import HostMatching
-from selfspec.backends.cache import SlotCache
-from selfspec.backends.cpu.backend import CpuBackend, KernelCache, KernelHeads
-from selfspec.backends.heads import LoadedHeads
-from selfspec.backends.modules import ModuleBackend
-from selfspec.benchmarking.limits import streamed_bytes
-from selfspec.benchmarking.results import pace
+from selfspec.backends.cpu.backend import CpuBackend, KernelCache
+from selfspec.bench.limits import streamed_bytes
+from selfspec.bench.results import pace
 from selfspec.drafters.auto import AutoDrafter
 from selfspec.drafters.low_bit import LowBitDrafter
+from selfspec.drafters.planner import Planner
 from selfspec.drafters.tree import TreeDrafter
+from selfspec.engine.backend import Backend
+from selfspec.engine.cache import KVCache
 from selfspec.engine.decoder import Decoder
+from selfspec.engine.matching import DeviceMatching, HostMatching
+from selfspec.generation.timing import time_generation
+from selfspec.heads.drafting import DraftHeads
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.matrices import pack
-from selfspec.planning.planner import Planner
-from selfspec.timing import time_generation
+from selfspec.model import SelfSpecModel
+from selfspec.utils.machine import best_time
 
 PARTS = {
-    "verifying": [(ModuleBackend, "verify"), (CpuBackend, "verify")],
-    "the head, with its trunk": [(KernelHeads, "logits"), (LoadedHeads, "logits"), (LoadedHeads, "catch_up")],
+    "verifying": [(Backend, "verify"), (CpuBackend, "verify")],
+    "the head, with its trunk": [(DraftHeads, "logits"), (DraftHeads, "catch_up")],
     "growing the tree": [(TreeDrafter, "draft_to")],
-    "the planner and the copy drafter": [
+    "the planner and n-gram lookup": [
         (LowBitDrafter, "draft"),
         (LowBitDrafter, "observe"),
         (AutoDrafter, "draft"),
@@ -39,7 +39,7 @@ PARTS = {
     ],
     "the low-bit draft": [(LowBitDrafter, "_decode_ahead"), (LowBitDrafter, "_tree")],
     "accepting and committing": [(HostMatching, "accept"), (DeviceMatching, "accept")],
-    "moving the accepted path": [(SlotCache, "keep"), (KernelCache, "keep")],
+    "moving the accepted path": [(KVCache, "keep"), (KernelCache, "keep")],
     "other": [(Decoder, "step")],
 }
 spent: Counter[str] = Counter()
@@ -66,13 +66,13 @@ def charge(owner: type, name: str, part: str) -> None:
 
 
 def step_over_products(model: SelfSpecModel, ids: torch.Tensor) -> float:
-    """The products alone are timed as a single one, over a matrix as large as all of the model's."""
+    """The matmuls alone are timed as a single one, over a matrix as large as all of the model's."""
     width = model.config.hidden_size
     matrix = pack(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.float16), None, Arena())
     ratios = []
     for _ in range(9):
         step = 1 / pace([time_generation(model.generate, ids, 17, speculation="off", min_new_tokens=17)])
-        ratios.append(step / median(seconds(lambda: matrix(torch.ones(1, width)), model.device) for _ in range(16)))
+        ratios.append(step / median(best_time(lambda: matrix(torch.ones(1, width)), model.device) for _ in range(16)))
     return median(ratios)
 
 
@@ -82,7 +82,7 @@ cases = load_cases(model, arguments)
 
 if model.device.type == "cpu":
     shortest = min((case.ids for case in cases), key=torch.numel)
-    print(f"A plain step takes {step_over_products(model, shortest):.2f} times as long as its products alone.")
+    print(f"A plain step takes {step_over_products(model, shortest):.2f} times as long as its matmuls alone.")
 
 for part, methods in PARTS.items():
     for owner, name in methods:

@@ -5,8 +5,8 @@ from statistics import median
 import torch
 from common import load_cases, parser, print_markdown
 
-from selfspec import SelfSpecModel
-from selfspec.timing import Timed, time_generation
+from selfspec.generation.timing import Timed, time_generation
+from selfspec.model import SelfSpecModel
 
 SHARED = 0.9
 

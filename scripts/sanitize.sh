@@ -11,6 +11,6 @@ trap 'rm "$compiler"' EXIT
 echo 'exec gcc -g -fsanitize=address "$@" -O0' >"$compiler"
 for lanes in ${LANES:-8 16}; do
     CC="sh $compiler -DLANES=$lanes" LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
-        python -m pytest -p tests.sanitizing --capture=sys -m "slow or not slow" tests/training/test_products.py \
-        tests/backends/test_{kernel,odd_sizes,kernel_steps,kernel_loras,quantized,threads}.py "$@"
+        python -m pytest -p tests.sanitizing --capture=sys -m "slow or not slow" tests/distill/test_matmuls.py \
+        tests/kernel/test_{kernel,threads}.py tests/backends/test_{odd_sizes,kernel_steps,kernel_loras,quantized}.py "$@"
 done

@@ -15,9 +15,9 @@ from common import parser, print_markdown
 from openai import OpenAI
 from server_process import serving
 
-from selfspec import SelfSpecModel
-from selfspec.benchmarking.tasks import open_source, sample_tasks
-from selfspec.chat import encode_chat
+from selfspec.bench.prompts import open_source, sample_tasks
+from selfspec.data.chat import encode_chat
+from selfspec.model import SelfSpecModel
 
 CLIENTS = 16
 

@@ -13,29 +13,21 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from selfspec.adapter.config import check_architecture, same_weights, take_fingerprint
 from selfspec.adapter.files import Adapter, save_adapter
-from selfspec.adapter.fingerprint import check_architecture, same_weights, take_fingerprint
-from selfspec.adapter.hub import find_adapter, find_base, find_carried, open_adapter
-from selfspec.adapter.publishing import push_adapter
-from selfspec.adapter.snapshots import HUB_ARGUMENTS, Snapshot, asking_once
-from selfspec.backends.modules import Options
+from selfspec.adapter.hub import find_adapter, find_base, find_carried, open_adapter, push_adapter
+from selfspec.engine.backend import Options
 from selfspec.errors import SelfSpecError
-from selfspec.hf.bridge import Bridge
-from selfspec.loading import (
-    SHARED_ARGUMENTS,
-    asks_for_bfloat16,
-    is_fine_tune,
-    is_gguf,
-    load_base,
-    load_config,
-    load_tokenizer,
-    pick,
-)
-from selfspec.methods import choose
-from selfspec.models.fine_tunes import unwrap
+from selfspec.generation.call import GenerateCall
+from selfspec.generation.methods import choose
+from selfspec.generation.runtime import Runtime
+from selfspec.loading.base import asks_for_bfloat16, load_base, load_config, load_tokenizer
+from selfspec.loading.checkpoints import SHARED_ARGUMENTS
+from selfspec.loading.fine_tunes import is_fine_tune, unwrap
+from selfspec.loading.gguf import is_gguf
+from selfspec.loading.hub import HUB_ARGUMENTS, Snapshot, asking_once, pick
 from selfspec.models.packing import is_packed
-from selfspec.quoting import shell
-from selfspec.runtime import Runtime
+from selfspec.utils.quoting import shell
 
 logger = logging.getLogger(__name__)
 
@@ -92,11 +84,10 @@ class SelfSpecModel(nn.Module):
         adapter, has_peft = self._runtime.adapter, hasattr(self.base, "peft_config")
         name = "YOUR_FINE_TUNE" if has_peft and not is_loaded else self._source.name or "NAME"
         train = f"selfspec train --model {shell(name)}"
-        if adapter is None:
-            how = "in 4 bits and by copying" if self._runtime.backend.low_bit else "by copying alone"
+        if self._runtime.heads is None:
+            how = "in 4 bits and by n-gram lookup" if self._runtime.backend.low_bit else "by n-gram lookup alone"
             logger.warning("This model has no exit head, so it drafts %s. To train one: %s", how, train)
-            return
-        if adapter.native:
+        if adapter is None:
             return
         theirs = adapter.config.base
         is_same = same_weights(theirs.fingerprint, take_fingerprint(self._runtime.backend.parts))
@@ -137,7 +128,7 @@ class SelfSpecModel(nn.Module):
         stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit" or "4bit". `low_bit_draft`
         says whether a 4-bit copy of the weights drafts; by default it does where it costs next to no memory.
         `remember=False` keeps nothing of one call for the next. Other keywords go to transformers. The kernel
-        computes in float32, except that `dtype=torch.bfloat16` lets it read prompts faster, in 16 bits.
+        computes in float32, except that `dtype=torch.bfloat16` lets it prefill prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
         is_model = kwargs.get("subfolder") or is_gguf(name)
@@ -188,7 +179,7 @@ class SelfSpecModel(nn.Module):
     ) -> Any:
         """The arguments and results of transformers' `generate`. A result that is a dict also has `.stats`."""
         choice = choose(speculation, draft_length, draft_width, draft_size)
-        return Bridge(self._runtime).generate(choice, **dict(zip(POSITIONAL, args, strict=False)), **kwargs)
+        return GenerateCall(self._runtime).generate(choice, **dict(zip(POSITIONAL, args, strict=False)), **kwargs)
 
     def custom_generate(
         self,
@@ -204,7 +195,7 @@ class SelfSpecModel(nn.Module):
         if model is not self.base:
             raise SelfSpecError("custom_generate was given to another model than the one that it wraps.")
         choice = functools.partial(choose, speculation, draft_length, draft_width, draft_size)
-        return Bridge(self._runtime).continue_prepared(choice, input_ids, prepared)
+        return GenerateCall(self._runtime).continue_prepared(choice, input_ids, prepared)
 
     def forget(self) -> None:
         """Drops the prompts and answers that earlier calls left in memory."""
@@ -241,7 +232,7 @@ class SelfSpecModel(nn.Module):
         )
 
     def _adapter(self) -> Adapter:
-        if self._runtime.adapter is None or self._runtime.adapter.native:
+        if self._runtime.adapter is None:
             raise SelfSpecError("This model has no adapter to save. Make one with `selfspec train`.")
         return self._runtime.adapter
 

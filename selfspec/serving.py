@@ -8,7 +8,7 @@ from typing import Any
 
 from selfspec.adapter.hub import ADAPTER_FOLDER
 from selfspec.model import SelfSpecModel
-from selfspec.system.locks import Lock
+from selfspec.utils.locks import Lock
 
 STUB = '''"""Makes this model's generate speculate. It needs the selfspec package."""
 

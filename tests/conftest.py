@@ -6,10 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from selfspec.measuring import measure_costs
-from selfspec.planning.costs import Costs
-from tests import tiny
+from selfspec.drafters.costs import Costs
+from selfspec.generation.tuning import measure_costs
+from selfspec.model import SelfSpecModel
+from tests import replay, tiny
 
 STEADY_COSTS = Costs(tokens=[1, 8, 16], passes=[2e-3, 2.1e-3, 4e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
 
@@ -60,12 +62,12 @@ def private_cache(tmp_path_factory):
 def plans_ignore_the_clock():
     """Timings choose the exit and the trees, and so would make tests pass or fail by the machine's load."""
 
-    def steady_costs(backend, adapter, repeats):
-        measured = measure_costs(backend, adapter, 1)  # measuring must still work on every model
+    def steady_costs(backend, loader, repeats):
+        measured = measure_costs(backend, loader, 1)  # measuring must still work on every model
         return STEADY_COSTS if backend.parts.device.type == "cpu" else measured
 
     with (
-        mock.patch("selfspec.runtime.measure_costs", steady_costs),
+        mock.patch("selfspec.generation.tuning.measure_costs", steady_costs),
         mock.patch("selfspec.engine.decoder.time", SimpleNamespace(perf_counter=itertools.repeat(0.0).__next__)),
     ):
         yield
@@ -99,3 +101,28 @@ def cli(capsys):
         return exit.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def base(model_folder):
+    return AutoModelForCausalLM.from_pretrained(model_folder)
+
+
+@pytest.fixture(scope="session")
+def native(base, adapter_folder):
+    return SelfSpecModel.from_model(base, adapter_folder)
+
+
+@pytest.fixture(scope="session")
+def fused(adapter_folder):
+    return SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def graphed(base, adapter_folder):
+    return replay.wrap(base, adapter_folder)
+
+
+@pytest.fixture(scope="session", params=["native", "fused", pytest.param("graphed", marks=pytest.mark.slow)])
+def model(request):
+    return request.getfixturevalue(request.param)

@@ -5,11 +5,11 @@ from unittest import mock
 
 import torch
 
-from selfspec.drafters.chains import chain_draft
-from selfspec.engine.protocols import Drafter
-from selfspec.methods import METHODS, Method
+from selfspec.drafters.base import Method, chain_draft
+from selfspec.drafters.low_bit import LowBitPlanner
+from selfspec.engine.decoder import Drafter
+from selfspec.generation.methods import METHODS
 from selfspec.models.parts import cache_keyword
-from selfspec.planning.low_bit_planner import LowBitPlanner
 
 DRAFTERS = ("perfect", "middling", "useless")
 DRAFT = 5

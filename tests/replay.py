@@ -6,10 +6,10 @@ As in a real graph, a number that was passed at capture stays, and a tensor that
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from selfspec import SelfSpecModel
-from selfspec.backends.modules import Options
-from selfspec.backends.recording import Recorder, check_model
-from selfspec.runtime import Runtime
+from selfspec.engine.backend import Options
+from selfspec.engine.graphs import Recorder, check_model
+from selfspec.generation.runtime import Runtime
+from selfspec.model import SelfSpecModel
 
 READS_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -1,23 +1,22 @@
-"""A new drafter, rule, head or backend is one class and one line."""
+"""A new drafter, rule, kind of head or backend is one class and one line."""
 
-import json
-import shutil
 from unittest import mock
 
 import pytest
 import torch
 
-from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.acceptors.rules import Verdict
-from selfspec.acceptors.sampling import by_rule
-from selfspec.backends.modules import ModuleBackend
-from selfspec.drafters.chains import chain_draft
-from selfspec.drafters.sampled import chains
-from selfspec.engine.protocols import Drafter
+from selfspec import SelfSpecError
+from selfspec.distill.batches import shift, unit
+from selfspec.drafters.base import Method, chain_draft
+from selfspec.engine.backend import Backend
+from selfspec.engine.decoder import Drafter
+from selfspec.generation.methods import METHODS
 from selfspec.heads import HEADS
-from selfspec.heads.exit import ExitHead
-from selfspec.methods import METHODS, Method
-from selfspec.model import runtime_of
+from selfspec.heads.base import Head
+from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.sampled.drafters import chains
+from selfspec.sampled.methods import by_rule
+from selfspec.sampled.proposal import Verdict
 from tests import replay, tiny
 from tests.harness import assert_same
 
@@ -58,29 +57,51 @@ def test_a_new_rule(adapter_folder):
     assert output.stats.drafted > output.stats.accepted == 0
 
 
-@pytest.mark.parametrize("pack", [True, False])
-def test_a_new_head(adapter_folder, tmp_path, pack):
-    class ForgetfulHead(ExitHead):
-        calls = 0
+class ToyHead(Head):
+    """One matrix over a token's embedding and the state before it. No layer of the model runs on its drafts."""
 
-        def forward(self, exits, finals_before, exits_before, run_twin):
-            ForgetfulHead.calls += 1
-            return run_twin(exits)
+    kind, title = "toy", "toy head"
 
-    path = shutil.copytree(adapter_folder, tmp_path / "head") / "selfspec_config.json"
-    config = json.loads(path.read_text())
-    path.write_text(json.dumps(config | {"exits": [exit | {"kind": "forgetful"} for exit in config["exits"]]}))
+    def __init__(self, parts, spec, place=0):
+        super().__init__(parts, spec, place)
+        self.module = torch.nn.Linear(2 * parts.config.hidden_size, parts.config.hidden_size, bias=False)
+
+    def guess(self, embeddings, before):
+        return self.module(torch.cat([unit(embeddings), unit(before)], -1))
+
+    def draft(self, tokens):
+        return self.guess(tokens.state(0), tokens.parent_state())
+
+    def unroll(self, batch, steps):
+        before, embeddings = batch.states
+        for _ in range(steps):
+            yield (before := self.guess(embeddings, shift(before)))
+
+
+def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path):
+    def train(name, learning_rate, tokens, **job):
+        settings = {"head": "toy", "rank": None, "learning_rate": learning_rate}
+        return tiny.train_adapter(model_folder, tmp_path / name, tokens, job, **settings)
+
+    def accepted(folder, pack=False):
+        model, call = SelfSpecModel.from_pretrained(folder, device="cpu", pack=pack), {"max_new_tokens": 60}
+        return assert_same(
+            tiny.make_model(), model, tiny.prompts(4, 9), ours={"speculation": "tree"}, **call
+        ).stats.accepted
+
+    with mock.patch.dict(HEADS, toy=ToyHead):
+        untrained = train("untrained", 1e-9, 64)
+        trained = train("trained", 0.3, 3000, init=str(untrained))
+        SelfSpecModel.from_pretrained(trained).save_pretrained(copy := tmp_path / "copy")
+        assert (copy / "toy.safetensors").read_bytes() == (trained / "toy.safetensors").read_bytes()
+        assert "toy head" in (copy / "README.md").read_text()
+        assert min(accepted(copy), accepted(copy, pack=True)) > 2 * accepted(untrained) + 5
     with pytest.raises(SelfSpecError, match="newer selfspec"):
-        SelfSpecModel.from_pretrained(path.parent)
-    with mock.patch.dict(HEADS, forgetful=ForgetfulHead):
-        model = SelfSpecModel.from_pretrained(path.parent, device="cpu", pack=pack)
-        ForgetfulHead.calls = 0
-        stats = assert_same(tiny.make_model(), model, tiny.prompts(9), ours={"speculation": "tree"}, **CALL).stats
-    assert ForgetfulHead.calls >= stats.draft_levels > 0
+        SelfSpecModel.from_pretrained(trained)
 
 
 def test_a_new_backend(adapter_folder):
-    class FunctionalNorms(ModuleBackend):
+    class FunctionalNorms(Backend):
         def normalizer(self, norm):
             return lambda x: torch.nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
 

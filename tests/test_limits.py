@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
-from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.planning.tuning import find_tuning, save_tuning
-from selfspec.training.recipe import Recipe, load_recipe
+from selfspec import SelfSpecError
+from selfspec.distill.recipe import Recipe, load_recipe
+from selfspec.generation.tuning import find_tuning, save_tuning
+from selfspec.model import SelfSpecModel
 from tests import tiny
 
 SIZES = ["tokens", "minutes", "rank", "prompt_tokens", "answer_tokens", "teacher_rows", "buffer_tokens", "epochs"]

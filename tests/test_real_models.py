@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
-from selfspec.chat import encode_chat
+from selfspec.data.chat import encode_chat
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import run
 

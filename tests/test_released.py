@@ -13,9 +13,10 @@ import torch
 import typer.main
 from transformers import AutoModelForCausalLM, pipeline
 
-from selfspec import SelfSpecModel, serving
+from selfspec import serving
 from selfspec.cli import app
-from selfspec.training.recipe import load_recipe
+from selfspec.distill.recipe import load_recipe
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.adapter.test_stored_formats import STORED
 from tests.harness import assert_same
@@ -111,7 +112,7 @@ def test_a_stored_tuning_is_found_and_read(model_folder, tmp_path, monkeypatch):
     (path,) = (STORED / "tuning-1").iterdir()
     shutil.copy(path, tmp_path)
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
-    with mock.patch("selfspec.planning.tuning.describe", return_value="any CPU"):
+    with mock.patch("selfspec.generation.tuning.describe", return_value="any CPU"):
         model = SelfSpecModel.from_pretrained(model_folder, STORED / "adapter-2", device="cpu")
     assert model._runtime.tuning.model_dump(exclude_unset=True) == json.loads(path.read_text())
 

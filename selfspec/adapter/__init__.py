@@ -1,1 +1,1 @@
-"""The exit head and its files."""
+"""Adapters: trained heads as folders, in this package and on the Hub."""

@@ -6,16 +6,11 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from selfspec.adapter.config import AdapterConfig
-from selfspec.adapter.engines import ENGINES, serving_commands
-from selfspec.quoting import markdown, printable, shell
+from selfspec.utils.quoting import markdown, printable, shell
 
 CARD_FILE = "README.md"
 MARK = "<!-- Written by selfspec, which replaces this card only until you edit it. -->"
 WITH_COPIES = ", with copied drafts"
-EXIT_USAGE = """With this head the model's first layers draft tokens and its other layers verify them, so it generates
-faster with the same output. It loads with selfspec, not as a peft adapter of the base."""
-EAGLE3_USAGE = """This head drafts tokens and the model verifies them, so it generates faster with the same output.
-Export it for your engine, and start that:"""
 
 
 def is_unedited(card: bytes, config: AdapterConfig) -> bool:
@@ -41,17 +36,17 @@ def fallbacks(card: bytes) -> list[bytes]:
 def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
     base = _base(config)
     arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/base/model"'
-    if config.is_eagle3:
+    usage = config.kind.summary
+    if config.kind.export_formats:
         model = _base_for_a_shell(config)
         merging, whole = _whole_model(config)
         commands = merging + serving_commands(config, whole, f"--model {shell(model)} --adapter {shell(name)}")
-        title, usage = "EAGLE-3 head", f"{EAGLE3_USAGE}\n\n```sh\n{commands}\n```\n\nselfspec drafts with it as it is:"
-    else:
-        title, usage = "exit head", EXIT_USAGE
+        usage += f"\nExport it for your engine, and start that:\n\n```sh\n{commands}\n```"
+        usage += "\n\nselfspec drafts with it as it is:"
     return f"""{_header(config)}
 {MARK}
 
-# selfspec {title} for {markdown(base or "a local model")}
+# selfspec {config.kind.title} for {markdown(base or "a local model")}
 
 {usage}
 
@@ -67,14 +62,13 @@ print(model.tokenizer.decode(model.generate(**inputs, max_new_tokens=128)[0]))
 """
 
 
-def export_card(config: AdapterConfig) -> str:
-    """For the folder that vLLM and SGLang load."""
+def export_card(config: AdapterConfig, format: str) -> str:
+    """For a folder that other engines load."""
     (merging, model), folder = _whole_model(config), "path/to/this/folder"
-    engines = [engine for engine in ENGINES if engine.format == "eagle3"]
-    commands = merging + "\n".join(engine.advice(config, model, folder) for engine in engines)
+    commands = merging + config.kind.engine_commands(format, _family(config), model, folder)
     return f"""{_header(config, library=None)}
 
-# EAGLE-3 head for {markdown(_base(config) or "a local model")}
+# {config.kind.title} for {markdown(_base(config) or "a local model")}
 
 Trained and exported by selfspec. The figures below come from selfspec's own decoding.
 
@@ -84,6 +78,20 @@ Trained and exported by selfspec. The figures below come from selfspec's own dec
 
 {_facts(config)}
 """
+
+
+def serving_commands(config: AdapterConfig, model: str, adapter: str, exports: dict[str, str] | None = None) -> str:
+    """A shell script for every engine. `exports` gives the path of each format that is written already."""
+    lines = []
+    for format, usual in config.kind.export_formats.items():
+        if not (path := (exports or {}).get(format)):
+            lines.append(f"selfspec export {usual} {adapter} --format {format}")
+        lines.append(config.kind.engine_commands(format, _family(config), model, path or usual))
+    return "\n".join(lines)
+
+
+def _family(config: AdapterConfig) -> str:
+    return str(config.base.fingerprint.architecture.get("model_type"))
 
 
 def _base(config: AdapterConfig) -> str | None:
@@ -107,7 +115,7 @@ def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
     header: dict[str, Any] = {
         "library_name": library,
         "pipeline_tag": "text-generation",
-        "tags": ["selfspec", "speculative-decoding"] + ["eagle3"] * config.is_eagle3,
+        "tags": ["selfspec", "speculative-decoding", *config.kind.tags],
         "base_model": base and " ".join(base.split()),
         "license": config.base.license and " ".join(config.base.license.split()),
     }
@@ -121,11 +129,11 @@ def _facts(config: AdapterConfig) -> str:
         "Licence of the base model": config.base.license or "not stated; see the base model",
         "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
     }
-    for exit in config.exits:
-        if exit.agreement is not None:
-            default = " (default)" if exit.layer == config.default_exit else ""
-            which = "" if exit.design else f", exit {exit.layer}{default}"
-            facts[f"Held-out agreement{which}"] = f"{exit.agreement:.3f}"
+    for spec in config.exits:
+        if spec.agreement is not None:
+            default = " (default)" if spec.layer == config.default_exit else ""
+            which = f", exit {spec.layer}{default}" if spec.layer else ""
+            facts[f"Held-out agreement{which}"] = f"{spec.agreement:.3f}"
     if speed:
         if speed.over_no_head is not None:
             facts["Speed over selfspec with no head"] = f"{speed.over_no_head:.2f}x on {speed.hardware}"

@@ -1,24 +1,39 @@
-"""What `selfspec_config.json` holds."""
+"""What `selfspec_config.json` holds, and how it recognises its base across dtypes, quantisation and moves."""
 
+import os
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+import torch
+from pydantic import Field, model_validator
+from transformers import PreTrainedConfig
 
-from selfspec.heads import head_type
-from selfspec.heads.eagle3 import Design
+from selfspec.distill.recipe import MAX_EXITS
+from selfspec.errors import SelfSpecError
+from selfspec.heads import HEADS, head_type
+from selfspec.heads.base import Head, HeadSpec
+from selfspec.models.packing import is_quantized
 from selfspec.models.parts import ModelParts
+from selfspec.models.weights import copy_norm, head_like, linear_names, read_weight
+from selfspec.utils.files import Record
 
 FORMAT_VERSION = 3
-EXIT_FORMAT = 2  # format 3 adds only the EAGLE-3 head, so exit heads stay readable by earlier releases
-MAX_EXITS, MAX_RANK, MAX_RATES = 64, 8192, 32
-
-Share = Annotated[float, Field(ge=0, le=1)]
-Rates = Annotated[list[Share], Field(min_length=1, max_length=MAX_RATES)]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
+SHAPE = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+SAMPLE = 24  # weights taken from each tensor
+ROUNDING = 0.01  # above bfloat16's relative step, so a change of dtype passes
+TUNED = 0.5  # relative distance of embeddings; unrelated ones lie 1.4 apart
+STAMP_BYTES = 1 << 16  # bytes of each file
 
 
 class Fingerprint(Record):
@@ -43,49 +58,20 @@ class Base(Record):
         return bool(self.name and (self.name.startswith("/") or "\\" in self.name or Path(self.name).is_absolute()))
 
 
-class Exit(Record):
-    """One head. Its figures come from held-out text."""
-
-    kind: str = "exit"
-    layer: int = Field(ge=0)  # how many of the model's layers run on a draft
-    rank: int = Field(ge=0, le=MAX_RANK)
-    design: Design | None = None  # of an EAGLE-3 head, whose layer and rank are 0
-    agreement: Share | None = None  # how often its first choice is the model's
-    sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives probabilities of acceptance
-    sampling_sharpness: float = Field(default=1.0, gt=0)  # likewise, for the model's own distribution
-    greedy_rates: Rates = [0.4, 0.1, 0.05, 0.03]  # that its k-th choice is accepted
-    sampled_rates: Rates = [0.4, 0.1, 0.05, 0.03]  # the same at temperature 1
-
-    @model_validator(mode="after")
-    def _suits_its_kind(self) -> "Exit":
-        if len({self.kind == "eagle3", self.design is not None, self.layer == 0, self.rank == 0}) > 1:
-            raise ValueError("an exit head needs a layer and a rank from 1 on, and an EAGLE-3 head a design instead")
-        return self
-
-    @property
-    def taps(self) -> list[int]:
-        """The states that it reads besides the last layer's, each as the number of layers before it."""
-        return [0, *self.design.taps] if self.design else [self.layer]
-
-    def new_head(self, parts: ModelParts) -> Any:
-        kind = head_type(self.kind)
-        return kind(parts, self.design) if self.design else kind(parts)
-
-
 class Training(Record):
     """The budget, summed over all runs that this adapter continues."""
 
     tokens: int = 0
     minutes: float = 0
     hardware: str = ""
-    recipe: dict[str, Any] = {}
+    recipe: dict[str, Any] = Field(default={})
 
 
 class Speed(Record):
     """Measured at the end of training, greedy, on held-out prompts."""
 
     tokens_per_round: float
-    over_plain: float  # which includes the gain from copied drafts
+    over_plain: float  # which includes the gain from n-gram lookup
     over_no_head: float | None = None  # the head's own gain
     hardware: str
 
@@ -93,23 +79,112 @@ class Speed(Record):
 class AdapterConfig(Record):
     format_version: int = FORMAT_VERSION
     base: Base
-    exits: list[Exit] = Field(min_length=1, max_length=MAX_EXITS)
-    default_exit: int
+    exits: list[HeadSpec] = Field(min_length=1, max_length=MAX_EXITS)  # the heads, all of one kind
+    default_exit: int  # the layer of one of them
     vocabulary: int = Field(ge=1)  # how many of the commonest tokens the heads choose from
     training: Training = Training()
     speed: Speed | None = None
-    checksums: dict[str, dict[str, int]] = {}  # file -> tensor -> CRC-32
+    checksums: dict[str, dict[str, int]] = Field(default={})  # file -> tensor -> CRC-32
 
     @model_validator(mode="after")
-    def _has_default(self) -> "AdapterConfig":
-        if self.default_exit not in [exit.layer for exit in self.exits]:
+    def _is_sound(self) -> "AdapterConfig":
+        if self.default_exit not in [spec.layer for spec in self.exits]:
             raise ValueError(f"default_exit {self.default_exit} is not among the exits")
-        if len({exit.layer for exit in self.exits}) < len(self.exits):
+        if len({spec.layer for spec in self.exits}) < len(self.exits):
             raise ValueError("an exit is listed twice")
-        if len(self.exits) > 1 and any(exit.design for exit in self.exits):
-            raise ValueError("an EAGLE-3 head must be the only one")
+        if len({spec.kind for spec in self.exits}) > 1:
+            raise ValueError("the heads are of several kinds")
+        depth = self.base.fingerprint.architecture.get("num_hidden_layers")
+        for spec in self.exits:
+            if spec.kind in HEADS:  # an unknown one is no damage
+                self.kind.check_spec(spec, depth if isinstance(depth, int) else None)
         return self
 
     @property
-    def is_eagle3(self) -> bool:
-        return self.exits[0].design is not None
+    def kind(self) -> type[Head]:
+        return head_type(self.exits[0].kind)
+
+
+def architecture(config: PreTrainedConfig) -> dict[str, object]:
+    text = config.get_text_config(decoder=True)
+    return {name: getattr(text, name, None) for name in SHAPE}
+
+
+@torch.no_grad()
+def take_fingerprint(parts: ModelParts) -> Fingerprint:
+    like = head_like(parts)
+    plain = [_embedding(parts, parts.config.vocab_size), *copy_norm(parts).parameters()]
+    linear = None
+    if not is_quantized(parts.model):
+        layer = parts.layers[parts.depth // 2]
+        linear = _sample([read_weight(layer.get_submodule(name), like)[0] for name in linear_names(layer)[:3]])
+    return Fingerprint(architecture=architecture(parts.config), plain_weights=_sample(plain), linear_weights=linear)
+
+
+def _embedding(parts: ModelParts, vocabulary_size: int) -> torch.Tensor:
+    return parts.embedding(torch.tensor([vocabulary_size // 3], device=parts.device))
+
+
+@torch.no_grad()
+def is_related(theirs: Fingerprint, parts: ModelParts) -> bool:
+    """Whether the model is theirs or a fine-tune of it, which may have added tokens."""
+    ours, size = architecture(parts.config), theirs.architecture["vocab_size"]
+    if ours | {"vocab_size": size} != theirs.architecture or parts.config.vocab_size < size:
+        return False
+    before, now = torch.tensor(theirs.plain_weights[:SAMPLE]), torch.tensor(_sample([_embedding(parts, size)]))
+    return bool((now - before).norm() <= TUNED * before.norm())
+
+
+def _sample(tensors: list[torch.Tensor]) -> list[float]:
+    return [float(f"{value:.5g}") for tensor in tensors for value in tensor.flatten()[:SAMPLE].tolist()]
+
+
+def check_architecture(base: Base, config: PreTrainedConfig, free: Collection[str] = ()) -> None:
+    theirs = base.fingerprint.architecture
+    ours = {key: size for key, size in architecture(config).items() if key not in free}
+    differences = [f"{key} {theirs.get(key)}, not {ours[key]}" for key in ours if theirs.get(key) != ours[key]]
+    if differences:
+        raise SelfSpecError(
+            f"The adapter was made for {base.name or 'another model'}, whose architecture differs "
+            f"({'; '.join(differences)}). Use it with that model, or make one for this model with `selfspec train`."
+        )
+
+
+def same_weights(theirs: Fingerprint, ours: Fingerprint) -> bool:
+    pairs = [(theirs.plain_weights, ours.plain_weights), (theirs.linear_weights, ours.linear_weights)]
+    slack = 1e-5
+    if theirs.linear_weights is None or ours.linear_weights is None:  # the embedding may be in 8 bits
+        slack += ROUNDING * max(map(abs, ours.plain_weights[:SAMPLE]), default=0)
+    return theirs.architecture == ours.architecture and all(
+        len(a) == len(b) and torch.allclose(torch.tensor(a), torch.tensor(b), rtol=ROUNDING, atol=slack)
+        for a, b in pairs
+        if a is not None and b is not None
+    )
+
+
+def seen_from(folder: Path, base: Base) -> Base:
+    """As the head in `folder` stores it, so that a local base is found again after the two have been moved."""
+    if base.is_local and (path := Path(str(base.name))).exists():
+        with suppress(OSError, ValueError):  # Windows has no path from one drive to another
+            relative = Path(os.path.relpath(path, folder.resolve())).as_posix()
+            return base.model_copy(update={"relative": relative, "stamp": _stamp(path)})
+    return base
+
+
+def present_name(folder: Path, base: Base) -> str | None:
+    """If a model lies both beside the head and at the recorded path, its stamp tells which is the base."""
+    if not (base.is_local and base.relative):
+        return base.name
+    with suppress(OSError, ValueError):
+        places = [path for path in ((folder / base.relative).resolve(), Path(str(base.name))) if path.exists()]
+        return str(min(places, key=lambda path: _stamp(path) != base.stamp))
+    return base.name
+
+
+def _stamp(model: Path) -> int:
+    stamp = 0
+    for path in [model] if model.is_file() else sorted([*model.glob("*.safetensors"), *model.glob("*model*.bin")]):
+        with path.open("rb") as file:
+            file.seek(path.stat().st_size // 2)
+            stamp = zlib.crc32(file.read(STAMP_BYTES), stamp)
+    return stamp

@@ -4,7 +4,6 @@ import json
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +13,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
-from selfspec.adapter.config import EXIT_FORMAT, FORMAT_VERSION, AdapterConfig, Base, Exit
-from selfspec.adapter.moving import present_name, seen_from
+from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Base, present_name, seen_from
 from selfspec.errors import SelfSpecError, describe_invalid
-from selfspec.heads.exit import FUSE, PEFT_PREFIX, lora_settings, with_third_input
-from selfspec.system.atomic import write_files
+from selfspec.heads.base import Head, HeadSpec, Tensors
+from selfspec.heads.drafting import HeadSet
+from selfspec.models.parts import ModelParts
+from selfspec.utils.files import json_bytes, write_files
 
 CONFIG_FILE = "selfspec_config.json"
 VOCABULARY_FILE = "vocabulary.safetensors"
@@ -29,16 +29,24 @@ RESTORE = "Download or copy the adapter again, or make a new one with `selfspec 
 @dataclass(frozen=True)
 class Adapter:
     config: AdapterConfig
-    heads: dict[int, dict[str, Tensor]]  # exit layer -> tensors, under peft's names or else the engines'
+    heads: dict[int, Tensors]  # by each head's layer
     token_counts: Tensor  # [vocabulary size]: how often each token occurred in the training text
-    native: Any = None  # the checkpoint's own MTP head, if that is all that it stands for; it has no files then
     card: bytes | None = None  # if a person wrote or edited it
     moved_from: str | None = None  # where its local base lay before the two were moved
 
     @property
-    def exits(self) -> list[Exit]:
-        """The default exit first."""
-        return sorted(self.config.exits, key=lambda exit: exit.layer != self.config.default_exit)
+    def head_set(self) -> HeadSet:
+        config = self.config
+        return HeadSet(config.exits, config.default_exit, self.token_counts, config.vocabulary, self._load_head)
+
+    def _load_head(self, parts: ModelParts, spec: HeadSpec) -> Head:
+        (head := self.config.kind(parts, spec)).load(self.heads[spec.layer])
+        return head
+
+    def check(self, parts: ModelParts) -> None:
+        """That every tensor fits this model."""
+        for spec in self.config.exits:
+            self.config.kind(parts, spec).check(self.heads[spec.layer])
 
     def with_vocabulary(self, size: int) -> "Adapter":
         """For a fine-tune that has added tokens. No tensor of a head depends on their number."""
@@ -58,13 +66,9 @@ class Adapter:
         return replace(self, config=self.config.model_copy(update={"base": base}))
 
 
-def _head_file(layer: int) -> str:
-    return f"exit-{layer}/adapter_model.safetensors" if layer else "eagle3.safetensors"
-
-
 def data_files(config: AdapterConfig) -> list[str]:
     """What loading needs besides the config."""
-    return [VOCABULARY_FILE, *(_head_file(exit.layer) for exit in config.exits)]
+    return [VOCABULARY_FILE, *map(config.kind.tensor_file, config.exits)]
 
 
 def checksum(tensor: Tensor) -> int:
@@ -73,26 +77,16 @@ def checksum(tensor: Tensor) -> int:
 
 def adapter_files(adapter: Adapter) -> dict[str, bytes]:
     """Every file by its relative path. The config comes last, since it marks a folder as a finished adapter."""
-    from peft import LoraConfig
-
-    tensors = {_head_file(layer): head for layer, head in adapter.heads.items()}
+    kind, specs = adapter.config.kind, adapter.config.exits
+    tensors = {kind.tensor_file(spec): adapter.heads[spec.layer] for spec in specs}
     tensors[VOCABULARY_FILE] = {"token_counts": adapter.token_counts}
     files = {name: save(content, {"format": "pt"}) for name, content in tensors.items()}
-    for exit in [] if adapter.config.is_eagle3 else adapter.config.exits:
-        names = (name.removeprefix(PEFT_PREFIX) for name in adapter.heads[exit.layer] if ".lora_A" in name)
-        targets = sorted(name.removesuffix(".lora_A.weight") for name in names)
-        lora = LoraConfig(**lora_settings(exit.rank, targets), base_model_name_or_path=adapter.config.base.name)
-        files[f"exit-{exit.layer}/adapter_config.json"] = _json(lora.to_dict() | {"target_modules": targets})
+    for spec in specs:
+        described = kind.json_files(spec, adapter.heads[spec.layer], adapter.config.base.name)
+        files |= {name: json_bytes(content) for name, content in described.items()}
     checksums = {name: {key: checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
-    config = adapter.config.model_dump() | {"checksums": checksums}
-    files[CONFIG_FILE] = _json(
-        config | {"format_version": FORMAT_VERSION if adapter.config.is_eagle3 else EXIT_FORMAT}
-    )
-    return files
-
-
-def _json(content: object) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
+    config = adapter.config.model_dump() | {"checksums": checksums, "format_version": FORMAT_VERSION}
+    return files | {CONFIG_FILE: json_bytes(config)}
 
 
 def save_adapter(adapter: Adapter, folder: Path) -> None:
@@ -133,18 +127,13 @@ def read_config(folder: Path) -> AdapterConfig:
 
 def load_adapter(folder: Path) -> Adapter:
     config = read_config(folder)
-    depth = config.base.fingerprint.architecture.get("num_hidden_layers")
-    for exit in config.exits:
-        if isinstance(depth, int) and not exit.design:
-            check_exit_layer(exit.layer, depth)
-    heads = {exit.layer: _load_tensors(folder, _head_file(exit.layer), config) for exit in config.exits}
+    heads = {}
+    for spec in config.exits:
+        tensors = _load_tensors(folder, config.kind.tensor_file(spec), config)
+        heads[spec.layer] = config.kind.upgrade(tensors, config.format_version)
     counts = _load_tensors(folder, VOCABULARY_FILE, config).get("token_counts")
     if counts is None or counts.shape != (config.base.fingerprint.architecture.get("vocab_size"),):
         raise SelfSpecError(f"{folder / VOCABULARY_FILE} does not fit the adapter's vocabulary size. {RESTORE}")
-    if config.format_version == 1:
-        for head in heads.values():
-            if FUSE in head:  # a missing tensor is reported when the head is built
-                head[FUSE] = with_third_input(head[FUSE])
     name, card = present_name(folder, config.base), folder / CARD_FILE
     base = config.base.model_copy(update={"name": name, "relative": None, "stamp": None})
     return Adapter(
@@ -154,13 +143,6 @@ def load_adapter(folder: Path) -> Adapter:
         card=card.read_bytes() if card.is_file() and not is_unedited(card.read_bytes(), config) else None,
         moved_from=config.base.name if name != config.base.name else None,
     )
-
-
-def check_exit_layer(layer: int, depth: int) -> None:
-    if not 1 <= layer < depth:
-        raise SelfSpecError(
-            f"Exit layer {layer} is out of range: the model has {depth} layers, so choose from 1 to {depth - 1}."
-        )
 
 
 def _load_tensors(folder: Path, name: str, config: AdapterConfig) -> dict[str, Tensor]:

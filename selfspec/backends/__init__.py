@@ -1,1 +1,1 @@
-"""Ways to run a model. Each is a Backend."""
+"""The backends that do more than the base one in `engine/`, and the choice among them."""

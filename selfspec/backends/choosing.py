@@ -6,8 +6,8 @@ import torch
 from transformers import PreTrainedModel
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.backends.hybrid.backend import HybridBackend
-from selfspec.backends.modules import ModuleBackend, Options
+from selfspec.backends.hybrid import HybridBackend
+from selfspec.engine.backend import Backend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.models.kinds import REMEDY
@@ -16,12 +16,12 @@ from selfspec.models.parts import ModelParts
 
 logger = logging.getLogger(__name__)
 
-BACKENDS: list[type[ModuleBackend]] = [CpuBackend]  # tried in turn, before the general one
+BACKENDS: list[type[Backend]] = [CpuBackend]  # tried in turn, before the general one
 
 
 @torch.inference_mode(False)  # later calls may be outside it
 @torch.no_grad()
-def choose_backend(model: PreTrainedModel, options: Options | None = None) -> ModuleBackend:
+def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Backend:
     check_fine_tunes(model)
     parts, options, name = ModelParts(model), options or Options(), type(model).__name__
     exact = parts.dtype in (torch.float32, torch.float64) and not is_quantized(model)
@@ -35,7 +35,7 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Mo
             fault = first_line(failure)
         logger.warning("The kernel cannot be used (%s), so the model's own layers run, which is slower.", fault)
     try:
-        error = _error(backend := (HybridBackend if parts.is_hybrid else ModuleBackend)(parts, options))
+        error = _error(backend := (HybridBackend if parts.is_hybrid else Backend)(parts, options))
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as failure:
         cause = first_line(failure)
         raise SelfSpecError(f"The layers of {name} cannot be called one by one ({cause}). {REMEDY}") from failure
@@ -45,12 +45,12 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Mo
     return backend
 
 
-def _error(backend: ModuleBackend) -> float:
-    """Reads a prompt, then a tree whose first child is a decoy, and compares the logits at the other."""
+def _error(backend: Backend) -> float:
+    """Prefills a prompt, verifies a tree whose first child is a decoy, and compares the logits at the other."""
     parts = backend.parts
     *prompt, root, last = parts.sample_text
     cache = backend.new_cache(1, len(prompt) + 3)
-    backend.read([prompt], [0], cache)
+    backend.prefill([prompt], [0], cache)
     cache.reserve([len(prompt)], 3)
     tree = Tree.of_lists([[root, prompt[0], last]], [[0, 0, 0]]).to(parts.device)
     expected = parts.sample_logits.to(parts.device)

@@ -11,7 +11,9 @@ from selfspec.errors import SelfSpecError
 PEERS = "Peers"
 
 
+@options.with_loading
 def bench(
+    loading: options.Loading,
     model: options.Model = None,
     adapter: options.AdapterName = None,
     prompts: options.Prompts = None,
@@ -34,30 +36,22 @@ def bench(
     split: options.Split = None,
     data_config: options.DataConfig = None,
     column: options.Column = None,
-    device: options.Device = None,
-    dtype: options.Dtype = options.Precision.auto,
-    quantize: options.Quantize = None,
-    low_bit_draft: options.LowBitDraft = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    compile: options.Compile = None,
 ) -> None:
     """Time stock generate, plain decoding and speculation on the same prompts."""
     options.check_outputs(json_file, plot)
     tasks = options.read_tasks(prompts, per_task, split, data_config, column)
-    from selfspec.benchmarking import limits, plots, variants
-    from selfspec.benchmarking.cases import encode_cases
-    from selfspec.benchmarking.llama_cpp import check_installed, llama_cpp_variants
-    from selfspec.benchmarking.report import summarize
-    from selfspec.benchmarking.results import time_all
+    from selfspec.bench import limits, variants
+    from selfspec.bench.llama_cpp import check_installed, llama_cpp_variants
+    from selfspec.bench.prompts import encode_cases
+    from selfspec.bench.results import plot_bars, summarize, time_all
     from selfspec.model import source_of
-    from selfspec.system.machine import describe
+    from selfspec.utils.machine import describe
 
     if llama_cpp:
         if temperature:
             raise SelfSpecError("llama.cpp is timed greedy. Leave out --temperature.")
         check_installed()
-    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
-    ours = options.load_model(model, adapter, loader, compile)
+    ours = loading.load(model, adapter)
     cases, stock = encode_cases(tasks, ours, max_new_tokens), variants.stock_models(ours)
     entrants = variants.stock_variants(stock)
     if peers or assistant:
@@ -80,12 +74,12 @@ def bench(
     } | summarize(results)
     if memory:
         ids, source = cases[0].ids[0].tolist(), source_of(ours)
-        first, second = options.names(model, adapter)
+        (first, second), loader = options.names(model, adapter), loading.arguments()
         for_stock = {name: value for name, value in loader.items() if name != "low_bit_draft"} | source.arguments
         report["peak_bytes"] = {
             "stock bf16": limits.peak_memory(source.name, ids, max_new_tokens, stock=True, **for_stock),
             "auto": limits.peak_memory(
-                first, ids, max_new_tokens, stock=False, adapter=second, compile=compile, **loader
+                first, ids, max_new_tokens, stock=False, adapter=second, compile=loading.compile, **loader
             ),
         }
     _print_report(report)
@@ -95,7 +89,7 @@ def bench(
         speeds = {name: row["tokens_per_second"] for name, row in report["contestants"].items()}
         limit = ("bandwidth limit of plain decoding", report["bandwidth_limit"])
         title = f"{report['model']}\n{report['hardware']}"
-        plots.plot_bars(plot, speeds, title=title, unit="decoding tokens a second", line=limit)
+        plot_bars(plot, speeds, title=title, unit="decoding tokens a second", line=limit)
 
 
 def _print_report(report: dict[str, Any]) -> None:

@@ -5,7 +5,9 @@ from selfspec.cli.console import advise
 from selfspec.errors import SelfSpecError
 
 
+@options.with_loading
 def chat(
+    loading: options.Loading,
     model: options.Model = None,
     adapter: options.AdapterName = None,
     system: options.System = None,
@@ -13,21 +15,12 @@ def chat(
     temperature: options.Temperature = 0,
     seed: options.Seed = None,
     show_drafts: options.ShowDrafts = False,
-    device: options.Device = None,
-    dtype: options.Dtype = options.Precision.auto,
-    quantize: options.Quantize = None,
-    low_bit_draft: options.LowBitDraft = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    compile: options.Compile = None,
 ) -> None:
     """Talk with a model. Earlier turns stay in the cache."""
-    from selfspec.chat import encode_chat, opening_turns
-    from selfspec.cli.history import History
-    from selfspec.cli.streaming import stream_answer
-    from selfspec.cli.turns import read_turns
+    from selfspec.cli.conversation import History, read_turns, stream_answer
+    from selfspec.data.chat import encode_chat, opening_turns
 
-    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
-    loaded = options.load_model(model, adapter, loader, compile)
+    loaded = loading.load(model, adapter)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
     opening = opening_turns(system, loaded.tokenizer)
     messages, history = opening, History(loaded)

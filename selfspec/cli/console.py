@@ -1,9 +1,10 @@
-"""Text goes to stdout; progress, figures and messages go here, to stderr."""
+"""The library's messages name Python's arguments. On the command line they name the flags instead."""
 
 import contextlib
 import io
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -14,10 +15,32 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from selfspec.cli.advice import with_flags
-from selfspec.quoting import printable
+from selfspec.utils.quoting import printable
 
+FLAGS = {
+    r"speculation='([\w-]*)'": r"--speculation \1",
+    r"compile=True or pack=False|compile=True": "--compile",
+    r"compile=False": "--no-compile",
+    r"low_bit_draft=True": "--low-bit-draft",
+    r"low_bit_draft=False": "--no-low-bit-draft",
+    r"trust_remote_code=True": "--trust-remote-code",
+    r"quantize=": "--quantize",
+    r"adapter= and adapter_revision=": "--adapter",
+    r"from_pretrained\(.*, base=\.\.\.\), or ": "",
+    r"a device_map": "--device auto",
+    r"lower max_new_tokens": "lower --max-new-tokens",
+}
+QUOTED = r"""(?<!\S)(?:'[^']*'|"[^"]*")"""  # a user's own text or name
+_FOUND = re.compile(rf"{QUOTED}|(?<![^\s(`])(?:{'|'.join(FLAGS)})")
 Item = TypeVar("Item")
+
+
+def with_flags(message: str) -> str:
+    def spell(found: re.Match[str]) -> str:
+        matches = ((re.fullmatch(argument, found[0]), flag) for argument, flag in FLAGS.items())
+        return next((match.expand(flag) for match, flag in matches if match), found[0])
+
+    return _FOUND.sub(spell, message)
 
 
 class _Console(Console):

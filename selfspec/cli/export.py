@@ -1,6 +1,5 @@
 """selfspec export"""
 
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,12 +8,7 @@ from typer import Argument, Option
 from selfspec.cli import options
 from selfspec.cli.console import console
 from selfspec.errors import SelfSpecError
-from selfspec.quoting import shell
-
-
-class Format(str, Enum):
-    eagle3 = "eagle3"
-    gguf = "gguf"
+from selfspec.utils.quoting import shell
 
 
 def export(
@@ -23,7 +17,7 @@ def export(
     adapter: options.AdapterName = None,
     merge: Annotated[bool, Option("--merge", help="Merge a LoRA into its base's weights.")] = False,
     format: Annotated[
-        Format | None, Option(help="Write an EAGLE-3 head alone: eagle3 for vLLM and SGLang, gguf for llama.cpp.")
+        str | None, Option(help="Write an EAGLE-3 head alone: eagle3 for vLLM and SGLang, gguf for llama.cpp.")
     ] = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
@@ -34,17 +28,17 @@ def export(
 ) -> None:
     """Write a model folder whose stock `generate` speculates, or with --format a head for another engine."""
     loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
-    if format:
+    if format is not None:
         if merge or quantize or dtype != options.Precision.auto:
             raise SelfSpecError(
                 "--format writes the head alone, in bfloat16. Leave out --dtype, --quantize and --merge."
             )
-        from selfspec.exports.run import export_head
+        from selfspec.export.head import export_head
 
-        commands = export_head(output, format.value, *options.names(model, adapter), **loader)
+        commands = export_head(output, format, *options.names(model, adapter), **loader)
         console.print(f"Wrote {output}, and read it back. To serve it:\n\n{commands}")
         return
-    from selfspec.exports.model import export_model
+    from selfspec.export.model import export_model
 
     export_model(output, *options.names(model, adapter), merges=merge, **loader)
     console.print(f"Wrote {output}. Loaded again, it gives the logits of its source.")

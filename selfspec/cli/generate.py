@@ -9,7 +9,9 @@ from selfspec.cli import options
 from selfspec.errors import SelfSpecError
 
 
+@options.with_loading
 def generate(
+    loading: options.Loading,
     prompt: Annotated[
         str, Argument(help="A chat model answers it; a base model continues it. - reads it from stdin.")
     ],
@@ -21,25 +23,18 @@ def generate(
     seed: options.Seed = None,
     show_drafts: options.ShowDrafts = False,
     speculation: options.Speculation = "auto",
-    device: options.Device = None,
-    dtype: options.Dtype = options.Precision.auto,
-    quantize: options.Quantize = None,
-    low_bit_draft: options.LowBitDraft = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    compile: options.Compile = None,
 ) -> None:
     """Answer one prompt."""
     if prompt == "-":
         prompt = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n")
     if not prompt.strip():
         raise SelfSpecError("The prompt is empty. Give some text.")
-    from selfspec.chat import encode_chat, opening_turns
-    from selfspec.cli.streaming import stream_answer
-    from selfspec.methods import choose
+    from selfspec.cli.conversation import stream_answer
+    from selfspec.data.chat import encode_chat, opening_turns
+    from selfspec.generation.methods import choose
 
     choose(speculation)
-    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
-    loaded = options.load_model(model, adapter, loader, compile)
+    loaded = loading.load(model, adapter)
     opening = opening_turns(system, loaded.tokenizer)
     tokens = encode_chat(loaded.tokenizer, [*opening, {"role": "user", "content": prompt}])
     sampling = options.sampling_arguments(temperature, seed)

@@ -1,7 +1,11 @@
 """The options that several commands share."""
 
+import functools
+import inspect
 import json
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -100,7 +104,7 @@ def loader_arguments(
     """For `from_pretrained` or `load_base`. What was left at its default is left out."""
     import torch
 
-    from selfspec.loading import check_device
+    from selfspec.loading.base import check_device
 
     arguments: dict[str, Any] = {}
     if device == "auto":
@@ -119,12 +123,36 @@ def loader_arguments(
     return arguments
 
 
-def load_model(
-    model: str | None, adapter: str | None, loader: dict[str, Any], compile: bool | None = None
-) -> "SelfSpecModel":
-    from selfspec.model import SelfSpecModel
+@dataclass(frozen=True)
+class Loading:
+    """The options of every command that generates."""
 
-    return SelfSpecModel.from_pretrained(*names(model, adapter), compile, **loader)
+    device: Device = None
+    dtype: Dtype = Precision.auto
+    quantize: Quantize = None
+    low_bit_draft: LowBitDraft = None
+    trust_remote_code: TrustRemoteCode = False
+    compile: Compile = None
+
+    def arguments(self) -> dict[str, Any]:
+        return loader_arguments(self.device, self.dtype, self.quantize, self.low_bit_draft, self.trust_remote_code)
+
+    def load(self, model: str | None, adapter: str | None, **more: Any) -> "SelfSpecModel":
+        from selfspec.model import SelfSpecModel
+
+        return SelfSpecModel.from_pretrained(*names(model, adapter), self.compile, **self.arguments() | more)
+
+
+def with_loading(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `Loading` in the place of the command's first parameter, which gets them as one."""
+    (_, *own), shared = inspect.signature(command).parameters.values(), inspect.signature(Loading).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(Loading(**{name: given.pop(name) for name in shared}), **given)
+
+    vars(run)["__signature__"] = inspect.Signature([*own, *shared.values()])
+    return run
 
 
 def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
@@ -135,7 +163,7 @@ def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
 def read_tasks(
     prompts: str | None, per_task: int | None, split: str | None, config: str | None, column: str | None
 ) -> dict[str, list["Prompt"]]:
-    from selfspec.benchmarking.tasks import open_source, sample_tasks
+    from selfspec.bench.prompts import open_source, sample_tasks
 
     source = open_source(prompts, split, config, column)
     tasks = sample_tasks(source, per_task)
@@ -160,7 +188,7 @@ def check_outputs(json_file: Path | None, plot: Path | None) -> None:
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise SelfSpecError(f"Cannot write {path}: its folder does not exist or is read-only.")
     if plot:
-        from selfspec.benchmarking.plots import check_can_plot
+        from selfspec.bench.results import check_can_plot
 
         check_can_plot(plot)
 

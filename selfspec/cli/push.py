@@ -15,7 +15,6 @@ def push(
     ] = False,
 ) -> None:
     """Upload an adapter to the Hugging Face Hub, without loading its model."""
-    from selfspec.adapter.hub import open_adapter
-    from selfspec.adapter.publishing import push_adapter
+    from selfspec.adapter.hub import open_adapter, push_adapter
 
     console.print(f"Pushed: {push_adapter(open_adapter(adapter), repository, private=private or None)}")

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 EXTRA = ("fastapi", "uvicorn", "llguidance")
 
 
+@options.with_loading
 def serve(
+    loading: options.Loading,
     model: options.Model = None,
     adapter: options.AdapterName = None,
     name: Annotated[str | None, Option(help="What requests call the model. By default --model, as typed.")] = None,
@@ -40,12 +42,6 @@ def serve(
             show_default=False,
         ),
     ] = None,
-    device: options.Device = None,
-    dtype: options.Dtype = options.Precision.auto,
-    quantize: options.Quantize = None,
-    low_bit_draft: options.LowBitDraft = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    compile: options.Compile = None,
 ) -> None:
     """Answer OpenAI's clients over HTTP."""
     if missing := [package for package in EXTRA if find_spec(package) is None]:
@@ -53,13 +49,12 @@ def serve(
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
         raise SelfSpecError("--api-key must be ASCII text with no spaces, and not empty. Choose another.")
     loras = _parse_loras(lora or [])
-    from selfspec.server.listening import is_loopback, listen, url
+    from selfspec.server.transport import is_loopback, listen, url
 
     with listen(host, port) as listener:
         from selfspec.server.app import Server
 
-        loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
-        models = _load(model, adapter, name, loras, loader | {"remember": remember is not False}, compile)
+        models = _load(loading, model, adapter, name, loras, remember is not False)
         server = Server(
             models,
             max_queue=max_queue,
@@ -77,19 +72,19 @@ def serve(
 
 
 def _load(
+    loading: options.Loading,
     model: str | None,
     adapter: str | None,
     name: str | None,
     loras: dict[str, str],
-    loader: dict[str, Any],
-    compile: bool | None,
+    remember: bool,
 ) -> "ServedModels":
     import torch
 
     from selfspec.server.served_models import NeedsStockWeights, ServedModels
 
     def load(**changes: Any) -> ServedModels:
-        loaded = options.load_model(model, adapter, loader | changes, compile)
+        loaded = loading.load(model, adapter, remember=remember, **changes)
         return ServedModels(loaded, name or options.names(model, adapter)[0], loras, is_renamed=bool(name))
 
     with suppress(NeedsStockWeights):

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,19 +13,13 @@ from selfspec.cli import options
 from selfspec.cli.console import console, print_table
 from selfspec.cli.options import DATA, Precision
 from selfspec.errors import SelfSpecError
-from selfspec.quoting import shell
+from selfspec.utils.quoting import shell
 
 if TYPE_CHECKING:
-    from selfspec.training.finishing import Outcome
+    from selfspec.training.finishing import Comparison, Outcome
     from selfspec.training.trainer import Update
-    from selfspec.training.trial import Comparison
 
 LOG_EVERY = 30  # seconds, where stderr is a file
-
-
-class Head(str, Enum):
-    exit = "exit"
-    eagle3 = "eagle3"
 
 
 def train(
@@ -37,7 +30,7 @@ def train(
     tokens: Annotated[int | None, Option(min=1, help="Train on so many tokens.")] = None,
     minutes: Annotated[float | None, Option(help="Or finish within so many minutes. By default 30.")] = None,
     head: Annotated[
-        Head | None, Option(help="By default exit, the faster in selfspec. vLLM, SGLang and llama.cpp load eagle3.")
+        str | None, Option(help="By default exit, the faster in selfspec. vLLM, SGLang and llama.cpp load eagle3.")
     ] = None,
     exit_layers: Annotated[
         str | None, Option(help="Fit a head at each, such as 1,2,4, and keep the best as default.")
@@ -83,14 +76,14 @@ def train(
     """Train a draft head for a model. The same command resumes an interrupted run."""
     started = time.monotonic()
     from selfspec.data import open_prompts
-    from selfspec.training.recipe import load_recipe
+    from selfspec.distill.recipe import load_recipe
 
     settings = load_recipe(
         recipe,
         tokens=tokens,
         minutes=minutes,
         seed=seed,
-        head=head and head.value,
+        head=head,
         exit_layers=_parse_layers(exit_layers),
     )
     if private and not push_to_hub:
@@ -195,7 +188,7 @@ def _progress_bar() -> Iterator[Callable[["Update"], None]]:
 
 
 def _print_comparison(speeds: "Comparison") -> None:
-    from selfspec.training.trial import LEAST_GAIN
+    from selfspec.training.finishing import LEAST_GAIN
 
     paces = {"with the head": speeds.head, "with no head": speeds.no_head, "off": speeds.off}
     rows = [(name, f"{pace.tokens_per_second:.1f}", f"{pace.tokens_per_round:.2f}") for name, pace in paces.items()]
@@ -214,9 +207,9 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
     config = outcome.adapter.config
     rows = [
         (
-            "EAGLE-3"
-            if config.is_eagle3
-            else f"{forecast.layer}{' (default)' * (forecast.layer == config.default_exit)}",
+            f"{forecast.layer}{' (default)' * (forecast.layer == config.default_exit)}"
+            if forecast.layer
+            else config.kind.title,
             "-" if forecast.agreement is None else f"{forecast.agreement:.3f}",
             f"{forecast.level_cost:.2f} steps",
             f"{forecast.speedup:.2f}x",
@@ -226,7 +219,7 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
     if rows:
         print_table(
             (
-                "head" if config.is_eagle3 else "exit layer",
+                "exit layer" if config.default_exit else "head",
                 "held-out agreement",
                 "cost of a level",
                 "predicted, over off",
@@ -240,5 +233,5 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         f"and {config.training.minutes:.1f} minutes of training."
     )
     console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')
-    if config.is_eagle3:
-        console.print(f"For another engine: selfspec export OUT --model {shell(output)} --format eagle3, or gguf")
+    if formats := ", or ".join(config.kind.export_formats):
+        console.print(f"For another engine: selfspec export OUT --model {shell(output)} --format {formats}")

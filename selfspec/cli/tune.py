@@ -6,7 +6,9 @@ from selfspec.cli import options
 from selfspec.cli.console import console, print_table, track
 
 
+@options.with_loading
 def tune(
+    loading: options.Loading,
     model: options.Model = None,
     adapter: options.AdapterName = None,
     prompts: options.Prompts = None,
@@ -19,25 +21,18 @@ def tune(
     split: options.Split = None,
     data_config: options.DataConfig = None,
     column: options.Column = None,
-    device: options.Device = None,
-    dtype: options.Dtype = options.Precision.auto,
-    quantize: options.Quantize = None,
-    low_bit_draft: options.LowBitDraft = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    compile: options.Compile = None,
 ) -> None:
     """Find the fastest set-up for this model on this machine, and store it for `auto`."""
     options.check_outputs(json_file, plot)
     tasks = options.read_tasks(prompts, per_task, split, data_config, column)
-    from selfspec.benchmarking import plots
-    from selfspec.benchmarking.cases import encode_cases
-    from selfspec.benchmarking.search import list_setups, try_setups
+    from selfspec.bench.prompts import encode_cases
+    from selfspec.bench.results import can_plot, plot_bars
+    from selfspec.bench.tune import list_setups, try_setups
+    from selfspec.generation.tuning import save_tuning
     from selfspec.model import runtime_of
-    from selfspec.planning.tuning import save_tuning
-    from selfspec.system.machine import describe
+    from selfspec.utils.machine import describe
 
-    loader = options.loader_arguments(device, dtype, quantize, low_bit_draft, trust_remote_code)
-    loaded = options.load_model(model, adapter, loader, compile)
+    loaded = loading.load(model, adapter)
     cases, tuning = encode_cases(tasks, loaded, max_new_tokens), runtime_of(loaded).measure(repeats=3)
     setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
     costs, found = try_setups(loaded, setups, cases, max_new_tokens, sampling, seed or 0, track)
@@ -65,8 +60,8 @@ def tune(
     if json_file:
         report = {"tuning": tuning.model_dump(), "setups": [asdict(finding) for finding in found]}
         options.write_json(json_file, report)
-    if plot := plot or (path.with_suffix(".png") if plots.can_plot() else None):
-        plots.plot_bars(
+    if plot := plot or (path.with_suffix(".png") if can_plot() else None):
+        plot_bars(
             plot,
             {finding.name: finding.measured for finding in found},
             title=f"{loaded.name_or_path}\n{describe(loaded.device)}",

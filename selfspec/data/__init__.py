@@ -3,7 +3,7 @@
 A format's reader yields `Row`s, `shapes` turns each into a `Prompt`, and a `PromptSource` keeps the count.
 """
 
-from selfspec.data.opening import open_prompts
-from selfspec.data.prompt import Prompt, PromptSource
+from selfspec.data.conversations import Prompt
+from selfspec.data.sources import PromptSource, open_prompts
 
 __all__ = ["Prompt", "PromptSource", "open_prompts"]

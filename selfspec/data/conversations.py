@@ -1,15 +1,13 @@
-"""Text and chat messages, in their many spellings, brought to one form."""
+"""Text, chat messages and tools, in their many spellings, brought to the one form that chat templates take."""
 
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
-from selfspec.data.columns import Fields, fold, is_media
-from selfspec.data.rows import MEDIA, BadRow, SkippedRow, listing
-from selfspec.data.tools import read_tool_calls
+from selfspec.data.rows import MEDIA, BadRow, Fields, SkippedRow, fold, is_media, listing, parse_cell
 
 Message = dict[str, Any]
-
 ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _ROLES = {
@@ -22,6 +20,16 @@ _ROLES = {
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")  # which chat templates may show
 _READ = {*ROLE_KEYS, *_CONTENT_KEYS, *map(fold, _PASSED_ON), "toolcalls", "functioncall"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation that ends with the user turn to be answered."""
+
+    messages: tuple[dict[str, Any], ...]
+    answer: str | None = None
+    category: str | None = None
+    tools: tuple[dict[str, Any], ...] = ()  # for the chat template
 
 
 def clean_text(value: object, what: str) -> str:
@@ -105,3 +113,44 @@ def read_history(value: object) -> list[Message] | None:
         return None
     turns = (turn for pair in value for turn in zip(("user", "assistant"), pair, strict=True))
     return [message(role, clean_text(text, "the history")) for role, text in turns]
+
+
+def read_tools(value: object) -> list[dict[str, Any]]:
+    functions = (
+        tool if "type" in tool else {"type": "function", "function": tool} for tool in _objects(value, "tools")
+    )
+    return list(functions)
+
+
+def read_tool_calls(value: object) -> list[dict[str, Any]]:
+    calls = []
+    for call in _objects(value, "tool calls"):
+        (function, *_), rest = _objects(call.get("function") or call, "tool calls"), call if "function" in call else {}
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):  # OpenAI's form; templates expect an object
+            (arguments, *_) = _objects(arguments, "tool calls") or [{}]
+        calls.append(rest | {"type": "function", "function": {"name": function.get("name"), "arguments": arguments}})
+    return calls
+
+
+def _objects(value: object, what: str) -> list[dict[str, Any]]:
+    try:
+        value = parse_cell(value) if isinstance(value, str) else value
+        items = (
+            [parse_cell(item) if isinstance(item, str) else item for item in value]
+            if isinstance(value, list)
+            else [value]
+        )
+        if all(isinstance(item, dict) for item in items):
+            json.dumps(items, ensure_ascii=False).encode()
+            return list(map(_without_nulls, items))
+    except (TypeError, ValueError):
+        pass
+    raise SkippedRow(f"with {what} that are not JSON objects")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from selfspec.data.columns import Columns, fold
 from selfspec.data.conversations import ROLE_KEYS
-from selfspec.data.decoding import at_line, format_suffix, open_text
-from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, LeftOut, Row, fault, listing
+from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Columns, LeftOut, Row, fault, fold, listing
+from selfspec.data.text_files import at_line, format_suffix, open_text
 from selfspec.errors import SelfSpecError
 
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "prompts", "questions", "train")

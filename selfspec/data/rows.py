@@ -1,18 +1,35 @@
-"""The row that every format yields, its limits, and the ways in which it can fail."""
+"""The row that every format yields: its limits, the column names that are understood, and the lists in its cells."""
 
+import ast
+import json
+import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from selfspec.errors import SelfSpecError
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 MAX_COLUMNS = 20_000  # more than a spreadsheet holds
-
 TOO_LONG = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten or remove it."
 TOO_WIDE = f"the row has more than the limit of {MAX_COLUMNS:,} columns. Keep only those that are needed."
 FENCE, MEDIA = "with only a Markdown fence", "with images or other media"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove it."
+CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
+# By preference: in Alpaca, for one, `text` repeats `instruction` with the answer attached.
+PROMPTS = (*CONVERSATIONS, "instruction", "prompt", "question", "query", "problem", "text", "input")
+ANSWERS = ("output", "response", "answer", "completion")
+INPUTS = ("input", "context")
+SYSTEMS = ("system", "systemprompt")
+HISTORIES = ("history", "chathistory")
+TOOLS = ("tools", "functions")
+KNOWN = frozenset((*PROMPTS, *ANSWERS, *INPUTS, *SYSTEMS, *HISTORIES, *TOOLS, "instances", "category"))
+_MEDIA = re.compile(r"(image|img|photo|picture|audio|video)s?(url|path|file|bytes)?s?\d*")
+# Of a name as it is spelled, since "grid" and "valid" end in "id" too. pandas gives its index no name.
+_ROW_NUMBER = re.compile(r"(?i:(.*[\s_-])?(id|uid|uuid|idx|index)|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]|")
+_FILLER = re.compile(r"[\s_\-\ufeff\u200b]+")
 
 
 @dataclass(frozen=True)
@@ -60,3 +77,99 @@ def check_limits(value: object) -> None:
             return
         level = [item for nest in nests for item in nest]
     raise BadRow(TOO_DEEP)
+
+
+@lru_cache(maxsize=1 << 15)
+def fold(name: str) -> str:
+    """Make " System Prompt" and "system_prompt" the same name."""
+    return _FILLER.sub("", name).casefold()
+
+
+def is_media(name: str) -> bool:
+    return bool(_MEDIA.fullmatch(fold(name)))
+
+
+def is_row_number(name: str) -> bool:
+    """The one kind of column that is left out without a word."""
+    return bool(_ROW_NUMBER.fullmatch(name.strip()))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Those that the user has named."""
+
+    prompt: str | None = None
+    answer: str | None = None
+
+    @cached_property
+    def prompt_names(self) -> tuple[str, ...]:
+        names = PROMPTS if self.prompt is None else (fold(self.prompt),)
+        return tuple(name for name in names if name not in self.answer_names)
+
+    @cached_property
+    def answer_names(self) -> tuple[str, ...]:
+        return () if self.answer is None else (fold(self.answer),)
+
+    @cached_property
+    def read(self) -> frozenset[str]:
+        """Of the other columns, which may hold images or embeddings, only their presence can matter."""
+        return KNOWN.union(self.prompt_names, self.answer_names)
+
+    def reduce(self, row: dict[str, object]) -> dict[str, object]:
+        return {name: cell if fold(name) in self.read else not is_blank(cell) or None for name, cell in row.items()}
+
+    def no_prompt_among(self, found: list[str]) -> str:
+        if self.prompt is None:
+            return f"found no prompt column among {listing(found)}. Name one with --column, or rename it to 'prompt'."
+        return f"there is no column {self.prompt!r} among {listing(found)}. Give --column one of these."
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    return value is None or value in ([], {}) or value != value  # pandas writes an absent cell as NaN
+
+
+class Fields:
+    """The fields of a row or a message, looked up by folded name."""
+
+    def __init__(self, values: dict[str, object]) -> None:
+        self._values = values
+        self._spellings: dict[str, list[str]] = {}
+        for name in values:
+            self._spellings.setdefault(fold(name), []).append(name)
+
+    def filled(self) -> list[str]:
+        """The names, as they are spelled, that hold something."""
+        return [name for name, value in self._values.items() if not is_blank(value)]
+
+    def present(self, names: tuple[str, ...]) -> list[str]:
+        return [name for name in names if name in self._spellings]
+
+    def first(self, *names: str) -> object:
+        """The value under the first of these names that is present, or None."""
+        for name in self.present(names):
+            spellings = self._spellings[name]
+            if len(spellings) > 1:
+                raise BadRow(f"the names {listing(spellings)} mean the same column. Rename or remove all but one.")
+            return self._values[spellings[0]]
+        return None
+
+
+def parse_cell(text: str) -> object:
+    """A list or an object that a table can only hold as text: JSON, or Python's spelling, as pandas writes it."""
+    try:
+        try:
+            value = json.loads(text, strict=False)
+        except ValueError as error:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    # numpy parts an array's items by line breaks alone.
+                    value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+            except (SyntaxError, TypeError, ValueError):
+                raise error from None
+    except (RecursionError, MemoryError):
+        raise BadRow(TOO_DEEP) from None
+    check_limits(value)
+    return value

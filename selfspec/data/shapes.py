@@ -1,24 +1,44 @@
 """From rows of any usual shape to prompts, with a tally of what was skipped and chosen."""
 
 from collections import Counter
+from itertools import zip_longest
+from typing import Any
 
-from selfspec.data import columns
-from selfspec.data.cells import parse_cell
-from selfspec.data.columns import Columns, Fields, is_blank
 from selfspec.data.conversations import (
     Message,
+    Prompt,
     clean_text,
     is_message,
     message,
     read_history,
     read_message,
+    read_tools,
     split_conversation,
     unread_fields,
 )
-from selfspec.data.nesting import flat_rows
-from selfspec.data.prompt import Prompt
-from selfspec.data.rows import MEDIA, BadRow, LeftOut, Row, SkippedRow, check_limits, fault, listing
-from selfspec.data.tools import read_tools
+from selfspec.data.rows import (
+    ANSWERS,
+    CONVERSATIONS,
+    HISTORIES,
+    INPUTS,
+    MEDIA,
+    SYSTEMS,
+    TOOLS,
+    BadRow,
+    Columns,
+    Fields,
+    LeftOut,
+    Row,
+    SkippedRow,
+    check_limits,
+    fault,
+    fold,
+    is_blank,
+    is_media,
+    is_row_number,
+    listing,
+    parse_cell,
+)
 from selfspec.errors import SelfSpecError
 
 _MOST_NOTES, _MOST_NAMES = 20, 1000
@@ -72,7 +92,7 @@ class Shaper:
             remedy = f"No row has text in {self._named.answer!r}. {naming}."
         elif self.skipped[_UNANSWERED]:
             add = f"{naming}, add" if self._first_columns else "Add"
-            remedy = f"{add} an answer column ({listing(columns.ANSWERS)}), or leave out --keep-answers."
+            remedy = f"{add} an answer column ({listing(ANSWERS)}), or leave out --keep-answers."
         return fault(place, " ".join(["found no usable prompts.", *self.notes(), remedy]))
 
     def _fields(self, value: object) -> tuple[Fields, object]:
@@ -91,7 +111,7 @@ class Shaper:
             raise BadRow(self._named.no_prompt_among(list(value)))
         if not (apart := self._named.answer_names):
             return fields, None
-        others = {name: cell for name, cell in value.items() if columns.fold(name) not in apart}
+        others = {name: cell for name, cell in value.items() if fold(name) not in apart}
         return Fields(others), fields.first(*apart)
 
     def _shape(self, fields: Fields, named_answer: object) -> Prompt:
@@ -100,23 +120,23 @@ class Shaper:
         name = next((name for name in found if not is_blank(fields.first(name))), found[0])
         if found[0] == "instruction" and name in ("input", "text"):
             name = found[0]  # in Alpaca these go with the instruction, also where it is empty
-        if any(columns.is_media(other) for other in filled if columns.fold(other) != name):
+        if any(is_media(other) for other in filled if fold(other) != name):
             raise SkippedRow(MEDIA)
 
-        used = {name, *columns.ANSWERS, *columns.TOOLS, "category"}
+        used = {name, *ANSWERS, *TOOLS, "category"}
         messages, answer = self._read_prompt(fields, name, used)
-        for other in fields.present(columns.HISTORIES)[:1] if len(messages) == 1 else ():
+        for other in fields.present(HISTORIES)[:1] if len(messages) == 1 else ():
             if other != name and (history := read_history(_unpack(fields.first(other), other))) is not None:
                 messages[:0] = history
                 used.add(other)
-        for other in fields.present(columns.SYSTEMS):
+        for other in fields.present(SYSTEMS):
             system = message("system", clean_text(fields.first(other), "the system prompt"))
             if system["content"] and messages[0]["role"] != "system" and other != name:
                 messages.insert(0, system)
             used |= {other} if messages[0] == system else set()
         tools = [
             tool
-            for other in fields.present(columns.TOOLS)
+            for other in fields.present(TOOLS)
             if not is_blank(cell := fields.first(other))
             for tool in read_tools(cell)
         ]
@@ -124,7 +144,7 @@ class Shaper:
         answer = _read_answer(named_answer) if self._named.answer_names else answer or self._answer(fields, name)
         if self._need_answers and not answer:
             raise SkippedRow(_UNANSWERED)
-        self._name_the_unused(name, [other for other in filled if columns.fold(other) not in used])
+        self._name_the_unused(name, [other for other in filled if fold(other) not in used])
         category = _optional_text(fields.first("category"), "the category")
         return Prompt(tuple(messages), answer or None, category or None, tuple(tools))
 
@@ -136,13 +156,13 @@ class Shaper:
             self._leave_out(unread_fields(value))
         else:
             if isinstance(value, list):
-                if len(value) > 1 and self._named.prompt is None and name not in columns.CONVERSATIONS:
+                if len(value) > 1 and self._named.prompt is None and name not in CONVERSATIONS:
                     raise BadRow(_LIST_OF_TEXTS)
                 if len(value) > 1:
                     self._choices[f"Took only the first turn of each list in {name!r}."] = None
                 value = value[0] if value else None
             parts = [clean_text(value, f"the column {name!r}")]
-            for other in fields.present(columns.INPUTS) if name == "instruction" else ():
+            for other in fields.present(INPUTS) if name == "instruction" else ():
                 parts.append(clean_text(fields.first(other), f"the {other}"))
                 used.add(other)
             messages, reply = [message("user", "\n\n".join(filter(None, parts)))], ""
@@ -151,17 +171,17 @@ class Shaper:
         return messages, reply
 
     def _name_the_unused(self, name: str, unused: list[str]) -> None:
-        rivals = [other for other in self._names if other in map(columns.fold, unused)]
+        rivals = [other for other in self._names if other in map(fold, unused)]
         if rivals and len(self._choices) < _MOST_NOTES:
             self._choices[f"Took the prompts from {name!r}, not {listing(rivals)}; --column picks another."] = None
-        self._leave_out([other for other in unused if columns.fold(other) not in rivals])
+        self._leave_out([other for other in unused if fold(other) not in rivals])
 
     def _leave_out(self, names: list[str]) -> None:
         if len(self._left_out) < _MOST_NAMES:
-            self._left_out |= dict.fromkeys(name for name in names if not columns.is_row_number(name))
+            self._left_out |= dict.fromkeys(name for name in names if not is_row_number(name))
 
     def _answer(self, fields: Fields, prompt_name: str) -> str:
-        found = [name for name in fields.present(columns.ANSWERS) if name != prompt_name]
+        found = [name for name in fields.present(ANSWERS) if name != prompt_name]
         if self._need_answers and len(found) > 1:
             choice = f"Took the answers from {found[0]!r}, not {listing(found[1:])}; --answer-column picks another."
             self._choices[choice] = None
@@ -181,7 +201,7 @@ def _unpack(value: object, name: str) -> object:
     """Read the list that a table can only hold as text."""
     if not isinstance(value, str) or not value.lstrip().startswith("["):
         return value
-    expected = name in columns.CONVERSATIONS
+    expected = name in CONVERSATIONS
     try:
         unpacked = parse_cell(value)
     except (ValueError, BadRow) as error:
@@ -191,7 +211,7 @@ def _unpack(value: object, name: str) -> object:
             raise BadRow(f"the column {name!r} is not valid JSON ({error}). Write it with json.dumps.") from None
         raise
     # Elsewhere "[1, 2]" may well be the prompt itself.
-    is_list = expected or name in columns.HISTORIES
+    is_list = expected or name in HISTORIES
     return unpacked if isinstance(unpacked, list) and (is_list or (unpacked and is_message(unpacked[0]))) else value
 
 
@@ -200,3 +220,41 @@ def _optional_text(value: object, what: str) -> str:
     if isinstance(value, bool):
         return str(value)
     return clean_text(value, what) if isinstance(value, str | int | float) else ""
+
+
+def flat_rows(row: object, named: Columns) -> list[object]:
+    if not isinstance(row, dict):
+        return [row]
+    fields = Fields(row)
+    if not fields.present(named.prompt_names) and isinstance(request := fields.first("body"), dict):
+        # A line of an OpenAI batch file. The Responses API calls its system prompt `instructions`.
+        request = {"system" if name == "instructions" else name: value for name, value in request.items()}
+        return [_merged(_without(row, "body", "method", "url"), request)]
+    if "instances" in (*named.prompt_names, *named.answer_names) or is_blank(cell := fields.first("instances")):
+        return [row]
+    # Self-Instruct: each instance is a prompt, with the row's instruction before its input.
+    shared = _without(row, "instances")
+    return [_merged(shared, instance) for instance in instances] if (instances := _instances(cell)) else [row]
+
+
+def _instances(cell: object) -> list[dict[str, object]]:
+    """Empty if the cell holds anything else. It is then left out like any other column."""
+    try:
+        cell = parse_cell(cell) if isinstance(cell, str) else cell
+    except ValueError:
+        return []
+    if isinstance(cell, dict) and all(isinstance(column, list) for column in cell.values()):  # as `datasets` has it
+        cell = [dict(zip(cell, values, strict=False)) for values in zip_longest(*cell.values())]
+    items: list[Any] = cell if isinstance(cell, list) else [cell]
+    return items if all(isinstance(item, dict) and all(isinstance(key, str) for key in item) for item in items) else []
+
+
+def _without(row: dict[str, object], *names: str) -> dict[str, object]:
+    return {name: cell for name, cell in row.items() if fold(name) not in names}
+
+
+def _merged(outer: dict[str, object], inner: dict[str, object]) -> dict[str, object]:
+    """Where both fill a field the inner one is read, and the outer one stays under a name that a note can give."""
+    filled = set(map(fold, Fields(inner).filled()))
+    kept = {f"outer {name}" if fold(name) in filled else name: cell for name, cell in outer.items()}
+    return kept | {name: cell for name, cell in inner.items() if fold(name) in filled or name not in outer}

@@ -1,4 +1,7 @@
-"""CSV and TSV. The header is found by its column names, and tells the delimiter."""
+"""The readers of tables: CSV, TSV, Parquet, and text with a prompt a line.
+
+A text table's header is found by its column names, and tells the delimiter.
+"""
 
 import csv
 import re
@@ -8,10 +11,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
-from selfspec.data.columns import Columns, fold
-from selfspec.data.decoding import at_line, is_fence, numbered_lines, open_text
-from selfspec.data.rows import FENCE, MAX_CHARACTERS, MAX_COLUMNS, TOO_LONG, TOO_WIDE, Row, SkippedRow, fault
+from selfspec.data.rows import (
+    FENCE,
+    MAX_CHARACTERS,
+    MAX_COLUMNS,
+    TOO_LONG,
+    TOO_WIDE,
+    Columns,
+    Row,
+    SkippedRow,
+    fault,
+    fold,
+    is_media,
+)
+from selfspec.data.text_files import at_line, is_fence, numbered_lines, open_text
 from selfspec.errors import SelfSpecError
 
 _HEADER_WITHIN = 50  # rows
@@ -19,6 +34,8 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas belong to the prompt
 _NAME = re.compile(r"(?!\d)[^?!]{0,30}(?<!\w{4}\.)")  # unlike a number or a sentence
 _QUOTING = 'Put cells that hold a delimiter, a quote or a line break in quotes, and write a quote inside as "".'
+_JSON_OBJECT = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:.*[}\]],?$|[\[{]$')
+BATCH_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -147,3 +164,52 @@ def _next_cells(reader: Iterator[list[str]], place: str) -> list[str] | None:
         raise fault(place, f"a quoted cell is never closed, or goes on after its closing quote. {_QUOTING}") from None
     finally:
         csv.field_size_limit(previous)
+
+
+def read_text(path: Path, columns: Columns) -> Iterator[Row]:
+    with open_text(path) as file:
+        lines = ((at_line(path, number), line) for number, line in numbered_lines(file, path) if line.strip())
+        index = -1
+        for place, line in lines:
+            if is_fence(line):
+                yield Row(place, SkippedRow(FENCE))
+                continue
+            index += 1
+            # Any file passes for lines of text, so another format under this name would be misread in silence.
+            if index == 0 and _JSON_OBJECT.match(line.strip()):
+                raise fault(place, "this looks like JSON, not a prompt a line. Rename the file to .jsonl.")
+            if index == 0 and looks_like_header(line, columns):
+                raise fault(place, "this looks like a table's header. Rename the file to .csv, or remove the line.")
+            yield Row(place, line)
+
+
+def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            names = file.schema_arrow.names
+            if not any(fold(name) in columns.prompt_names for name in names):
+                raise fault(path, columns.no_prompt_among(names))
+            used = [name for name in names if fold(name) in columns.read or is_media(name)]
+            if len(set(used)) < len(used):
+                raise fault(path, "several columns have the same name. Rename all but one.")
+            _check_sizes(file.metadata, path, columns)
+            unread = dict.fromkeys(names, True)
+            batches = file.iter_batches(batch_size=BATCH_ROWS, columns=used, use_threads=False)
+            for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield Row(f"{path}, row {number}", unread | columns.reduce(value))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise fault(path, f"cannot be read as Parquet ({error}). Download or export it again.") from error
+
+
+def _check_sizes(metadata: Any, path: Path, columns: Columns) -> None:
+    """A page is unpacked whole, so rows that are far too long are better found in the file's own index."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        chunks = map(group.column, range(group.num_columns))
+        size = sum(c.total_uncompressed_size for c in chunks if fold(c.path_in_schema.split(".")[0]) in columns.read)
+        if size > 5 * MAX_CHARACTERS * max(group.num_rows, 1):  # a character takes four bytes at most
+            raise fault(f"{path}, from row {first}", TOO_LONG)
+        first += group.num_rows

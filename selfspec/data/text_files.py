@@ -1,29 +1,70 @@
-"""Text with a prompt a line."""
+"""Opens a file as text, whatever its encoding, line ends and compression."""
 
+import gzip
+import io
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
-from selfspec.data.columns import Columns
-from selfspec.data.decoding import at_line, is_fence, numbered_lines, open_text
-from selfspec.data.rows import FENCE, Row, SkippedRow, fault
-from selfspec.data.tables import looks_like_header
+from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, fault
 
-_JSON_OBJECT = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:.*[}\]],?$|[\[{]$')
+_SAMPLE_BYTES = 1 << 20
+_SAVE_AS_UTF_8 = "Save the file as UTF-8 text (in Excel, 'CSV UTF-8')."
+_FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
 
 
-def read_text(path: Path, columns: Columns) -> Iterator[Row]:
-    with open_text(path) as file:
-        lines = ((at_line(path, number), line) for number, line in numbered_lines(file, path) if line.strip())
-        index = -1
-        for place, line in lines:
-            if is_fence(line):
-                yield Row(place, SkippedRow(FENCE))
-                continue
-            index += 1
-            # Any file passes for lines of text, so another format under this name would be misread in silence.
-            if index == 0 and _JSON_OBJECT.match(line.strip()):
-                raise fault(place, "this looks like JSON, not a prompt a line. Rename the file to .jsonl.")
-            if index == 0 and looks_like_header(line, columns):
-                raise fault(place, "this looks like a table's header. Rename the file to .csv, or remove the line.")
-            yield Row(place, line)
+def at_line(path: Path, number: int) -> str:
+    return f"{path}, line {number}"
+
+
+def format_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_fence(line: str) -> bool:
+    """What is left around a file that was copied from a chat or a README."""
+    return bool(_FENCE.fullmatch(line))
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Every line end reads as a line feed, also one inside a quoted cell."""
+    try:
+        encoding = encoding_of(path)
+        try:
+            with io.TextIOWrapper(_open_bytes(path), encoding) as file:
+                yield file
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 30) : error.end + 10]
+            raise fault(path, f"the text is not valid {encoding} near {near!r}. {_SAVE_AS_UTF_8}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise fault(path, f"cannot be read ({error}). Check that it is whole and that you may read it.") from error
+
+
+def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
+    """Lines with their ends. An endless line is refused without being read to its end."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
+        if len(line.removesuffix("\n")) > MAX_CHARACTERS:
+            raise fault(at_line(path, number), TOO_LONG)
+        if "\0" in line:
+            raise fault(at_line(path, number), "found a NUL byte, so this is not text. Save the file as UTF-8.")
+        yield number, line
+
+
+def _open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
+    return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def encoding_of(path: Path) -> str:
+    import chardet
+
+    with _open_bytes(path) as file:
+        head = file.read(_SAMPLE_BYTES + 1)
+    found = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)
+    if not found["encoding"]:
+        remedy = "Unpack an archive, export a workbook as CSV, add .gz to a gzip's name, or remove control characters."
+        raise fault(path, f"the file is not text, but {found['mime_type']}. {remedy}")
+    return found["encoding"].replace("ascii", "utf-8")  # which the rest of a long file may need

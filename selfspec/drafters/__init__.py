@@ -1,1 +1,1 @@
-"""Sources of drafts. Each is a Drafter."""
+"""The drafters of the default path, and the planners that shape their rounds."""

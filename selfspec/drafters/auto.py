@@ -1,82 +1,82 @@
-"""Drafts from the head and from copies of the text, in whatever shape the planner expects to be fastest."""
+"""Drafts from the head and from n-gram lookup, in whatever shape the planner expects to be fastest."""
 
 from copy import copy as shallow_copy
 from dataclasses import replace
 
-from selfspec.drafters.chains import chain_draft
-from selfspec.drafters.copying import CopyDrafter
-from selfspec.drafters.setup import Setup
+from selfspec.drafters.base import Setup, chain_draft
+from selfspec.drafters.costs import Costs, Plan, best_plan, predict_speedup
+from selfspec.drafters.ngram import Ngram, NgramLookup
+from selfspec.drafters.planner import PRIOR_SPEEDUP, CostModel, Planner
 from selfspec.drafters.tree import TreeDrafter
-from selfspec.engine.protocols import Accepted, Cache, Draft, Drafter
+from selfspec.engine.cache import KVCache
+from selfspec.engine.decoder import Accepted, Draft, Drafter
 from selfspec.engine.text import Text
 from selfspec.engine.tree import bucket
-from selfspec.planning.cost_model import CostModel
-from selfspec.planning.costs import Costs, best_plan, predict_speedup
-from selfspec.planning.plan import Plan
-from selfspec.planning.planner import HOPE, Copy, Planner
 
 HOST_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
-ADAPTING = 1.15  # what copies and stopping early add to the best fixed tree
+ADAPTING = 1.15  # what n-gram lookup and stopping early add to the best fixed tree
 
 
 class AutoDrafter(Drafter):
     def __init__(self, setup: Setup) -> None:
         self.limits, self.stops_early = _limits(setup), setup.backend.traits.free_host_reads
         self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
-        self.max_nodes, self.exits = self.limits.size + 1, self.head.exits if self.head else ()
+        self.max_nodes, self.taps = self.limits.size + 1, self.head.taps if self.head else ()
         cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
-        self.planner = Planner(cost_model, self.limits, not self.stops_early, _hope(setup))
-        self.copiers = [CopyDrafter(tokens, setup.answers) for tokens in setup.text.texts]
-        self.copies: list[Copy] = []
+        self.planner = Planner(cost_model, self.limits, not self.stops_early, _prior_speedup(setup))
+        self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
+        self.ngrams: list[Ngram] = []
 
     def priced_at(self, costs: Costs) -> "AutoDrafter":
-        """One that drafts for a cheaper model, with the same head and the same record of copies."""
+        """One that drafts for a cheaper model, with the same head and the same record of n-grams' hits."""
         other, cost_model = shallow_copy(self), CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
         other.planner = Planner(cost_model, self.limits, self.planner.fixed)
-        other.planner.copy_hits = self.planner.copy_hits
+        other.planner.ngram_hits = self.planner.ngram_hits
         return other
 
-    def find_copies(self, text: Text) -> list[Copy]:
-        return [self.copiers[row].propose(self.limits.copied, text.texts[row]) for row in text.rows]
+    def look_up(self, text: Text) -> list[Ngram]:
+        return [self.lookups[row].propose(self.limits.copied, text.texts[row]) for row in text.rows]
 
     def rewind(self, length: int) -> None:
         """What it was shown past so many tokens was only a guess."""
         if self.head:
             self.head.state.rewind(length)
 
-    def draft(self, text: Text, cache: Cache) -> Draft:
-        self.copies = self.find_copies(text)
-        probs = [self.planner.copy_probs(copy) for copy in self.copies]
+    def draft(self, text: Text, cache: KVCache) -> Draft:
+        self.ngrams = self.look_up(text)
+        probs = [self.planner.ngram_probs(ngram) for ngram in self.ngrams]
         plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, text.room)
         if not (self.head and plan.levels):
-            return chain_draft(text, [copy.tokens[: plan.size] for copy in self.copies])
-        copied = [copy.tokens[: plan.copied] for copy in self.copies] if plan.copied else []
+            return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
+        copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []
         probs, advisor = [row[: plan.copied] for row in probs], self.planner if self.stops_early else None
         draft = self.head.draft_to(plan, text, cache, copied, probs, advisor)
-        was_found = any(copy.match for copy in self.copies)
+        was_found = any(ngram.match for ngram in self.ngrams)
         return replace(draft, levels=self.planner.levels, copied=copied if was_found else ())
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
-        self.planner.record(draft.tree.size, self.copies, accepted.tokens, seconds)
+        self.planner.record(draft.tree.size, self.ngrams, accepted.tokens, seconds)
 
 
-def _hope(setup: Setup) -> float:
+def _prior_speedup(setup: Setup) -> float:
     """On a CPU that is short of arithmetic, a short answer would be over before the planner had learnt that."""
-    costs, exit = setup.tuning.costs, setup.exit
-    if not (exit and setup.backend.traits.free_host_reads):
-        return HOPE
-    return min(HOPE, ADAPTING * predict_speedup(costs, exit, best_plan(costs, exit, max_size=7, max_levels=3)))
+    costs, spec = setup.tuning.costs, setup.spec
+    if not (spec and setup.backend.traits.free_host_reads):
+        return PRIOR_SPEEDUP
+    return min(
+        PRIOR_SPEEDUP, ADAPTING * predict_speedup(costs, spec, best_plan(costs, spec, max_size=7, max_levels=3))
+    )
 
 
 def _limits(setup: Setup) -> Plan:
     """Bounds on a draft that may stop early. One that may not has this very shape."""
-    shape, costs, exit, texts = setup.shape, setup.tuning.costs, setup.exit, setup.text.texts
+    shape, costs, spec, texts = setup.shape, setup.tuning.costs, setup.spec, setup.text.texts
     batch, context = len(texts), bucket(max(map(len, texts)))
     if setup.backend.traits.free_host_reads:
-        limits = HOST_LIMITS if exit else replace(HOST_LIMITS, levels=0)
-    elif exit:
+        limits = HOST_LIMITS if spec else replace(HOST_LIMITS, levels=0)
+    elif spec:
         tuned = setup.tuning.plan if batch == 1 else None
-        limits = tuned or best_plan(costs, exit, batch, context, shape.size or 63, shape.length or 6)
+        limits = tuned or best_plan(costs, spec, batch, context, shape.size or 63, shape.length or 6)
         limits = replace(limits, copied=min(limits.size, 8))
     else:
         step = costs.verify(1, batch, context)

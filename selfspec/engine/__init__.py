@@ -1,1 +1,1 @@
-"""The one round, and the four protocols that it stands on."""
+"""The round, and what it stands on: the text, the tree, the cache and the base backend."""

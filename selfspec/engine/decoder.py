@@ -1,16 +1,65 @@
-"""The round."""
+"""The round: a Drafter gives a tree, the Backend verifies it, an Acceptor picks a path, and the cache keeps that."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from selfspec.engine.protocols import Acceptor, Backend, Cache, Drafter
-from selfspec.engine.text import Text
+from torch import Tensor
+
+from selfspec.engine.backend import Backend
+from selfspec.engine.cache import KVCache
+from selfspec.engine.picking import Picker
+from selfspec.engine.text import Source, Text
+from selfspec.engine.tree import Tree
+
+
+@dataclass(frozen=True)
+class Draft:
+    tree: Tree
+    depth: int  # a bound on the tree's, known without reading the device
+    nodes_done: int = 0  # the first so many have been through the trunk
+    levels: int = 0  # calls of the head
+    copied: Sequence[Sequence[int]] = ()  # what n-gram lookup offered for each row, if anything
+    sizes: Sequence[int] = ()  # each row's own nodes, where the tree pads some rows
+    source: Source = Source.HEAD  # of the other tokens
+
+
+@dataclass(frozen=True)
+class Accepted:
+    tokens: list[list[int]]  # that each row has emitted
+    paths: Tensor | None  # [rows, count]: the accepted nodes, or None if they already follow the root
+
+
+class Drafter(Protocol):
+    """Made for each call."""
+
+    max_nodes: int  # the root included
+    taps: Sequence[int] = ()  # of the heads that it uses
+    has_few_shapes: bool = True
+
+    def draft(self, text: Text, cache: KVCache) -> Draft:
+        """A tree for each of `text.rows`. Plain decoding drafts the root alone."""
+
+    def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
+        """`seconds` went into drafting and verifying."""
+        return None
+
+
+class Acceptor(Protocol):
+    """Made for each call."""
+
+    picker: Picker | None = None  # the work that it does on the device, for the planner to time
+    notice: str | None = None  # for the user
+
+    def accept(self, draft: Draft, logits: Tensor, text: Text, cache: KVCache) -> Accepted:
+        """Emits each row's accepted tokens and one more, one at a time."""
 
 
 @dataclass
 class Decoder:
     backend: Backend
-    cache: Cache
+    cache: KVCache
     text: Text
     drafter: Drafter
     acceptor: Acceptor
@@ -22,7 +71,7 @@ class Decoder:
             draft = self.drafter.draft(self.text, self.cache)
             logits = self.backend.verify(draft.tree, self.cache, draft.nodes_done)
             seconds = time.perf_counter() - start
-        self.text.count_round(list(map(len, draft.places)) or [draft.tree.size] * len(logits), draft.levels)
+        self.text.count_round(list(draft.sizes) or [draft.tree.size] * len(logits), draft.levels)
         accepted = self.acceptor.accept(draft, logits, self.text, self.cache)
         self.cache.keep(accepted.paths)
         self.drafter.observe(draft, accepted, seconds)

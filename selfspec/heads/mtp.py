@@ -6,7 +6,7 @@ y = norm(layer(fuse([norm(embedding of a token) ; norm(normed last-layer state o
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from selfspec.distill.batches import Batch
+from selfspec.distill.recipe import Recipe
+from selfspec.engine.backend import Backend
 from selfspec.errors import SelfSpecError
-from selfspec.kernel.arena import Arena
-from selfspec.models.packing import is_packed, pack_experts, pack_linears
+from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors
+from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_norm, head_like, plain_linear
 
@@ -37,10 +40,12 @@ DEEPSEEK_NAMES = {  # under the number of the layer after the model's last; GLM 
     "embed_tokens.": "",
     "": "layers.0.",
 }
+# Assumed, not measured: llama.cpp's tests expect 2.78 tokens a round from three drafts of Qwen3.5-4B's head.
+RATES = [0.75, 0.1, 0.04, 0.02]
 
 
-class MtpHead(nn.Module):
-    def __init__(self, parts: ModelParts, tensors: dict[str, Tensor]) -> None:
+class MtpModule(nn.Module):
+    def __init__(self, parts: ModelParts, tensors: Tensors) -> None:
         super().__init__()
         like, width = head_like(parts), parts.config.hidden_size
         tensors = {_our_name(key, parts.depth): tensor for key, tensor in tensors.items()}
@@ -58,25 +63,66 @@ class MtpHead(nn.Module):
 
         self.fuse = plain_linear(take("fuse", width, 2 * width))
         self.embedding_norm, self.state_norm, self.norm = map(norm, ("embedding_norm", "state_norm", "norm"))
-        self.layer = _load_layer(parts, tensors).to(like.device).eval().requires_grad_(False)
-        if is_packed(parts.model):  # in 8 bits, which can change only a draft
-            for pack in (pack_linears, pack_experts):
-                for _ in pack(self, Arena(), bits=8):
-                    pass
+        self.layer = _load_layer(parts, tensors).to(like.device)
 
     def forward(self, embeddings: Tensor, before: Tensor, run_layer: Callable[[Tensor], Tensor]) -> Tensor:
         joined = torch.cat([self.embedding_norm(embeddings), self.state_norm(before)], -1)
         return self.norm(run_layer(self.fuse(joined)))
 
 
-def read_tensors(folder: Path, depth: int) -> dict[str, Tensor]:
-    """The head's, under their stored names. A config is no guide: it still tells of a head that was dropped."""
-    tensors: dict[str, Tensor] = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            tensors |= {key: file.get_tensor(key) for key in file.keys() if _our_name(key, depth)}  # noqa: SIM118
-    # Without it, they are only a layer that the config leaves out.
-    return tensors if any(_our_name(key, depth) == "fuse.weight" for key in tensors) else {}
+class MtpHead(Head):
+    """It comes with a model, trained already."""
+
+    kind, title = "mtp", "MTP head"
+    module: MtpModule
+
+    # Drafting
+
+    def load(self, tensors: Tensors) -> None:
+        self.module = MtpModule(self.parts, tensors)
+        self.pack()
+
+    def attach(self, backend: Backend, place: int, prefix_only: bool) -> None:
+        super().attach(backend, place, prefix_only)
+        if not is_packed(self.parts.model):  # the user may have moved or cast the model since
+            self.module.to((like := head_like(self.parts)).device)
+            if self.module.norm.weight.dtype != like.dtype:
+                self.module.to(like.dtype)
+        self.layer = backend.stack([self.module.layer], self.parts.depth + place)
+
+    def draft(self, tokens: HeadPass) -> Tensor:
+        before, layout = tokens.parent_state(), tokens.layout_without_first()
+        before = self.model_norm(before) if tokens.parents_are_verified else before
+        return self.module(tokens.state(0), before, lambda x: self.layer(x, layout, tokens.cache, tokens.keys_only))
+
+    def normalize(self, output: Tensor) -> Tensor:
+        return output
+
+    # Training
+
+    @classmethod
+    def check_recipe(cls, recipe: Recipe, depth: int, initial: list[HeadSpec], initial_name: str | None) -> None:
+        raise SelfSpecError("An MTP head comes with its model, and cannot be trained. Choose another --head.")
+
+    def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
+        raise NotImplementedError
+
+    # The stored form
+
+    @classmethod
+    def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
+        raise ValueError("an MTP head lies among its model's files, and never in an adapter")
+
+    @classmethod
+    def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
+        """Under their stored names. A config is no guide: it still tells of a head that was dropped."""
+        tensors: Tensors = {}
+        for path in sorted(folder.glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys() if _our_name(key, depth)}  # noqa: SIM118
+        if not any(_our_name(key, depth) == "fuse.weight" for key in tensors):
+            return None  # they are only a layer that the config leaves out
+        return HeadSpec(kind=cls.kind, greedy_rates=RATES, sampled_rates=RATES), tensors
 
 
 def _our_name(key: str, depth: int) -> str:
@@ -87,7 +133,7 @@ def _our_name(key: str, depth: int) -> str:
     return "" if start is None or not names[start] else names[start] + key.removeprefix(start)
 
 
-def _without_fp8(tensors: dict[str, Tensor], quantization: Any) -> dict[str, Tensor]:
+def _without_fp8(tensors: Tensors, quantization: Any) -> Tensors:
     """FP8 checkpoints hold a scale for each block of weights."""
     tensors = dict(tensors)
     for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
@@ -98,7 +144,7 @@ def _without_fp8(tensors: dict[str, Tensor], quantization: Any) -> dict[str, Ten
     return tensors
 
 
-def _load_layer(parts: ModelParts, tensors: dict[str, Tensor]) -> nn.Module:
+def _load_layer(parts: ModelParts, tensors: Tensors) -> nn.Module:
     """As the only layer of a model, so that transformers converts the stored weights, and stacks the experts."""
     config, index = copy.deepcopy(parts.config), parts.keyed[-1]
     for name, value in list(vars(config).items()):

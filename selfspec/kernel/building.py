@@ -17,8 +17,8 @@ from typing import Any
 from filelock import FileLock
 
 from selfspec.errors import SelfSpecError
-from selfspec.system.atomic import write_files
-from selfspec.system.machine import cache_folder, cpu_features, digest
+from selfspec.utils.files import write_files
+from selfspec.utils.machine import cache_folder, cpu_features, digest
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,7 @@ from cffi import FFI
 from torch import Tensor
 
 from selfspec.kernel.building import FAILURES, SOURCES, open_kernel
-from selfspec.system.cores import usable_cores
-from selfspec.system.machine import allows_kernels
+from selfspec.utils.machine import allows_kernels, usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -53,12 +52,12 @@ def _with_precision(precision: int) -> Iterator[None]:
         _precision.reset(token)
 
 
-def rounded_products() -> Any:
+def rounded_matmuls() -> Any:
     """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
     return _with_precision(ENUMS.ROUNDED)
 
 
-def products_in_order() -> Any:
+def matmuls_in_order() -> Any:
     """Gives each row of this thread's products the bits that it would have alone."""
     return _with_precision(ENUMS.IN_ORDER)
 

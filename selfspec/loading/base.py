@@ -8,18 +8,15 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTrainedConfig
 
-from selfspec.adapter.hub_errors import explained
-from selfspec.adapter.snapshots import MODEL_CONFIGS, asking_once, locate
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.kernel.library import load_library
 from selfspec.loading.checkpoints import is_wrapper, read_config, read_model, read_tokenizer
-from selfspec.loading.fine_tunes import fine_tune_config, load_fine_tune, of_base, tokenizer_of
-from selfspec.loading.gguf_files import is_gguf
-from selfspec.models.fine_tunes import unwrap
+from selfspec.loading.fine_tunes import fine_tune_config, load_fine_tune, of_base, tokenizer_of, unwrap
+from selfspec.loading.gguf import is_gguf
+from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate
 from selfspec.models.kinds import check_supported
 from selfspec.models.packing import is_packable, pack_model, packing_obstacle
-from selfspec.system.cores import fit_threads
-from selfspec.system.machine import best_device, has_fast_bfloat16
+from selfspec.utils.machine import best_device, fit_threads, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,9 @@ from transformers import (
     GgufConfig,
 )
 
-from selfspec.adapter.hub_errors import explained
-from selfspec.adapter.snapshots import FILE_ARGUMENTS, Snapshot, locate, pick
 from selfspec.errors import SelfSpecError
-from selfspec.loading.gguf_files import check_all_used, gguf_config, gguf_place, is_gguf, restore_scalars, unmark
+from selfspec.loading.gguf import check_all_used, gguf_config, gguf_place, is_gguf, restore_scalars, unmark
+from selfspec.loading.hub import FILE_ARGUMENTS, Snapshot, explained, locate, pick
 
 OUR_ARGUMENTS = (*FILE_ARGUMENTS, "moved_from")  # which transformers never sees
 SHARED_ARGUMENTS = (*OUR_ARGUMENTS, "trust_remote_code")

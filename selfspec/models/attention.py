@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
-from selfspec.compat import attention_name, set_attention_name, supports_sdpa
 from selfspec.models.parts import ModelParts
+from selfspec.utils.compat import attention_name, set_attention_name, supports_sdpa
 
 GROUPED_ATTENTION = "selfspec_grouped"
 # cuDNN plans anew for every set of sizes, and a growing text never repeats one.

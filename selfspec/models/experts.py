@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfspec.compat import apply_gate
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.matrices import Matrix, pack
 from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
+from selfspec.utils.compat import apply_gate
 
 
 class PackedExperts(nn.Module):
@@ -43,15 +43,15 @@ class PackedExperts(nn.Module):
         """Each row through its expert. `experts` is sorted."""
         used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
 
-        def products(matrices: list[Matrix], rows: Tensor) -> Tensor:
+        def matmuls(matrices: list[Matrix], rows: Tensor) -> Tensor:
             pairs = zip(used, rows.split(counts), strict=True)
             if rows.requires_grad:
-                return torch.cat([_Product.apply(some, matrices[expert]) for expert, some in pairs])
+                return torch.cat([_Matmul.apply(some, matrices[expert]) for expert, some in pairs])
             return torch.cat([matrices[expert](some) for expert, some in pairs])
 
         up, down = self.matrices.values()
-        inner = products(up, inputs)
-        return products(down, self._activate(inner))
+        inner = matmuls(up, inputs)
+        return matmuls(down, self._activate(inner))
 
     def _activate(self, inner: Tensor) -> Tensor:
         return apply_gate(self.stock, inner) if self.stock.has_gate else self.stock.act_fn(inner)
@@ -105,7 +105,7 @@ class PackedLlama4Experts(PackedExperts):
         return self.stock.act_fn(gate) * up
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """A head learns through its layer's frozen experts. Their weights are unpacked only for a moment."""
 
     @staticmethod

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from selfspec.compat import calls_function
 from selfspec.errors import SelfSpecError
+from selfspec.utils.compat import calls_function
 
 REMEDY = "Use transformers' own generate for this model."
 ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}

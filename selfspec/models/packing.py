@@ -21,7 +21,7 @@ from selfspec.models.experts import PackedExperts, packed_type
 from selfspec.models.kinds import is_mixer
 from selfspec.models.parts import check_tokens
 from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
-from selfspec.system.cores import fit_threads
+from selfspec.utils.machine import fit_threads
 
 MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; they double in size as float32
 
@@ -92,7 +92,7 @@ def packed_modules(model: nn.Module) -> Iterator[Packed]:
 
 
 def packed_matrices(model: nn.Module) -> Iterator[Matrix]:
-    """Those that products read, so no embedding of its own."""
+    """Those that matmuls read, so no embedding of its own."""
     for module in model.modules():
         if isinstance(module, PackedExperts):
             yield from chain.from_iterable(module.matrices.values())

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from selfspec.compat import calls_function, is_stateful
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.models.changes import has_hooks
 from selfspec.models.kinds import REMEDY, LayerKind, check_supported, read_kinds
+from selfspec.utils.compat import calls_function, is_stateful
 
 NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "embedding_norm")
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -107,7 +107,7 @@ class ModelParts:
 
     @functools.cached_property
     def prompt_limit(self) -> int | None:
-        """Stock reads a whole prompt unmasked if only the cache knows the window, and not the family's forward."""
+        """Stock prefills a whole prompt unmasked if only the cache knows the window, and not the family's forward."""
         forward, windows = type(self.decoder).forward, [kind.window for kind in self.kinds if kind.name is None]
         is_masked = calls_function(forward, "create_sliding_window_causal_mask")
         return windows[0] if windows and calls_function(forward, "create_causal_mask") and not is_masked else None
@@ -128,7 +128,7 @@ class ModelParts:
         return any(map(has_hooks, (self.model, self.model.base_model, self.model.get_decoder(), self.decoder)))
 
     def kind(self, index: int) -> LayerKind:
-        """Of a cache layer. Those after the model's own are twins of its last layer with keys."""
+        """Of a cache layer. Those after the model's own are copies of its last layer with keys."""
         return self.kinds[index if index < self.depth else self.keyed[-1]]
 
     def window(self, index: int) -> int | None:

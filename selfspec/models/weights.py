@@ -66,7 +66,7 @@ def linear_names(layer: nn.Module) -> list[str]:
         is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D)
         is_router = hasattr(
             getattr(module, "base_layer", module), "top_k"
-        )  # Llama 4's, which gives more than a product
+        )  # Llama 4's, which gives more than a matmul
         if is_linear and not is_router and not (names and name.startswith(names[-1] + ".")):
             names.append(name)
     return names

@@ -13,7 +13,6 @@ import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from selfspec.memory.sharing import Client, Sharing
 from selfspec.model import runtime_of
 from selfspec.server.bodies import Body, ChatBody, CompletionBody, read_body
 from selfspec.server.errors import ApiError
@@ -21,6 +20,7 @@ from selfspec.server.grammars import STACK_BYTES
 from selfspec.server.preparing import Preparer, context_length
 from selfspec.server.replies import ChatReply, CompletionReply
 from selfspec.server.served_models import Served, ServedModels
+from selfspec.server.sharing import Client, Sharing
 from selfspec.server.transport import EventStream, UntilHangUp, Uploads, check_key, error_response, json_response
 from selfspec.server.worker import Job, PieceQueue, Worker
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from transformers import LogitsProcessorList
 
 from selfspec.errors import SelfSpecError
-from selfspec.memory.sharing import Client
 from selfspec.server.bodies import Body, ChatBody, CompletionBody, Function, NamedChoice
 from selfspec.server.errors import ApiError
 from selfspec.server.formats import HERMES, Family, ReplyFormat, special_tokens
@@ -14,6 +13,7 @@ from selfspec.server.processors import Constraint, Penalties, StrictCalls, Whole
 from selfspec.server.prompts import Encoder
 from selfspec.server.reading import Reader, ReplyParser
 from selfspec.server.served_models import Served, ServedModels
+from selfspec.server.sharing import Client
 from selfspec.server.worker import Job, PieceQueue
 
 COMPLETION_TOKENS = 16  # OpenAI's default

@@ -8,13 +8,13 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from selfspec.chat import Chat, Message, Refused, shows_all
-from selfspec.memory.prefixes import shared_length
-from selfspec.memory.sharing import Prompt
+from selfspec.data.chat import Chat, Message, Refused, shows_all
+from selfspec.generation.prefix_cache import shared_length
 from selfspec.server.bodies import ChatBody
 from selfspec.server.errors import ApiError
 from selfspec.server.formats import ReplyFormat
 from selfspec.server.reading import Piece
+from selfspec.server.sharing import Prompt
 
 SLICE = 1 << 14  # characters that are tokenised at once, to see whether a text can fit
 SLACK = 64  # tokens by which a cut could lengthen a slice

@@ -7,14 +7,13 @@ from typing import Any, Literal, NamedTuple
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from selfspec.data.chat import Detokenizer
 from selfspec.server.bodies import Function
 from selfspec.server.formats import Template, functions_in
 from selfspec.server.schemas import parameter_types
 
-BROKEN = "\ufffd"  # what the first bytes of a character decode to
 REASONING = ("reasoning_content", "reasoning", "thinking")  # its names in response templates
 SELF_CLOSING = ("json", "python-call-list")  # these do not parse when cut short
-
 Kind = Literal["content", "reasoning_content", "name", "arguments"]
 
 
@@ -23,33 +22,6 @@ class Piece(NamedTuple):
 
     kind: Kind
     text: str
-
-
-class Detokenizer:
-    """Decodes only the newest tokens, so that each costs the same in an answer of any length."""
-
-    def __init__(self, tokenizer: Any, hidden: Set[int], before: Sequence[int] = ()) -> None:
-        """`before` is the text that the answer continues: a token's spacing depends on the one before it."""
-        self.tokenizer, self.hidden = tokenizer, hidden
-        shown = [token for token in before[-4:] if token not in hidden]  # a character has at most four bytes
-        tails = (shown[-count:] for count in range(1, 5))
-        self._sent = next((tail for tail in tails if not self._decode(tail).endswith(BROKEN)), [])
-        self._waiting: list[int] = []
-
-    def add(self, token: int) -> str:
-        if token in self.hidden:
-            return ""
-        self._waiting.append(token)
-        if not (text := self.rest()) or text.endswith(BROKEN):
-            return ""
-        self._sent, self._waiting = self._waiting, []
-        return text
-
-    def rest(self) -> str:
-        return self._decode(self._sent + self._waiting)[len(self._decode(self._sent)) :]
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 class StopStrings:

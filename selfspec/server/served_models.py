@@ -11,12 +11,13 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
-from selfspec.adapter.snapshots import locate
 from selfspec.errors import SelfSpecError
-from selfspec.loading import explained, is_gguf, load_config, load_tokenizer
+from selfspec.loading.base import load_config, load_tokenizer
 from selfspec.loading.fine_tunes import fetch_fine_tune
+from selfspec.loading.gguf import is_gguf
+from selfspec.loading.hub import explained, locate
 from selfspec.model import SelfSpecModel, runtime_of, source_of
-from selfspec.models.checksums import Checksums
+from selfspec.models.changes import Checksums
 from selfspec.models.read_only import UNCHANGEABLE
 from selfspec.server.errors import ApiError
 

@@ -1,9 +1,12 @@
-"""HTTP's side of a request: its key, its body, its response, and a client that hangs up."""
+"""HTTP's side of the server: its port, and a request's key, body, response and hang-up."""
 
 import asyncio
+import ipaddress
 import json
 import logging
+import os
 import secrets
+import socket
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
@@ -14,15 +17,41 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from selfspec.errors import SelfSpecError
 from selfspec.server.errors import ApiError
 
 logger = logging.getLogger(__name__)
+
 
 MAX_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20  # of all the bodies that are still arriving
 MAX_UPLOAD_SECONDS = 30
 SMALL_BODY = 64 << 10  # bytes; a connection's own buffer is as large, and stalled uploads must not lock these out
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda found: found[0])  # IPv4, if the name has both
+    except (OSError, UnicodeError) as error:
+        raise SelfSpecError(f"--host {host!r} is no address ({error}). Give one such as 127.0.0.1.") from None
+    try:
+        listener = socket.create_server(address[:2], family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise SelfSpecError(f"Cannot listen on {host}, port {port} ({cause}). Change --port or --host.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small write waits for an ACK
+    return listener
+
+
+def url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def check_key(request: Request, key: str) -> None:

@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers import MaxTimeCriteria
 
 from selfspec.engine.text import Source
-from selfspec.memory.sharing import Client, Prompt, Sharing
 from selfspec.server.errors import ApiError
 from selfspec.server.prompts import Transcript
 from selfspec.server.reading import Piece, Reader
 from selfspec.server.served_models import Served, ServedModels
+from selfspec.server.sharing import Client, Prompt, Sharing
 
 logger = logging.getLogger(__name__)
 

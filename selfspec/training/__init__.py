@@ -1,1 +1,1 @@
-"""Distilling an exit head from the frozen model."""
+"""A training run: the frozen model writes text, and heads learn to predict it."""

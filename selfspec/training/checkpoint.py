@@ -1,27 +1,38 @@
-"""The state of an unfinished run, in two safetensors files: what changes, and the whiteners that never do."""
+"""The checkpoint of an unfinished run: its files, when a command resumes it, and how another run takes it over.
+
+It is two safetensors files: what changes, and the whiteners that never do.
+"""
 
 import json
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from selfspec.adapter.config import Exit, Fingerprint
-from selfspec.adapter.files import checksum
+from selfspec.adapter.config import AdapterConfig, Base, Fingerprint, Training, same_weights
+from selfspec.adapter.files import CONFIG_FILE, Adapter, checksum
+from selfspec.adapter.hub import open_adapter
+from selfspec.distill.recipe import usual_vocabulary
 from selfspec.errors import SelfSpecError
-from selfspec.heads.exit import with_third_input
-from selfspec.system.atomic import write_files
+from selfspec.heads import head_type, upgrade_checkpoint
+from selfspec.heads.base import HeadSpec
+from selfspec.loading.base import quantization
+from selfspec.models.parts import ModelParts
+from selfspec.utils.files import write_files
+from selfspec.utils.machine import best_device
+from selfspec.utils.quoting import shell
 
 FORMAT_VERSION = 3
 CHECKPOINT_FILE = "checkpoint.safetensors"
 WHITENERS_FILE = "whiteners-{}.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
+LOGITS, LOGITS_TOLERANCE = 256, 0.05  # the second is above what another machine's rounding makes of half precision
 
 
 class Sizes(BaseModel):
@@ -46,7 +57,7 @@ class Progress(BaseModel):
     # Formats 1 and 2 have none of the rest.
     fingerprint: Fingerprint | None = None
     logits: list[float] | None = None  # the model's, after a fixed text: they depend on all of its weights
-    exits: list[Exit] = []  # if there are none, they are exit heads, which their tensors describe
+    exits: list[HeadSpec] = []
     checksums: dict[str, int] = {}  # tensor -> CRC-32
     # Names the run's own file, so that a run which replaces it leaves it whole until the last moment.
     whiteners: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
@@ -95,21 +106,107 @@ def read_checkpoint(folder: Path, whiteners: bool = True) -> tuple[Progress, dic
             for name, tensor in tensors.items():
                 if progress.checksums and checksum(tensor) != progress.checksums.get(name):
                     raise ValueError(f"the tensor {name} has changed")
-            return progress, _from_format_1(tensors) if version == 1 else tensors
+            if not progress.exits:
+                progress.exits, tensors = upgrade_checkpoint(tensors, version)
+            return progress, tensors
         fault = f"has format {version}, which needs a newer selfspec"
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         fault = f"is damaged ({error})"
     raise SelfSpecError(f"{path} {fault}. Otherwise {START_AGAIN}.")
 
 
-def _from_format_1(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The run goes on as it began: with no third input for `fuse`, and no whitening for LoRA."""
-    widths = {len(tensor) for name, tensor in tensors.items() if "/fuse." in name}
-    for name, tensor in list(tensors.items()):
-        if "/fuse." in name:
-            tensors[name] = with_third_input(tensor)
-        elif name.endswith("/whitener"):
-            tensors[name] = F.pad(with_third_input(tensor), (0, 0, 0, len(tensor) // 2))
-        elif ".lora_A" in name and tensor.shape[-1] in widths:
-            tensors[name.partition(".lora_A")[0] + ".whitener"] = torch.eye(tensor.shape[-1])
-    return tensors
+# What an error may tell the user to change. A run goes on with the new value, and says so.
+ADJUSTABLE = {
+    "data",
+    "keep_answers",
+    "system",
+    "loading",
+    "learning_rate",
+    "prompt_tokens",
+    "answer_tokens",
+    *Sizes.model_fields,
+}
+
+
+def find_progress(
+    folder: Path, identity: dict[str, Any], overwrite: bool, defaults: Collection[str] = ()
+) -> Progress | None:
+    """Of the run to continue, if there is one. A default may have changed since it began."""
+    if not (folder / CHECKPOINT_FILE).exists():
+        return None
+    try:
+        progress, _ = read_checkpoint(folder)
+        unstated = set(defaults) - set(progress.chosen)
+        if changed := [key for key in changes(progress, identity) if key not in ADJUSTABLE | unstated]:
+            was = "; ".join(f"{key} was {progress.identity[key]}" for key in changed)
+            raise _another_run(
+                folder, f"belongs to a run with other settings ({was}). Repeat that command to finish it"
+            )
+    except SelfSpecError:
+        if overwrite:
+            return None
+        raise
+    return progress
+
+
+def changes(progress: Progress, identity: dict[str, Any]) -> list[str]:
+    return [key for key, value in progress.identity.items() if identity.get(key, value) != value]
+
+
+def describe_loading(loader: dict[str, Any]) -> str:
+    """For a checkpoint, where `quantize` stands for our own formats and `quantization_config` for bitsandbytes'."""
+    return str({name: value for name, value in loader.items() if name != "token"})
+
+
+def loader_to_resume(progress: Progress, loader: dict[str, Any]) -> dict[str, Any]:
+    """A run that began on bitsandbytes' weights ends on them: ours round otherwise, and so are another teacher."""
+    if not (loader.get("quantize") and "'quantization_config':" in progress.identity.get("loading", "")):
+        return loader
+    config = quantization(loader["quantize"], loader.get("device") or best_device(), loader.get("dtype"))
+    return dict(("quantization_config", config) if item[0] == "quantize" else item for item in loader.items())
+
+
+def check_weights(folder: Path, resumed: Progress, fresh: Progress) -> None:
+    """Another model may have been saved under the same name."""
+    if not (resumed.fingerprint and fresh.fingerprint):
+        return
+    is_same = same_weights(resumed.fingerprint, fresh.fingerprint)
+    if is_same and resumed.logits and "loading" not in changes(resumed, fresh.identity):
+        before, now = torch.tensor(resumed.logits), torch.tensor(fresh.logits)
+        is_same = bool((now - before).norm() <= LOGITS_TOLERANCE * before.norm())
+    if not is_same:
+        raise _another_run(folder, "was made with other weights than the model has now. Put those back to finish it")
+
+
+def _another_run(folder: Path, fault: str) -> SelfSpecError:
+    return SelfSpecError(
+        f"{folder / CHECKPOINT_FILE} {fault}, or carry its heads on with --init {shell(folder)} and a new --output. "
+        f"Otherwise {START_AGAIN}."
+    )
+
+
+def sample_logits(parts: ModelParts) -> list[float]:
+    return parts.sample_logits[0, :LOGITS].nan_to_num(0, 0, 0).tolist()
+
+
+def open_initial(name: str) -> Adapter:
+    """What `--init` names: an adapter, or the heads of an unfinished run."""
+    folder = Path(name)
+    if (folder / CONFIG_FILE).exists() or not (folder / CHECKPOINT_FILE).exists():
+        return open_adapter(name)
+    progress, tensors = read_checkpoint(folder, whiteners=False)
+    heads, counts = {}, tensors["token_counts"].clone()
+    for spec in progress.exits:
+        own = {name.partition("/")[2]: t.clone() for name, t in tensors.items() if name.startswith(f"{spec.layer}/")}
+        weights = {name: tensor for name, tensor in own.items() if not name.endswith(".momentum")}
+        heads[spec.layer] = head_type(spec.kind).from_checkpoint(weights)
+    unknown = Fingerprint(architecture={}, plain_weights=[], linear_weights=None)
+    config = AdapterConfig(
+        base=Base(name=progress.identity.get("model"), fingerprint=progress.fingerprint or unknown),
+        exits=progress.exits,
+        default_exit=min(heads),
+        vocabulary=progress.identity.get("vocabulary") or usual_vocabulary(len(counts)),
+        training=Training(tokens=progress.tokens, minutes=progress.seconds / 60),
+        checksums={str(layer): {min(head): checksum(head[min(head)])} for layer, head in heads.items()},
+    )
+    return Adapter(config, heads, counts)

@@ -14,47 +14,41 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from filelock import FileLock, Timeout
 
-from selfspec.adapter.config import AdapterConfig, Base, Training
+from selfspec.adapter.config import AdapterConfig, Base, Training, check_architecture, take_fingerprint
 from selfspec.adapter.files import CONFIG_FILE, Adapter, load_adapter, save_adapter
-from selfspec.adapter.fingerprint import check_architecture, take_fingerprint
-from selfspec.adapter.hub import MODEL_CONFIGS, cached_commit, find_license
-from selfspec.adapter.publishing import prepare_repository, push_adapter
-from selfspec.adapter.snapshots import asking_once
+from selfspec.adapter.hub import cached_commit, find_license, prepare_repository, push_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.data import PromptSource
+from selfspec.distill.recipe import Recipe, usual_vocabulary
 from selfspec.errors import SelfSpecError
-from selfspec.loading import is_fine_tune, load_base, load_config, load_tokenizer
-from selfspec.models.fine_tunes import needs_peft, unwrap
+from selfspec.heads import kind_to_train
+from selfspec.loading.base import load_base, load_config, load_tokenizer
+from selfspec.loading.fine_tunes import is_fine_tune, needs_peft, unwrap
+from selfspec.loading.hub import MODEL_CONFIGS, asking_once
 from selfspec.models.parts import stop_tokens
 from selfspec.models.weights import head_like, read_weight
-from selfspec.quoting import shell
-from selfspec.system.cores import fit_threads
-from selfspec.system.machine import best_device, describe, digest
 from selfspec.training.checkpoint import (
     CHECKPOINT_FILE,
     Progress,
     Sizes,
-    read_checkpoint,
-    remove_checkpoint,
-    save_checkpoint,
-)
-from selfspec.training.finishing import Outcome, finish
-from selfspec.training.head_choice import HeadChoice
-from selfspec.training.recipe import Recipe, usual_vocabulary
-from selfspec.training.resuming import (
     changes,
     check_weights,
     describe_loading,
     find_progress,
     loader_to_resume,
     open_initial,
+    read_checkpoint,
+    remove_checkpoint,
     sample_logits,
+    save_checkpoint,
 )
-from selfspec.training.sizes import fit_sizes
-from selfspec.training.students import new_student
+from selfspec.training.finishing import Outcome, finish
+from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlanner
-from selfspec.training.trainer import Trainer, Update
+from selfspec.training.trainer import Trainer, Update, fit_sizes
+from selfspec.utils.machine import best_device, describe, digest, fit_threads
+from selfspec.utils.quoting import shell
 
 
 @dataclass(frozen=True)
@@ -156,7 +150,8 @@ class _Run:
         self.initial = open_initial(job.init) if job.init else None
         if not is_fine_tune(job.model, **job.loader):
             self._check_initial(config)
-        choice = HeadChoice(recipe, self.initial, job.init, config.get_text_config(decoder=True).num_hidden_layers)
+        initial = self.initial.head_set.default_first if self.initial else []
+        self.kind = kind_to_train(recipe, config.get_text_config(decoder=True).num_hidden_layers, initial, job.init)
         self.tokenizer = load_tokenizer(job.model, **job.loader)
         self.identity = recipe.model_dump() | {
             "model": _recorded_name(job.model),
@@ -181,7 +176,7 @@ class _Run:
         self._check_initial(base.config)
         self.is_fine_tune = tuned is not None
         self.backend = choose_backend(base)
-        self.parts, self.exits = self.backend.parts, choice.exits(self.backend.parts)
+        self.parts, self.specs = self.backend.parts, self.kind.specs_to_train(recipe, self.backend.parts, initial)
         self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
         revision = job.loader.get("revision")
         self.commit, self.license = cached_commit(job.model, revision), find_license(job.model, revision)
@@ -232,12 +227,13 @@ class _Run:
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if parts.device.type == "cpu" else writer.usual_longest()
         stops = stop_tokens(parts.model) | {self.tokenizer.eos_token_id} - {None}
-        taps = [tap for exit in self.exits for tap in exit.taps]
+        students, taps = [], list[int]()
+        for spec in self.specs:
+            torch.manual_seed(recipe.seed + spec.layer)
+            initial = self.initial.heads[spec.layer] if self.initial else None
+            students.append(Student(self.kind(parts, spec, len(taps)), initial))
+            taps += self.kind.taps(spec)
         teacher = Teacher(self.backend, taps, stops, writer.longest, usual)
-        students = []
-        for state, exit in enumerate(self.exits, 1):
-            torch.manual_seed(recipe.seed + exit.layer)
-            students.append(new_student(parts, exit, state, self.initial.heads[exit.layer] if self.initial else None))
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
         lm_head = read_weight(parts.lm_head, head_like(parts))
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self.accelerator.num_processes)  # on this machine
@@ -246,7 +242,7 @@ class _Run:
             chosen=sorted(recipe.model_fields_set),
             sizes=fit_sizes(parts, recipe, len(taps), usual or writer.longest, neighbours),
             scripts=[0] * self.accelerator.num_processes,
-            exits=self.exits,
+            exits=self.specs,
             fingerprint=self.fingerprint,
             logits=sample_logits(parts),
         )
@@ -305,13 +301,13 @@ class _Run:
             fingerprint=self.fingerprint,
         )
         config = AdapterConfig(
-            base=base, exits=self.exits, default_exit=self.exits[0].layer, vocabulary=self.vocabulary
+            base=base, exits=self.specs, default_exit=self.specs[0].layer, vocabulary=self.vocabulary
         )
-        heads = {student.exit.layer: student.trained_tensors() for student in trainer.students}
+        heads = {student.spec.layer: student.head.stored_tensors() for student in trainer.students}
         adapter = Adapter(config, heads, trainer.token_counts.clamp(max=2**31 - 1).int())
         outcome = finish(trainer, adapter, save, self.end, self.reserve)
         remove_checkpoint(job.output)
-        agreements = {f"agreement/exit_{exit.layer}": exit.agreement or 0 for exit in outcome.adapter.exits}
+        agreements = {f"agreement/exit_{spec.layer}": spec.agreement or 0 for spec in outcome.adapter.config.exits}
         self.accelerator.log(agreements, step=progress.steps)
         return outcome
 

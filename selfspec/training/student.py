@@ -1,71 +1,47 @@
-"""A head while it learns. Each kind brings its own start and its unrolled forward pass; the loss is the same."""
+"""A head while it learns: its loss, its steps and its scores on held-out text. They are the same for every kind."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from selfspec.adapter.config import Exit
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_norm, head_like
-from selfspec.system.machine import has_fast_bfloat16
-from selfspec.training.attention_loss import AttentionLoss
-from selfspec.training.batches import Batch, collate
-from selfspec.training.optimizer import Muon, whiten
-from selfspec.training.recipe import Recipe
-from selfspec.training.teacher import Sample
+from selfspec.distill.batches import Batch, Sample, collate
+from selfspec.distill.optimizer import Muon
+from selfspec.distill.recipe import Recipe
+from selfspec.heads.base import Head, HeadSpec, Tensors, Total
+from selfspec.models.weights import copy_norm
 
-WHITENING_TOKENS = 8192
 DEPTH_DECAY = 0.7  # a deeper draft token counts only if those before it were right
+RANKS = 8
+CANDIDATES = 64  # of the head's tokens; the rest hold too little mass to move the figures
+SHARPNESS = torch.logspace(-0.6, 0.6, 49)
 
-Total = Callable[[Tensor], Tensor]  # sums over the processes
 
-
-class Student(ABC):
-    weights: dict[str, Tensor]  # that it learns
-    optimizer: Muon
-    attention_loss: AttentionLoss
-    scale: Tensor  # the usual size of the state that attention adds to
-
-    def __init__(self, parts: ModelParts, exit: Exit, state: int, initial: dict[str, Tensor] | None) -> None:
-        """`state` is where the head's own states start among a sample's."""
-        self.parts, self.exit, self.state = parts, exit, state
-        self.is_new = initial is None
-        self.device = head_like(parts).device
-        self.dtype = torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
-        self.norm = copy_norm(parts).float()
-        self.head = exit.new_head(parts)
+class Student:
+    def __init__(self, head: Head, initial: Tensors | None) -> None:
+        self.head, self.parts, self.spec, self.is_new = head, head.parts, head.spec, initial is None
         if initial:
-            self.head.check(exit.rank, initial)
+            head.check(initial)
+        self.norm = head.model_norm = copy_norm(head.parts).float()
+        learned = head.start_training(initial)
+        self.weights = {name: matrix.weight for name, matrix in learned.items()}
+        self.optimizer = Muon(list(learned.values()), head.training_dtype)
 
-    @abstractmethod
+    @torch.no_grad()
     def begin(self, samples: list[Sample], total: Total) -> None:
-        """Fits the head to the first texts."""
+        self.head.fit(samples, total, self.is_new)
 
-    @abstractmethod
     def unrolled(self, batch: Batch, steps: int) -> Iterator[Tensor]:
         """The normed output at each learned position, as the 1st, 2nd, ... token of a draft."""
-
-    @abstractmethod
-    def constants(self) -> dict[str, Tensor]:
-        """The live tensors that `begin` sets for the whole run."""
-
-    @abstractmethod
-    def trained_tensors(self) -> dict[str, Tensor]:
-        """As an adapter stores them."""
-
-    def step(self, gradients: list[Tensor], rate: float) -> None:
-        self.optimizer.step(gradients, rate)
-
-    def snapshot(self) -> dict[str, Tensor]:
-        """The live tensors that every step changes."""
-        momenta = {f"{name}.momentum": m for name, m in zip(self.weights, self.optimizer.momenta, strict=True)}
-        return self.weights | momenta
+        if self.head.attention_loss:
+            self.head.attention_loss.seen.clear()
+        for output in self.head.unroll(batch, steps):
+            yield self.head.normalize(output.flatten(0, 1)[batch.learned])
 
     def logits(self, normed: Tensor, lm_rows: Tensor) -> Tensor:
-        return self.parts.shape_logits(F.linear(normed.to(self.dtype), lm_rows.to(self.dtype)).float())
+        dtype = self.head.training_dtype
+        return self.parts.shape_logits(F.linear(normed.to(dtype), lm_rows.to(dtype)).float())
 
     def loss(self, batch: Batch, lm_rows: Tensor, row_of: Tensor, recipe: Recipe, guidance: float) -> Tensor:
         """`row_of` gives each token's row of `lm_rows`, or -1. `guidance` weighs the lesson in copying."""
@@ -78,53 +54,83 @@ class Student(ABC):
             surprise = -(target * logits.log_softmax(-1).gather(1, columns.clamp(min=0))).sum(-1).mean()
             drift = F.mse_loss(normed, final) / (final - final.mean(0)).square().mean().clamp(min=1e-3)
             total = total + DEPTH_DECAY**step * (surprise + recipe.state_weight * drift)
+        if not ((attention := self.head.attention_loss) and attention.seen):
+            return total
 
         def branch_surprise(branch: Tensor, tokens: Tensor) -> Tensor:
-            """A branch moves the logits only as far as it is long beside the output of `fuse`."""
-            share = branch.norm(dim=-1, keepdim=True) / (self.scale * branch.shape[-1] ** 0.5)
+            """A branch moves the logits only as far as it is long beside the state that it adds to."""
+            share = branch.norm(dim=-1, keepdim=True) / (attention.scale * branch.shape[-1] ** 0.5)
             return F.cross_entropy(self.logits(self.norm(branch) * share, lm_rows), row_of[tokens])
 
-        if self.attention_loss.seen:
-            total = total + self.attention_loss.saturation()
-            if guidance:
-                total = total + guidance * self.attention_loss.copying(batch.text, branch_surprise)
-            self.attention_loss.seen.clear()
+        total = total + attention.saturation()
+        if guidance:
+            total = total + guidance * attention.copying(batch.text, branch_surprise)
+        attention.seen.clear()
         return total
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def step(self, gradients: list[Tensor], rate: float) -> None:
+        self.optimizer.step(gradients, rate)
 
-    def fit_whiteners(self, whiteners: dict[str, Tensor], samples: list[Sample], total: Total) -> None:
-        """A few directions dominate a linear layer's inputs, and would hide those that tell one token from another."""
-        squares = {self.head.get_submodule(name): torch.zeros_like(w) for name, w in whiteners.items()}
-
-        def add(linear: nn.Module, inputs: tuple[Tensor]) -> None:
-            rows = inputs[0].flatten(0, -2).float()
-            squares[linear].addmm_(rows.T, rows)
-
-        hooks, count = [linear.register_forward_pre_hook(add) for linear in squares], 0
-        for sample in samples[:: 1 + sum(len(sample.tokens) for sample in samples) // WHITENING_TOKENS]:
-            next(self.unrolled(collate([sample], self.device), 1))
-            count += len(sample.tokens)
-        for hook in hooks:
-            hook.remove()
-        tokens = float(total(torch.tensor(float(count))))
-        for kept, square in zip(whiteners.values(), map(total, squares.values()), strict=True):
-            whitener = whiten(precise(square / square.diag().mean().clamp(min=1e-20)), tokens)
-            kept.copy_((whitener / whitener.diag().mean()).float())
+    def snapshot(self) -> Tensors:
+        """The live tensors that every step changes."""
+        momenta = {f"{name}.momentum": m for name, m in zip(self.weights, self.optimizer.momenta, strict=True)}
+        return self.head.checkpoint_weights() | momenta
 
 
-def unrolled_mask(positions: Tensor, step: int, window: int | None) -> Tensor:
-    """A token `step` places into a draft sees true entries up to its root, then one entry of each later step."""
-    behind = positions[:, None] - positions
-    blocks = [behind >= step] + [behind == step - earlier for earlier in range(1, step + 1)]
-    return torch.cat([block if window is None else block & (behind < window) for block in blocks], 1)
+@torch.no_grad()
+def score_head(student: Student, samples: list[Sample], common: Tensor, lm_head: Tensor) -> HeadSpec:
+    """`common` marks the draft vocabulary's fixed tokens."""
+    parts = []
+    for sample in samples:
+        batch = collate([sample], student.head.device)
+        vocabulary = common.index_fill(0, batch.tokens, True).nonzero()[:, 0]
+        (normed,) = student.unrolled(batch, 1)
+        # As in generation, a rare token is on offer only once it has occurred.
+        occurred = (batch.tokens[:, None] == vocabulary).cumsum(0)[batch.learned] > 0
+        logits = student.logits(normed, lm_head[vocabulary])
+        logits = logits.masked_fill(~(occurred | common[vocabulary]), -torch.inf)[batch.in_answer]
+        top = logits.topk(min(CANDIDATES, len(vocabulary)))
+        same = vocabulary[top.indices][..., None] == batch.top_tokens[batch.in_answer, None]
+        target = (same * batch.top_logits[batch.in_answer].softmax(-1)[:, None]).sum(-1)
+        parts.append((top.values.cpu(), same[..., 0].cpu(), target.cpu()))
+    logits, is_right, target = (torch.cat(part) for part in zip(*parts, strict=True))
+    if not len(logits):
+        return student.spec
+    logits = logits.clamp(min=-1e4)
+    is_right &= logits > -1e4
+    drafts = (SHARPNESS[:, None, None] * logits).softmax(-1)
+    sharpness = SHARPNESS[(drafts - is_right.float()).square().sum((1, 2)).argmin()]
+    overlap = torch.minimum(drafts, target).sum((1, 2)).argmax()
+    rates = is_right.float().mean(0)[:RANKS].tolist()
+    sampled = measure_rates(target, drafts[overlap], RANKS, torch.Generator().manual_seed(0))
+    figures = {
+        "agreement": round(rates[0], 4),
+        "sharpness": round(float(sharpness), 3),
+        "sampling_sharpness": round(float(SHARPNESS[overlap]), 3),
+        "greedy_rates": [round(rate, 4) for rate in rates],
+        "sampled_rates": [round(min(rate, 1.0), 4) for rate in sampled],
+    }
+    return HeadSpec.model_validate(student.spec.model_dump() | figures)
 
 
-def precise(tensor: Tensor) -> Tensor:
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
+def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.Generator) -> list[float]:
+    """Estimate the rates of the first `slots` children from [positions, tokens] rows of p and q.
 
-
-def shift(states: Tensor) -> Tensor:
-    """Each position gets the state of the one before it."""
-    return F.pad(states[..., :-1, :], (0, 0, 1, 0))
+    Rows of p may sum to under 1, where the rest lies on tokens that q never drafts. Draws after q is used up count
+    as misses, since they are uniform over a whole vocabulary.
+    """
+    owed, q = targets.to(generator.device, torch.float32), drafts.to(generator.device, torch.float32)
+    reached = owed.new_ones(len(owed), 1)
+    tiny = torch.finfo(q.dtype).tiny
+    rates = []
+    for _ in range(slots):
+        # The probability of acceptance is summed exactly. Only the token that was rejected is sampled.
+        offered = reached * q
+        taken = torch.minimum(owed, offered)
+        accepted = taken.sum(1, keepdim=True)
+        rates.append(accepted.mean().item())
+        owed, reached = owed - taken, (reached - accepted).clamp_(min=0)
+        noise = torch.empty_like(q).exponential_(generator=generator).clamp_(min=tiny)
+        q = q.scatter(1, ((offered - taken) / noise).argmax(1, keepdim=True), 0.0)
+        q /= q.sum(1, keepdim=True).clamp_(min=tiny)
+    return rates

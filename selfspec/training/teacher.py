@@ -8,39 +8,21 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from selfspec.backends.cache import SlotCache
-from selfspec.engine.protocols import Backend
+from selfspec.distill.batches import Sample, unit
+from selfspec.engine.backend import Backend
+from selfspec.engine.cache import KVCache
 from selfspec.engine.tree import CHUNK, PassLayout
 from selfspec.errors import SelfSpecError
-from selfspec.heads.exit import unit
-from selfspec.kernel.library import rounded_products
-from selfspec.training.text_plans import Read, TextPlan, Write
+from selfspec.kernel.library import rounded_matmuls
+from selfspec.training.text_plans import Decode, Prefill, TextPlan
 
 TOP = 32  # tokens kept of each distribution
-READ_PER_WRITTEN = 3  # a buffer closes early if it holds more prompt tokens than this for each learned one
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One text. Entry t of `top_tokens` and `top_logits` is the teacher's distribution after `learned[t]`."""
-
-    tokens: Tensor  # [length]
-    states: Tensor  # [1 + exits, length, width]: the last layer's output, then each exit's, at unit length
-    sizes: Tensor  # [1 + exits, length]: the root mean square that each state had
-    learned: Tensor  # positions
-    top_tokens: Tensor
-    top_logits: Tensor
-    prompt_length: int  # the answer starts here
-
-    @property
-    def scale(self) -> float:
-        """The usual size of the last layer's output."""
-        return float(self.sizes[0].median())
+PREFILLED_PER_DECODED = 3  # a buffer closes early if it holds more prompt tokens than this for each learned one
 
 
 @dataclass
 class _Row:
-    steps: deque[Read | Write]
+    steps: deque[Prefill | Decode]
     tokens: list[int] = field(default_factory=list)
     cached: int = 0  # how many of them are in the cache
     written: int = 0  # in the current step
@@ -51,20 +33,20 @@ class _Row:
 
 class Teacher:
     def __init__(
-        self, backend: Backend, exits: Sequence[int], stop_tokens: set[int], longest: int, slots: int | None = None
+        self, backend: Backend, taps: Sequence[int], stop_tokens: set[int], longest: int, slots: int | None = None
     ) -> None:
         """A row's cache starts with `slots`, and grows up to `longest` if a text needs it."""
         self.backend, self.stop_tokens, self.longest, self.slots = backend, stop_tokens, longest, slots or 64
-        self.exits, self.device = list(exits), backend.parts.device
-        # A pass of its own would stream all the weights for a few tokens, so a short read goes a token a step.
+        self.taps, self.device = list(taps), backend.parts.device
+        # A pass of its own would stream all the weights for a few tokens, so a short prefill goes a token a step.
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
-        self.longest_inline_read = 12 if self.device.type == "cpu" else None
+        self.longest_inline_prefill = 12 if self.device.type == "cpu" else None
         self._rewinds = not backend.parts.is_hybrid  # a recurrent state can only go on, or start afresh
         self.plans_taken = 0
         self.overflows = 0  # texts that were dropped, since their states were not finite
 
     @torch.no_grad()
-    @rounded_products()
+    @rounded_matmuls()
     def write(
         self,
         plans: Iterator[TextPlan],
@@ -75,17 +57,17 @@ class Teacher:
         on_tokens: Callable[[int], None] = lambda count: None,
     ) -> list[Sample]:
         """Texts with `tokens` learned positions in all, or fewer at the deadline. Finished rows are refilled."""
-        cache = self.backend.new_cache(rows, self.slots, self.exits, heads=False)
+        cache = self.backend.new_cache(rows, self.slots, self.taps, heads=False)
         live: dict[int, _Row] = {}
         samples: list[Sample] = []
         learned, held, overflows = 0, 0, self.overflows
-        while learned < tokens and held < (1 + READ_PER_WRITTEN) * tokens + self.longest * rows:
+        while learned < tokens and held < (1 + PREFILLED_PER_DECODED) * tokens + self.longest * rows:
             before = learned
             for index in range(rows):
                 cached: list[int] = []
                 while learned < tokens:
                     if row := live.get(index):
-                        learned += self._read(row, cache, index, cached, tokens - learned)
+                        learned += self._prefill(row, cache, index, cached, tokens - learned)
                         if row.steps:
                             break
                         live.pop(index)
@@ -95,7 +77,7 @@ class Teacher:
                     if not (plan := self._next_plan(plans)):
                         break
                     live[index] = _Row(deque(plan))
-                    if row and time.monotonic() > deadline:  # kept answers are read here, and never reach a step
+                    if row and time.monotonic() > deadline:  # kept answers are prefilled here, and never reach a step
                         tokens = learned or tokens
             if live and learned < tokens:
                 learned += self._step(live, cache, generator, tokens - learned)
@@ -114,10 +96,10 @@ class Teacher:
                 return plan
         return []
 
-    def _read(self, row: _Row, cache: SlotCache, index: int, cached: list[int], room: int) -> int:
+    def _prefill(self, row: _Row, cache: KVCache, index: int, cached: list[int], room: int) -> int:
         """Runs the row's next fixed tokens, and returns how many positions were learned."""
         start, answer = row.cached, 0
-        while row.steps and isinstance(step := row.steps[0], Read):
+        while row.steps and isinstance(step := row.steps[0], Prefill):
             row.steps.popleft()
             if step.is_answer:
                 row.prompt_length, answer = len(row.tokens), min(len(step.tokens), room)
@@ -132,11 +114,11 @@ class Teacher:
             start += 1
         row.cached = start
         if end - start > (
-            0 if answer else len(cache.rows) if self.longest_inline_read is None else self.longest_inline_read
+            0 if answer else len(cache.rows) if self.longest_inline_prefill is None else self.longest_inline_prefill
         ):
             row.cached = end
             cache.grow(end + 1)
-            self.backend.read([row.tokens[:end]], [start], cache.row(index))
+            self.backend.prefill([row.tokens[:end]], [start], cache.row(index))
         for first in range(end - answer, end, CHUNK):
             positions = range(first, min(first + CHUNK, end))
             finals = cache.states[0][0, index, 0, positions.start : positions.stop]
@@ -145,7 +127,7 @@ class Teacher:
             row.tops += zip(tokens, logits, strict=True)
         return answer
 
-    def _step(self, live: dict[int, _Row], cache: SlotCache, generator: torch.Generator, room: int) -> int:
+    def _step(self, live: dict[int, _Row], cache: KVCache, generator: torch.Generator, room: int) -> int:
         """Runs each row's next token, and returns how many rows wrote a new one. An empty row runs a dummy."""
         rows = [live.get(index) for index in range(len(cache.rows))]
         inputs = [(row.tokens[row.cached], row.cached) if row else (0, 0) for row in rows]
@@ -153,7 +135,7 @@ class Teacher:
         cache.grow(extent)
         tokens, positions = torch.tensor(inputs, device=self.device).split(1, dim=1)
         logits, tokens = self._top(self.backend.run(tokens, PassLayout.causal(positions, extent), cache)[:, 0])
-        heat = [[row.steps[0].temperature if row and isinstance(row.steps[0], Write) else 0.0] for row in rows]
+        heat = [[row.steps[0].temperature if row and isinstance(row.steps[0], Decode) else 0.0] for row in rows]
         noise = -torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20).log()
         picks = tokens.gather(1, (logits + torch.tensor(heat) * noise).argmax(1, keepdim=True))[:, 0].tolist()
         written = 0
@@ -169,7 +151,7 @@ class Teacher:
 
     def _advance(self, row: _Row, token: int) -> None:
         step = row.steps[0]
-        assert isinstance(step, Write)
+        assert isinstance(step, Decode)
         if step.is_answer:
             row.prompt_length = min(row.prompt_length, len(row.tokens))
         row.written += 1
@@ -188,7 +170,7 @@ class Teacher:
         top = logits.topk(min(TOP, logits.shape[-1]))
         return top.values.cpu(), top.indices.cpu()
 
-    def _samples(self, row: _Row, cache: SlotCache, index: int) -> list[Sample]:
+    def _samples(self, row: _Row, cache: KVCache, index: int) -> list[Sample]:
         if not row.learned:
             return []
         length = row.learned[-1] + 1

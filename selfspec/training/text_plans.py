@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfspec.chat import INCOMPLETE, Refused, encode_chat, has_template, opening_turns, render_chat, shows_all
 from selfspec.data import Prompt, PromptSource
+from selfspec.data.chat import INCOMPLETE, Refused, encode_chat, has_template, opening_turns, render_chat, shows_all
+from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError
-from selfspec.training.recipe import Recipe
 
 OPENINGS = Path(__file__).with_name("openings.json")
 SHUFFLE_WINDOW = 4096  # prompts
@@ -23,19 +23,23 @@ MARK = "SELFSPEC-PROMPT"  # stands for the user's words in a template
 
 
 @dataclass(frozen=True)
-class Read:
+class Prefill:
+    """Tokens that the teacher is given."""
+
     tokens: list[int]
     is_answer: bool = False  # the file's own answer, learned like a written one
 
 
 @dataclass(frozen=True)
-class Write:
+class Decode:
+    """Up to `limit` tokens that it writes itself."""
+
     limit: int
     temperature: float
     is_answer: bool = False
 
 
-TextPlan = list[Read | Write]
+TextPlan = list[Prefill | Decode]
 
 
 class TextPlanner:
@@ -79,8 +83,8 @@ class TextPlanner:
     def held_out(self) -> Iterator[TextPlan]:
         """Greedy answers to prompts that training never sees. With none to spare, the model invents them."""
         rows = enumerate(itertools.islice(self.source or (), self.held_out_count))
-        if reads := [read for row, prompt in rows if (read := self._prompt(row, prompt))]:
-            return ([read, Write(self.answer_tokens, 0, is_answer=True)] for read in reads)
+        if prompts := [given for row, prompt in rows if (given := self._prompt(row, prompt))]:
+            return ([given, Decode(self.answer_tokens, 0, is_answer=True)] for given in prompts)
         return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
 
     def usual_longest(self) -> int:
@@ -88,7 +92,7 @@ class TextPlanner:
         aside = copy.copy(self)  # these may never be learned, and must not count in the notes
         aside._start_counting()
         plans = itertools.islice(aside.training(0, 1, 0), MEASURED)
-        lengths = (sum(len(step.tokens) if isinstance(step, Read) else step.limit for step in s) for s in plans)
+        lengths = (sum(len(step.tokens) if isinstance(step, Prefill) else step.limit for step in s) for s in plans)
         return min(max(lengths) + 1, self.longest)
 
     def notes(self) -> list[str]:
@@ -119,7 +123,7 @@ class TextPlanner:
                     )
                 self.held_out_count = 0
 
-    def _prompt(self, row: int, prompt: Prompt) -> Read | None:
+    def _prompt(self, row: int, prompt: Prompt) -> Prefill | None:
         """None for a row that this model cannot read."""
         opening = [] if prompt.messages[0]["role"] == "system" else self.opening
         try:
@@ -137,12 +141,12 @@ class TextPlanner:
             self.shortened_prompts.add(row)
             half = self.prompt_tokens // 2  # both ends hold the template and, mostly, the question
             tokens = tokens[:half] + tokens[-half:]
-        return Read(tokens)
+        return Prefill(tokens)
 
     def _answer(self, row: int, prompt: Prompt, rng: random.Random, again: bool) -> TextPlan:
         """A skipped row gives an empty script, so that the others keep their numbers."""
         assert self.source is not None
-        if not (read := self._prompt(row, prompt)):
+        if not (given := self._prompt(row, prompt)):
             self._refused_in_a_row += 1
             if self._refused_in_a_row > min(2 * (self.source.count or MOST_REFUSED), MOST_REFUSED):
                 raise SelfSpecError(f"No prompt suits this model. {self.refusals[row]} Mend the rows of --data.")
@@ -154,13 +158,13 @@ class TextPlanner:
             if len(answer) > self.answer_tokens:
                 self.shortened_answers.add(row)
             if 0 <= max(answer, default=-1) < self.vocabulary_size:
-                return [read, Read(answer[: self.answer_tokens], is_answer=True)]
+                return [given, Prefill(answer[: self.answer_tokens], is_answer=True)]
             self.replaced_answers.add(row)
         # A greedy answer to a prompt met before would teach nothing new.
-        return [read, self._written_answer(again or rng.random() < self.recipe.sampled_share)]
+        return [given, self._written_answer(again or rng.random() < self.recipe.sampled_share)]
 
-    def _written_answer(self, sampled: bool) -> Write:
-        return Write(self.answer_tokens, 0.8 if sampled else 0, is_answer=True)
+    def _written_answer(self, sampled: bool) -> Decode:
+        return Decode(self.answer_tokens, 0.8 if sampled else 0, is_answer=True)
 
     def _invent(self, rng: random.Random, greedy: bool = False) -> TextPlan:
         """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
@@ -173,14 +177,14 @@ class TextPlanner:
         plan: TextPlan = []
         for part in kind["parts"]:
             if isinstance(part, int):
-                plan += [Read(self._encode(text)), Write(min(part, self.prompt_tokens // 4), 1.0)]
+                plan += [Prefill(self._encode(text)), Decode(min(part, self.prompt_tokens // 4), 1.0)]
                 text = ""
             else:
                 text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
         sampled = not greedy and rng.random() < self.recipe.sampled_share
-        plan += [Read(self._encode(text + after)), self._written_answer(sampled)]
-        if chat and self.opening and isinstance(plan[0], Read):
-            plan[0] = Read(self._with_system_as_text(plan[0].tokens))
+        plan += [Prefill(self._encode(text + after)), self._written_answer(sampled)]
+        if chat and self.opening and isinstance(plan[0], Prefill):
+            plan[0] = Prefill(self._with_system_as_text(plan[0].tokens))
         return plan
 
     def _with_system_as_text(self, tokens: list[int]) -> list[int]:

@@ -9,15 +9,17 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from selfspec.backends.vocabulary import commonest
+from selfspec.distill.batches import Batch, Sample, collate, group
+from selfspec.distill.optimizer import fast_matmuls
+from selfspec.distill.recipe import Recipe
+from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError
-from selfspec.training.batches import Batch, collate, group
-from selfspec.training.checkpoint import START_AGAIN, Progress
-from selfspec.training.products import fast_products
-from selfspec.training.recipe import Recipe
+from selfspec.models.parts import ModelParts
+from selfspec.training.checkpoint import START_AGAIN, Progress, Sizes
 from selfspec.training.student import Student
-from selfspec.training.teacher import Sample, Teacher
+from selfspec.training.teacher import PREFILLED_PER_DECODED, Teacher
 from selfspec.training.text_plans import TextPlan, TextPlanner
+from selfspec.utils.machine import free_memory
 
 WARM_UP = 4  # steps
 GUIDED_SHARE = 0.8  # of the run: by then the lesson in copying has faded, and the head may use it as it likes
@@ -62,11 +64,10 @@ class Trainer:
         """The live tensors that each buffer changes, and those that the first one sets for good."""
 
         def of_heads(part: Callable[[Student], dict[str, Tensor]]) -> dict[str, Tensor]:
-            return {f"{s.exit.layer}/{name}": tensor for s in self.students for name, tensor in part(s).items()}
+            return {f"{s.spec.layer}/{name}": tensor for s in self.students for name, tensor in part(s).items()}
 
-        return of_heads(lambda s: s.snapshot()) | {"token_counts": self.token_counts}, of_heads(
-            lambda s: s.constants()
-        )
+        changing = of_heads(Student.snapshot) | {"token_counts": self.token_counts}
+        return changing, of_heads(lambda student: student.head.checkpoint_constants())
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor] | None) -> None:
@@ -184,7 +185,7 @@ class Trainer:
             if done >= 1:
                 break
             progress.steps += 1
-            with fast_products(self.lm_head.device):
+            with fast_matmuls(self.lm_head.device):
                 self._step(batch, common, done)
             self._report(progress.teacher_share + (1 - progress.teacher_share) * (step + 1) / steps, tokens, tokens)
 
@@ -214,7 +215,7 @@ class Trainer:
                 )
             gradients = flat[1:].split([weight.numel() for weight in weights])
             student.step([part.view_as(weight) for part, weight in zip(gradients, weights, strict=True)], rate)
-            self.loss = metrics[f"loss/exit_{student.exit.layer}"] = float(flat[0])
+            self.loss = metrics[f"loss/exit_{student.spec.layer}"] = float(flat[0])
         self.accelerator.log(metrics, step=self.progress.steps)
 
     def _report(self, share: float, buffer_tokens: int, written: int) -> None:
@@ -236,3 +237,31 @@ class Trainer:
 
     def _total(self, number: float) -> float:
         return float(self._sum(torch.tensor(number, dtype=torch.float32)))
+
+
+def fit_sizes(parts: ModelParts, recipe: Recipe, taps: int, longest: int, processes: int = 1) -> Sizes:
+    """Powers of two and their halfway points, so that a little more free memory changes nothing.
+
+    The `processes` on this machine share its memory, though each has an accelerator of its own.
+    """
+    on_cpu, config = parts.device.type == "cpu", parts.config
+    host = free_memory(torch.device("cpu")) // processes
+    free, width = host if on_cpu else free_memory(parts.device), config.hidden_size
+    cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in parts.shapes)
+    slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
+    row = slack * longest * (cache + parts.dtype.itemsize * width * (1 + taps)) + 12 * config.vocab_size
+    row += 4 * sum(state.numel() for kind in parts.kinds for state in kind.states)
+    step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
+    buffer_token = (1 + PREFILLED_PER_DECODED) * 2 * width * (1 + taps)
+    return Sizes(
+        # A CPU is busy at a few dozen rows, and learns most from many small steps.
+        teacher_rows=recipe.teacher_rows or _round_down(0.7 * free / row, 1, 48 if on_cpu else 512),
+        step_tokens=recipe.step_tokens or _round_down(0.5 * free / step_token, 128, 1024 if on_cpu else 4096),
+        buffer_tokens=recipe.buffer_tokens
+        or _round_down(0.25 * host / buffer_token, 2048, 32768 if on_cpu else 262144),
+    )
+
+
+def _round_down(fits: float, least: int, most: int) -> int:
+    steps = [size for power in range(20) for size in (1 << power, 3 << power)]
+    return max([least, *(size for size in steps if size <= min(fits, most))])

@@ -7,10 +7,11 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from selfspec import SelfSpecError, SelfSpecModel
+from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.adapter.hub import BUNDLED
-from selfspec.heads.exit import ExitHead
+from selfspec.heads.exit import ExitModule
+from selfspec.model import SelfSpecModel
 from selfspec.models.parts import ModelParts
 from tests import tiny
 
@@ -49,7 +50,7 @@ def test_only_json_safetensors_and_trained_tensors_are_saved(adapter):
 
 
 def test_peft_reads_the_head(adapter):
-    head = ExitHead(ModelParts(tiny.make_model()))
+    head = ExitModule(ModelParts(tiny.make_model()))
     PeftModel.from_pretrained(head, adapter / "exit-1")
     stored = load_file(adapter / HEAD)
     assert torch.equal(head.fuse.modules_to_save.default.weight, stored[FUSE].float())

@@ -14,8 +14,9 @@ import pytest
 import yaml
 from huggingface_hub import constants
 
-from selfspec import SelfSpecError, SelfSpecModel
+from selfspec import SelfSpecError
 from selfspec.cli.options import DEFAULT_MODEL
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.fake_hub import READ_ONLY_TOKEN, TOKEN, FakeHub, read_all
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecError, SelfSpecModel
+from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter, save_adapter
 from selfspec.adapter.hub import find_base
+from selfspec.model import SelfSpecModel
 from tests import tiny
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from selfspec import SelfSpecModel
+from selfspec.adapter.config import FORMAT_VERSION
 from selfspec.adapter.files import load_adapter, save_adapter
 from selfspec.heads.exit import FUSE
+from selfspec.model import SelfSpecModel
 from selfspec.training.checkpoint import read_checkpoint
 from tests import tiny
 
@@ -32,13 +33,13 @@ def test_a_stored_eagle3_head_drafts():
     model = SelfSpecModel.from_model(tiny.make_model(), STORED / "adapter-3")
     call = {"max_new_tokens": 30, "speculation": "tree", "return_dict_in_generate": True}
     assert model.generate(**tiny.prompts(5), **call).stats.accepted
-    assert load_adapter(STORED / "adapter-3").exits[0].design.taps == (1, 2, 3)
+    assert load_adapter(STORED / "adapter-3").config.exits[0].design["taps"] == [1, 2, 3]
 
 
-def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_as_format_2(tmp_path):
+def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_in_the_newest_format(tmp_path):
     stored = load_file(STORED / "adapter-1/exit-1/adapter_model.safetensors")
     save_adapter(load_adapter(STORED / "adapter-1"), tmp_path)
-    assert '"format_version": 2' in (tmp_path / "selfspec_config.json").read_text()
+    assert f'"format_version": {FORMAT_VERSION}' in (tmp_path / "selfspec_config.json").read_text()
     expected = stored | {FUSE: torch.cat([stored[FUSE], stored[FUSE].new_zeros(32, 32)], 1)}
     torch.testing.assert_close(load_adapter(tmp_path).heads[1], expected, atol=0, rtol=0)
 

@@ -2,11 +2,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from selfspec import SelfSpecError, SelfSpecModel
+from selfspec import SelfSpecError
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.backends.cpu.limits import FAMILIES
+from selfspec.generation.methods import METHODS
 from selfspec.kernel.library import load_library
-from selfspec.methods import METHODS
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same
 from tests.shrinking import save_small

@@ -6,16 +6,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
-from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.backends.hybrid.states import Scan
+from selfspec.backends.hybrid_cache import Scan
 from selfspec.engine.tree import Tree
-from selfspec.methods import METHODS
+from selfspec.generation.methods import METHODS
+from selfspec.model import SelfSpecModel
 from selfspec.models.parts import cache_keyword
 from selfspec.training.teacher import Teacher
-from selfspec.training.text_plans import Read, Write
+from selfspec.training.text_plans import Decode, Prefill
 from tests import tiny
 from tests.harness import DRAFTERS, always_in_4_bits, assert_same, assert_same_cache, scripted
-from tests.shrinking import save_small, small_config, small_model
+from tests.shrinking import save_small, small_model
 
 KINDS = ["qwen3_5_text", "granitemoehybrid", "lfm2"]  # a delta net, Mamba-2 and a short convolution
 OTHERS = ["qwen3_5", "qwen3_next", "bamba", "falcon_h1", "nemotron_h", "jamba", "kimi_linear"]
@@ -56,7 +56,7 @@ def test_each_node_of_a_tree_has_its_own_ancestors_state(family):
     backend, prompt, tokens = model._runtime.backend, [5, 6, 7], [10, 11, 12, 13, 14, 15]
     tree, cache = Tree.of_lists([tokens], [[0, 0, 0, 2, 1, 3]]), backend.new_cache(1, 16, [2])
     with torch.no_grad():
-        backend.read([prompt], [0], cache)
+        backend.prefill([prompt], [0], cache)
         cache.reserve([3], 6)
         first = tree.select(torch.tensor([[0, 1, 2]]))
         backend.trunk(first.tokens, first.layout(cache.lengths, cache.extent), cache)
@@ -130,7 +130,7 @@ def test_padding_that_stock_lets_into_the_state_goes_to_stock(caplog):
 
 def test_the_teacher_starts_each_text_from_a_clean_state():
     base, model = wrapped(KINDS[0])
-    plan = [Read([1, 2, 3]), Write(4, 0), Read([4, 5]), Write(3, 0, is_answer=True)]
+    plan = [Prefill([1, 2, 3]), Decode(4, 0), Prefill([4, 5]), Decode(3, 0, is_answer=True)]
     stop = int(base.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2)[0, -1])  # which is left out of a prompt
     teacher = Teacher(model._runtime.backend, [2], {stop}, 64)
     samples = teacher.write(iter([plan] * 3), 100, 2, torch.Generator())
@@ -147,10 +147,3 @@ def test_an_offloaded_hybrid(tmp_path):
     )
     offloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path)
     assert_same(base, SelfSpecModel.from_model(offloaded), tiny.prompts(5), "middling", max_new_tokens=5)
-
-
-def test_an_older_transformers_is_named_before_any_weights_are_read(tmp_path):
-    small_config("lfm2").save_pretrained(tmp_path)
-    older = mock.patch("selfspec.compat.transformers", mock.Mock(__version__="5.24.1"))
-    with older, pytest.raises(SelfSpecError, match=r"transformers>=5\.25"):
-        SelfSpecModel.from_pretrained(tmp_path)

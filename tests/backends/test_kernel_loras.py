@@ -4,12 +4,12 @@ import peft
 import pytest
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.kernel.library import load_library
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same
-from tests.test_fine_tunes import lora, save_fine_tune
+from tests.loading.test_fine_tunes import lora, save_fine_tune
 
 pytestmark = pytest.mark.skipif(load_library() is None, reason="no C compiler")
 CONFIGS = {

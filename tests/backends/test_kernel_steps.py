@@ -1,23 +1,28 @@
 """A wrong draft never shows in the output, so the kernel's steps are compared with the head's torch forward."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from selfspec import SelfSpecModel
-from selfspec.backends.cache import SlotCache
-from selfspec.backends.cpu.backend import KernelHeads
-from selfspec.backends.heads import LoadedHeads
-from selfspec.backends.modules import ModuleBackend
+from selfspec.engine.backend import Backend
+from selfspec.engine.cache import KVCache
 from selfspec.engine.tree import Tree
+from selfspec.heads.drafting import DraftHeads
 from selfspec.kernel.library import load_library
-from selfspec.model import runtime_of
+from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
 
-IN_TORCH = (LoadedHeads.logits, ModuleBackend.verify, SlotCache.keep)
+
+def unfused(heads, *arguments):
+    with mock.patch.object(heads, "fused_step", None):
+        return heads.logits(*arguments)
+
+
+IN_TORCH = (unfused, Backend.verify, KVCache.keep)
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +48,8 @@ def play(steps, backend, heads, cache, tree, levels, redo, paths):
 def test_every_step_gives_what_torch_does(runtime, exits, prefix_only, lengths, redo, gap):
     torch.manual_seed(0)
     backend, batch = runtime.backend, len(lengths)
-    heads = exits and backend.load_heads(runtime.adapter, exits, prefix_only)
-    assert isinstance(heads, KernelHeads | list)
+    heads = exits and runtime.loader.load(exits, prefix_only)
+    assert not heads or heads.fused_step
     cache, tokens = backend.new_cache(batch, 24, exits), torch.randint(tiny.VOCABULARY, (batch, 6))
     for tensor in cache.tensors:
         tensor.normal_()
@@ -53,7 +58,7 @@ def test_every_step_gives_what_torch_does(runtime, exits, prefix_only, lengths, 
     levels = [(torch.zeros_like(tokens[:, 1:3]), tokens[:, 1:3]), (torch.randint(1, 3, (batch, 3)), tokens[:, 3:])]
     round = (Tree.of_root(tokens[:, :1]), levels, redo, torch.stack([levels[1][0][:, 2], torch.full((batch,), 5)], 1))
     expected = play(IN_TORCH, backend, heads, copy.deepcopy(cache), *round)
-    in_c = (KernelHeads.logits, type(backend).verify, type(cache).keep)
+    in_c = (DraftHeads.logits, type(backend).verify, type(cache).keep)
     tolerance = 1e-3 if heads else 1e-4  # only C rounds the inputs of the head's 8-bit matrices
     torch.testing.assert_close(play(in_c, backend, heads, cache, *round), expected, atol=tolerance, rtol=1e-4)
 
@@ -61,7 +66,7 @@ def test_every_step_gives_what_torch_does(runtime, exits, prefix_only, lengths, 
 @given(seed=st.integers(0, 99), count=st.integers(1, 24))
 def test_the_kernel_finds_the_likeliest_tokens(runtime, seed, count):
     torch.manual_seed(seed)
-    vocabulary = runtime.backend.load_heads(runtime.adapter, [1]).vocabulary
+    vocabulary = runtime.loader.load([1]).vocabulary
     logits = 3 * torch.randn(2, 3, len(vocabulary.tokens)) + vocabulary.bias
     probs, slots = (1.5 * logits).softmax(-1).topk(count)
     torch.testing.assert_close(vocabulary.likeliest(logits, 1.5, count), (probs, vocabulary.tokens[slots]))

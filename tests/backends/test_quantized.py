@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.kernel.library import load_library
+from selfspec.model import SelfSpecModel
 from selfspec.models.packing import is_quantized
 from tests import tiny
 from tests.harness import DRAFTERS, run, scripted

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from selfspec.cli.advice import with_flags
+from selfspec.cli.console import with_flags
 from tests.test_layout import SOURCES
 
 # Only a program can cause these.
@@ -26,7 +26,7 @@ def messages(source):
 def test_no_message_that_a_command_can_show_names_an_argument():
     names = "speculation|compile|pack|quantize|low_bit_draft|remember|adapter|base|dtype|device|device_map|revision"
     for path, source in SOURCES.items():
-        for message in messages(source) if path.name not in ("advice.py", "card.py") else ():
+        for message in messages(source) if path.name not in ("console.py", "card.py") else ():
             assert re.search(FOR_PROGRAMS, message) or not re.search(rf"\b({names})=", with_flags(message)), path
 
 

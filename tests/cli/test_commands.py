@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
-from selfspec.backends.modules import ModuleBackend
-from selfspec.cli.streaming import COLOURS
+from selfspec.cli.conversation import COLOURS
+from selfspec.engine.backend import Backend
 from selfspec.engine.text import Source
-from selfspec.measuring import measure_costs
+from selfspec.generation.tuning import measure_costs
+from selfspec.model import SelfSpecModel
 from selfspec.training.text_plans import TextPlanner
 from tests import tiny
 
@@ -60,13 +60,13 @@ def test_generate_reads_a_dash_from_stdin(cli, model_folder, monkeypatch):
 
 def test_chat_keeps_its_cache(cli, model_folder, adapter_folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("A long first question\n\nMore\n/reset\nHi\n/exit\nunread\n"))
-    with mock.patch.object(ModuleBackend, "read", autospec=True, side_effect=ModuleBackend.read) as read:
+    with mock.patch.object(Backend, "prefill", autospec=True, side_effect=Backend.prefill) as prefill:
         status, text, _ = cli("chat", "--model", adapter_folder, "--max-new-tokens", 8, "--device", "cpu")
     first = stock_answer(model_folder, [user("A long first question")], max_new_tokens=8)
     turns = [user("A long first question"), {"role": "assistant", "content": first}, user("More")]
     answers = [first, *(stock_answer(model_folder, messages, max_new_tokens=8) for messages in (turns, [user("Hi")]))]
     assert (status, text) == (0, "".join(answer + "\n" for answer in answers))
-    assert read.call_args_list[-2].args[2][0] >= len("A long first question")
+    assert prefill.call_args_list[-2].args[2][0] >= len("A long first question")
 
 
 def test_train_reports_each_exit_and_names_its_folder(cli, model_folder, tmp_path, monkeypatch):
@@ -146,7 +146,7 @@ def test_bench(cli, adapter_folder, tmp_path):
 
 
 def test_auto_finds_what_tune_stored(cli, adapter_folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("selfspec.runtime.measure_costs", measure_costs)  # fresh costs must differ
+    monkeypatch.setattr("selfspec.generation.tuning.measure_costs", measure_costs)  # fresh costs must differ
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
     status, _, messages = cli(
         "tune", "--model", adapter_folder, "--max-new-tokens", 8, "--per-task", 1, "--json", tmp_path / "r.json"

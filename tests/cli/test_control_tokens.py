@@ -22,7 +22,7 @@ def test_in_a_prompt(cli, model_folder, tmp_path, monkeypatch, command):
     (tmp_path / "a.txt").write_text(FORGED)
     monkeypatch.setattr("sys.stdin", io.StringIO(FORGED))
     options = {"generate": [FORGED], "chat": []}.get(command, ["--prompts", tmp_path / "a.txt"])
-    target = "selfspec.model.Bridge.generate" if command != "bench" else "transformers.GenerationMixin.generate"
+    target = "selfspec.model.GenerateCall.generate" if command != "bench" else "transformers.GenerationMixin.generate"
     with mock.patch(target, side_effect=KeyboardInterrupt) as generate:
         cli(command, "--model", model_folder, *options)
     arguments = generate.call_args.kwargs

@@ -18,16 +18,16 @@ from huggingface_hub import constants
 from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from selfspec import SelfSpecModel
 from selfspec.adapter.files import load_adapter
 from selfspec.cli import app
+from selfspec.model import SelfSpecModel
 from selfspec.server.app import Server
-from selfspec.server.listening import url
+from selfspec.server.transport import url
 from tests import tiny
-from tests.backends.test_mtp import save_with_head
 from tests.fake_hub import TOKEN, FakeHub
+from tests.heads.test_mtp import save_with_head
+from tests.loading.test_checkpoint_formats import gguf_file  # noqa: F401
 from tests.shrinking import save_small
-from tests.test_checkpoint_formats import gguf_file  # noqa: F401
 
 KINDS = ["dense", "hybrid", "MoE", "wrapper", "GGUF", "LoRA", "DoRA"]
 FAMILIES = {"hybrid": "qwen3_5_text", "MoE": "qwen3_moe", "wrapper": "gemma3"}  # or else a Llama
@@ -90,10 +90,10 @@ def train_command(folder, base, head):
 @pytest.fixture(scope="module", autouse=True)
 def brief_timings():
     with (
-        mock.patch.multiple("selfspec.training.trial", PROMPTS=1, NEW_TOKENS=4, WARM_UP_TOKENS=2),
-        mock.patch("selfspec.benchmarking.results.WARM_UP_TOKENS", 2),
-        mock.patch("selfspec.benchmarking.limits.PROBE_SHAPE", (64, 64)),
-        mock.patch("selfspec.benchmarking.plots.can_plot", lambda: False),
+        mock.patch.multiple("selfspec.training.finishing", PROMPTS=1, NEW_TOKENS=4, WARM_UP_TOKENS=2),
+        mock.patch("selfspec.bench.results.WARM_UP_TOKENS", 2),
+        mock.patch("selfspec.bench.limits.PROBE_SHAPE", (64, 64)),
+        mock.patch("selfspec.bench.results.can_plot", lambda: False),
     ):
         yield
 
@@ -135,12 +135,12 @@ def prompts(tmp_path):
 def test_train(case, succeed, tmp_path):
     """With no head, the kind's other cases have trained one. An MTP head must not get in the way."""
     if case.head == "none":
-        assert SelfSpecModel.from_pretrained(case.model, device="cpu")._runtime.adapter is None
+        assert SelfSpecModel.from_pretrained(case.model, device="cpu")._runtime.heads is None
         return
     if case.head == "mtp":
         succeed(*train_command(tmp_path, case.base, "exit"))
     config = load_adapter(case.model if case.is_trained else tmp_path / "head").config
-    assert (config.is_eagle3, config.training.tokens) == (case.head == "eagle3", 32)
+    assert (config.kind.kind == "eagle3", config.training.tokens) == (case.head == "eagle3", 32)
     assert config.exits[0].agreement is not None and config.speed.over_plain > 0
 
 
@@ -179,8 +179,8 @@ def test_export(case, succeed, tmp_path):
     loader = type(case.stock) if case.kind == "wrapper" else AutoModelForCausalLM
     served = loader.from_pretrained(tmp_path / "out", trust_remote_code=True)
     assert case.answer(model=served) == case.answer()
-    adapter = served._selfspec._runtime.adapter
-    assert (adapter.exits[0].kind if adapter else "none") == case.head
+    heads = served._selfspec._runtime.heads
+    assert (heads.specs[0].kind if heads else "none") == case.head
 
 
 @pytest.mark.parametrize("format", ["eagle3", "gguf"])

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from selfspec import SelfSpecError
-from selfspec.loading import quantization
-from selfspec.training.checkpoint import Progress
-from selfspec.training.resuming import describe_loading, loader_to_resume
+from selfspec.loading.base import quantization
+from selfspec.training.checkpoint import Progress, describe_loading, loader_to_resume
 from tests.cli.test_commands import stock_answer, user
 
 OWN_CODE = """from transformers import LlamaConfig, LlamaForCausalLM

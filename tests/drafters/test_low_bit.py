@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecError, SelfSpecModel
-from selfspec.backends.low_bit import LowBitModel
+from selfspec import SelfSpecError
+from selfspec.drafters.low_bit import LowBitPlanner
+from selfspec.engine.low_bit import LowBitModel
 from selfspec.engine.text import Source
 from selfspec.kernel.library import load_library
-from selfspec.planning.low_bit_planner import LowBitPlanner
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same, run
 

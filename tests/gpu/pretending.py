@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from selfspec.drafters import chains
+from selfspec.drafters import base
 from tests.replay import Tape
 
 CUDA, MPS = torch.device("cuda", 0), torch.device("mps", 0)
@@ -121,7 +121,7 @@ def pretend(model, device=CUDA):
         mock.patch.multiple(torch.cuda, **cuda, **generator),
         mock.patch.multiple(torch.mps, **generator),
         mock.patch("torch.accelerator.synchronize"),
-        mock.patch.object(chains, "_links", chains._links.__wrapped__),  # a real device must not find these cached
+        mock.patch.object(base, "_links", base._links.__wrapped__),  # a real device must not find these cached
         mock.patch("selfspec.models.attention._suits_flash_attention", return_value=False),
         mode,
     ):

@@ -11,11 +11,11 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
+from selfspec.drafters.costs import Plan
+from selfspec.drafters.planner import Planner
 from selfspec.engine.decoder import Decoder
-from selfspec.methods import METHODS
-from selfspec.planning.plan import Plan
-from selfspec.planning.planner import Planner
+from selfspec.generation.methods import METHODS
+from selfspec.model import SelfSpecModel
 from tests import replay, tiny
 from tests.harness import assert_same
 
@@ -86,7 +86,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
 def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
     base = tiny.make_model(max_position_embeddings=4096).to(device)
     model = wrap(base, adapter_folder)
-    with mock.patch("selfspec.backends.static.USUAL_SLOTS", 1), mock.patch("selfspec.hf.generation.GROWTH", 1):
+    with mock.patch("selfspec.engine.static_cache.USUAL_SLOTS", 1), mock.patch("selfspec.generation.loop.GROWTH", 1):
         for length in (235, 2100, 9):
             same(base, model, length, ours=TREE, eos_token_id=None)
     assert NOTICE not in caplog.text

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 
-from selfspec.acceptors.picking import NONE, Picker, SeenTokens
+from selfspec.engine.picking import NONE, Picker, SeenTokens
 from selfspec.engine.request import Request
 from selfspec.engine.tree import Tree
 from tests import replay, tiny

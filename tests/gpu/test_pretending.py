@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from selfspec import SelfSpecModel
-from selfspec.acceptors.device import DeviceMatching
+from selfspec.distill.optimizer import Learned, Muon, orthogonalize
 from selfspec.engine.decoder import Decoder
-from selfspec.methods import METHODS
-from selfspec.model import runtime_of
-from selfspec.training.optimizer import Learned, Muon, orthogonalize
+from selfspec.engine.matching import DeviceMatching
+from selfspec.generation.methods import METHODS
+from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
 from tests.gpu.pretending import CUDA, MPS, pretend
 from tests.gpu.test_generating import LLAMA_31, NOTICE, QWEN_25, TREE
@@ -23,7 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*other weights")
 
 @pytest.fixture(autouse=True)
 def few_timings():
-    with mock.patch("selfspec.measuring.GPU_TRIAL", (200, 8)), mock.patch("selfspec.measuring.SLOW_PASS", 0):
+    with (
+        mock.patch("selfspec.generation.tuning.GPU_TRIAL", (200, 8)),
+        mock.patch("selfspec.generation.tuning.SLOW_PASS", 0),
+    ):
         yield
 
 
@@ -103,9 +105,9 @@ def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
     with pretend(base):
         model = SelfSpecModel.from_model(base, compile=False)
         with (
-            mock.patch("selfspec.backends.modules.GPU_CHUNK", 8),
+            mock.patch("selfspec.engine.backend.GPU_CHUNK", 8),
             mock.patch("selfspec.models.attention._suits_flash_attention", return_value=True),
-            mock.patch("selfspec.runtime.measure_matching", return_value=(0, 0)),
+            mock.patch("selfspec.generation.runtime.measure_matching", return_value=(0, 0)),
             mock.patch("selfspec.models.attention.F", mock.Mock(scaled_dot_product_attention=watched)),
         ):
             assert run(model, tiny.prompts(20, device=CUDA), speculation="off", max_new_tokens=3)[1] == expected
@@ -119,7 +121,7 @@ def test_whitening_uses_tensor_float_32_and_nothing_else_does():
         seen.append(torch.get_float32_matmul_precision())
         return orthogonalize(*arguments)
 
-    with pretend(torch.nn.Identity()), mock.patch("selfspec.training.optimizer.orthogonalize", watched):
+    with pretend(torch.nn.Identity()), mock.patch("selfspec.distill.optimizer.orthogonalize", watched):
         matrices = [
             Learned(torch.eye(4, device=CUDA), 1.0, whitener) for whitener in (torch.eye(4, device=CUDA), None)
         ]

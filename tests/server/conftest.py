@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec import SelfSpecModel
+from selfspec.model import SelfSpecModel
 from tests.server.running import running
 
 

@@ -13,8 +13,8 @@ import openai
 import torch
 
 from selfspec.server.app import Server
-from selfspec.server.listening import listen, url
 from selfspec.server.served_models import ServedModels
+from selfspec.server.transport import listen, url
 from tests import tiny
 
 TOKENIZER = tiny.make_tokenizer()

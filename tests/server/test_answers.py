@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from selfspec.server.reading import Detokenizer, StopStrings
+from selfspec.data.chat import Detokenizer
+from selfspec.server.reading import StopStrings
 from tests import tiny
 from tests.server.running import HELLO, TOKENIZER, expected
 

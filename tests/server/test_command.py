@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from selfspec.model import runtime_of
 from selfspec.server import app, bodies, grammars, transport
 from selfspec.server.app import Server
-from selfspec.server.listening import listen
+from selfspec.server.transport import listen
 from tests.server.running import expected, serving
 
 ROOT = Path(__file__).parents[2]

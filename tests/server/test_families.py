@@ -11,7 +11,7 @@ import pydantic
 import pytest
 import torch
 
-from selfspec import SelfSpecModel
+from selfspec.model import SelfSpecModel
 from selfspec.server import formats
 from selfspec.server.preparing import Preparer
 from tests import tiny

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
-from selfspec import SelfSpecError, SelfSpecModel
+from selfspec import SelfSpecError
+from selfspec.model import SelfSpecModel
 from selfspec.server.served_models import ServedModels
 from tests import tiny
 from tests.server.running import expected, running

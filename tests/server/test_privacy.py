@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from selfspec import SelfSpecModel
-from selfspec.memory.recall import Memory
+from selfspec.generation.prefix_cache import Memory
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.server.running import expected, running, wait_until
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from selfspec import SelfSpecModel
+from selfspec.model import SelfSpecModel
 from selfspec.server.worker import Job
 from tests import tiny
 from tests.server.running import HELLO, expected, running, wait_until

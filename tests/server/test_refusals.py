@@ -6,7 +6,7 @@ from unittest import mock
 import openai
 import pytest
 
-from selfspec import SelfSpecModel
+from selfspec.model import SelfSpecModel
 from tests.server.running import HELLO, expected, running, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions

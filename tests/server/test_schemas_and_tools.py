@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from selfspec import SelfSpecModel
+from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.server.running import HELLO, calls, running, wait_until
 

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.data import open_prompts
+from selfspec.distill.recipe import load_recipe
 from selfspec.heads.exit import FUSE
 from selfspec.training import run
-from selfspec.training.recipe import load_recipe
 from selfspec.training.teacher import Teacher
 from tests import tiny
 from tests.adapter.test_stored_formats import STORED
@@ -87,11 +87,11 @@ def test_a_row_that_the_template_refuses_is_skipped_and_counted(model, tmp_path)
 
 
 def test_a_text_that_overflows_is_dropped_and_counted(model, tmp_path):
-    base = tiny.make_model()
-    base.model.embed_tokens.weight.data[259] = torch.inf
-    base.lm_head.weight.data[259] = 0
+    base, (token,) = tiny.make_model(), tiny.make_tokenizer().encode("~")
+    base.model.embed_tokens.weight.data[token] = torch.inf
+    base.lm_head.weight.data[token] = 0
     base.save_pretrained(model)
-    source = rows(tmp_path / "a.jsonl", ["<other>"], *([f"Hi {n}"] for n in range(3)))
+    source = rows(tmp_path / "a.jsonl", ["~"], *([f"Hi {n}"] for n in range(3)))
     outcome = train(model, tmp_path / "head", source)
     assert "the model overflowed" in outcome.notes[0]
     assert outcome.adapter.config.training.tokens == 200

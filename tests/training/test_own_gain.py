@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from selfspec.adapter.files import load_adapter
-from selfspec.timing import Timed, time_generation
+from selfspec.generation.timing import Timed, time_generation
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ def test_the_gain_is_over_the_model_with_no_head(cli, model_folder, tmp_path, wi
         stats = time_generation(generate, ids, 2).stats
         return Timed([], 0, 1, 15 if is_off else with_head if has_head else 40, stats)
 
-    with mock.patch.multiple("selfspec.training.trial", time_generation=at_a_set_pace, PROMPTS=2):
+    with mock.patch.multiple("selfspec.training.finishing", time_generation=at_a_set_pace, PROMPTS=2):
         status, _, messages = cli("train", "--model", model_folder, "--tokens", 32, "--output", tmp_path / "head")
     assert status == 0 and verdict in messages
     rows = [line.split()[:-1] for line in messages.splitlines()]

@@ -2,7 +2,7 @@ from itertools import islice
 from unittest import mock
 
 from selfspec.data import open_prompts
-from selfspec.training.recipe import Recipe
+from selfspec.distill.recipe import Recipe
 from selfspec.training.text_plans import TextPlanner
 from tests import tiny
 

@@ -1,17 +1,18 @@
 import pytest
 import torch
 
-from selfspec.adapter.config import Exit
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.data import open_prompts
+from selfspec.distill.batches import collate, unit
+from selfspec.distill.recipe import Recipe
 from selfspec.engine.tree import Tree
-from selfspec.heads.exit import unit
-from selfspec.training.batches import collate
-from selfspec.training.exit_student import ExitStudent
-from selfspec.training.recipe import Recipe
+from selfspec.heads.base import HeadSpec
+from selfspec.heads.drafting import HeadLoader
+from selfspec.heads.exit import ExitHead
+from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
-from selfspec.training.text_plans import Read, TextPlanner, Write
+from selfspec.training.text_plans import Decode, Prefill, TextPlanner
 from tests import tiny
 
 
@@ -28,8 +29,8 @@ def write(base, plans, tokens=1000, rows=2, stop=(), inline=0):
 
 def test_the_supervised_positions_of_a_two_token_answer(base):
     """Tokens 5 6 7 | 8 9: position 2 predicts the 8, and position 3 the 9."""
-    for answer in (Read([8, 9], is_answer=True), Write(2, 0, is_answer=True)):
-        (sample,) = write(base, [[Read([5, 6, 7]), answer]])
+    for answer in (Prefill([8, 9], is_answer=True), Decode(2, 0, is_answer=True)):
+        (sample,) = write(base, [[Prefill([5, 6, 7]), answer]])
         assert sample.learned.tolist() == [2, 3]
         assert sample.prompt_length == 3
         assert torch.equal(sample.top_tokens[:, 0], base(sample.tokens[None]).logits[0, 2:].argmax(-1).int())
@@ -39,7 +40,9 @@ def test_the_supervised_positions_of_a_two_token_answer(base):
 def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, inline):
     prompts = [[1, 2, 3, *range(10 * n, 11 * n)] for n in range(1, 8)]  # with a common opening, as a template has
     stop = list(range(0, 256, 12))
-    samples = write(base, [[Read(prompt), Write(15, 0, True)] for prompt in prompts], stop=stop, rows=3, inline=inline)
+    samples = write(
+        base, [[Prefill(prompt), Decode(15, 0, True)] for prompt in prompts], stop=stop, rows=3, inline=inline
+    )
     assert len(samples) == len(prompts)
     assert len({len(sample.learned) for sample in samples}) > 1
     for sample in samples:
@@ -52,21 +55,26 @@ def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, inline)
 
 @pytest.mark.parametrize("tokens", [1, 7, 50])
 def test_the_quota_is_met_exactly(base, tokens):
-    plans = [[Read([n]), Write(3, 1.0), Read([n]), Write(9, 0, True)] for n in range(20)]
+    plans = [[Prefill([n]), Decode(3, 1.0), Prefill([n]), Decode(9, 0, True)] for n in range(20)]
     assert sum(len(sample.learned) for sample in write(base, plans, tokens, rows=4)) == tokens
 
 
 def test_drafting_computes_what_training_unrolled(base, adapter_folder):
     adapter, backend = load_adapter(adapter_folder), choose_backend(base)
-    (sample,) = write(base, [[Read([5, 6, 7]), Write(7, 0, True)]])
-    student = ExitStudent(backend.parts, Exit(layer=2, rank=8), 1, adapter.heads[2])
-    student.dtype = torch.float32
-    student.head.float()
+    (sample,) = write(base, [[Prefill([5, 6, 7]), Decode(7, 0, True)]])
+    student = Student(ExitHead(backend.parts, HeadSpec(layer=2, rank=8)), adapter.heads[2])
+    student.head.training_dtype = torch.float32
+    student.head.module.float()
     trained = [normed @ base.lm_head.weight.T for normed in student.unrolled(collate([sample], base.device), 3)]
 
-    heads, cache, text, root = backend.load_heads(adapter, [2]), backend.new_cache(1, 16, [2]), sample.tokens[None], 5
+    heads, cache, text, root = (
+        HeadLoader(backend, adapter.head_set).load([2]),
+        backend.new_cache(1, 16, [2]),
+        sample.tokens[None],
+        5,
+    )
     with torch.no_grad():
-        backend.read(text[:, :root].tolist(), [0], cache)
+        backend.prefill(text[:, :root].tolist(), [0], cache)
         cache.reserve([root], 3)
         for depth in range(3):
             (logits,) = heads.logits(Tree.of_chain(text[:, root : root + depth + 1]), cache, depth, redo=root)

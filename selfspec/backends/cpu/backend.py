@@ -10,23 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfspec.backends.cache import FINAL, SlotCache
 from selfspec.backends.cpu.layers import KernelStack
 from selfspec.backends.cpu.limits import epsilon, fits_kernel, weight_offset
 from selfspec.backends.cpu.linears import kernel_matrix
 from selfspec.backends.cpu.rotations import Rotations
-from selfspec.backends.heads import LoadedHeads
-from selfspec.backends.layers import Stack
-from selfspec.backends.modules import ModuleBackend, Options
+from selfspec.engine.backend import Backend, DraftStep, Options
+from selfspec.engine.cache import FINAL, KVCache
+from selfspec.engine.layers import Stack
 from selfspec.engine.tree import Tree
-from selfspec.heads.exit import ExitHead
+from selfspec.engine.vocabulary import DraftVocabulary
 from selfspec.kernel.library import check, count_threads, ffi, load_library, pointer
 from selfspec.kernel.matrices import KernelMatrix, is_drafting
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import in_use
 
 
-class KernelCache(SlotCache):
+class KernelCache(KVCache):
     def keep(self, paths: Tensor | None) -> None:
         if paths is not None:
             rows, paths = len(self.rows), paths.contiguous()
@@ -35,7 +34,7 @@ class KernelCache(SlotCache):
                 load_library().keep(pointer(tensor, tensor.shape), *tensor.shape, *moves, paths.shape[1])
 
 
-class CpuBackend(ModuleBackend):
+class CpuBackend(Backend):
     tuning_name = "FusedRunner"
     cache_type = KernelCache
     notice = None
@@ -79,26 +78,37 @@ class CpuBackend(ModuleBackend):
 
         return normalize
 
-    def new_cache(self, rows: int, slots: int, exits: Sequence[int] = (), heads: bool = True) -> SlotCache:
+    def new_cache(self, rows: int, slots: int, taps: Sequence[int] = (), heads: bool = True) -> KVCache:
         self.rotations.follow_model()  # a call starts here
-        return super().new_cache(rows, slots, exits, heads)
+        return super().new_cache(rows, slots, taps, heads)
 
-    def _new_heads(self, *arguments: Any) -> LoadedHeads:
-        heads = super()._new_heads(*arguments)
-        is_known = [type(head) for _, head in heads.modules] == [ExitHead]
-        return KernelHeads(heads) if self._holds_ends and is_known else heads
+    def fused_draft_step(
+        self, fuse: nn.Module, layer: Stack, vocabulary: DraftVocabulary, prefix_only: bool
+    ) -> DraftStep | None:
+        if not self._holds_ends:
+            return None
+        matrix, words = vars(fuse)["matrix"], vocabulary.weights
+        assert isinstance(words, KernelMatrix) and isinstance(layer, KernelStack)
+        bias = pointer(vocabulary.bias, vocabulary.tokens.shape)
+        struct = ffi.new("Head *", [matrix.struct[0], words.struct[0], layer.structs, bias, prefix_only])
 
-    def verify(self, tree: Tree, cache: SlotCache, nodes_done: int = 0) -> Tensor:
-        if not self._holds_ends or len(cache.exits) > 1:
+        def step(tree: Tree, cache: KVCache, start: int, redo: int) -> Tensor:
+            shape = (tree.size - start, struct.vocabulary.outputs)
+            return self.call(self.library.run_head, tree, cache, start or -redo, shape, struct)
+
+        return step
+
+    def verify(self, tree: Tree, cache: KVCache, nodes_done: int = 0) -> Tensor:
+        if not self._holds_ends or len(cache.taps) > 1:
             return super().verify(tree, cache, nodes_done)
         return self.call(self.library.run_rest, tree, cache, nodes_done, (tree.size, self._model.lm_head.outputs))
 
-    def call(self, step: Any, tree: Tree, cache: SlotCache, start: int, shape: tuple[int, int], *more: Any) -> Tensor:
+    def call(self, step: Any, tree: Tree, cache: KVCache, start: int, shape: tuple[int, int], *more: Any) -> Tensor:
         """One of the kernel's steps, which writes logits of `shape` for each row."""
         (keys,), (values,), (rows, nodes) = cache.keys, cache.values, tree.tokens.shape
         if cache.extent > cache.capacity:
             raise RuntimeError("The round does not fit the cache.")  # C would not notice
-        layers, (heads, size) = self.parts.depth + len(cache.exits), self._layers.head_shape
+        layers, (heads, size) = self.parts.depth + len(cache.taps), self._layers.head_shape
         tokens, parents, rotations = (
             tree.tokens.contiguous(),
             tree.parents.contiguous(),
@@ -116,26 +126,10 @@ class CpuBackend(ModuleBackend):
             layout,
             # With no head there is one state, which holds the embeddings until the last layer's output replaces them.
             *(pointer(cache.states[index], states) for index in (-1, FINAL)),
-            *(cache.capacity, max(cache.exits, default=0), pointer(cache.lengths, (rows, 1), torch.long)),
+            *(cache.capacity, max(cache.taps, default=0), pointer(cache.lengths, (rows, 1), torch.long)),
             *(pointer(array, (rows, nodes), torch.long) for array in (tokens, parents)),
         ]
         logits = torch.empty(rows, *shape, dtype=torch.float32, device="cpu")
         arguments = (start, count_threads(), pointer(logits, logits.shape), *more)
         check(step(self._model, ffi.new("Tree *", struct), *arguments))
         return self.parts.shape_logits(logits)
-
-
-class KernelHeads(LoadedHeads):
-    """One exit head, with the C version of its forward."""
-
-    def __init__(self, heads: LoadedHeads) -> None:
-        vars(self).update(vars(heads))
-        ((_, head),), words = self.modules, self.vocabulary
-        assert isinstance(words.weights, KernelMatrix)
-        matrices = head.fuse.matrix.struct[0], words.weights.struct[0]
-        bias = pointer(words.bias, words.tokens.shape)
-        self._struct = ffi.new("Head *", [*matrices, self.twins[0].structs, bias, self.prefix_only])
-
-    def logits(self, tree: Tree, cache: SlotCache, start: int, redo: int) -> list[Tensor]:
-        backend, shape = self.backend, (tree.size - start, self._struct.vocabulary.outputs)
-        return [backend.call(backend.library.run_head, tree, cache, start or -redo, shape, self._struct)]

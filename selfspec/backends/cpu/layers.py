@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfspec.backends.cache import SlotCache
 from selfspec.backends.cpu.limits import GELU, activation, epsilon, weight_offset
 from selfspec.backends.cpu.linears import Linears
 from selfspec.backends.cpu.rotations import Rotations
+from selfspec.engine.cache import KVCache
 from selfspec.engine.tree import PassLayout
 from selfspec.kernel.library import call_settings, check, ffi, pointer
 from selfspec.kernel.matrices import is_drafting
@@ -51,7 +51,7 @@ class KernelStack:
             )
         return self._structs[drafting]
 
-    def __call__(self, hidden: Tensor, layout: PassLayout, cache: SlotCache, keys_only: bool = False) -> Tensor:
+    def __call__(self, hidden: Tensor, layout: PassLayout, cache: KVCache, keys_only: bool = False) -> Tensor:
         (rows, tokens, _), (heads, size) = hidden.shape, self.head_shape
         keys, values = cache.layer(self.first)
         if layout.extent > cache.capacity or rows != len(keys):

@@ -1,1 +1,0 @@
-"""Ways to accept a path through a draft. Each is an Acceptor."""

@@ -1,1 +1,0 @@
-"""Hybrids: models with layers that carry a state from token to token, beside attention."""

@@ -1,0 +1,120 @@
+"""What `generate` and `chat` share: reading the user's turns, carrying the cache on, and printing an answer."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from prompt_toolkit import PromptSession
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.output import create_output
+from transformers import DynamicCache
+
+from selfspec.cli.console import console
+from selfspec.data.chat import Detokenizer
+from selfspec.engine.text import Source
+from selfspec.generation.timing import Stopwatch, Timed
+from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.models.parts import cache_keyword
+from selfspec.utils.quoting import printable
+
+COLOURS = {Source.HEAD: "\x1b[32m", Source.LOW_BIT: "\x1b[33m", Source.NGRAM: "\x1b[36m", Source.MODEL: "\x1b[39m"}
+LEGEND = " (green: head, yellow: 4-bit draft, cyan: n-gram, plain: full model)"
+RESET = "\x1b[0m"
+
+
+def read_turns() -> Iterator[str]:
+    for text in _typed() if sys.stdin.isatty() else sys.stdin:
+        if text.strip() in ("/exit", "/quit"):
+            return
+        if text.strip():
+            yield text.rstrip().lstrip("\n")  # pasted code keeps its indentation
+
+
+def _typed() -> Iterator[str]:
+    """The history stays in memory, so that nothing typed is left on the disk."""
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    console.print("Alt-Enter adds a line; /reset starts over; /exit or Ctrl-D leaves.", style="dim")
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:  # drops what was typed, as a shell does
+            continue
+        except EOFError:
+            return
+
+
+class History:
+    """The cache that a chat carries from one turn to the next."""
+
+    def __init__(self, model: SelfSpecModel) -> None:
+        self._base, self._is_hybrid = model.base, runtime_of(model).backend.parts.is_hybrid
+        self._cache = self._new_cache()
+        self.tokens: list[int] = []  # that the cache holds
+
+    def arguments_for(self, prompt: list[int]) -> dict[str, Any]:
+        """Keeps only what the prompt starts with: a template may spell a turn otherwise than it was generated."""
+        limit = min(len(self.tokens), len(prompt) - 1)
+        common = next((index for index in range(limit) if self.tokens[index] != prompt[index]), limit)
+        if surplus := self._cache.get_seq_length() - common:
+            if self._is_hybrid:  # a recurrent state cannot be wound back
+                self._cache, common = self._new_cache(), 0
+            else:
+                self._cache.crop(-surplus)
+        self.tokens = self.tokens[:common]
+        return {cache_keyword(self._base): self._cache}
+
+    def _new_cache(self) -> DynamicCache:
+        """Without a config it keeps every token, so it can be cut back even under a sliding window."""
+        return DynamicCache(config=self._base.config) if self._is_hybrid else DynamicCache()
+
+
+class Printer:
+    """Unlike TextStreamer it prints token by token, so that each can have its colour."""
+
+    def __init__(self, tokenizer: Any, coloured: bool) -> None:
+        special = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
+        self.detokenizer, self.coloured = Detokenizer(tokenizer, special), coloured
+        self.source, self.has_prompt = Source.MODEL, False
+
+    def note_source(self, source: Source) -> None:
+        self.source = source
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self.has_prompt:
+            self._print("".join(map(self.detokenizer.add, tokens.flatten().tolist())))
+        self.has_prompt = True
+
+    def end(self) -> None:
+        self._print(self.detokenizer.rest())
+        print(flush=True)
+
+    def _print(self, text: str) -> None:
+        if text:
+            text = printable(text) if sys.stdout.isatty() else text  # a model repeats what its prompt holds
+            print(f"{COLOURS[self.source]}{text}{RESET}" if self.coloured else text, end="", flush=True)
+
+
+def stream_answer(model: SelfSpecModel, prompt: list[int], coloured: bool, **arguments: Any) -> Any:
+    """Prints the answer and then its figures, and returns the output of `generate`."""
+    ids = torch.tensor([prompt], device=model.device)
+    watch = Stopwatch(Printer(model.tokenizer, coloured))
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        tokenizer=model.tokenizer,
+        streamer=watch,
+        return_dict_in_generate=True,
+        **arguments,
+    )
+    _print_figures(watch.result([], output.stats), coloured)
+    return output
+
+
+def _print_figures(run: Timed, coloured: bool) -> None:
+    assert run.stats is not None
+    pace = f"{run.decoded / run.decoding_seconds:.1f} tokens/s, " if run.decoded else ""
+    figures = f"{run.stats.new_tokens} tokens, {pace}{run.stats.tokens_per_round:.2f} tokens a round"
+    console.print(f"\n{figures}{LEGEND * coloured}", style="dim")  # set apart, where both streams go to one place

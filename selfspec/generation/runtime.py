@@ -1,0 +1,188 @@
+"""What lasts from one call of `generate` to the next: the backend, the heads, and their costs on this machine."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from selfspec.adapter.config import check_architecture
+from selfspec.adapter.files import Adapter
+from selfspec.adapter.hub import find_bundled
+from selfspec.backends.choosing import choose_backend
+from selfspec.drafters.base import Setup
+from selfspec.drafters.costs import Tuning
+from selfspec.drafters.planner import Corrections
+from selfspec.engine.backend import Backend, Options
+from selfspec.engine.decoder import Acceptor, Drafter
+from selfspec.engine.text import Text
+from selfspec.errors import SelfSpecError
+from selfspec.generation.methods import Choice
+from selfspec.generation.prefix_cache import Memory
+from selfspec.generation.tuning import (
+    find_tuning,
+    keep_costs,
+    measure_matching,
+    measure_tuning,
+    tuning_keys,
+)
+from selfspec.heads import find_shipped_head
+from selfspec.heads.drafting import HeadLoader, HeadSet
+from selfspec.loading.fine_tunes import needs_peft
+from selfspec.models.changes import Snapshot
+from selfspec.utils.locks import Lock
+from selfspec.utils.machine import fit_threads, free_memory
+
+logger = logging.getLogger(__name__)
+
+
+SPARED = 0.5  # of the memory that was free at the start, which idle backends must leave free
+
+
+@dataclass
+class TunedBackend:
+    """How the model runs under one choice of its peft adapters."""
+
+    backend: Backend
+    loader: HeadLoader | None
+    key: str  # of its tuning
+    tuning: Tuning
+    corrections: defaultdict[int, Corrections] = field(default_factory=lambda: defaultdict(Corrections))
+    matching_costs: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
+
+
+class Runtime:
+    def __init__(
+        self,
+        backend: Backend,
+        adapter: Adapter | None,
+        options: Options,
+        tuned: Any = None,
+        remember: bool | None = False,
+        shipped: HeadSet | None = None,
+    ) -> None:
+        """`tuned` is the PeftModel around the backend's model, and `shipped` the head among the model's own files."""
+        self.heads = adapter.head_set if adapter else shipped
+        self.adapter, self.options, self.tuned, self.remember = adapter, options, tuned, remember
+        self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
+        self._noticed: set[str] = set()
+        self._tunings: dict[str, Tuning] = {}
+        self._backends: dict[Hashable, TunedBackend]  # by the choice of adapters, least recently used first
+        self._active: TunedBackend
+        self._snapshot: Snapshot
+        self._spared: float
+        self._start(backend)
+
+    @classmethod
+    def open(
+        cls,
+        model: Any,
+        adapter: Adapter | None,
+        options: Options,
+        tuned: Any = None,
+        remember: bool | None = False,
+        place: dict[str, Any] | None = None,
+    ) -> "Runtime":
+        """With no adapter given, a bundled one serves if it was made for this model or its base, or else the
+        head that the model ships with. `place` has the arguments with which its files were found.
+        """
+        fit_threads()
+        with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
+            backend = choose_backend(model, options)
+            adapter = adapter or find_bundled(backend.parts)
+            shipped = None if adapter else find_shipped_head(backend.parts, place or {})
+            return cls(backend, adapter, options, tuned, remember, shipped)
+
+    @property
+    def backend(self) -> Backend:
+        return self._active.backend
+
+    @property
+    def loader(self) -> HeadLoader | None:
+        return self._active.loader
+
+    @property
+    def key(self) -> str:
+        return self._active.key
+
+    @property
+    def tuning(self) -> Tuning:
+        return self._active.tuning
+
+    def follow_model(self) -> None:
+        """Starts afresh if the user has changed the model since the last call. A switch of adapters loses nothing."""
+        model = self.backend.parts.model
+        if self._snapshot.is_stale():
+            if self.adapter:
+                check_architecture(self.adapter.config.base, model.config)
+            self._start(choose_backend(model, self.options))
+        elif self.memory.is_stale():
+            self.forget()
+        active = self._snapshot.active_adapters()
+        if self._backends.get(active) is not self._active:
+            self._make_room(active)
+            kept = self._backends.pop(active, None)
+            self._active = self._backends[active] = kept or self._tune(choose_backend(model, self.options))
+        self.memory.switch(active)
+
+    def forget(self) -> None:
+        with self.lock:
+            self.memory = Memory(self.backend.parts, self.remember, self.notice)
+
+    def _make_room(self, active: Hashable) -> None:
+        for adapters, state in self._backends.items():
+            if free_memory(state.backend.parts.device) >= self._spared:
+                return
+            if adapters != active:
+                state.backend.release()
+                state.loader = HeadLoader(state.backend, self.heads) if self.heads else None
+
+    def _start(self, backend: Backend) -> None:
+        self._active, parts = self._tune(backend), backend.parts
+        self.forget()
+        self._spared = SPARED * free_memory(parts.device)
+        snapshot = Snapshot(parts.model, parts.layers if backend.traits.calls_every_module else None)
+        self._backends, self._snapshot = {snapshot.active_adapters(): self._active}, snapshot
+
+    def _tune(self, backend: Backend) -> TunedBackend:
+        if self.adapter:
+            self.adapter.check(backend.parts)
+        if notice := backend.notice:
+            self.notice(notice)
+        keys, loader = tuning_keys(backend, self.heads), HeadLoader(backend, self.heads) if self.heads else None
+        if (key := keys[0]) not in self._tunings:
+            stored = find_tuning(keys, [spec.layer for spec in self.heads.specs] if self.heads else [])
+            self._tunings[key] = stored or keep_costs(key, measure_tuning(backend, loader))
+        return TunedBackend(backend, loader, key, self._tunings[key])
+
+    def measure(self, repeats: int = 2) -> Tuning:
+        return measure_tuning(self.backend, self.loader, repeats)
+
+    def apply(self, tuning: Tuning) -> None:
+        self._active.tuning = self._tunings[self.key] = tuning
+        self._active.corrections.clear()
+
+    def check(self, choice: Choice) -> None:
+        if choice.method.needs_head and not self.heads:
+            raise SelfSpecError(
+                f"speculation={choice.name!r} drafts with an exit head, and this model has none. "
+                "Make one with `selfspec train`, or use speculation='auto', which can draft by n-gram lookup."
+            )
+
+    def prepare(self, choice: Choice, text: Text) -> tuple[Drafter, Acceptor]:
+        state, acceptor, tuning = self._active, choice.method.acceptor(text, self.backend), self.tuning
+        if acceptor.notice:
+            self.notice(acceptor.notice)
+        if (picker := acceptor.picker) and text.device.type != "cpu":  # timed when a kind of sampling is first used
+            if picker.kind not in state.matching_costs:
+                state.matching_costs[picker.kind] = measure_matching(self.backend, picker)
+            tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*state.matching_costs[picker.kind])})
+        corrections = state.corrections if self.backend.traits.same_bits_in_any_tree else None
+        setup = Setup(self.backend, self.loader, tuning, corrections, text, choice.shape, self.memory.answers)
+        return choice.method.drafter(setup), acceptor
+
+    def notice(self, message: str) -> None:
+        if message not in self._noticed:
+            self._noticed.add(message)
+            logger.warning(message)

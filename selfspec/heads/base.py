@@ -1,0 +1,279 @@
+"""What a kind of head is: a subclass of `Head`, in a file of its own, listed in `HEADS`.
+
+A head guesses the model's last-layer state at a token that the model has not run yet. The model's own LM head
+turns that guess into draft tokens.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from selfspec.distill.attention_loss import AttentionLoss
+from selfspec.distill.batches import Batch, Sample, collate
+from selfspec.distill.optimizer import Learned, precise, whiten
+from selfspec.distill.recipe import MAX_RANK, Recipe
+from selfspec.engine.backend import Backend, DraftStep
+from selfspec.engine.cache import FINAL, KVCache
+from selfspec.engine.tree import PassLayout
+from selfspec.engine.vocabulary import DraftVocabulary
+from selfspec.errors import SelfSpecError
+from selfspec.kernel.arena import Arena
+from selfspec.models.packing import is_packed, pack_experts, pack_linears
+from selfspec.models.parts import ModelParts
+from selfspec.models.weights import copy_norm, head_like
+from selfspec.utils.files import Record
+from selfspec.utils.machine import has_fast_bfloat16
+
+MAX_RATES = 32
+WHITENING_TOKENS = 8192
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Rates = Annotated[list[Share], Field(min_length=1, max_length=MAX_RATES)]
+Tensors = dict[str, Tensor]
+Total = Callable[[Tensor], Tensor]  # sums over the processes of a training run
+
+
+class HeadSpec(Record):
+    """One head, as an adapter's config describes it. Its figures come from held-out text."""
+
+    kind: str = "exit"
+    layer: int = Field(default=0, ge=0)  # how many of the model's layers run on a draft; no two heads share one
+    rank: int = Field(default=0, ge=0, le=MAX_RANK)  # of its LoRA, if it has one
+    design: dict[str, Any] | None = None  # whatever else its kind needs to build it
+    agreement: Share | None = None  # how often its first choice is the model's
+    sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives probabilities of acceptance
+    sampling_sharpness: float = Field(default=1.0, gt=0)  # likewise, for the model's own distribution
+    greedy_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # that its k-th choice is accepted
+    sampled_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # the same at temperature 1
+
+
+@dataclass(frozen=True)
+class HeadPass:
+    """Some tokens for a head to run, and what the cache knows of them. Every state is [rows, tokens, width]."""
+
+    cache: KVCache
+    layout: PassLayout
+    parents: Tensor  # [rows, tokens]: the slot of the token before each, or -1
+    parents_are_verified: bool  # otherwise they are drafts, which only the layers up to `spec.layer` have run
+    keys_only: bool = False  # the head is catching up: its cache entries count, and its output does not
+
+    def state(self, tap: int) -> Tensor:
+        """Of the tokens themselves, after `tap` layers. That is at most `spec.layer`."""
+        return self.cache.read_state(self.cache.state_index(tap), self.layout.slots)
+
+    def parent_state(self, tap: int | None = None) -> Tensor:
+        """With no tap, the last layer's output, or for a drafted parent the head's own. Zero where there is none."""
+        states = self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.parents)
+        if not self.parents_are_verified:
+            return states
+        return torch.where((self.parents >= 0)[..., None].to(states.device), states, 0)
+
+    def layout_without_first(self) -> PassLayout:
+        """Hides each row's first token, for a head whose entries mean nothing without a parent."""
+        gap = self.cache.gap
+        return replace(self.layout, first=torch.ones_like(self.cache.rows[:, 0]) if gap is None else gap + 1)
+
+
+@dataclass(frozen=True)
+class ExportSource:
+    """What a file for another engine is made from, besides the model."""
+
+    tensors: Tensors  # as the adapter stores them
+    token_counts: Tensor
+    vocabulary: int
+    tokenizer: PreTrainedTokenizerBase
+
+
+class Head(ABC):
+    """One head on one model. It either drafts, after `load` and `attach`, or learns, after `start_training`.
+
+    A new kind needs a `module`, `draft` and `unroll`. The other methods have defaults that suit a plain module.
+    """
+
+    kind: ClassVar[str]  # its name in `--head` and in stored files
+    title: ClassVar[str]  # its name in a sentence
+    summary: ClassVar[str] = (  # for the model card
+        "This head drafts tokens and the model verifies them, so it generates faster with the same output."
+    )
+    tags: ClassVar[tuple[str, ...]] = ()  # on the Hub
+    settings: ClassVar[tuple[str, ...]] = ()  # the fields of a recipe that only this kind takes
+    export_formats: ClassVar[Mapping[str, str]] = {}  # each `--format`, and a usual name for what it writes
+    can_be_prefix_only: ClassVar[bool] = False  # whether it can draft from the text alone, without the last layer
+
+    module: nn.Module  # its weights and its forward, which training and drafting share
+    model_norm: Callable[[Tensor], Tensor]  # the model's final norm
+    attention_loss: AttentionLoss | None = None  # if its attention needs guidance while it learns
+
+    def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
+        """Heads that train or draft together list their taps in a row, and this one's start at `place`."""
+        self.parts, self.spec, self.place, self.device = parts, spec, place, head_like(parts).device
+
+    @classmethod
+    def taps(cls, spec: HeadSpec) -> list[int]:
+        """The states that it reads besides the last layer's, each as the number of layers before it.
+
+        The cache records them, and has one spare layer of keys and values for each.
+        """
+        return [spec.layer]
+
+    # Drafting
+
+    def load(self, tensors: Tensors) -> None:
+        """Takes its stored tensors."""
+        like = head_like(self.parts)
+        self.module.load_state_dict({name: tensor.to(like) for name, tensor in tensors.items()}, assign=True)
+        self.pack()
+
+    def pack(self) -> None:
+        """Freezes the module. The CPU kernel reads it in 8 bits, which can change only a draft."""
+        self.module.eval().requires_grad_(False)
+        if is_packed(self.parts.model):
+            for _ in chain(pack_linears(self.module, Arena(), bits=8), pack_experts(self.module, Arena(), bits=8)):
+                pass
+
+    def attach(self, backend: Backend, place: int, prefix_only: bool) -> None:
+        """Asks the backend for what `draft` will call: `backend.stack` for layers, and `backend.normalizer`."""
+        self.parts, self.backend, self.place, self.prefix_only = backend.parts, backend, place, prefix_only
+        self.model_norm = backend.normalizer(copy_norm(backend.parts))
+
+    @abstractmethod
+    def draft(self, tokens: HeadPass) -> Tensor:
+        """Its output at each token. That stands in for the last layer's until the token is verified."""
+
+    def normalize(self, output: Tensor) -> Tensor:
+        """From its output to the input of the model's LM head."""
+        return self.model_norm(output)
+
+    def fused_step(self, vocabulary: DraftVocabulary) -> DraftStep | None:
+        """A whole draft level in one call, from the embedding to the logits, if the backend has that for it."""
+        return None
+
+    # Training
+
+    @classmethod
+    def check_recipe(cls, recipe: Recipe, depth: int, initial: list[HeadSpec], initial_name: str | None) -> None:
+        """Refuses what it can before the model is loaded. `initial` holds the heads that `--init` names."""
+        return None
+
+    @classmethod
+    def specs_to_train(cls, recipe: Recipe, parts: ModelParts, initial: list[HeadSpec]) -> list[HeadSpec]:
+        return initial or [HeadSpec(kind=cls.kind)]
+
+    def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
+        """Sets the module up to learn, from stored tensors or afresh. Returns the matrices that learn."""
+        self.module.to(self.device, torch.float32)
+        if initial:
+            self.module.load_state_dict(initial)
+        return {name: Learned(weight, 1.0) for name, weight in self.module.named_parameters() if weight.ndim == 2}
+
+    def fit(self, samples: list[Sample], total: Total, is_new: bool) -> None:
+        """Learns what it can from the first texts in closed form, before any step."""
+        return None
+
+    @abstractmethod
+    def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
+        """Its output at every position, as the 1st, 2nd, ... token of a draft. `draft` must compute the same."""
+
+    @cached_property
+    def training_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.training_dtype, enabled=self.training_dtype != torch.float32)
+
+    def fit_whiteners(self, whiteners: Tensors, samples: list[Sample], total: Total) -> None:
+        """A few directions dominate a linear layer's inputs, and would hide those that tell one token from another."""
+        squares = {self.module.get_submodule(name): torch.zeros_like(w) for name, w in whiteners.items()}
+
+        def add(linear: nn.Module, inputs: tuple[Tensor]) -> None:
+            rows = inputs[0].flatten(0, -2).float()
+            squares[linear].addmm_(rows.T, rows)
+
+        hooks, count = [linear.register_forward_pre_hook(add) for linear in squares], 0
+        for sample in samples[:: 1 + sum(len(sample.tokens) for sample in samples) // WHITENING_TOKENS]:
+            next(self.unroll(collate([sample], self.device), 1))
+            count += len(sample.tokens)
+        for hook in hooks:
+            hook.remove()
+        tokens = float(total(torch.tensor(float(count))))
+        for kept, square in zip(whiteners.values(), map(total, squares.values()), strict=True):
+            whitener = whiten(precise(square / square.diag().mean().clamp(min=1e-20)), tokens)
+            kept.copy_((whitener / whitener.diag().mean()).float())
+
+    def checkpoint_weights(self) -> Tensors:
+        """The live weights, for a checkpoint."""
+        return dict(self.module.named_parameters())
+
+    def checkpoint_constants(self) -> Tensors:
+        """The live tensors that `fit` sets for the whole run."""
+        return {}
+
+    @classmethod
+    def from_checkpoint(cls, tensors: Tensors) -> Tensors:
+        """Its weights in a checkpoint, under an adapter's names."""
+        return tensors
+
+    # The stored form
+
+    def stored_tensors(self) -> Tensors:
+        """What an adapter keeps of a trained head."""
+        return {name: weight.detach().to("cpu", torch.bfloat16) for name, weight in self.module.named_parameters()}
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What this model needs of them."""
+        return {name: tuple(weight.shape) for name, weight in self.module.named_parameters()}
+
+    def check(self, tensors: Tensors) -> None:
+        expected = self.stored_shapes()
+        for name in sorted(expected.keys() | tensors.keys()):
+            found = tuple(tensors[name].shape) if name in tensors else None
+            if found != expected.get(name):
+                raise SelfSpecError(
+                    f"The adapter's tensor {name} has shape {found}, but this model needs {expected.get(name)}. "
+                    "Use the adapter with the model it was made for, or make a new one with `selfspec train`."
+                )
+
+    @classmethod
+    def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
+        """Raises a ValueError if a stored config describes no head of this kind, for a model of `depth` layers."""
+        return None
+
+    @classmethod
+    def tensor_file(cls, spec: HeadSpec) -> str:
+        """Where its tensors lie in an adapter's folder."""
+        return f"{cls.kind}.safetensors"
+
+    @classmethod
+    def json_files(cls, spec: HeadSpec, tensors: Tensors, base: str | None) -> dict[str, dict[str, Any]]:
+        """Further files of that folder, for other programs to read."""
+        return {}
+
+    @classmethod
+    def upgrade(cls, tensors: Tensors, version: int) -> Tensors:
+        """From an adapter of that format."""
+        return tensors
+
+    @classmethod
+    def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
+        """The head of this kind among a model's own files, if it has one."""
+        return None
+
+    # Export, for a kind with `export_formats`
+
+    def export(self, format: str, path: Path, source: ExportSource) -> None:
+        """Writes a new file or folder, reads it back, and raises a Mismatch if that does not hold the head."""
+        raise NotImplementedError
+
+    @classmethod
+    def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
+        """Lines for a shell, which start each engine that loads this format."""
+        raise NotImplementedError

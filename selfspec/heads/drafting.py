@@ -1,0 +1,122 @@
+"""Runs heads of any kind on a backend, one draft level at a time."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from selfspec.engine.backend import Backend
+from selfspec.engine.cache import FINAL, KVCache
+from selfspec.engine.tree import CHUNK, PassLayout, Tree
+from selfspec.engine.vocabulary import DraftVocabulary
+from selfspec.errors import SelfSpecError
+from selfspec.heads.base import Head, HeadPass, HeadSpec
+from selfspec.models.parts import ModelParts
+
+CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
+
+
+@dataclass(frozen=True)
+class HeadSet:
+    """The heads that a model drafts with: an adapter's, or the one among its own files."""
+
+    specs: list[HeadSpec]
+    default: int  # the layer of the one that drafts, unless this machine favours another
+    token_counts: Tensor  # [vocabulary size]
+    vocabulary: int  # how many of the commonest tokens they choose from
+    load: Callable[[ModelParts, HeadSpec], Head]
+
+    @property
+    def default_first(self) -> list[HeadSpec]:
+        return sorted(self.specs, key=lambda spec: spec.layer != self.default)
+
+    def at(self, layer: int) -> HeadSpec:
+        return next(spec for spec in self.specs if spec.layer == layer)
+
+
+class DraftHeads:
+    """Heads that draft together, mostly one. The first one's output stands in for the last layer's in a draft.
+
+    With `prefix_only` they never read the last layer, so their probabilities depend on the text alone.
+    """
+
+    def __init__(self, backend: Backend, heads: list[Head], vocabulary: DraftVocabulary, prefix_only: bool) -> None:
+        self.backend, self.vocabulary, self.prefix_only = backend, vocabulary, prefix_only
+        self.heads = list(map(copy.copy, heads))  # their modules are shared with other groups, but not their places
+        self.specs, self.taps = [head.spec for head in heads], list[int]()
+        for head in self.heads:
+            if prefix_only and not head.can_be_prefix_only:
+                raise SelfSpecError(
+                    "This method needs drafts whose probabilities follow from the text alone, which this model's "
+                    f"{head.title} cannot give. Use speculation='spectr-block', or an exit head."
+                )
+            head.attach(backend, len(self.taps), prefix_only)
+            self.taps += head.taps(head.spec)
+        self.depth = max(spec.layer for spec in self.specs)
+        self.runs_trunk = 0 < self.depth == max(self.taps)  # then verifying goes on from where drafting stopped
+        self.fused_step = self.heads[0].fused_step(vocabulary) if len(heads) == 1 else None
+
+    def logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
+        """Takes the nodes from `start` on through the trunk and each head. The root takes `redo` tokens along."""
+        if self.fused_step:
+            return [self.fused_step(tree, cache, start, redo)]
+        layout = tree.layout(cache.lengths, cache.extent, start)
+        self.backend.trunk(tree.tokens[:, start:], layout, cache, self.depth)
+        if start:
+            nodes = HeadPass(cache, replace(layout, first=cache.gap), cache.lengths + tree.parents[:, start:], False)
+            outputs = [head.draft(nodes) for head in self.heads]
+        else:  # the entries of the tokens before the root were made from stand-ins, or not at all
+            positions = (cache.lengths + torch.arange(-redo, 1, device=cache.lengths.device)).clamp(min=0)
+            outputs = [output[:, -1:] for output in self._run_committed(cache, positions, cache.extent)]
+        cache.write_state(FINAL, layout.slots, outputs[0])
+        return [self.vocabulary.logits(head.normalize(y)) for head, y in zip(self.heads, outputs, strict=True)]
+
+    def catch_up(self, cache: KVCache, count: int) -> None:
+        """Shows the heads the last `count` committed tokens."""
+        if cache.keeps_shapes and count <= CATCH_UP:
+            cache.launch(self._catch_up, CATCH_UP, reach=CATCH_UP)
+        else:
+            self._catch_up(cache, count)
+
+    def _catch_up(self, cache: KVCache, count: int) -> None:
+        """A row that is shorter than `count` runs on past its end."""
+        starts = (cache.lengths - count).clamp(min=0)
+        for offset in range(0, count, CHUNK):
+            end = min(offset + CHUNK, count)
+            positions = starts + torch.arange(offset, end, device=starts.device)
+            self._run_committed(cache, positions, cache.extent - count + end, keys_only=True)
+
+    def _run_committed(self, cache: KVCache, positions: Tensor, extent: int, keys_only: bool = False) -> list[Tensor]:
+        """Makes these tokens' entries from true states."""
+        tokens = HeadPass(cache, PassLayout.causal(positions, extent, cache.gap), positions - 1, True, keys_only)
+        return [head.draft(tokens) for head in self.heads]
+
+
+class HeadLoader:
+    """Builds a set's heads for one backend, each when it is first asked for."""
+
+    def __init__(self, backend: Backend, heads: HeadSet) -> None:
+        self.backend, self.heads = backend, heads
+        self._loaded: dict[int, Head] = {}
+        self._groups: dict[tuple[tuple[int, ...], bool], DraftHeads] = {}
+
+    @torch.inference_mode(False)  # later calls may be outside it
+    def load(self, layers: Sequence[int], prefix_only: bool = False) -> DraftHeads:
+        if (key := (tuple(layers), prefix_only)) not in self._groups:
+            for layer in set(layers) - self._loaded.keys():
+                with torch.random.fork_rng(
+                    devices=[]
+                ):  # a new module draws its first weights, and a call is under way
+                    self._loaded[layer] = self.heads.load(self.backend.parts, self.heads.at(layer))
+            heads = [self._loaded[layer] for layer in layers]
+            self._groups[key] = DraftHeads(self.backend, heads, self._vocabulary, prefix_only)
+        return self._groups[key]
+
+    @cached_property
+    def _vocabulary(self) -> DraftVocabulary:
+        parts, counts = self.backend.parts, self.heads.token_counts
+        return DraftVocabulary(parts, F.pad(counts, (0, parts.vocabulary_size - len(counts))), self.heads.vocabulary)

@@ -1,1 +1,0 @@
-"""The bridge to transformers' `generate`."""

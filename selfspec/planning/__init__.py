@@ -1,1 +1,0 @@
-"""What rounds cost on this machine, and which shapes pay."""

@@ -1,0 +1,1 @@
+"""What has nothing to do with speculation: the machine, files, locks, quoting, and libraries' private names."""

@@ -1,0 +1,117 @@
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, pipeline
+
+from selfspec.model import SelfSpecModel
+from tests import tiny
+from tests.harness import Recorder
+
+
+@pytest.fixture(scope="module")
+def base(model_folder):
+    return AutoModelForCausalLM.from_pretrained(model_folder)
+
+
+@pytest.fixture
+def exported(cli, adapter_folder, tmp_path):
+    assert cli("export", tmp_path / "served", "--model", adapter_folder)[0] == 0
+    return tmp_path / "served"
+
+
+@pytest.mark.parametrize("prompt", ["Hello", [{"role": "user", "content": "Hello"}], ["Hi", "Good morning"]])
+def test_the_text_generation_pipeline(base, adapter_folder, prompt, caplog):
+    model, texts = SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), []
+    for candidate, extra in ((base, {}), (model, {"speculation": "tree"})):
+        pipe = pipeline(
+            "text-generation", model=candidate, tokenizer=tiny.make_tokenizer(), device="cpu", batch_size=2
+        )
+        torch.manual_seed(0)
+        texts.append(pipe(prompt, max_new_tokens=12, do_sample=prompt == "Hello", **extra))
+    assert texts[0] == texts[1]
+    assert "cannot serve" not in caplog.text
+
+
+def test_as_custom_generate(base, adapter_folder):
+    hook, inputs = (
+        SelfSpecModel.from_model(base, adapter_folder).custom_generate,
+        tiny.prompts(7) | {"max_new_tokens": 20},
+    )
+    ours, theirs = Recorder(), Recorder()
+    output = base.generate(
+        **inputs, custom_generate=hook, speculation="tree", streamer=ours, return_dict_in_generate=True
+    )
+    assert torch.equal(output.sequences, base.generate(**inputs, streamer=theirs))
+    assert output.stats.accepted
+    assert ours.events == theirs.events
+    for unserved in ({"num_beams": 2}, {"position_ids": torch.arange(7)[None] * 2}):
+        assert torch.equal(
+            base.generate(**inputs, **unserved, custom_generate=hook), base.generate(**inputs, **unserved)
+        )
+
+
+def test_an_exported_model_speculates_in_its_own_generate(base, exported):
+    model, inputs = AutoModelForCausalLM.from_pretrained(exported, trust_remote_code=True), tiny.prompts(7)
+    output = model.generate(inputs["input_ids"], max_new_tokens=20, speculation="tree", return_dict_in_generate=True)
+    assert torch.equal(output.sequences, base.generate(**inputs, max_new_tokens=20))
+    assert output.stats.accepted
+
+
+@contextmanager
+def served(folder, log):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        folder,
+        "--trust-remote-code",
+        "--device",
+        "cpu",
+    ]
+    with log.open("w") as file:
+        server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=file, stderr=file)
+    try:
+        for _ in range(600):
+            assert server.poll() is None, log.read_text()
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.slow
+def test_an_openai_client_gets_speculative_output_from_transformers_serve(base, exported, tmp_path, monkeypatch):
+    openai = pytest.importorskip("openai")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    stub = exported / "custom_generate" / "generate.py"
+    stub.write_text(
+        stub.read_text().replace("    return speculate", "    print('speculating', flush=True)\n    return speculate")
+    )
+    tokenizer, messages = tiny.make_tokenizer(), [{"role": "user", "content": "Hello"}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    answer = base.generate(**inputs, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
+    with served(exported, tmp_path / "log") as url:
+        client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=60)
+        request = {"model": str(exported), "messages": messages, "max_tokens": 16, "temperature": 0}
+        whole = client.chat.completions.create(**request).choices[0].message.content
+        chunks = client.chat.completions.create(**request, stream=True)
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    assert whole == tokenizer.decode(answer, skip_special_tokens=True)
+    assert streamed
+    assert whole.startswith(streamed)  # the server holds back a last incomplete character
+    log = (tmp_path / "log").read_text()
+    assert log.count("speculating") == 2
+    assert "cannot serve" not in log
+    assert "no exit head" not in log

@@ -1,0 +1,43 @@
+import copy
+
+import pytest
+import torch
+
+from selfspec import SelfSpecError
+from selfspec.kernel.library import load_library
+from selfspec.model import SelfSpecModel
+from selfspec.models.experts import PackedExperts
+from selfspec.models.packing import packed_matrices
+from tests import tiny
+from tests.harness import assert_same
+from tests.shrinking import save_small
+
+pytestmark = pytest.mark.skipif(not load_library(), reason="no kernel")
+
+
+def experts_of(model):
+    return next(module for name, module in model.named_modules() if name.endswith(".experts"))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])  # plain, transposed with a bias, and dense
+def test_packed_experts_are_the_stock_ones(family, tmp_path):
+    base = save_small(tmp_path, family, torch.bfloat16)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu", low_bit_draft=True)
+    assert isinstance(experts_of(model), PackedExperts)
+    assert all(matrix.draft for matrix in packed_matrices(model))
+    assert_same(base, model, tiny.prompts(9), "middling", max_new_tokens=8, output_logits=True)
+    torch.testing.assert_close(dict(model.base.state_dict()), dict(base.state_dict()), atol=0, rtol=0)
+    with pytest.raises(SelfSpecError, match="cannot be changed"):
+        experts_of(model).load_state_dict(experts_of(base).state_dict())
+
+
+def test_a_gradient_passes_through_packed_experts(tmp_path):
+    base = save_small(tmp_path, "qwen3_moe")
+    packed = copy.deepcopy(experts_of(SelfSpecModel.from_pretrained(tmp_path, device="cpu")))
+    inputs, weights = torch.randn(3, 32, requires_grad=True), torch.rand(3, 2, requires_grad=True)
+    chosen = torch.tensor([[0, 2], [3, 2], [2, 0]])
+    ours, stocks = (
+        torch.autograd.grad(experts(inputs, chosen, weights).square().sum(), [inputs, weights])
+        for experts in (packed, experts_of(base))
+    )
+    torch.testing.assert_close(ours, stocks, atol=1e-4, rtol=1e-3)
