@@ -65,7 +65,7 @@ def charge(owner: type, name: str, part: str) -> None:
     setattr(owner, name, timed)
 
 
-def step_over_products(model: SelfSpecModel, ids: torch.Tensor) -> float:
+def step_over_matmuls(model: SelfSpecModel, ids: torch.Tensor) -> float:
     """The matmuls alone are timed as a single one, over a matrix as large as all of the model's."""
     width = model.config.hidden_size
     matrix = pack(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.float16), None, Arena())
@@ -82,7 +82,7 @@ cases = load_cases(model, arguments)
 
 if model.device.type == "cpu":
     shortest = min((case.ids for case in cases), key=torch.numel)
-    print(f"A plain step takes {step_over_products(model, shortest):.2f} times as long as its matmuls alone.")
+    print(f"A plain step takes {step_over_matmuls(model, shortest):.2f} times as long as its matmuls alone.")
 
 for part, methods in PARTS.items():
     for owner, name in methods:
