@@ -135,4 +135,4 @@ def test_the_environment_can_rule_the_kernel_out(variable, value, tmp_path, monk
 def test_an_export_brings_its_head_to_from_pretrained():
     model = SelfSpecModel.from_pretrained(STORED / "exported", device="cpu")
     stock = AutoModelForCausalLM.from_pretrained(STORED / "exported")
-    assert_same(stock, model, tiny.prompts(9), {"speculation": "tree"}, max_new_tokens=12)  # which needs a head
+    assert_same(stock, model, tiny.prompts(9), ours={"speculation": "tree"}, max_new_tokens=12)  # which needs a head

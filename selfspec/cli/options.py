@@ -79,7 +79,7 @@ MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 ShowDrafts = Annotated[
-    bool, Option("--show-drafts", help="Colour each token by its source: head, 4-bit draft, copy or full model.")
+    bool, Option("--show-drafts", help="Colour each token by its source: head, 4-bit draft, n-gram or full model.")
 ]
 Speculation = Annotated[str, Option(help="auto, off, tree, or a method from docs/methods.md.")]
 Prompts = Annotated[str | None, Option(help="A file, folder or Hub data set. By default a few built-in prompts.")]
