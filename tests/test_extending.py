@@ -101,11 +101,11 @@ def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path
 
 
 def test_a_new_backend(adapter_folder):
-    class FunctionalNorms(Backend):
-        def normalizer(self, norm):
-            return lambda x: torch.nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    class FunctionalLogits(Backend):
+        def logits(self, final):
+            return torch.nn.functional.linear(self.parts.norm(final), self.parts.lm_head.weight)
 
-    with mock.patch("selfspec.backends.choosing.BACKENDS", [FunctionalNorms]):
+    with mock.patch("selfspec.backends.choosing.BACKENDS", [FunctionalLogits]):
         model = SelfSpecModel.from_model(base := tiny.make_model(), adapter_folder)
-    assert isinstance(runtime_of(model).backend, FunctionalNorms)
+    assert isinstance(runtime_of(model).backend, FunctionalLogits)
     assert assert_same(base, model, tiny.prompts(9), ours={"speculation": "tree"}, **CALL).stats.drafted

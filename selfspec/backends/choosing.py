@@ -10,6 +10,7 @@ from selfspec.backends.hybrid import HybridBackend
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.kernel.programs import NotUnderstood
 from selfspec.models.kinds import REMEDY
 from selfspec.models.packing import check_fine_tunes, is_quantized
 from selfspec.models.parts import ModelParts
@@ -26,11 +27,15 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Ba
     parts, options, name = ModelParts(model), options or Options(), type(model).__name__
     exact = parts.dtype in (torch.float32, torch.float64) and not is_quantized(model)
     tolerance = 1e-3 if exact else 0.25 if getattr(model, "is_loaded_in_8bit", False) else 0.08
+    obstacle = None
     for kind in (kind for kind in BACKENDS if kind.suits(parts, options)):
         try:
             if _error(backend := kind(parts, options)) <= tolerance:
                 return backend
             fault = f"it does not match {name}"
+        except NotUnderstood as part:
+            obstacle = str(part)
+            continue
         except Exception as failure:  # compilers and drivers have no error class in common
             fault = first_line(failure)
         logger.warning("The kernel cannot be used (%s), so the model's own layers run, which is slower.", fault)
@@ -42,6 +47,7 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Ba
     if not error <= tolerance:
         remedy = "The model is in training mode: call model.eval() first." if model.training else REMEDY
         raise SelfSpecError(f"Run layer by layer, {name} differs from its own forward by {error:.1%}. {remedy}")
+    backend.obstacle = obstacle
     return backend
 
 

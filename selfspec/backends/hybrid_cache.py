@@ -156,15 +156,23 @@ class HybridCache(KVCache):
 
     @torch.inference_mode()
     def settle(self, lengths: list[int]) -> None:
+        counts = [max(length - settled, 0) for length, settled in zip(lengths, self.settled.tolist(), strict=True)]
+        paths = [range(count) for count in counts] if self._paths is None else self._paths.tolist()
+        self.commit([list(path[:count]) for path, count in zip(paths, counts, strict=True)])
+        self.settled[:], self._paths = torch.tensor(lengths), None
+
+    def commit(self, paths: list[list[int]]) -> None:
+        """Adds these of each row's logged nodes to the states."""
         if logged := [state for state in self.recurrences.values() if state.log]:
-            counts = (torch.tensor(lengths, device="cpu") - self.settled).tolist()
-            kept = torch.zeros(len(lengths), max(state.log[0].shape[-2] for state in logged), dtype=torch.bool)
-            for row, count in enumerate(max(count, 0) for count in counts):
-                kept[row, slice(count) if self._paths is None else self._paths[row, :count]] = True
+            nodes = range(max(state.log[0].shape[-2] for state in logged))
+            kept = torch.tensor([[node in path for node in nodes] for path in paths], device="cpu")
             for state in logged:
                 state.commit(kept[:, : state.log[0].shape[-2]].to(state.value.device))
-                state.log = []
-        self.settled[:], self._paths = torch.tensor(lengths), None
+        self.forget_log()
+
+    def forget_log(self) -> None:
+        for state in self.recurrences.values():
+            state.log = []
 
     @contextmanager
     def provisionally(self) -> Iterator[None]:
@@ -173,11 +181,12 @@ class HybridCache(KVCache):
         self._spare = self._spare or {key: type(state)(torch.empty_like(state.value)) for key, state in true.items()}
         for key, state in self._spare.items():
             state.value.copy_(true[key].value)
-            state.log = []
         self.recurrences = self._spare
         try:
-            yield
+            with super().provisionally():
+                yield
         finally:
+            self.forget_log()
             self.recurrences, self.settled, self._paths = true, settled, None
 
     def begin_text(self, positions: Tensor) -> None:

@@ -111,7 +111,8 @@ class UnrolledLayer:
 
     def __init__(self, parts: ModelParts, layer: nn.Module, like: Tensor, positions: Tensor) -> None:
         self.layer, self.like, self.window = layer, like, parts.window(parts.depth)
-        self.arguments = parts.layer_arguments(like, positions, parts.depth) | {parts.cache_keyword: _GrowingCache()}
+        rotations = parts.rotations(like, positions, parts.depth)
+        self.arguments = parts.layer_arguments(positions, rotations) | {parts.cache_keyword: _GrowingCache()}
         self.step = 0
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -27,9 +27,10 @@ class AutoDrafter(Drafter):
         self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
         self.ngrams: list[Ngram] = []
 
-    def priced_at(self, costs: Costs) -> "AutoDrafter":
-        """One that drafts for a cheaper model, with the same head and the same record of n-grams' hits."""
+    def priced_at(self, costs: Costs, longest: float) -> "AutoDrafter":
+        """One for a cheaper model, which reads at most `longest` tokens. It shares the head and the n-grams."""
         other, cost_model = shallow_copy(self), CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
+        cost_model.longest = longest
         other.planner = Planner(cost_model, self.limits, self.planner.fixed)
         other.planner.ngram_hits = self.planner.ngram_hits
         return other
@@ -45,7 +46,7 @@ class AutoDrafter(Drafter):
     def draft(self, text: Text, cache: KVCache) -> Draft:
         self.ngrams = self.look_up(text)
         probs = [self.planner.ngram_probs(ngram) for ngram in self.ngrams]
-        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, text.room)
+        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, text.room, self.sharing)
         if not (self.head and plan.levels):
             return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
         copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []

@@ -19,7 +19,7 @@ from selfspec.drafters.planner import CostModel, Ratio
 from selfspec.drafters.pools import MOST_PROB
 from selfspec.engine.cache import KVCache
 from selfspec.engine.decoder import Accepted, Acceptor, Decoder, Draft, Drafter
-from selfspec.engine.low_bit import LowBitModel
+from selfspec.engine.low_bit import LowBitModel, ShortVocabulary
 from selfspec.engine.request import WARPERS
 from selfspec.engine.text import Source, Text
 from selfspec.engine.tree import Tree
@@ -53,21 +53,25 @@ class LowBitDrafter(Drafter):
 
     def __init__(self, setup: Setup, low_bit: LowBitModel) -> None:
         self.backend, self.low_bit, self.direct = setup.backend, low_bit, AutoDrafter(setup)
-        self.nested = self.direct.priced_at(setup.tuning.costs.in_4_bits())
+        self.nested = self.direct.priced_at(setup.tuning.costs.in_4_bits(), setup.backend.traits.draft_context)
         self.max_nodes, self.taps, self.depth = self.direct.max_nodes, self.direct.taps, self.direct.limits.copied
         tokens_a_step = 1 + 1.5 * setup.spec.greedy_rates[0] if setup.spec else 1.0
         self.planner = LowBitPlanner(self.direct.planner.cost_model, self.nested.planner.cost_model, tokens_a_step)
         self.acceptor = LowBitAcceptor(low_bit, setup.text)
+        self.vocabulary = ShortVocabulary(low_bit)
         self._length, self._seconds = 0, 0.0  # of the text before the last draft, and what that draft took
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         self.acceptor.steps = []
         # In a batch the arithmetic is the limit, not the memory, and the rows would wait for one another.
-        if len(text.rows) > 1 or text.room < 1 or not self.planner.pays(self._ngram(text)[1], text.lengths[0]):
+        self.direct.sharing, is_alone = self.sharing, len(text.rows) * self.sharing == 1
+        if is_alone:
+            self.planner.share = self.vocabulary.follow(text.texts[text.rows[0]])
+        if not (is_alone and text.room > 0 and self.planner.pays(self._ngram(text)[1], text.lengths[0])):
             return self.direct.draft(text, cache)
         start, self._length = time.perf_counter(), text.lengths[0]
         guess = text.scratch(self.depth)
-        with self.low_bit.in_use(), cache.provisionally():
+        with self.low_bit.in_use(self.vocabulary), cache.provisionally():
             self._decode_ahead(guess, cache)
         cache.reserve(text.lengths, self.max_nodes)
         tree = self._tree(text, guess)
@@ -191,6 +195,7 @@ class LowBitPlanner:
         self.tokens, self.levels = Ratio(8 * tokens_a_step, 8), Ratio(8 * (tokens_a_step - 1), 8)
         self.nodes = Ratio(8 * (2 * tokens_a_step - 1), 8)
         self.rate = 1.0  # tokens for each plain step, when drafting in 4 bits
+        self.share = 1.0  # of the 4-bit model's weights that a step reads
         self._step_cost = 0.0
 
     def pays(self, ngram_probs: list[float], context: float) -> bool:
@@ -198,7 +203,7 @@ class LowBitPlanner:
         full, low, tokens = self.full, self.low, self.tokens.value
         for cost_model in (full, low):
             cost_model.update(1, context)
-        self._step_cost = self._round_cost(low) * low.step_seconds / full.step_seconds
+        self._step_cost = self.share * self._round_cost(low) * low.step_seconds / full.step_seconds
         depths = range(1, full.limits.copied + 1)
         gains = list(itertools.accumulate((self.agreement.value**depth for depth in depths), initial=1.0))
         self.rate = max(gains[n] / (max(n / tokens, 1) * self._step_cost + full.verify[n + 1]) for n in depths)

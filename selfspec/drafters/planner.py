@@ -1,6 +1,7 @@
 """Shapes each round of `auto`: a level or a node is added only while it raises the expected tokens a second."""
 
 import itertools
+import math
 import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
@@ -62,6 +63,7 @@ class CostModel:
         self, costs: Costs, exit_layer: int, limits: Plan, corrections: defaultdict[int, Corrections] | None
     ) -> None:
         self.costs, self.exit_layer, self.limits, self.corrections = costs, exit_layer, limits, corrections
+        self.longest = math.inf  # context that a pass reads
         self.verify: list[float] = []  # of 0, 1, 2, ... nodes
         self.level = self.step_seconds = 0.0
         self._verify_seconds: list[float] = []
@@ -69,6 +71,7 @@ class CostModel:
         self._last: RoundTime | None = None
 
     def update(self, batch: int, context: float) -> None:
+        context = min(context, self.longest)
         if (self._batch, self._context) != (key := (batch, int(context) // 64)):
             (self._batch, self._context), self._last = key, None
             self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
@@ -118,9 +121,9 @@ class Planner:
         steps = range(len(ngram.tokens))
         return [self.ngram_hits[ngram.match and min(ngram.match + step, LONGEST_MATCH)].value for step in steps]
 
-    def plan(self, probs: list[list[float]], context: float, room: int) -> Plan:
+    def plan(self, probs: list[list[float]], context: float, room: int, sharing: int = 1) -> Plan:
         """`probs` holds each row's n-gram probabilities, and `room` how many tokens may still follow the next."""
-        self.cost_model.update(len(probs), context)
+        self.cost_model.update(len(probs) * sharing, context)
         self._expected, self.levels = 0.0, 0
         chain = [
             sum(step) / len(step)

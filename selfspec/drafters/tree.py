@@ -89,9 +89,8 @@ class HeadState:
         self._admitted = {row: min(count, length) for row, count in self._admitted.items()}
 
     def _admit(self, text: Text) -> None:
-        if not self._admitted:
-            self.heads.vocabulary.clear()
-        elif self.heads.prefix_only:
+        self.heads.vocabulary.serve(self)
+        if self._admitted and self.heads.prefix_only:
             return  # a growing vocabulary would change a prefix's probabilities from one round to the next
         self.heads.vocabulary.admit(token for row in text.rows for token in text.texts[row][self._admitted.get(row) :])
         self._admitted = {row: len(text.texts[row]) for row in text.rows}

@@ -19,14 +19,11 @@ from selfspec.engine.layers import ModuleStack, Stack
 from selfspec.engine.low_bit import LowBitModel, make_copies
 from selfspec.engine.static_cache import CompiledCache, Compiler, StaticCache
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
-from selfspec.engine.vocabulary import DraftVocabulary
-from selfspec.kernel.library import load_library, matmuls_in_order, rounded_matmuls
-from selfspec.models.changes import is_hooked
+from selfspec.kernel.library import matmuls_in_order, rounded_matmuls
 from selfspec.models.packing import is_packed, packing_obstacle
 from selfspec.models.parts import ModelParts
 
 GPU_CHUNK = 2048  # tokens of a prompt; a smaller pass takes longer to launch than to run
-DraftStep = Callable[[Tree, KVCache, int, int], Tensor]  # as `DraftHeads.logits`, for one head
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,8 @@ class Traits:
     same_bits_in_any_tree: bool  # only then may the clock shape drafts, which elsewhere could tip a near-tie
     calls_every_module: bool  # then hooks may come and go
     tuning_key: tuple[Hashable, ...]
+    traces: bool = False  # whether it turns modules into programs for the CPU kernel, a head's too
+    draft_context: float = math.inf  # a low-bit draft's step costs no more in a longer one
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,8 @@ class Backend:
         return True
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
-        self.parts, self.options, self.norm = parts, options, self.normalizer(parts.norm)
+        self.parts, self.options = parts, options
+        self.obstacle: str | None = None  # what kept a faster backend from serving
         self.recorder = None if options.compile is False else options.open_recorder(parts.model, parts.device)
         self.compiler = Compiler() if options.compile else None
         self._owns_model = is_packed(parts.model)
@@ -68,7 +68,7 @@ class Backend:
             tuning_key=(self.tuning_name, bool(self.compiler) or (bool(self.recorder) and "graphs")),
         )
         has_copies = make_copies(parts.model, options.low_bit_draft)
-        self.low_bit = LowBitModel(parts.vocabulary_size) if has_copies else None
+        self.low_bit = LowBitModel(parts) if has_copies else None
         self.pads_prompts = parts.device.type != "cpu"  # there, padding would cost as much as text
         self._stacks: dict[tuple[int, int], Stack] = {}
         self._kept: dict[tuple[int, ...], StaticCache] = {}
@@ -76,20 +76,13 @@ class Backend:
     @property
     def notice(self) -> str | None:
         """Why it is slower than it could be, for the user."""
+        if self.obstacle:
+            return f"Only this model's matrices run in the CPU kernel, which is slower, as {self.obstacle}."
         return slow_path_notice(self.parts, self.options.compile)
 
     def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
         """Runs `layers` over the cache's layers from `first` on."""
         return ModuleStack(self.parts, layers, first)
-
-    def normalizer(self, norm: nn.Module) -> Callable[[Tensor], Tensor]:
-        return norm
-
-    def fused_draft_step(
-        self, fuse: nn.Module, layer: Stack, vocabulary: DraftVocabulary, prefix_only: bool
-    ) -> DraftStep | None:
-        """One call for the trunk, `fuse` over three states, `layer`, the norm and the logits, if it has that."""
-        return None
 
     def autograd_off(self) -> AbstractContextManager[None]:
         """Inference mode is quicker, but would taint any buffer that a user's model creates on the way."""
@@ -153,22 +146,29 @@ class Backend:
         with matmuls_in_order():
             return cache.launch(self._verify, tree, nodes_done, reach=tree.size)
 
+    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]]) -> list[Tensor]:
+        """`verify` for several calls, each with its own cache. A backend that can do so takes them in one pass."""
+        return [self.verify(*each) for each in rounds]
+
     def _verify(self, cache: KVCache, tree: Tree, nodes_done: int) -> Tensor:
         layout = tree.layout(cache.lengths, cache.extent)
         if not nodes_done:
             return self.logits(self.run(tree.tokens, layout, cache))
         if nodes_done < tree.size:
-            self.trunk(tree.tokens[:, nodes_done:], tree.layout(cache.lengths, cache.extent, nodes_done), cache)
+            self.trunk(tree, cache, nodes_done, self.parts.depth)
         exit_states = cache.read_state(cache.state_index(max(cache.taps)), layout.slots)
         return self.logits(self._rest(exit_states, layout, cache))
 
     def run(self, tokens: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
-        """The last layer's output for any pass."""
+        """The last layer's output for plain text."""
         layout = replace(layout, tokens=tokens)
-        return self._rest(self.trunk(tokens, layout, cache), layout, cache)
+        return self._rest(self._trunk(tokens, layout, cache, self.parts.depth), layout, cache)
 
-    def trunk(self, tokens: Tensor, layout: PassLayout, cache: KVCache, depth: float = math.inf) -> Tensor:
-        """The layers up to the cache's last tap, or the last within `depth`."""
+    def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
+        """Takes the nodes from `start` on up to the cache's last tap within `depth` layers."""
+        self._trunk(tree.tokens[:, start:], tree.layout(cache.lengths, cache.extent, start), cache, depth)
+
+    def _trunk(self, tokens: Tensor, layout: PassLayout, cache: KVCache, depth: int) -> Tensor:
         hidden, start = self.parts.embed(tokens, layout.positions), 0
         for stop in sorted([tap for tap in cache.taps if tap <= depth]):
             hidden, start = self._stacks[start, stop](hidden, layout, cache) if stop else hidden, stop
@@ -182,7 +182,7 @@ class Backend:
 
     def logits(self, final: Tensor) -> Tensor:
         parts = self.parts
-        return parts.shape_logits(parts.lm_head(self.norm(final))).to(parts.device, torch.float32)
+        return parts.shape_logits(parts.lm_head(parts.norm(final))).to(parts.device, torch.float32)
 
     def _cut_at(self, taps: Sequence[int]) -> None:
         for start, stop in itertools.pairwise([0, *sorted(taps), self.parts.depth]):
@@ -200,12 +200,4 @@ def slow_path_notice(parts: ModelParts, compile: bool | None) -> str | None:
             or "it must own the weights. Use from_pretrained without pack=False, or `selfspec serve`"
         )
         return f"This model runs several times slower than it would on the CPU kernel, as {cause}."
-    if load_library() is None:  # it has said so itself, or was switched off
-        return None
-    if any(map(is_hooked, parts.layers.modules())):
-        cause = "it has hooks. Remove them for full speed"
-    elif getattr(parts.model, "peft_config", None):
-        cause = "the kernel cannot run its layers or its fine-tune. `selfspec export --merge` rules out the second"
-    else:
-        cause = f"the kernel has no layer like this {parts.config.model_type} model's. It matters less in a larger one"
-    return f"Only this model's matrices run in the CPU kernel, which is slower, as {cause}."
+    return None  # the kernel has said why it is not there, or `choose_backend` what it did not understand

@@ -37,6 +37,7 @@ class Drafter(Protocol):
     max_nodes: int  # the root included
     taps: Sequence[int] = ()  # of the heads that it uses
     has_few_shapes: bool = True
+    sharing: int = 1  # calls whose trees go through the model in one pass, this one included
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         """A tree for each of `text.rows`. Plain decoding drafts the root alone."""

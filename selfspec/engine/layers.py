@@ -66,7 +66,8 @@ class ModuleStack:
         for index, layer in enumerate(self.layers, self.first):
             kind, writer = parts.kind(index), self.writer_type(parts, cache, index, layout)
             if (key := (kind.name, kind.window)) not in by_kind:
-                by_kind[key] = parts.layer_arguments(hidden, layout.positions.to(hidden.device), index)
+                positions = layout.positions.to(hidden.device)
+                by_kind[key] = parts.layer_arguments(positions, parts.rotations(hidden, positions, index))
                 by_kind[key]["attention_mask"] = None if kind.keys_of is None else _mask(layout, kind, hidden)
             arguments = by_kind[key] | {parts.cache_keyword: writer}
             if kind.keys_of is not None and not kind.shape:

@@ -4,7 +4,8 @@ The full LM head is a fifth of a small model's weights, far too much to read for
 """
 
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -40,11 +41,30 @@ class DraftVocabulary:
         weights = self.read(self.tokens)
         packed = pack(weights.bfloat16(), None, Arena(), bits=8) if is_packed(parts.model) else None
         self.weights = packed if isinstance(packed, KernelMatrix) else weights.to(self.like.dtype)
+        self._served: Callable[[], object] = lambda: None
+        self._put_aside = weakref.WeakKeyDictionary[object, tuple[dict[int, int], list[Tensor]]]()
         self.clear()
 
     def clear(self) -> None:
         self._slot_of: dict[int, int] = {}  # oldest first
         self.bias[self.common_slots :] = -torch.inf
+
+    def serve(self, call: object) -> None:
+        """Gives a call back the context's slots as it left them, if others have drafted since. A new one gets none."""
+        if (last := self._served()) is call:
+            return
+        first = self.common_slots
+        weights = (
+            self.weights.storage_from(first) if isinstance(self.weights, KernelMatrix) else [self.weights[first:]]
+        )
+        slots = [self.tokens[first:], self.bias[first:], *weights]
+        if last is not None:
+            self._put_aside[last] = self._slot_of, [part.clone() for part in slots]
+        self.clear()
+        self._slot_of, kept = self._put_aside.pop(call, ({}, []))
+        for part, saved in zip(slots, kept, strict=False):
+            part.copy_(saved)
+        self._served = weakref.ref(call)
 
     def admit(self, tokens: Iterable[int]) -> None:
         """Gives each rare token a slot, taking the oldest one's when none is free."""

@@ -6,7 +6,7 @@ turns that guess into draft tokens.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -21,10 +21,6 @@ from selfspec.distill.attention_loss import AttentionLoss
 from selfspec.distill.batches import Batch, Sample, collate
 from selfspec.distill.optimizer import Learned, precise, whiten
 from selfspec.distill.recipe import MAX_RANK, Recipe
-from selfspec.engine.backend import Backend, DraftStep
-from selfspec.engine.cache import FINAL, KVCache
-from selfspec.engine.tree import PassLayout
-from selfspec.engine.vocabulary import DraftVocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena
 from selfspec.models.packing import is_packed, pack_experts, pack_linears
@@ -56,31 +52,30 @@ class HeadSpec(Record):
     sampled_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # the same at temperature 1
 
 
-@dataclass(frozen=True)
-class HeadPass:
-    """Some tokens for a head to run, and what the cache knows of them. Every state is [rows, tokens, width]."""
+class HeadPass(ABC):
+    """Some tokens for a head to run, and what the cache knows of them. Every state is [rows, tokens, width].
 
-    cache: KVCache
-    layout: PassLayout
-    parents: Tensor  # [rows, tokens]: the slot of the token before each, or -1
+    On a CPU the kernel traces a head's `draft` over one token, so that must be plain PyTorch over these methods.
+    """
+
+    positions: Tensor  # [rows, tokens]
     parents_are_verified: bool  # otherwise they are drafts, which only the layers up to `spec.layer` have run
-    keys_only: bool = False  # the head is catching up: its cache entries count, and its output does not
 
+    @abstractmethod
     def state(self, tap: int) -> Tensor:
         """Of the tokens themselves, after `tap` layers. That is at most `spec.layer`."""
-        return self.cache.read_state(self.cache.state_index(tap), self.layout.slots)
 
+    @abstractmethod
     def parent_state(self, tap: int | None = None) -> Tensor:
         """With no tap, the last layer's output, or for a drafted parent the head's own. Zero where there is none."""
-        states = self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.parents)
-        if not self.parents_are_verified:
-            return states
-        return torch.where((self.parents >= 0)[..., None].to(states.device), states, 0)
 
-    def layout_without_first(self) -> PassLayout:
-        """Hides each row's first token, for a head whose entries mean nothing without a parent."""
-        gap = self.cache.gap
-        return replace(self.layout, first=torch.ones_like(self.cache.rows[:, 0]) if gap is None else gap + 1)
+    @abstractmethod
+    def run_layer(self, x: Tensor) -> Tensor:
+        """The head's `draft_layer`, over its own keys and values."""
+
+    @abstractmethod
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
+        """For attention of the head's own, over one of its spare cache layers. All are [rows, head, token, size]."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +103,10 @@ class Head(ABC):
     settings: ClassVar[tuple[str, ...]] = ()  # the fields of a recipe that only this kind takes
     export_formats: ClassVar[Mapping[str, str]] = {}  # each `--format`, and a usual name for what it writes
     can_be_prefix_only: ClassVar[bool] = False  # whether it can draft from the text alone, without the last layer
+    sees_first_token: ClassVar[bool] = True  # not if its keys mean nothing without a token before
 
     module: nn.Module  # its weights and its forward, which training and drafting share
-    model_norm: Callable[[Tensor], Tensor]  # the model's final norm
+    model_norm: nn.Module  # the model's final norm
     attention_loss: AttentionLoss | None = None  # if its attention needs guidance while it learns
 
     def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
@@ -140,10 +136,19 @@ class Head(ABC):
             for _ in chain(pack_linears(self.module, Arena(), bits=8), pack_experts(self.module, Arena(), bits=8)):
                 pass
 
-    def attach(self, backend: Backend, place: int, prefix_only: bool) -> None:
-        """Asks the backend for what `draft` will call: `backend.stack` for layers, and `backend.normalizer`."""
-        self.parts, self.backend, self.place, self.prefix_only = backend.parts, backend, place, prefix_only
-        self.model_norm = backend.normalizer(copy_norm(backend.parts))
+    @property
+    def draft_layer(self) -> nn.Module | None:
+        """The part of its module that is a layer of the model's own kind, if it has one."""
+        return None
+
+    @property
+    def cache_layer(self) -> int:
+        """The first of the cache's spare layers that are its own."""
+        return self.parts.depth + self.place
+
+    def attach(self, parts: ModelParts, place: int, prefix_only: bool) -> None:
+        """Gets ready to draft for the model as it is now."""
+        self.parts, self.place, self.prefix_only, self.model_norm = parts, place, prefix_only, copy_norm(parts)
 
     @abstractmethod
     def draft(self, tokens: HeadPass) -> Tensor:
@@ -152,10 +157,6 @@ class Head(ABC):
     def normalize(self, output: Tensor) -> Tensor:
         """From its output to the input of the model's LM head."""
         return self.model_norm(output)
-
-    def fused_step(self, vocabulary: DraftVocabulary) -> DraftStep | None:
-        """A whole draft level in one call, from the embedding to the logits, if the backend has that for it."""
-        return None
 
     # Training
 

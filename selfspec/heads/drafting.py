@@ -1,21 +1,30 @@
 """Runs heads of any kind on a backend, one draft level at a time."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.engine.backend import Backend
 from selfspec.engine.cache import FINAL, KVCache
+from selfspec.engine.layers import Stack, visible
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
 from selfspec.engine.vocabulary import DraftVocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec
+from selfspec.heads.fused import FusedHead
+from selfspec.kernel.programs import NotUnderstood
+from selfspec.models.attention import additive_mask, grouped_attention
 from selfspec.models.parts import ModelParts
+
+logger = logging.getLogger(__name__)
 
 CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
 
@@ -54,21 +63,23 @@ class DraftHeads:
                     "This method needs drafts whose probabilities follow from the text alone, which this model's "
                     f"{head.title} cannot give. Use speculation='spectr-block', or an exit head."
                 )
-            head.attach(backend, len(self.taps), prefix_only)
+            head.attach(backend.parts, len(self.taps), prefix_only)
             self.taps += head.taps(head.spec)
         self.depth = max(spec.layer for spec in self.specs)
         self.runs_trunk = 0 < self.depth == max(self.taps)  # then verifying goes on from where drafting stopped
-        self.fused_step = self.heads[0].fused_step(vocabulary) if len(heads) == 1 else None
+        self.fused = _fuse(backend, self.heads[0], vocabulary) if len(heads) == 1 else None
+        self._layers = [
+            backend.stack([layer] if (layer := head.draft_layer) else [], head.cache_layer) for head in self.heads
+        ]
 
     def logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
         """Takes the nodes from `start` on through the trunk and each head. The root takes `redo` tokens along."""
-        if self.fused_step:
-            return [self.fused_step(tree, cache, start, redo)]
+        if self.fused:
+            return [self.fused.logits(tree, cache, start, redo)]
         layout = tree.layout(cache.lengths, cache.extent, start)
-        self.backend.trunk(tree.tokens[:, start:], layout, cache, self.depth)
+        self.backend.trunk(tree, cache, start, self.depth)
         if start:
-            nodes = HeadPass(cache, replace(layout, first=cache.gap), cache.lengths + tree.parents[:, start:], False)
-            outputs = [head.draft(nodes) for head in self.heads]
+            outputs = self._draft(cache, layout, cache.lengths + tree.parents[:, start:], False)
         else:  # the entries of the tokens before the root were made from stand-ins, or not at all
             positions = (cache.lengths + torch.arange(-redo, 1, device=cache.lengths.device)).clamp(min=0)
             outputs = [output[:, -1:] for output in self._run_committed(cache, positions, cache.extent)]
@@ -77,7 +88,9 @@ class DraftHeads:
 
     def catch_up(self, cache: KVCache, count: int) -> None:
         """Shows the heads the last `count` committed tokens."""
-        if cache.keeps_shapes and count <= CATCH_UP:
+        if self.fused:
+            self.fused.catch_up(cache, count)
+        elif cache.keeps_shapes and count <= CATCH_UP:
             cache.launch(self._catch_up, CATCH_UP, reach=CATCH_UP)
         else:
             self._catch_up(cache, count)
@@ -92,8 +105,66 @@ class DraftHeads:
 
     def _run_committed(self, cache: KVCache, positions: Tensor, extent: int, keys_only: bool = False) -> list[Tensor]:
         """Makes these tokens' entries from true states."""
-        tokens = HeadPass(cache, PassLayout.causal(positions, extent, cache.gap), positions - 1, True, keys_only)
-        return [head.draft(tokens) for head in self.heads]
+        return self._draft(cache, PassLayout.causal(positions, extent), positions - 1, True, keys_only)
+
+    def _draft(
+        self, cache: KVCache, layout: PassLayout, parents: Tensor, are_verified: bool, keys_only: bool = False
+    ) -> list[Tensor]:
+        outputs = []
+        for head, layer in zip(self.heads, self._layers, strict=True):
+            first = cache.gap
+            if not head.sees_first_token:
+                first = torch.ones_like(cache.rows[:, 0]) if first is None else first + 1
+            own = replace(layout, first=first)
+            outputs.append(
+                head.draft(TensorPass(cache, own, parents, are_verified, head.cache_layer, layer, keys_only))
+            )
+        return outputs
+
+
+def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary) -> FusedHead | None:
+    try:
+        return FusedHead(cast(CpuBackend, backend), head, vocabulary) if backend.traits.traces else None
+    except NotUnderstood as part:
+        logger.warning("The %s runs outside the CPU kernel, which is slower, as %s.", head.title, part)
+        return None
+
+
+@dataclass
+class TensorPass(HeadPass):
+    """On any device, with PyTorch's operators."""
+
+    cache: KVCache
+    layout: PassLayout
+    parents: Tensor  # [rows, tokens]: the slot of the token before each, or -1
+    parents_are_verified: bool
+    cache_layer: int
+    layer: Stack
+    keys_only: bool  # the head is catching up: its cache entries count, and its output does not
+
+    def __post_init__(self) -> None:
+        self.positions = self.layout.positions
+
+    def state(self, tap: int) -> Tensor:
+        return self.cache.read_state(self.cache.state_index(tap), self.layout.slots)
+
+    def parent_state(self, tap: int | None = None) -> Tensor:
+        states = self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.parents)
+        if not self.parents_are_verified:
+            return states
+        return torch.where((self.parents >= 0)[..., None].to(states.device), states, 0)
+
+    def run_layer(self, x: Tensor) -> Tensor:
+        return self.layer(x, self.layout, self.cache, self.keys_only)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
+        layout, index = self.layout, self.cache_layer + spare
+        self.cache.write(index, layout.slots, keys, values)
+        if self.keys_only:
+            return queries
+        keys, values = (part[:, :, : layout.extent] for part in self.cache.layer(index))
+        mask = additive_mask(visible(layout, None), queries)
+        return grouped_attention(None, queries, keys, values, mask)[0].transpose(1, 2)
 
 
 class HeadLoader:

@@ -25,7 +25,6 @@ from selfspec.distill.attention_loss import AttentionLoss
 from selfspec.distill.batches import Batch, Sample, shift, unrolled_mask
 from selfspec.distill.optimizer import Learned, precise, whiten, whiten_into
 from selfspec.distill.recipe import Recipe
-from selfspec.engine.layers import visible
 from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
@@ -185,6 +184,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Eagle3Head(Head):
     kind, title, tags, settings = "eagle3", "EAGLE-3 head", ("eagle3",), ("taps",)
     export_formats: ClassVar = {"eagle3": "eagle3-head", "gguf": "eagle3-head.gguf"}
+    sees_first_token = False
     module: Eagle3Module
 
     def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
@@ -208,28 +208,17 @@ class Eagle3Head(Head):
 
     def draft(self, tokens: HeadPass) -> Tensor:
         """A token's entry lies one slot later than in the engines. Rotary attention sees only distances."""
-        cache, layout, count = tokens.cache, tokens.layout_without_first(), self.cache_layers
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            """The head has more keys and values than one of the model's layers, so it fills several of the cache's."""
-            layers = range(self.parts.depth, self.parts.depth + count)
-            for layer, *entries in zip(layers, keys.chunk(count, 1), values.chunk(count, 1), strict=True):
-                cache.write(layer, layout.slots, *entries)
-            if tokens.keys_only:
-                return queries
-            mask = visible(layout, None)[:, None].to(queries.device)
-            seen = ([part[:, :, : layout.extent] for part in cache.layer(layer)] for layer in layers)
-            mixed = [
-                F.scaled_dot_product_attention(some, some_keys, some_values, mask, enable_gqa=True)
-                for some, (some_keys, some_values) in zip(queries.chunk(count, 1), seen, strict=True)
-            ]
-            return torch.cat(mixed, 1)
+        def attend(*parts: Tensor) -> Tensor:
+            """With more keys and values than one of the model's layers, it fills several of the cache's."""
+            shares = zip(*(part.chunk(self.cache_layers, 1) for part in parts), strict=True)
+            return torch.cat([tokens.attend(*share, spare=spare) for spare, share in enumerate(shares)], 1)
 
         if tokens.parents_are_verified:
             before = self.module.fc(torch.cat([tokens.parent_state(tap) for tap in self.design.taps], -1))
         else:
             before = tokens.parent_state()
-        return self.module(tokens.state(0), before, layout.positions, attend)
+        return self.module(tokens.state(0), before, tokens.positions, attend)
 
     def normalize(self, output: Tensor) -> Tensor:
         return self.module.norm(output)

@@ -19,8 +19,6 @@ from selfspec.distill.attention_loss import AttentionLoss
 from selfspec.distill.batches import Batch, Sample, UnrolledLayer, shift, unit
 from selfspec.distill.optimizer import Learned, whiten_into
 from selfspec.distill.recipe import Recipe
-from selfspec.engine.backend import Backend, DraftStep
-from selfspec.engine.vocabulary import DraftVocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors, Total
 from selfspec.models.packing import is_packed
@@ -80,19 +78,14 @@ class ExitHead(Head):
             self.module.set_submodule(name, plain_linear(merged.to(dtype), linear.bias))
         self.pack()
 
-    def attach(self, backend: Backend, place: int, prefix_only: bool) -> None:
-        super().attach(backend, place, prefix_only)
-        self.layer = backend.stack([self.module.twin], self.parts.depth + place)
+    @property
+    def draft_layer(self) -> nn.Module:
+        return self.module.twin
 
     def draft(self, tokens: HeadPass) -> Tensor:
         exits, exits_before = tokens.state(self.spec.layer), tokens.parent_state(self.spec.layer)
         finals = torch.zeros_like(exits) if self.prefix_only else tokens.parent_state()
-        return self.module(
-            exits, finals, exits_before, lambda x: self.layer(x, tokens.layout, tokens.cache, tokens.keys_only)
-        )
-
-    def fused_step(self, vocabulary: DraftVocabulary) -> DraftStep | None:
-        return self.backend.fused_draft_step(self.module.fuse, self.layer, vocabulary, self.prefix_only)
+        return self.module(exits, finals, exits_before, tokens.run_layer)
 
     # Training
 

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from selfspec.distill.batches import Batch
 from selfspec.distill.recipe import Recipe
-from selfspec.engine.backend import Backend
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors
 from selfspec.models.packing import is_packed
@@ -73,7 +72,7 @@ class MtpModule(nn.Module):
 class MtpHead(Head):
     """It comes with a model, trained already."""
 
-    kind, title = "mtp", "MTP head"
+    kind, title, sees_first_token = "mtp", "MTP head", False
     module: MtpModule
 
     # Drafting
@@ -82,18 +81,21 @@ class MtpHead(Head):
         self.module = MtpModule(self.parts, tensors)
         self.pack()
 
-    def attach(self, backend: Backend, place: int, prefix_only: bool) -> None:
-        super().attach(backend, place, prefix_only)
+    def attach(self, parts: ModelParts, place: int, prefix_only: bool) -> None:
+        super().attach(parts, place, prefix_only)
         if not is_packed(self.parts.model):  # the user may have moved or cast the model since
             self.module.to((like := head_like(self.parts)).device)
             if self.module.norm.weight.dtype != like.dtype:
                 self.module.to(like.dtype)
-        self.layer = backend.stack([self.module.layer], self.parts.depth + place)
+
+    @property
+    def draft_layer(self) -> nn.Module:
+        return self.module.layer
 
     def draft(self, tokens: HeadPass) -> Tensor:
-        before, layout = tokens.parent_state(), tokens.layout_without_first()
+        before = tokens.parent_state()
         before = self.model_norm(before) if tokens.parents_are_verified else before
-        return self.module(tokens.state(0), before, lambda x: self.layer(x, layout, tokens.cache, tokens.keys_only))
+        return self.module(tokens.state(0), before, tokens.run_layer)
 
     def normalize(self, output: Tensor) -> Tensor:
         return output

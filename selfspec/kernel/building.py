@@ -70,7 +70,7 @@ def _open_with(compiler: list[str], flags: tuple[str, ...], load: Callable[[str]
                 return load(str(path))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch) / "kernel.so"
-        _run(*compiler, *flags, str(SOURCES / "layers.c"), "-o", str(built), "-lm")
+        _run(*compiler, *flags, str(SOURCES / "kernel.c"), "-o", str(built), "-lm")
         content = built.read_bytes()
         try:
             with FileLock(cache_folder() / "kernel.lock", timeout=10):  # several processes may start at once

@@ -4,8 +4,12 @@ typedef int64_t i64;
 // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]. TWELVE is described in twelve.h, and the last two in groups.h.
 enum { BFLOAT16, FLOAT16, FLOAT32, PAIRED, TWELVE, INT8, INT4 };
 enum { GROUP = 32 };
+typedef enum {
+    SCAN_COLUMNS = 16,     // a scan's value size is a multiple of this
+    BLOCK = 16, SPAN = 256  // slots that attention takes together
+} Size;
 
-// What a product of many rows may do for speed. Only IN_ORDER gives a row the same bits as it would have alone.
+// What a matmul of many rows may do for speed. Only IN_ORDER gives a row the same bits as it would have alone.
 // UNROUNDED is for quantised weights alone: it is in order, and leaves their inputs in float32.
 typedef enum { IN_ORDER, ANY_ORDER, ROUNDED, UNROUNDED } Precision;
 
@@ -29,51 +33,92 @@ typedef struct {
     const i64 *starts;              // [panel + 1]: of each panel's corrections
     const Lora *loras;
     i64 lora_count;
+    const i64 *chosen;  // if not null, a matmul computes only these panels, and gives -inf elsewhere
+    i64 chosen_count;
 } Matrix;
 
-typedef struct {
-    Matrix query, key, value, output, gate, up, down;  // if `key` or `up` is empty, `query` or `gate` gives it too
-    const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm, *attention_output_norm, *mlp_output_norm;  // may be null
-    i64 head_size, key_heads, window;              // a window of 0 sees everything
-    i64 rotated, rotation_start, rotation_stride;  // how much of a head turns, and where its rotations lie
-    i64 has_gelu;                                  // in place of SiLU
-    float epsilon, norm_offset;                    // a norm scales by its weight plus the offset
-    float scaling, branch_scale;                   // of attention's scores, and of what joins the residual stream
-} Layer;
+// A program takes each token through a list of operations, over a row of scratch memory that is the token's own.
+typedef enum {
+    // Element by element, over up to three axes: y = f(a), y = f(a, b), and y = a ? b : c.
+    COPY, EXP, LOG, SQRT, RSQRT, SIGMOID, SILU, TANH, GELU, GELU_TANH, SOFTPLUS, FLOOR, COS, SIN,
+    ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, POWER, LESS, EQUAL, WHERE,
+    GATHER, SCATTER,             // y = a[b] and y[b] = a, among c places that lie `index` apart
+    SUM, SUM_OF_SQUARES, TOP_K,  // along the last axis. TOP_K writes the `index` largest to y, and their places to b
+    STORE, LOAD, LOAD_PARENT,    // between a or y, [heads][size], and the token's or its parent's slot in buffer `index`
+    STORE_NEW,                   // as STORE, but not for a token that was committed before the pass
+    LOAD_POSITION,               // the position's row of `Pass.by_position`
+    // Those above need one token at a time, and those below all of a pass.
+    EMBED, MATMUL, DENSE_MATMUL, ROUTED_MATMUL, ATTEND, CONVOLVE, SCAN
+} Kind;
+
+typedef enum { TOKEN, POSITION, IS_TEXT, HEADER_SIZE } Header;  // how a token's scratch memory starts
+
+typedef enum { NUMBER, CONSTANT, SCRATCH, OUTPUT } Space;
 
 typedef struct {
-    i64 batch, tokens, nodes, extent;
-    const i64 *positions, *slots, *prefix;  // [batch][tokens]
-    const uint8_t *branch;                  // [batch][tokens][nodes], or null
-    const i64 *first;                       // [batch], or null
-    const float *rotations;                 // [position][kind of layer][cos, sin][rotated / 2]
-    float *keys, *values;                   // the first layer's: [batch][head][slot][head_size]
-    i64 layer_stride, row_stride, head_stride;
-} PassLayout;
+    Space space;
+    int32_t strides[3];
+    union {
+        i64 offset;  // in the token's row of scratch memory, or of the output
+        const float *address;
+        float number;
+    };
+} Operand;
 
 typedef struct {
-    Matrix embedding, lm_head;
-    const Layer *layers;
-    const float *norm;
-    i64 depth;
-    float embedding_scale;
-} Model;
+    Kind kind;
+    int32_t sizes[3];
+    Operand y, a, b, c;
+    i64 index;
+    const void *details;  // a Matrix, one for each expert, or one of the three below
+} Operation;
 
 typedef struct {
-    Matrix fuse, vocabulary;
-    const Layer *twin;
-    const float *bias;  // of each slot of the vocabulary
-    i64 prefix_only;
-} Head;
+    i64 keys, values;  // the buffers
+    i64 heads, key_heads, key_size, value_size;
+    i64 window;          // 0 sees everything
+    float scaling, cap;  // of the scores; 0 is no cap
+    const float *sinks;  // [heads], or null
+    i64 masses, view;    // buffers of [head][block], or -1: see `Sequence`
+} Attention;
+
+// A layer that carries a state from token to token. `a` is the token's record: all that it gives the state.
+typedef struct {
+    i64 state, log;  // the buffers. A tree leaves the state alone, and logs each node's record for `commit`
+    i64 record_size;
+    i64 taps;                                // CONVOLVE: the state is [taps][channels], the last inputs
+    const float *weights, *bias;             // [channels][taps], and [channels] or null
+    i64 heads, groups, key_size, value_size; // SCAN: the state is [heads][key_size][value_size]
+    i64 is_delta_rule;
+} Recurrence;
 
 typedef struct {
-    PassLayout cache;       // without the arrays that describe a pass; `nodes` is the tree's size
-    float *exits, *finals;  // [batch][slot][width]: the states after the trunk, and after the last layer
-    i64 slots, exit;        // the trunk is the first `exit` layers
-    const i64 *lengths;           // [batch]
-    const i64 *tokens, *parents;  // [batch][nodes]
-} Tree;
+    const Operation *operations;
+    i64 count, scratch_size, output_size;  // the sizes are in floats for each token
+} Program;
+
+typedef struct {
+    float *data;  // [row][head][slot][size]
+    i64 row_stride, head_stride;
+} Buffer;
+
+// One row's part of a pass. Node n lies in slot length + n, and nodes below zero are the last committed tokens.
+typedef struct {
+    const Buffer *buffers;
+    i64 row, length, start, nodes;  // the pass takes the nodes from `start` on
+    i64 first;                      // slots below this are empty
+    const i64 *tokens, *parents;    // [nodes]. Without parents it is plain text, which is committed as it is read
+    i64 notes_masses;               // whether attention writes how much its last queries gave to each BLOCK of slots
+    // A draft may attend to the slots from `recent` on, and to `view_spans` SPANs' worth of the blocks in `view`.
+    i64 recent, view_spans;
+} Sequence;
+
+typedef struct {
+    const Sequence *sequences;
+    i64 count, vocabulary_size;
+    const float *by_position;  // [position][size of LOAD_POSITION]
+    float *output;             // [token][output_size]
+} Pass;
 
 typedef enum { DONE, NO_MEMORY, UNKNOWN_TOKEN } Outcome;
 
@@ -84,11 +129,8 @@ i64 pack_twelve(const Matrix *m, i64 *counts, i64 room, const uint16_t *plain, i
 i64 quantize(const Matrix *to, const Matrix *from, i64 threads);
 i64 read_outputs(float *out, const Matrix *m, const i64 *ids, i64 count, i64 threads);
 i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 precision);
-void normalize(float *y, const float *x, const float *weight, i64 rows, i64 size, float epsilon, float offset);
-i64 run_layers(const Layer *layers, i64 count, float *hidden, const PassLayout *layout, i64 keys_only, i64 threads,
-               i64 precision);
-i64 run_head(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits, const Head *head);
-i64 run_rest(const Model *model, const Tree *tree, i64 start, i64 threads, float *logits);
+i64 run_program(const Program *program, const Pass *pass, i64 threads, i64 precision);
+i64 commit(const Program *program, const Sequence *paths, i64 count, i64 threads);
 void keep(float *cache, i64 layers, i64 batch, i64 heads, i64 slots, i64 size, const i64 *lengths, const i64 *path,
           i64 count);
 void likeliest(float *probs, i64 *picked, const float *logits, const i64 *tokens, i64 rows, i64 size, i64 count,

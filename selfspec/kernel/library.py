@@ -21,9 +21,8 @@ logger = logging.getLogger(__name__)
 ffi = FFI()
 ffi.cdef((SOURCES / "interface.h").read_text())
 _POINTER = ffi.typeof("void *")
-ENUMS = SimpleNamespace(
-    **{name: value for kind in ("Precision", "Outcome") for name, value in ffi.typeof(kind).relements.items()}
-)
+_ENUM_TYPES = ("Precision", "Outcome", "Kind", "Header", "Space", "Size")
+ENUMS = SimpleNamespace(**{name: value for kind in _ENUM_TYPES for name, value in ffi.typeof(kind).relements.items()})
 _precision = ContextVar("precision", default=ENUMS.ANY_ORDER)
 
 
@@ -67,7 +66,7 @@ def count_threads() -> int:
 
 
 def call_settings() -> tuple[int, int]:
-    """The last two arguments of `linear` and `run_layers`."""
+    """The last two arguments of `linear` and `run_program`."""
     return count_threads(), _precision.get()
 
 

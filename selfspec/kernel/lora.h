@@ -21,13 +21,13 @@ INLINE i64 lora_width(const Matrix *m) {
 }
 
 // Writes numbers first..first+7 of each row of `between`, [row][lora_width].
-static void lora_down(float *between, const Matrix *m, i64 first, const float *x, i64 rows) {
+static void lora_down(float *between, const Matrix *m, i64 first, const float *x, i64 rows, i64 stride) {
     const Lora *lora = m->loras;
     const i64 width = lora_width(m);
     for (between += first; first >= lora->rank; lora++) first -= CEILING(lora->rank, 8) * 8;
     const float *weights = lora->down + first * m->inputs;
     for (i64 r = 0; r < rows; r++)
-        AT8(between + r * width) = dot_eight(weights, lora->rank - first, x + r * m->inputs, m->inputs) * lora->scaling;
+        AT8(between + r * width) = dot_eight(weights, lora->rank - first, x + r * stride, m->inputs) * lora->scaling;
 }
 
 // Adds to one row of a panel, which holds `count` outputs from number `column` on.

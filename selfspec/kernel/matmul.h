@@ -1,142 +1,203 @@
-// Matrix products for few rows: narrow weights stream from memory once, and all sums are float32.
-// Each output is summed in input order, so a row gets the same bits in any batch.
-#define PANEL (2 * LANES)              // outputs that are stored side by side
-#define TILE_ROWS (REGISTERS * 3 / 8)  // as many rows as have registers for their sums
-#define PAIRED_ROWS 32                 // the same for AMX
-#define FEW_ROWS 6                     // a tile reads so many in place; more are interleaved
-#define RUN 16                         // inputs of one row that then lie together: a cache line
-#define AHEAD (256 * LANES)            // bytes; wider vectors use up a nearer prefetch before it has arrived
+// Whole matmuls: puts the input in the form that the arithmetic takes, and shares the panels among the threads.
+#define SLAB_BYTES (1 << 20)  // so much of the input stays in the second-level cache
+#define SLAB_ROWS 192         // enough to repay reading the weights, or unpacking them
+#define MANY_ROWS 16          // fewer would not repay unpacking or rounding the weights
+#define MOST_MATMULS 4
 
-// Up to so many rows, AMD's CPUs with AVX-512 stream 7% faster by their own prefetching than with ours.
-#if LANES == 16 && defined(__SSE4A__)
-#define UNAIDED_ROWS 2
-#else
-#define UNAIDED_ROWS 0
-#endif
-
-// Left alone, gcc reorders the inner loop until the sums no longer fit in registers, which costs a third of the speed.
-#if (LANES == 8 && defined(__AVX2__) && defined(__FMA__)) || (LANES == 16 && defined(__AVX512F__))
-#define PIN(a, b) __asm__ volatile("" : "+v"(a), "+v"(b))
-#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b))
-#elif defined(NEON)
-#define PIN(a, b) __asm__ volatile("" : "+w"(a), "+w"(b))
-#define ADD_PRODUCT(sum, a, b) (sum = vfmaq_f32(sum, a, b))
-#else
-#define PIN(a, b)
-#define ADD_PRODUCT(sum, a, b) (sum += (a) * (b))
-#endif
-
-// Values that were kept from an earlier read would displace sums.
-#define READ_AGAIN(pointer) ({ __asm__ volatile("" : "+r"(pointer)); })
-
-// Runs CALL(rows) with a constant, which lets the compiler keep every sum in a register.
-#define CASE(n) case n: CALL(n); break;
-#define FOR_CONSTANT(rows) \
-    switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12) }
-
-typedef floats Pair[2];  // a number for each output of a panel
-
-INLINE int is_grouped(const Matrix *m) { return m->format == INT8 || m->format == INT4; }
-
-// Of one input of a panel, in the plain formats.
-INLINE i64 step_bytes(i64 format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
-
-INLINE i64 panel_bytes(const Matrix *m) {
-    if (is_grouped(m)) return CEILING(m->inputs, GROUP) * PANEL * (2 + (m->format == INT4 ? GROUP / 2 : GROUP));
-    return m->inputs * (m->format == TWELVE ? PANEL * 3 / 2 : step_bytes(m->format));
-}
-
-INLINE const char *panel_at(const Matrix *m, i64 panel) { return m->panels + panel * panel_bytes(m); }
-
-INLINE floats widen_float16(const char *from) {
-#if LANES == 16 && defined(__AVX512F__)
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
-#elif LANES == 8 && defined(__F16C__)
-    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
-#elif defined(NEON)
-    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16((const uint16_t *)from)));
-#else
-    words bits;
-    for (int i = 0; i < LANES; i++) bits[i] = ((const uint16_t *)from)[i];
-    return (floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
-#endif
-}
-
-// A bfloat16 is the top half of a float32, so a shift gives the even outputs and a mask the odd ones.
-INLINE void widen(Pair out, const char *weights, int format) {
-    if (format == BFLOAT16) {
-        words pairs = *(const words *)weights;
-        out[0] = (floats)(pairs << 16), out[1] = (floats)(pairs & 0xffff0000);
-    } else if (format == FLOAT16) {
-        out[0] = widen_float16(weights), out[1] = widen_float16(weights + 2 * LANES);
-    } else {
-        out[0] = ((const floats *)weights)[0], out[1] = ((const floats *)weights)[1];
-    }
-}
-
-// Copies one of a tile's `height` rows into [run][row][RUN]. Left a power of two apart, they would evict each other.
-INLINE void interleave_row(float *out, i64 height, const float *x, i64 inputs) {
-    for (i64 k = 0; k < inputs; k += RUN, out += height * RUN) {
-        if (k + RUN <= inputs) memcpy(out, x + k, RUN * sizeof(float));  // a constant size is inlined
-        else memcpy(out, x + k, (inputs - k) * sizeof(float));
-    }
-}
-
-// The products of up to two panels with a few rows.
 typedef struct {
-    const char *panel[2];
-    const char *ahead[2];  // to prefetch from, moving `pace` bytes an input
-    i64 panels, inputs, pace;
-    float out[2][PAIRED_ROWS][PANEL] __attribute__((aligned(64)));
-} Tile;
+    float *y;
+    i64 stride;  // between its rows
+    const Matrix *m;
+} Matmul;
 
-INLINE void multiply_panels(Tile *tile, const float *x, int first, int panels, int rows, int format) {
-    floats sums[2][TILE_ROWS][2];
-    UNROLLED for (int p = 0; p < panels; p++)
-        UNROLLED for (int r = 0; r < rows; r++) sums[p][r][0] = sums[p][r][1] = (floats){0};
-    const i64 inputs = tile->inputs, pace = tile->pace;
-    const char *weights = tile->panel[first], *ahead = tile->ahead[first];
-    const i64 gap = (intptr_t)tile->panel[1] - (intptr_t)tile->panel[0];
-    const i64 gap_ahead = (intptr_t)tile->ahead[1] - (intptr_t)tile->ahead[0];
-    const i64 run = rows > FEW_ROWS ? RUN : inputs;
-    for (i64 left = inputs; left > 0; left -= run, x += (rows - 1) * run) {
-        const float *end = x + MIN(run, left);
-        _Pragma("GCC unroll 2") for (; x < end; x++, weights += step_bytes(format), ahead += pace) {
-            UNROLLED for (int p = 0; p < panels; p++) {
-                floats w[2];
-                widen(w, weights + p * gap, format);
-                if (rows > UNAIDED_ROWS) __builtin_prefetch(ahead + p * gap_ahead, 0, 2);
-                READ_AGAIN(x);
-                UNROLLED for (int r = 0; r < rows; r++) {
-                    const floats input = splat(x[r * run]);
-                    ADD_PRODUCT(sums[p][r][0], w[0], input);
-                    ADD_PRODUCT(sums[p][r][1], w[1], input);
-                }
-            }
-        }
-    }
-    UNROLLED for (int p = 0; p < panels; p++)
-        UNROLLED for (int r = 0; r < rows; r++) {
-            *(floats *)tile->out[first + p][r] = sums[p][r][0];
-            *(floats *)(tile->out[first + p][r] + LANES) = sums[p][r][1];
-        }
+typedef enum { FLOATS, QUADS, GROUPS, UNROUNDED_GROUPS, ROUNDED_INTEGERS, AMX } Arithmetic;
+
+// Some rows of an input, and the matmuls of one format that read them.
+typedef struct {
+    Matmul matmuls[MOST_MATMULS];
+    i64 count, rows, inputs, stride, tiles, pieces;
+    const float *x;
+    Arithmetic arithmetic;
+    int format;  // of the panels that the arithmetic reads: a 12-bit one may be unpacked first
+    int parts;   // of an input under AMX
+    char *form;  // the input as the arithmetic takes it
+    float *units, *between[MOST_MATMULS];  // for rounded.h and lora.h
+    char *scratch;
+    i64 scratch_bytes;  // of each thread
+} Slab;
+
+static void choose_arithmetic(Slab *slab, const Matrix *m, i64 rows, int precision) {
+    if (rows < MANY_ROWS && precision != UNROUNDED) precision = IN_ORDER;
+    slab->format = m->format, slab->parts = precision == ROUNDED ? 1 : 3;
+    if (m->format == TWELVE && precision != IN_ORDER) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
+    if (is_grouped(m)) slab->arithmetic = precision == UNROUNDED ? UNROUNDED_GROUPS : GROUPS;
+    else if (slab->format == TWELVE) slab->arithmetic = QUADS;
+    else if (slab->format == PAIRED) slab->arithmetic = AMX;
+    else slab->arithmetic = precision == ROUNDED && can_round() && m->inputs % 16 == 0 ? ROUNDED_INTEGERS : FLOATS;
 }
 
-INLINE void multiply_rows(Tile *tile, const float *x, int rows, int format) {
-    if (rows > TILE_ROWS) return;
-    if (rows <= TILE_ROWS / 2 && tile->panels == 2) {  // so few sums would wait on each other: take both panels at once
-        multiply_panels(tile, x, 0, 2, rows, format);
+// Tiles share the rows evenly, except that AMX fills its registers.
+INLINE i64 tile_start(const Slab *slab, i64 tile) {
+    return slab->arithmetic == AMX ? MIN(slab->rows, tile * PAIRED_ROWS) : slab->rows * tile / slab->tiles;
+}
+
+// Of one row in the slab's form.
+INLINE i64 row_bytes(const Slab *slab) {
+    if (slab->arithmetic == GROUPS) return CEILING(slab->inputs, GROUP) * sizeof(InputGroup);
+    if (slab->arithmetic == UNROUNDED_GROUPS) return unrounded_size(slab->inputs) * sizeof(float);
+    if (slab->arithmetic == AMX) return 2 * slab->parts * slab->inputs;
+    return CEILING(slab->inputs, RUN) * RUN * (slab->arithmetic == ROUNDED_INTEGERS ? 2 : 4);
+}
+
+static void prepare_row(const void *job, i64 row, int thread) {
+    const Slab *slab = job;
+    const i64 tile = ((row + 1) * slab->tiles - 1) / slab->rows, inputs = slab->inputs;
+    const i64 first = tile_start(slab, tile), height = tile_start(slab, tile + 1) - first;
+    const float *x = slab->x + row * slab->stride;
+    char *form = slab->form + first * row_bytes(slab);
+    if (slab->arithmetic == GROUPS) round_groups((InputGroup *)(slab->form + row * row_bytes(slab)), x, inputs, group_bits(slab->format));
+    else if (slab->arithmetic == UNROUNDED_GROUPS) copy_groups((float *)(slab->form + row * row_bytes(slab)), x, inputs);
+    else if (slab->arithmetic == QUADS) scale_row((float4 *)form + (row - first), height, x, inputs);
+    else if (slab->arithmetic == AMX) split_row(slab->form, row, slab->rows, x, inputs, slab->parts);
+    else if (slab->arithmetic == ROUNDED_INTEGERS) slab->units[row] = round_row(form + 32 * (row - first), height, x, inputs);
+    else if (height > FEW_ROWS) interleave_row((float *)form + RUN * (row - first), height, x, inputs);
+    else memcpy((float *)form + (row - first) * inputs, x, inputs * sizeof(float));
+}
+
+static void prepare_lora(const void *job, i64 piece, int thread) {
+    const Slab *slab = job;
+    i64 n = 0, first = 8 * piece;
+    for (; first >= lora_width(slab->matmuls[n].m); n++) first -= lora_width(slab->matmuls[n].m);
+    lora_down(slab->between[n], slab->matmuls[n].m, first, slab->x, slab->rows, slab->stride);
+}
+
+// Completes one row of a panel, and gives it to the matmul. Only TWELVE reads `scaled`, the row in a tile of `height`.
+INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *sums, const float4 *scaled, i64 height) {
+    const Matmul *matmul = slab->matmuls + n;
+    const Matrix *m = matmul->m;
+    const i64 column = panel * PANEL, count = MIN(PANEL, m->outputs - column);
+    float values[PANEL], *y = matmul->y + row * matmul->stride + column;
+    if (slab->format == BFLOAT16 || slab->format >= TWELVE) {
+        for (int i = 0; i < LANES; i++) values[2 * i] = sums[i], values[2 * i + 1] = sums[LANES + i];
     } else {
-        for (int p = 0; p < tile->panels; p++) multiply_panels(tile, x, p, 1, rows, format);
+        memcpy(values, sums, sizeof(values));
+    }
+    if (slab->format >= TWELVE)
+        for (int i = 0; i < PANEL; i += LANES) AT(values + i) *= AT(m->scales + column + i);
+    if (slab->format == TWELVE) correct(values, m, panel, scaled, height);
+    if (m->bias)
+        for (i64 i = 0; i < count; i++) values[i] += m->bias[column + i];
+    if (m->lora_count) lora_up(values, m, column, count, slab->between[n] + row * lora_width(m));
+    if (count == PANEL) memcpy(y, values, sizeof(values));  // a constant size is inlined
+    else memcpy(y, values, count * sizeof(float));
+}
+
+// What `write_row` reads has left the caches since the last pass.
+INLINE void prefetch_rest(const Matrix *m, i64 panel) {
+    if (m->scales) prefetch((const char *)(m->scales + panel * PANEL), PANEL * sizeof(float));
+    if (m->format == TWELVE) prefetch((const char *)(m->corrections + m->starts[panel]), 2 * 64);
+    prefetch_lora(m, panel * PANEL);
+}
+
+INLINE i64 count_panels(const Matrix *m) { return m->chosen ? m->chosen_count : CEILING(m->outputs, PANEL); }
+
+// Two streams read memory faster than one, so a pair takes a panel from each half of the matrix.
+INLINE i64 count_pairs(const Matrix *m) { return CEILING(count_panels(m), 2); }
+
+static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
+    const Matrix *m = slab->matmuls[n].m;
+    const i64 bytes = panel_bytes(m), tiles = slab->tiles;
+    i64 index[2] = {pair, pair + count_pairs(m)};
+    Tile tile;
+    tile.panels = index[1] < count_panels(m) ? 2 : 1, tile.inputs = m->inputs;
+    for (int p = 0; m->chosen && p < tile.panels; p++) index[p] = m->chosen[index[p]];
+    tile.pace = CEILING(bytes, tiles * m->inputs);
+    for (int p = 0; p < 2; p++) tile.panel[p] = panel_at(m, index[p]);
+    for (int p = 0; p < tile.panels; p++) prefetch_rest(m, index[p]);
+    for (int p = 0; slab->format != m->format && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
+        unpack_twelve((halves *)(tile.panel[p] = scratch), m, index[p], slab->format);
+    Rounded rounded = {(words *)scratch};
+    if (slab->arithmetic == ROUNDED_INTEGERS) round_panels(&rounded, &tile, slab->format);
+    for (i64 t = 0; t < tiles; t++) {
+        const i64 first = tile_start(slab, t), rows = tile_start(slab, t + 1) - first;
+        const void *x = slab->form + first * row_bytes(slab);
+        // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
+        for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? AHEAD : bytes + bytes * t / tiles);
+        if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format));
+        else if (slab->arithmetic == UNROUNDED_GROUPS) multiply_unrounded(&tile, x, rows, group_bits(slab->format));
+        else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
+        else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
+        else if (slab->arithmetic == ROUNDED_INTEGERS) multiply_rounded(&rounded, &tile, x, slab->units + first, rows);
+        else multiply_floats(&tile, x, rows, slab->format);
+        for (int p = 0; p < tile.panels; p++)
+            for (i64 r = 0; r < rows; r++) write_row(slab, n, index[p], first + r, tile.out[p][r], (const float4 *)x + r, rows);
     }
 }
 
-// `x` holds the tile's rows, interleaved if they are more than FEW_ROWS.
-static void multiply_floats(Tile *tile, const float *x, int rows, int format) {
-#define CALL(n)                                                     \
-    if (format == BFLOAT16) multiply_rows(tile, x, n, BFLOAT16);    \
-    else if (format == FLOAT16) multiply_rows(tile, x, n, FLOAT16); \
-    else multiply_rows(tile, x, n, FLOAT32)
-    FOR_CONSTANT(rows)
-#undef CALL
+// A piece takes the same share of each matmul.
+static void multiply_piece(const void *job, i64 piece, int thread) {
+    const Slab *slab = job;
+    if (slab->arithmetic == AMX) shape_registers(slab->rows);
+    for (i64 n = 0; n < slab->count; n++) {
+        const i64 pairs = count_pairs(slab->matmuls[n].m);
+        for (i64 pair = pairs * piece / slab->pieces; pair < pairs * (piece + 1) / slab->pieces; pair++)
+            multiply_pair(slab, n, pair, slab->scratch + thread * slab->scratch_bytes);
+    }
 }
+
+static i64 multiply_slab(Team *team, Slab *slab, int precision) {
+    const Matrix *m = slab->matmuls->m;
+    choose_arithmetic(slab, m, slab->rows, precision);
+    const i64 rows = slab->rows, form_bytes = ALIGNED(CEILING(rows, PAIRED_ROWS) * PAIRED_ROWS * row_bytes(slab));
+    slab->tiles = CEILING(rows, slab->arithmetic == AMX ? PAIRED_ROWS : is_grouped(m) ? GROUP_ROWS : TILE_ROWS);
+    const i64 copies = (slab->format != m->format) + (slab->arithmetic == ROUNDED_INTEGERS);  // of two panels
+    slab->scratch_bytes = ALIGNED(copies * 2 * m->inputs * sizeof(halves));
+    i64 lora_widths = 0;
+    for (i64 n = 0; n < slab->count; n++) lora_widths += lora_width(slab->matmuls[n].m);
+    const i64 scratch_bytes = team->seats * slab->scratch_bytes;
+    if (!(slab->form = allocate(form_bytes + scratch_bytes + rows * (1 + lora_widths) * sizeof(float)))) return NO_MEMORY;
+    slab->scratch = slab->form + form_bytes, slab->units = (float *)(slab->scratch + scratch_bytes);
+    for (i64 n = 0; n < slab->count; n++)
+        slab->between[n] = n ? slab->between[n - 1] + rows * lora_width(slab->matmuls[n - 1].m) : slab->units + rows;
+
+    share_rows(team, prepare_row, slab, rows);
+    if (lora_widths) share(team, prepare_lora, slab, lora_widths / 8);
+    share(team, multiply_piece, slab, slab->pieces);
+    return free(slab->form), DONE;
+}
+
+// Wide inputs take fewer rows at a time, where the arithmetic is fast enough to wait for them.
+static i64 slab_rows(const Matrix *m, i64 rows, int precision) {
+    Slab slab = {.inputs = m->inputs};
+    choose_arithmetic(&slab, m, rows, precision);
+    if (slab.arithmetic == AMX) return PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * row_bytes(&slab));
+    if (slab.arithmetic == ROUNDED_INTEGERS || TILE_ROWS <= FEW_ROWS) return SLAB_ROWS;
+    return MIN(SLAB_ROWS, TILE_ROWS * CEILING(2 * SLAB_BYTES, TILE_ROWS * row_bytes(&slab)));
+}
+
+// Up to MOST_MATMULS matmuls of one input. Neighbours of the same format share their pieces.
+static i64 multiply(Team *team, const float *x, i64 stride, i64 rows, int precision, const Matmul *matmuls, i64 count) {
+    for (i64 n = 0; n < count; n++)
+        for (i64 r = 0; matmuls[n].m->chosen && r < rows; r++)
+            for (float *y = matmuls[n].y + r * matmuls[n].stride, *end = y + matmuls[n].m->outputs; y < end; y++) *y = -INFINITY;
+    for (i64 alike; count; matmuls += alike, count -= alike) {
+        const Matrix *m = matmuls->m;
+        for (alike = 1; alike < count && matmuls[alike].m->format == m->format;) alike++;
+        for (i64 first = 0, most = slab_rows(m, rows, precision); first < rows; first += most) {
+            Slab slab = {.count = alike, .rows = MIN(most, rows - first), .inputs = m->inputs, .stride = stride};
+            slab.x = x + first * stride;
+            for (i64 n = 0; n < alike; n++) {
+                slab.matmuls[n] = matmuls[n], slab.matmuls[n].y += first * matmuls[n].stride;
+                slab.pieces = MAX(slab.pieces, count_pairs(matmuls[n].m));
+            }
+            if (multiply_slab(team, &slab, precision) != DONE) return NO_MEMORY;
+        }
+    }
+    return DONE;
+}
+
+i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 precision) {
+    return WITH_TEAM(threads, multiply(team, x, m->inputs, rows, precision, &(Matmul){y, m->outputs, m}, 1));
+}
+
+i64 panel_width(void) { return PANEL; }

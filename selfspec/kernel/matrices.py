@@ -93,6 +93,20 @@ class KernelMatrix(Matrix):
             ids, GroupPanels.of(PlainPanels(self.library, rows), self.panels.level_bits).by_output()
         )
 
+    def storage_from(self, output: int) -> list[Tensor]:
+        """Views of all that a quantised matrix holds of the outputs from this one on, and of a few before."""
+        assert isinstance(self.panels, GroupPanels)
+        return [self.panels.data[output // self.panels.width :], self.panels.scales[output:]]
+
+    @contextmanager
+    def only(self, panels: Tensor) -> Iterator[None]:
+        """Within it, matmuls compute just the outputs of these panels, and give -inf for the others."""
+        self.struct.chosen, self.struct.chosen_count = pointer(panels, (len(panels),), torch.long), len(panels)
+        try:
+            yield
+        finally:
+            self.struct.chosen = pointer(None, ())
+
     def make_draft(self, arena: Arena) -> None:
         """Once only, so the copy outlasts a change of LoRA."""
         self.draft = self.draft or KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias)
@@ -157,4 +171,5 @@ def pack(
     if library := load_library():
         panels = exact_panels(library, weight, None if bits else arena)
         return KernelMatrix(GroupPanels.of(panels, bits, arena) if bits else panels, bias)
-    return FbgemmMatrix(weight, bias) if weight.dtype != torch.float32 and _fbgemm_works() else None
+    is_half = weight.dtype != torch.float32 and weight.abs().max() <= torch.finfo(torch.float16).max
+    return FbgemmMatrix(weight, bias) if is_half and _fbgemm_works() else None

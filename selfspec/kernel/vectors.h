@@ -42,11 +42,11 @@
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int8v){__VA_ARGS__})
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -98,7 +98,27 @@ INLINE void zip(halves *a, halves *b) {
     memcpy(a, to, sizeof(*a)), memcpy(b, to + 2 * LANES, sizeof(*b));
 }
 
-INLINE float8 splat8(float x) { return (float8){x, x, x, x, x, x, x, x}; }
+// Leaves the first halves of the two, interleaved, in `low`, and the second halves in `high`.
+INLINE void zip_floats(floats *low, floats *high, floats a, floats b) {
+#define PAIRS_2(n) n, n + LANES, n + 1, n + 1 + LANES
+#define PAIRS_4(n) PAIRS_2(n), PAIRS_2(n + 2)
+#define PAIRS_8(n) PAIRS_4(n), PAIRS_4(n + 4)
+#if LANES == 16
+    *low = SHUFFLE(integers, a, b, PAIRS_8(0)), *high = SHUFFLE(integers, a, b, PAIRS_8(8));
+#elif LANES == 8
+    *low = SHUFFLE(integers, a, b, PAIRS_4(0)), *high = SHUFFLE(integers, a, b, PAIRS_4(4));
+#else
+    *low = SHUFFLE(integers, a, b, PAIRS_2(0)), *high = SHUFFLE(integers, a, b, PAIRS_2(2));
+#endif
+}
+
+INLINE void transpose(floats v[LANES]) {
+    UNROLLED for (int stage = 1; stage < LANES; stage *= 2) {
+        floats next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) zip_floats(next + 2 * i, next + 2 * i + 1, v[i], v[i + LANES / 2]);
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = next[i];
+    }
+}
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 
@@ -110,6 +130,9 @@ INLINE floats choose(integers condition, floats a, floats b) {
 #if LANES == 8 && defined(__AVX2__)
 INLINE floats max_each(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE floats min_each(floats a, floats b) { return _mm256_min_ps(a, b); }
+#elif LANES == 16 && defined(__AVX512F__)
+INLINE floats max_each(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE floats min_each(floats a, floats b) { return _mm512_min_ps(a, b); }
 #else
 INLINE floats max_each(floats a, floats b) { return choose(a > b, a, b); }
 INLINE floats min_each(floats a, floats b) { return choose(a < b, a, b); }
@@ -130,19 +153,19 @@ INLINE float largest(floats v) {
 }
 
 INLINE float8 add_pairs(float8 a, float8 b) {
-    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+    return SHUFFLE(int8v, a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(int8v, a, b, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
 // Lane i of the result is the sum of v[i].
 INLINE float8 sum_each(const float8 v[8]) {
     float8 a = add_pairs(add_pairs(v[0], v[1]), add_pairs(v[2], v[3]));
     float8 b = add_pairs(add_pairs(v[4], v[5]), add_pairs(v[6], v[7]));
-    return SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15);
+    return SHUFFLE(int8v, a, b, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(int8v, a, b, 4, 5, 6, 7, 12, 13, 14, 15);
 }
 
 // e^x = 2^n e^r, with a Taylor series for the small r. The clamp keeps later products out of slow subnormals.
 INLINE floats exp_each(floats x) {
-    x = min_each(max_each(x, splat(-60)), splat(60));
+    x = min_each(splat(60), max_each(splat(-60), x));  // in this order, NaN stays NaN
     integers biased = __builtin_convertvector(x * 1.44269504f + 127.5f, integers);
     floats n = __builtin_convertvector(biased - 127, floats);
     floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, split so that the first product is exact
@@ -152,10 +175,9 @@ INLINE floats exp_each(floats x) {
     return series * (floats)(biased << 23);
 }
 
-// `weight` may be null. `size` is a multiple of 8.
-static void rms_norm(float *out, const float *x, const float *weight, i64 size, float epsilon) {
-    float8 squares = {0};
-    for (i64 i = 0; i < size; i += 8) squares += AT8(x + i) * AT8(x + i);
-    float scale = 1 / sqrtf(sum8(squares) / size + epsilon);
-    for (i64 i = 0; i < size; i += 8) AT8(out + i) = AT8(x + i) * scale * (weight ? AT8(weight + i) : splat8(1));
+// The series keeps a small result's last digits, which a soft cap would magnify.
+INLINE floats tanh_each(floats x) {
+    const floats square = x * x;
+    const floats series = ((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3;
+    return choose(square < 0.09f, x + x * square * series, 1 - 2 / (exp_each(2 * x) + 1));
 }

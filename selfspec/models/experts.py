@@ -51,9 +51,9 @@ class PackedExperts(nn.Module):
 
         up, down = self.matrices.values()
         inner = matmuls(up, inputs)
-        return matmuls(down, self._activate(inner))
+        return matmuls(down, self.activate(inner))
 
-    def _activate(self, inner: Tensor) -> Tensor:
+    def activate(self, inner: Tensor) -> Tensor:
         return apply_gate(self.stock, inner) if self.stock.has_gate else self.stock.act_fn(inner)
 
     @torch.inference_mode(False)  # later calls may be outside it
@@ -100,7 +100,7 @@ class PackedLlama4Experts(PackedExperts):
         outputs = self._run(hidden_states[rows], rows // (len(hidden_states) // self.stock.num_experts))
         return outputs.new_zeros(hidden_states.shape).index_copy_(0, rows, outputs).to(hidden_states.dtype)
 
-    def _activate(self, inner: Tensor) -> Tensor:
+    def activate(self, inner: Tensor) -> Tensor:
         gate, up = inner.chunk(2, -1)
         return self.stock.act_fn(gate) * up
 

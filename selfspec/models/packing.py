@@ -41,7 +41,7 @@ class Packed(nn.Module):
     @torch.inference_mode(False)  # where a tensor would not count its changes
     def weight(self) -> Tensor:
         """A copy of the weights, as the module held them."""
-        return self._dense().as_subclass(ReadOnly)
+        return self.unpacked().as_subclass(ReadOnly)
 
     @property
     def bias(self) -> Tensor | None:
@@ -52,7 +52,7 @@ class Packed(nn.Module):
             raise SelfSpecError(UNCHANGEABLE)
         super().__setattr__(name, value)
 
-    def _dense(self) -> Tensor:
+    def unpacked(self) -> Tensor:
         return self.matrix.dense().to(torch.float32, copy=True)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -74,8 +74,8 @@ class PackedConv1D(Packed, Conv1D):
     def forward(self, x: Tensor) -> Tensor:
         return self.matrix(x)
 
-    def _dense(self) -> Tensor:
-        return super()._dense().T.contiguous()
+    def unpacked(self) -> Tensor:
+        return super().unpacked().T.contiguous()
 
 
 class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
@@ -83,8 +83,10 @@ class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
 
     def forward(self, tokens: Tensor) -> Tensor:
         check_tokens(tokens, self.num_embeddings)
-        rows, scale = self.matrix.rows(tokens).float(), getattr(self, "scalar_embed_scale", None)
-        return rows if scale is None else rows * scale
+        return self.scaled(self.matrix.rows(tokens).float())
+
+    def scaled(self, rows: Tensor) -> Tensor:
+        return rows if (scale := getattr(self, "scalar_embed_scale", None)) is None else rows * scale
 
 
 def packed_modules(model: nn.Module) -> Iterator[Packed]:

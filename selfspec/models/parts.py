@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class ModelParts:
             self.config, "lm_head_multiplier", None
         )
         self._logit_divisor = getattr(self.config, "logits_scaling", None)
-        self._has_layer_inputs = bool(getattr(self.decoder, "hidden_size_per_layer_input", 0))
+        self.has_layer_inputs = bool(getattr(self.decoder, "hidden_size_per_layer_input", 0))
         # From this column on, Llama 4 scales its queries by a count that includes padding.
         self.column_threshold = self.config.floor_scale if getattr(self.config, "attn_temperature_tuning", 0) else None
 
@@ -63,7 +64,7 @@ class ModelParts:
         self.shapes = [kind.shape for kind in self.kinds if kind.shape]
         self.windows = [kind.window for kind in self.kinds]
         self.device, self.dtype = self.shapes[0].device, self.shapes[-1].dtype
-        self._takes_shared_keys = "shared_kv_states" in inspect.signature(type(self.layers[0]).forward).parameters
+        self._layer_takes = inspect.signature(type(self.layers[0]).forward).parameters
 
     @torch.no_grad()
     def _run_sample(self, text: list[int], padding: int = 0) -> tuple[Tensor, DynamicCache]:
@@ -151,23 +152,30 @@ class ModelParts:
 
     def layer_inputs(self, tokens: Tensor | None) -> Tensor | None:
         """What Gemma 4 feeds each layer besides the last one's output, [rows, tokens, layer, size]."""
-        if tokens is None or not self._has_layer_inputs:
+        if tokens is None or not self.has_layer_inputs:
             return None
         tokens, decoder = self._without_placeholders(tokens), self.decoder
         return decoder.project_per_layer_inputs(self.embedding(tokens), decoder.get_per_layer_inputs(tokens, None))
 
-    def layer_arguments(self, hidden: Tensor, positions: Tensor, index: int) -> dict[str, Any]:
-        """What layer `index`, and any of the same kind, needs besides its input, mask and cache."""
+    def rotations(self, like: Tensor, positions: Tensor, index: int) -> Any:
+        """What turns the queries and keys of layer `index`, and of any of the same kind. It may be None."""
+        kind, positions = self.kind(index), self.clamp(positions)
+        if not self.rotary or kind.keys_of is None:
+            return None
+        if not self._rotary_by_type:
+            return self.rotary(like, positions)
+        return self.rotary(like, positions, kind.name) if kind.name in self.rotary.rope_type else None
+
+    def layer_arguments(self, positions: Tensor, rotations: Any) -> dict[str, Any]:
+        """What a layer needs besides its input, mask and cache."""
         arguments: dict[str, Any] = {"position_ids": (positions := self.clamp(positions))}
-        kind, rotations = self.kind(index), None
-        if self.rotary and kind.keys_of is not None:
-            if not self._rotary_by_type:
-                rotations = self.rotary(hidden, positions)
-            elif kind.name in self.rotary.rope_type:
-                rotations = self.rotary(hidden, positions, kind.name)
+        if "attention_scaling" in self._layer_takes and rotations is None:  # Beam's layers that have no rope
+            arguments["attention_scaling"] = sys.modules[type(self.decoder).__module__].compute_attention_scaling(
+                positions
+            )
         if self.rotary or self.is_hybrid:
             arguments["position_embeddings"] = rotations
-        if self._takes_shared_keys:
+        if "shared_kv_states" in self._layer_takes:
             arguments["shared_kv_states"] = {}
         return arguments
 

@@ -4,13 +4,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from selfspec import SelfSpecError
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.backends.cpu.limits import FAMILIES
 from selfspec.generation.methods import METHODS
 from selfspec.kernel.library import load_library
 from selfspec.model import SelfSpecModel
 from tests import tiny
-from tests.harness import always_in_4_bits, assert_same
-from tests.shrinking import save_small
+from tests.harness import always_in_4_bits, assert_same, run, scripted
+from tests.shrinking import save_small, small_model
 
 
 @pytest.mark.parametrize(
@@ -24,7 +23,7 @@ def test_a_family_trains_and_generates(family, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(folder)
     loaded = SelfSpecModel.from_pretrained(adapter, device="cpu")
     if load_library():
-        assert isinstance(loaded._runtime.backend, CpuBackend) == (base.config.model_type in FAMILIES)
+        assert isinstance(loaded._runtime.backend, CpuBackend)
     for model in (loaded, SelfSpecModel.from_model(base, adapter)):
         tree = {"speculation": "tree", "draft_size": 12}
         output = assert_same(base, model, tiny.prompts(3, 13), ours=tree, max_new_tokens=30, output_logits=True)
@@ -136,6 +135,47 @@ def test_a_family_runs_wholly_in_the_kernel(family, changes, tmp_path):
     assert_same(base, model, tiny.prompts(3, 36), "middling", max_new_tokens=12, output_logits=True)
     with always_in_4_bits():
         assert assert_same(base, model, tiny.prompts(9), max_new_tokens=12).stats.accepted
+
+
+NAMED = "qwen3_5 qwen3_next qwen3_moe gemma2 gemma4 granitemoehybrid lfm2 gpt_oss olmo2 gpt2"
+OTHERS = "qwen3_5_moe mixtral olmo3 cohere gptj gpt_neox falcon_h1 nemotron_h glm4_moe mimo_v2_flash apertus beam"
+
+
+@pytest.mark.skipif(not load_library(), reason="no kernel")
+@pytest.mark.parametrize(
+    "family", [*NAMED.split(), *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS.split())]
+)
+@pytest.mark.parametrize("quantize", [None, pytest.param("4bit", marks=pytest.mark.slow)])
+def test_a_token_of_any_family_has_the_same_bits_in_any_tree(family, quantize, tmp_path, caplog):
+    base = save_small(tmp_path, family, torch.bfloat16)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu", quantize=quantize, remember=False)
+    assert isinstance(model._runtime.backend, CpuBackend) and "which is slower" not in caplog.text
+    inputs, call = tiny.prompts(19), {"max_new_tokens": 14, "min_new_tokens": 14, "output_logits": True}
+    plain = run(model, inputs, speculation="off", **call)[0]
+    with scripted("middling", plain.sequences, inputs["attention_mask"]):
+        drafted = [run(model, inputs, **call)[0]]
+    if not quantize:
+        with always_in_4_bits():
+            drafted.append(assert_same(base, model, inputs, **call))
+    for output in drafted:
+        assert output.stats.drafted and torch.equal(torch.cat(output.logits), torch.cat(plain.logits))
+
+
+@pytest.mark.skipif(not load_library(), reason="no kernel")
+@pytest.mark.parametrize(
+    ("family", "part"),
+    [("deepseek_v3", "DeepseekV3Attention computes with the keys"), ("jamba", "JambaMambaMixer decays each channel")],
+)
+def test_a_part_that_is_not_understood_is_named(family, part, tmp_path, caplog):
+    base = save_small(tmp_path, family)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    assert_same(base, model, tiny.prompts(9), "middling", max_new_tokens=6, output_logits=True)
+    assert caplog.text.count(part) == 1
+
+
+def test_layers_get_all_that_the_models_forward_gives_them():
+    base = small_model("beam")  # which scales its queries by their position
+    assert_same(base, SelfSpecModel.from_model(base), tiny.prompts(400), max_new_tokens=2, output_logits=True)
 
 
 def test_a_model_whose_norms_have_no_weights(tmp_path):

@@ -10,6 +10,7 @@ from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same
 from tests.loading.test_fine_tunes import lora, save_fine_tune
+from tests.shrinking import save_small
 
 pytestmark = pytest.mark.skipif(load_library() is None, reason="no C compiler")
 CONFIGS = {
@@ -29,6 +30,18 @@ def test_it_gives_pefts_tokens(tmp_path, kind, low_bit_draft, caplog):
     assert isinstance(model._runtime.backend, CpuBackend)
     assert "slower" not in caplog.text
     assert output.stats.tokens_per_round > 1.3 or not low_bit_draft
+
+
+@pytest.mark.parametrize(("family", "bias"), [("gpt2", False), ("qwen3_next", False), ("gemma4_text", True)])
+def test_it_runs_in_the_kernel_on_any_family(tmp_path, family, bias):
+    base = save_small(tmp_path / "base", family)
+    targets = [name for name, part in base.named_modules() if type(part).__name__ in ("Linear", "Conv1D")][:-1]
+    targets = [name for name in targets if "shared_expert." not in name]  # peft would take those for the experts
+    theirs = peft.get_peft_model(base, lora(target_modules=targets, lora_bias=bias)).eval()
+    theirs.save_pretrained(tmp_path / "lora")
+    model = SelfSpecModel.from_pretrained(tmp_path / "lora")
+    assert_same(theirs, model, tiny.prompts(20), "middling", max_new_tokens=10, output_logits=True)
+    assert isinstance(model._runtime.backend, CpuBackend)
 
 
 def test_several_at_once_and_none(tmp_path):

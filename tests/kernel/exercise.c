@@ -1,7 +1,7 @@
 // Runs every format and a small model through the kernel, and prints the results, for machines that have no Python.
 #include <stdio.h>
 
-#include "layers.c"
+#include "kernel.c"
 
 enum { WIDTH = 96, HEAD = 24, INNER = 72, WORDS = 45, PROMPT = 21, MANY = 41, NODES = 4, SLOTS = 32, THREADS = 3 };
 
@@ -61,29 +61,44 @@ static void run_products(int format) {
     print("rounded", format, y, MANY * WORDS);
 }
 
+#define AT_SCRATCH(place, ...) {SCRATCH, {__VA_ARGS__}, .offset = place}
+
+// Each kind of operation that takes a whole pass, and a few of the others between them.
 static void run_model(int format) {
-#define MATRIX(outputs, inputs) random_matrix(outputs, inputs, format)
-    Layer layer = {.head_size = HEAD, .key_heads = 2, .rotated = HEAD, .rotation_stride = HEAD, .has_gelu = format % 2};
-    layer.epsilon = 1e-5f, layer.scaling = 0.2f, layer.branch_scale = 1;
-    layer.query = MATRIX(WIDTH, WIDTH), layer.key = MATRIX(2 * HEAD, WIDTH), layer.value = MATRIX(2 * HEAD, WIDTH);
-    layer.output = MATRIX(WIDTH, WIDTH), layer.gate = MATRIX(INNER, WIDTH), layer.up = MATRIX(INNER, WIDTH);
-    layer.down = MATRIX(WIDTH, INNER), layer.attention_norm = layer.mlp_norm = random_floats(WIDTH, 1);
-    Model model = {.layers = &layer, .norm = layer.mlp_norm, .depth = 1, .embedding_scale = 1};
-    model.embedding = model.lm_head = MATRIX(WORDS, WIDTH);
+    enum { X = 16, Q = X + WIDTH, K = Q + WIDTH, V = K + 2 * HEAD, Y = V + 2 * HEAD, CHOICE = Y + 2 * WIDTH, SIZE = CHOICE + 16 };
+    Matrix words = random_matrix(WORDS, WIDTH, format), square[3], narrow[2];
+    for (int i = 0; i < 3; i++) square[i] = random_matrix(WIDTH, WIDTH, format), narrow[i % 2] = random_matrix(2 * HEAD, WIDTH, format);
+    const Attention attention = {0, 1, WIDTH / HEAD, 2, HEAD, HEAD, 0, 0.2f, 3, random_floats(4, 1), -1, -1};
+    const Recurrence window = {2, 3, WIDTH, 4, random_floats(4 * WIDTH, 0.5f)};
+    const Recurrence scan = {4, 5, 2 * 8 + 2 * 32 + 4, .heads = 2, .groups = 1, .key_size = 8, .value_size = 32, .is_delta_rule = 1};
+    const Operation operations[] = {
+        {EMBED, {1, 1, 1}, AT_SCRATCH(X, 0), AT_SCRATCH(TOKEN, 0), .details = &words},
+        {MATMUL, {1, WIDTH, WIDTH}, AT_SCRATCH(Q, 0), AT_SCRATCH(X, 0), .details = square},
+        {MATMUL, {1, 2 * HEAD, WIDTH}, AT_SCRATCH(K, 0), AT_SCRATCH(X, 0), .details = narrow},
+        {MATMUL, {1, 2 * HEAD, WIDTH}, AT_SCRATCH(V, 0), AT_SCRATCH(X, 0), .details = narrow + 1},
+        {STORE, {1, 2, HEAD}, .a = AT_SCRATCH(K, 0, HEAD, 1), .index = 0},
+        {STORE, {1, 2, HEAD}, .a = AT_SCRATCH(V, 0, HEAD, 1), .index = 1},
+        {ATTEND, {1, 1, 1}, AT_SCRATCH(Y, 0), AT_SCRATCH(Q, 0, HEAD, 1), .details = &attention},
+        {ADD, {1, 1, WIDTH}, AT_SCRATCH(X, 0, 0, 1), AT_SCRATCH(X, 0, 0, 1), AT_SCRATCH(Y, 0, 0, 1)},
+        {CONVOLVE, {1, 1, 1}, AT_SCRATCH(Q, 0), AT_SCRATCH(X, 0), .details = &window},
+        {TANH, {1, 1, WIDTH}, AT_SCRATCH(Q, 0, 0, 1), AT_SCRATCH(Q, 0, 0, 1)},
+        {SCAN, {1, 1, 1}, AT_SCRATCH(Y, 0), AT_SCRATCH(Q, 0), .details = &scan},
+        {GELU, {1, 1, 64}, AT_SCRATCH(X, 0, 0, 1), AT_SCRATCH(Y, 0, 0, 1)},
+        {ADD, {1, 1, 1}, AT_SCRATCH(CHOICE, 0), AT_SCRATCH(IS_TEXT, 0), {NUMBER, .number = 1}},
+        {ROUTED_MATMUL, {3, 1, 1}, AT_SCRATCH(Y, 0), AT_SCRATCH(X, 0), AT_SCRATCH(CHOICE, 0), .details = square},
+        {MATMUL, {1, WORDS, WIDTH}, {OUTPUT}, AT_SCRATCH(Y, 0), .details = &words},
+    };
+    const Program program = {operations, sizeof(operations) / sizeof(Operation), SIZE, WORDS};
+    Buffer buffers[6];
+    for (int i = 0; i < 6; i++) buffers[i] = (Buffer){zeros(2 * SLOTS * HEAD * sizeof(float)), 0, SLOTS * HEAD};
 
-    i64 positions[PROMPT + 1];
-    for (i64 i = 0; i <= PROMPT; i++) positions[i] = i;
-    PassLayout cache = {.batch = 1, .extent = SLOTS, .head_stride = SLOTS * HEAD, .rotations = random_floats(SLOTS * HEAD, 1)};
-    cache.keys = zeros(2 * SLOTS * HEAD * sizeof(float)), cache.values = zeros(2 * SLOTS * HEAD * sizeof(float));
-    PassLayout prompt = cache;
-    prompt.tokens = PROMPT, prompt.positions = prompt.slots = positions, prompt.prefix = positions + 1;
-    float *hidden = random_floats(PROMPT * WIDTH, 1), *states = zeros(SLOTS * WIDTH * sizeof(float)), logits[NODES * WORDS];
-    run_layers(&layer, 1, hidden, &prompt, 0, THREADS, ANY_ORDER);
-    print("prompt", format, hidden, PROMPT * WIDTH);
-
-    Tree tree = {.cache = cache, .exits = states, .finals = states, .slots = SLOTS, .lengths = positions + PROMPT};
-    tree.cache.nodes = NODES, tree.tokens = (i64[]){3, 44, 0, 17}, tree.parents = (i64[]){0, 0, 0, 2};
-    run_rest(&model, &tree, 0, THREADS, logits);
+    i64 tokens[PROMPT];
+    float logits[PROMPT * WORDS];
+    for (i64 i = 0; i < PROMPT; i++) tokens[i] = i * 7 % WORDS;
+    run_program(&program, &(Pass){&(Sequence){buffers, .nodes = PROMPT, .tokens = tokens}, 1, WORDS, NULL, logits}, THREADS, ANY_ORDER);
+    print("prompt", format, logits, PROMPT * WORDS);
+    const Sequence tree = {buffers, .length = PROMPT, .nodes = NODES, .tokens = (i64[]){3, 44, 0, 17}, .parents = (i64[]){0, 0, 0, 2}};
+    run_program(&program, &(Pass){&tree, 1, WORDS, NULL, logits}, THREADS, IN_ORDER);
     print("tree", format, logits, NODES * WORDS);
 }
 

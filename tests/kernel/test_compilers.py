@@ -79,5 +79,5 @@ def test_zig_serves_where_there_is_no_other_compiler(tmp_path, monkeypatch, requ
 @needs_zig
 def test_it_links_for_macos_on_arm(tmp_path):
     target = ["-target", "aarch64-macos", "-mcpu=apple_m1", "-shared", "-fPIC"]
-    subprocess.run([*ZIG, *FLAGS, *target, SOURCES / "layers.c", "-o", tmp_path / "kernel.dylib", "-lm"], check=True)
+    subprocess.run([*ZIG, *FLAGS, *target, SOURCES / "kernel.c", "-o", tmp_path / "kernel.dylib", "-lm"], check=True)
     assert (tmp_path / "kernel.dylib").read_bytes()[:8] == bytes.fromhex("cffaedfe 0c000001")  # Mach-O, for arm64

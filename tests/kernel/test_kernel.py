@@ -169,11 +169,11 @@ def test_a_prompt_read_in_pieces_of_any_length_gives_stocks_logits(
     with (
         mock.patch.object(matrices, "load_library", lambda: built),
         mock.patch.object(cpu, "load_library", lambda: built),
+        torch.no_grad(),
     ):
         backend = SelfSpecModel.from_pretrained(folder, device="cpu")._runtime.backend
-    assert isinstance(backend, CpuBackend)
-    tokens, cache = tiny.prompts(200, 200)["input_ids"], backend.new_cache(2, 200)
-    with torch.no_grad():
+        assert isinstance(backend, CpuBackend)
+        tokens, cache = tiny.prompts(200, 200)["input_ids"], backend.new_cache(2, 200)
         for start, end in itertools.pairwise([0, 16, 31, 48, 133, 134, 200]):
             backend.run(tokens[:, start:end], PassLayout.causal(torch.arange(start, end).expand(2, -1), end), cache)
         logits = backend.logits(cache.read_state(FINAL, torch.arange(200).expand(2, -1)))

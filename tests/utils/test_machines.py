@@ -127,7 +127,7 @@ def test_a_fork_during_a_call_and_a_full_disk(adapter_folder, tmp_path):
 
 
 def test_a_failed_build_shows_its_cause(tmp_path, monkeypatch, caplog):
-    said = ["warning: unused"] * 40 + ["layers.c:1: fatal error: math.h: No such file", *["note"] * 40, "1 error."]
+    said = ["warning: unused"] * 40 + ["kernel.c:1: fatal error: math.h: No such file", *["note"] * 40, "1 error."]
     (compiler := tmp_path / "cc").write_text(
         '#!/bin/sh\n[ "$1" = --version ] && exit\necho "{}" >&2\nexit 1\n'.format("\n".join(said))
     )

@@ -1,135 +1,145 @@
-"""The CPU kernel's backend. Each step of a round is one call.
+"""The CPU kernel's backend. The model's own modules are traced into programs, and a pass runs each in one call.
 
-Streaming the weights empties the CPU's caches, so every small tensor operation between two products starts cold.
+Streaming the weights empties the CPU's caches, so any small tensor operation between two matmuls would start cold.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from selfspec.backends.cpu.layers import KernelStack
-from selfspec.backends.cpu.limits import epsilon, fits_kernel, weight_offset
-from selfspec.backends.cpu.linears import kernel_matrix
+from selfspec.backends.cpu.cache import VIEW_FROM, HybridKernelCache, KernelCache
+from selfspec.backends.cpu.layers import TracedToken
 from selfspec.backends.cpu.rotations import Rotations
-from selfspec.engine.backend import Backend, DraftStep, Options
+from selfspec.engine.backend import Backend, Options
 from selfspec.engine.cache import FINAL, KVCache
-from selfspec.engine.layers import Stack
-from selfspec.engine.tree import Tree
-from selfspec.engine.vocabulary import DraftVocabulary
-from selfspec.kernel.library import check, count_threads, ffi, load_library, pointer
-from selfspec.kernel.matrices import KernelMatrix, is_drafting
+from selfspec.engine.tree import PassLayout, Tree
+from selfspec.kernel.library import ENUMS, call_settings, check, ffi, load_library, pointer
+from selfspec.kernel.programs import Program
+from selfspec.kernel.tracing import Tracer
+from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
-from selfspec.models.weights import in_use
 
-
-class KernelCache(KVCache):
-    def keep(self, paths: Tensor | None) -> None:
-        if paths is not None:
-            rows, paths = len(self.rows), paths.contiguous()
-            moves = pointer(self.lengths, (rows, 1), torch.long), pointer(paths, (rows, paths.shape[1]), torch.long)
-            for tensor in self.tensors:
-                load_library().keep(pointer(tensor, tensor.shape), *tensor.shape, *moves, paths.shape[1])
+Taps = tuple[int, ...]
 
 
 class CpuBackend(Backend):
     tuning_name = "FusedRunner"
-    cache_type = KernelCache
     notice = None
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
-        return fits_kernel(parts)
+        return is_packed(parts.model) and load_library() is not None
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
-        self.library = load_library()
         self.rotations = Rotations(parts)
         super().__init__(parts, options)
-        self.traits = replace(self.traits, same_bits_in_any_tree=True)
-        self._layers = KernelStack(self.library, parts, self.rotations, parts.layers, 0)
-        self._holds_ends = (
-            bool(kernel_matrix(parts.embedding) and kernel_matrix(parts.lm_head)) and not parts.logit_cap
-        )
-        self._models: dict[bool, Any] = {}
+        self.traits = replace(self.traits, same_bits_in_any_tree=True, traces=True, draft_context=VIEW_FROM)
+        self._programs: dict[Hashable, Program] = {}
 
-    @property
-    def _model(self) -> Any:
-        """Of the weights in use, as `KernelStack.structs`."""
-        if (drafting := is_drafting()) not in self._models:
-            parts, describe = self.parts, self._layers.linears.describe
-            ends = describe(parts.embedding, is_lookup=True), describe(parts.lm_head)
-            norm = pointer(parts.norm.weight, (parts.config.hidden_size,))
-            scale = getattr(in_use(parts.embedding), "scalar_embed_scale", 1) * (parts.embedding_multiplier or 1)
-            self._models[drafting] = ffi.new("Model *", [*ends, self._layers.structs, norm, parts.depth, scale])
-        return self._models[drafting]
-
-    def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
-        return KernelStack(self.library, self.parts, self.rotations, layers, first)
-
-    def normalizer(self, norm: Any) -> Callable[[Tensor], Tensor]:
-        def normalize(x: Tensor) -> Tensor:
-            x, size = x.contiguous(), x.shape[-1]
-            y = torch.empty_like(x)
-            arrays = pointer(y, x.shape), pointer(x, x.shape), pointer(norm.weight, (size,))
-            self.library.normalize(*arrays, x.numel() // size, size, epsilon(norm), weight_offset(norm))
-            return y
-
-        return normalize
+    def trace(self, step: Callable[..., Tensor | None], *arguments: object) -> Program:
+        """The program that does `step(token, *arguments)` for each token, and gives out its result."""
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False), Tracer() as tracer:
+            return tracer.program(step(TracedToken(tracer, self.parts, self.rotations), *arguments))
 
     def new_cache(self, rows: int, slots: int, taps: Sequence[int] = (), heads: bool = True) -> KVCache:
         self.rotations.follow_model()  # a call starts here
-        return super().new_cache(rows, slots, taps, heads)
+        return (HybridKernelCache if self.parts.is_hybrid else KernelCache)(self.parts, rows, slots, taps, heads)
 
-    def fused_draft_step(
-        self, fuse: nn.Module, layer: Stack, vocabulary: DraftVocabulary, prefix_only: bool
-    ) -> DraftStep | None:
-        if not self._holds_ends:
-            return None
-        matrix, words = vars(fuse)["matrix"], vocabulary.weights
-        assert isinstance(words, KernelMatrix) and isinstance(layer, KernelStack)
-        bias = pointer(vocabulary.bias, vocabulary.tokens.shape)
-        struct = ffi.new("Head *", [matrix.struct[0], words.struct[0], layer.structs, bias, prefix_only])
+    def run(self, tokens: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
+        if isinstance(cache, HybridKernelCache):
+            cache.begin_text(layout.positions)
+        text = KernelPass(self, [(cache, tokens, None, layout.positions[:, 0].tolist())])
+        self._run_layers(text, [0])
+        return cache.read_state(FINAL, layout.slots)
 
-        def step(tree: Tree, cache: KVCache, start: int, redo: int) -> Tensor:
-            shape = (tree.size - start, struct.vocabulary.outputs)
-            return self.call(self.library.run_head, tree, cache, start or -redo, shape, struct)
+    def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
+        KernelPass.over(self, [(tree, cache)]).run(self.trunk_program(cache.taps, depth), [start])
 
-        return step
+    def trunk_program(self, taps: Sequence[int], depth: int) -> Program:
+        return self._program(_trunk, tuple(taps), depth)
 
     def verify(self, tree: Tree, cache: KVCache, nodes_done: int = 0) -> Tensor:
-        if not self._holds_ends or len(cache.taps) > 1:
-            return super().verify(tree, cache, nodes_done)
-        return self.call(self.library.run_rest, tree, cache, nodes_done, (tree.size, self._model.lm_head.outputs))
+        return self.verify_each([(tree, cache, nodes_done)])[0]
 
-    def call(self, step: Any, tree: Tree, cache: KVCache, start: int, shape: tuple[int, int], *more: Any) -> Tensor:
-        """One of the kernel's steps, which writes logits of `shape` for each row."""
-        (keys,), (values,), (rows, nodes) = cache.keys, cache.values, tree.tokens.shape
-        if cache.extent > cache.capacity:
-            raise RuntimeError("The round does not fit the cache.")  # C would not notice
-        layers, (heads, size) = self.parts.depth + len(cache.taps), self._layers.head_shape
-        tokens, parents, rotations = (
-            tree.tokens.contiguous(),
-            tree.parents.contiguous(),
-            self.rotations.up_to(cache.extent),
-        )
-        states = (1, rows, 1, cache.capacity, self.parts.config.hidden_size)
-        layout = [
-            *(rows, 0, nodes, cache.extent, ffi.NULL, ffi.NULL, ffi.NULL, ffi.NULL),
-            pointer(cache.gap, (rows,), torch.long),
-            pointer(rotations, (len(rotations), self.rotations.size)),
-            *(pointer(part, (layers, rows, heads, cache.capacity, size)) for part in (keys, values)),
-            *keys.stride()[:3],
-        ]
-        struct = [
-            layout,
-            # With no head there is one state, which holds the embeddings until the last layer's output replaces them.
-            *(pointer(cache.states[index], states) for index in (-1, FINAL)),
-            *(cache.capacity, max(cache.taps, default=0), pointer(cache.lengths, (rows, 1), torch.long)),
-            *(pointer(array, (rows, nodes), torch.long) for array in (tokens, parents)),
-        ]
-        logits = torch.empty(rows, *shape, dtype=torch.float32, device="cpu")
-        arguments = (start, count_threads(), pointer(logits, logits.shape), *more)
-        check(step(self._model, ffi.new("Tree *", struct), *arguments))
-        return self.parts.shape_logits(logits)
+    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]]) -> list[Tensor]:
+        if len({tuple(cache.taps) for _, cache, _ in rounds}) != 1:  # their programs differ
+            return super().verify_each(rounds)
+        trees = KernelPass.over(self, [(tree, cache) for tree, cache, _ in rounds])
+        self._run_layers(trees, [nodes_done for *_, nodes_done in rounds])
+        logits = trees.run(self._program(_logits))
+        parts = logits.split([tree.tokens.numel() for tree, *_ in rounds]) if len(rounds) > 1 else [logits]
+        return [part.view(*tree.tokens.shape, -1) for part, (tree, *_) in zip(parts, rounds, strict=True)]
+
+    def _run_layers(self, tokens: "KernelPass", nodes_done: list[int]) -> None:
+        if taps := tuple(tokens.caches[0].taps):
+            tokens.run(self.trunk_program(taps, max(taps)), nodes_done)
+        tokens.run(self._program(_rest, taps))
+
+    def _program(self, step: Callable[..., Tensor | None], *arguments: Hashable) -> Program:
+        if (key := (step, *arguments)) not in self._programs:
+            self._programs[key] = self.trace(step, *arguments)
+        return self._programs[key]
+
+
+class KernelPass:
+    """Trees or texts over one cache or several, as C takes them. Each has its tokens, parents and rows' lengths."""
+
+    def __init__(self, backend: CpuBackend, parts: Sequence[tuple[KVCache, Tensor, Tensor | None, list[int]]]) -> None:
+        self.caches = [cast(KernelCache, cache) for cache, *_ in parts]
+        self._is_text, self._kept, rows, extent = parts[0][2] is None, [], [], 0
+        for cache, (_, tokens, parents, lengths) in zip(self.caches, parts, strict=True):
+            (count, nodes), longest = tokens.shape, max(lengths)
+            if longest + nodes > cache.capacity or count != len(cache.rows) or min(lengths) < 0:
+                raise RuntimeError("The pass does not fit the cache.")  # C would not notice
+            self._kept.append(arrays := [part.contiguous() for part in (tokens, parents) if part is not None])
+            starts = [ffi.cast("i64 *", pointer(array, (count, nodes), torch.long)) for array in arrays]
+            # A plain step notes nothing, so that `off` pays nothing for drafts.
+            notes = bool(backend.low_bit) and longest + nodes >= VIEW_FROM and nodes > 1 and not cache.recent
+            view, extent = (notes, cache.recent, bool(cache.recent)), max(extent, longest + nodes)
+            for row, length in enumerate(lengths):
+                own = (*(start + row * nodes for start in starts), ffi.NULL)[:2]
+                rows.append((ffi.NULL, row, length, 0, nodes, 0, *own, *view))
+        self._sequences, table = ffi.new("Sequence[]", rows), backend.rotations.up_to(extent)
+        self._kept.append([table])
+        fields = [self._sequences, len(rows), backend.parts.vocabulary_size, pointer(table, table.shape)]
+        self._struct = ffi.new("Pass *", fields)
+
+    @classmethod
+    def over(cls, backend: CpuBackend, trees: Sequence[tuple[Tree, KVCache]]) -> "KernelPass":
+        parts = [(cache, tree.tokens, tree.parents, cast(KernelCache, cache).committed) for tree, cache in trees]
+        return cls(backend, parts)
+
+    def run(self, program: Program, starts: Sequence[int] = (), firsts: Sequence[int] = ()) -> Tensor:
+        """Over each cache's nodes from its start on. A row sees no slot below its first. Gives [tokens, size]."""
+        place = count = 0
+        for cache, start in zip(self.caches, starts or [0] * len(self.caches), strict=True):
+            buffers = cache.buffers(program, 0 if self._is_text else self._sequences[place].nodes)
+            for row in self._sequences[place : (place := place + len(cache.rows))]:
+                row.buffers, row.start = buffers, max(start, -row.length)
+                row.first, count = firsts[row.row] if firsts else 0, count + row.nodes - row.start
+        output = torch.empty(count, program.output_size, dtype=torch.float32, device="cpu")
+        self._struct.output, (threads, precision) = pointer(output, output.shape), call_settings()
+        precision = precision if self._is_text else ENUMS.IN_ORDER
+        check(load_library().run_program(program.struct, self._struct, threads, precision))
+        return output
+
+
+def _trunk(token: TracedToken, taps: Taps, depth: int) -> None:
+    hidden, start = token.embed(), 0
+    for stop in sorted(tap for tap in taps if tap <= depth):
+        hidden, start = token.layers(token.parts.layers[start:stop], start, hidden), stop
+        token.keep_state(1 + taps.index(stop), hidden)
+
+
+def _rest(token: TracedToken, taps: Taps) -> None:
+    start = max(taps, default=0)
+    hidden = token.state(1 + taps.index(start)) if taps else token.embed()
+    token.keep_state(FINAL, token.layers(token.parts.layers[start:], start, hidden))
+
+
+def _logits(token: TracedToken) -> Tensor:
+    parts = token.parts
+    return parts.shape_logits(parts.lm_head(token.traceable(parts.norm)(token.state(FINAL))))

@@ -1,101 +1,326 @@
-"""A whole stack of layers in one call to the kernel."""
+"""Runs the model's own modules on one traced token, which yields a program for the kernel.
 
+Most of a layer is arithmetic, which the tracer follows by itself. What it cannot see into gets a stand-in here: packed
+matrices, attention, and the functions by which a mixer looks back along the text. They go by the kind of part, never
+by the family.
+"""
+
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.activations import ACT2FN
 
-from selfspec.backends.cpu.limits import GELU, activation, epsilon, weight_offset
-from selfspec.backends.cpu.linears import Linears
+from selfspec.backends.cpu.cache import VIEW_FROM
+from selfspec.backends.cpu.linears import describe_matrices, describe_matrix, kernel_matrix
 from selfspec.backends.cpu.rotations import Rotations
-from selfspec.engine.cache import KVCache
-from selfspec.engine.tree import PassLayout
-from selfspec.kernel.library import call_settings, check, ffi, pointer
-from selfspec.kernel.matrices import is_drafting
-from selfspec.models.parts import ModelParts
+from selfspec.engine.layers import with_clones
+from selfspec.kernel.library import ENUMS, ffi, pointer
+from selfspec.kernel.matrices import KernelMatrix
+from selfspec.kernel.programs import NotUnderstood, Operation
+from selfspec.kernel.tracing import Tracer
+from selfspec.models.changes import is_hooked
+from selfspec.models.experts import PackedExperts
+from selfspec.models.kinds import is_mixer
+from selfspec.models.packing import PackedEmbedding
+from selfspec.models.parts import ModelParts, layer_output
+from selfspec.utils.compat import attention_name, set_attention_name, set_forward, with_functions
 
-# The kernel's name for each of a layer's matrices. Phi's fused ones stand in the place of their first part.
-MATRICES = {
-    **{"q_proj": "query", "k_proj": "key", "v_proj": "value", "qkv_proj": "query", "o_proj": "output"},
-    **{"gate_proj": "gate", "up_proj": "up", "gate_up_proj": "gate", "down_proj": "down"},
-}
-NORMS = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
-SANDWICH_NORMS = {  # Gemma 3 also norms what each branch gives
-    **{"input_layernorm": "attention_norm", "post_attention_layernorm": "attention_output_norm"},
-    **{"pre_feedforward_layernorm": "mlp_norm", "post_feedforward_layernorm": "mlp_output_norm"},
-}
+TRACED_ATTENTION = "selfspec_traced"
+# Code from elsewhere may count its calls or read a global, which one run would not show.
+KNOWN_CODE = ("transformers.", "torch.nn.", "peft.", "selfspec.")
+# Arguments of an attention function that the layer's kind already tells, or that change nothing.
+IDLE_ARGUMENTS = {"sliding_window", "position_ids", "use_cache", "output_attentions", "is_causal"}
 
 
-class KernelStack:
-    def __init__(
-        self, library: Any, parts: ModelParts, rotations: Rotations, layers: Sequence[Any], first: int
-    ) -> None:
-        self.library, self.parts, self.rotations, self.first, self.linears = (
-            library,
-            parts,
-            rotations,
-            first,
-            Linears(),
-        )
-        self.layers = list(layers)  # the structs point into these
-        self.head_shape = (parts.shapes[0].heads, parts.shapes[0].key_size)
-        self._structs: dict[bool, Any] = {}
+class TracedToken:
+    """Made and used inside `with tracer`. Its tensors are shaped [1, 1, ...], as for one row of one token."""
 
-    @property
-    def structs(self) -> Any:
-        """Of the weights in use: the model's own, or their 4-bit copies."""
-        if (drafting := is_drafting()) not in self._structs:
-            self._structs[drafting] = ffi.new(
-                "Layer[]", [self._describe(*pair) for pair in enumerate(self.layers, self.first)]
-            )
-        return self._structs[drafting]
+    def __init__(self, tracer: Tracer, parts: ModelParts, rotations: Rotations) -> None:
+        self.tracer, self.width = tracer, parts.config.hidden_size
+        self.tokens, self.positions = (tracer.header(field, torch.long) for field in (ENUMS.TOKEN, ENUMS.POSITION))
+        self.is_text = tracer.header(ENUMS.IS_TEXT, torch.bool)
+        self._rotations = rotations.split(self._load(ENUMS.LOAD_POSITION, rotations.size))
+        self._config = copy.deepcopy(parts.config)
+        self._skips_cap = attention_name(self._config) == "sdpa"  # as stock does there
+        AttentionInterface.register(TRACED_ATTENTION, _attention)
+        set_attention_name(self._config, TRACED_ATTENTION)
+        self.parts = copy.copy(parts)
+        self.parts.embedding, self.parts.lm_head = self.traceable(parts.embedding), self.traceable(parts.lm_head)
 
-    def __call__(self, hidden: Tensor, layout: PassLayout, cache: KVCache, keys_only: bool = False) -> Tensor:
-        (rows, tokens, _), (heads, size) = hidden.shape, self.head_shape
-        keys, values = cache.layer(self.first)
-        if layout.extent > cache.capacity or rows != len(keys):
-            raise RuntimeError("The pass does not fit the cache.")  # C would not notice
-        hidden = hidden.clone(memory_format=torch.contiguous_format)
-        nodes = 0 if layout.branch is None else layout.branch.shape[2]
-        positions, slots, prefix, branch = (
-            None if array is None else array.contiguous()
-            for array in (layout.positions, layout.slots, layout.prefix, layout.branch)
-        )
-        rotations = self.rotations.up_to(layout.extent)
-        struct = [
-            *(rows, tokens, nodes, layout.extent),
-            *(pointer(array, (rows, tokens), torch.long) for array in (positions, slots, prefix)),
-            pointer(branch, (rows, tokens, nodes), torch.bool),
-            pointer(layout.first, (rows,), torch.long),
-            pointer(rotations, (len(rotations), self.rotations.size)),
-            *(pointer(part[0], (heads, cache.capacity, size)) for part in (keys, values)),
-            *cache.keys[0].stride()[:3],
-        ]
-        states = pointer(hidden, (rows, tokens, self.structs[0].query.inputs))
-        arguments = (states, ffi.new("PassLayout *", struct), keys_only, *call_settings())
-        check(self.library.run_layers(self.structs, len(self.layers), *arguments))
+    def traceable(self, module: nn.Module) -> Any:
+        """A shallow copy with the stand-ins in place."""
+        for part in module.modules():
+            if is_hooked(part):
+                raise NotUnderstood("has a hook. Remove it for full speed", part)
+            if not type(part).forward.__module__.startswith(KNOWN_CODE):
+                raise NotUnderstood("runs code that is not transformers' own", part)
+        return with_clones(module, lambda part: True, self._stand_in)
+
+    def embed(self) -> Tensor:
+        return self.parts.embed(self.tokens, self.positions)
+
+    def state(self, index: int) -> Tensor:
+        return self._load(ENUMS.LOAD, self.width, self.tracer.buffer(("state", index)))
+
+    def parent_state(self, index: int) -> Tensor:
+        """Zeros for a text's first token."""
+        return self._load(ENUMS.LOAD_PARENT, self.width, self.tracer.buffer(("state", index)))
+
+    def keep_state(self, index: int, state: Tensor) -> None:
+        """A committed token's stays as it is."""
+        self._store(ENUMS.STORE_NEW, ("state", index), state.view(1, -1))
+
+    def layers(self, layers: Sequence[nn.Module], first: int, hidden: Tensor) -> Tensor:
+        """Over the cache's layers from `first` on."""
+        parts, layer_inputs = self.parts, None
+        if layers and first < parts.depth and parts.has_layer_inputs:
+            (parts := copy.copy(parts)).decoder = self.traceable(parts.decoder)
+            layer_inputs = parts.layer_inputs(self.tokens)
+        for index, layer in enumerate(layers, first):
+            kind, cache = parts.kind(index), LayerCache(self, index)
+            if kind.is_chunked:
+                raise NotUnderstood("attends in chunks", layer)
+            arguments = parts.layer_arguments(self.positions, self._rotations.get(kind.name))
+            arguments |= {parts.cache_keyword: cache, "attention_mask": None}
+            if kind.keys_of is not None:
+                arguments["attention_mask"] = cache.mask
+            if kind.keys_of is not None and not kind.shape:
+                arguments["shared_kv_states"] = {kind.name: cache.entries(kind.keys_of)}
+            if layer_inputs is not None:
+                arguments["per_layer_input"] = layer_inputs[:, :, index]
+            hidden = layer_output(self.traceable(layer)(hidden, **arguments))
         return hidden
 
-    def _describe(self, index: int, layer: Any) -> dict[str, Any]:
-        attention, (heads, size), norm = layer.self_attn, self.head_shape, layer.input_layernorm
-        inner = dict(attention.named_children()) | dict(layer.mlp.named_children())
-        norms = SANDWICH_NORMS if hasattr(layer, "pre_feedforward_layernorm") else NORMS
-        start, rotated = self.rotations.columns(index)
-        return {
-            **{field: self.linears.describe(inner[name]) for name, field in MATRICES.items() if name in inner},
-            **{field: pointer(getattr(layer, name).weight, norm.weight.shape) for name, field in norms.items()},
-            "query_norm": pointer(inner["q_norm"].weight if "q_norm" in inner else None, (size,)),
-            "key_norm": pointer(inner["k_norm"].weight if "k_norm" in inner else None, (size,)),
-            "head_size": size,
-            "key_heads": heads,
-            "window": self.parts.window(index) or 0,
-            "rotated": rotated if getattr(attention, "use_rope", True) else 0,
-            "rotation_start": start,
-            "rotation_stride": self.rotations.size,
-            "has_gelu": activation(self.parts) == GELU,
-            "epsilon": epsilon(norm),
-            "norm_offset": weight_offset(norm),
-            "scaling": attention.scaling,
-            "branch_scale": getattr(layer, "residual_multiplier", 1),
-        }
+    def store_entries(self, index: int, keys: Tensor, values: Tensor) -> None:
+        """Both are [1, heads, 1, size]."""
+        for role, entries in (("keys", keys), ("values", values)):
+            self._store(ENUMS.STORE, (role, index), entries[0, :, 0])
+
+    def attend(
+        self,
+        index: int,
+        queries: Tensor,
+        scaling: float | None = None,
+        window: int | None = None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+        layer: int | None = None,
+    ) -> Tensor:
+        """Over cache layer `index`. The queries are [1, heads, 1, size], and the result [1, 1, heads, size].
+
+        With `layer`, it notes where it looks under that number, and in a draft looks only there.
+        """
+        tracer, shape, (_, heads, _, size) = self.tracer, self.parts.kind(index).shape, queries.shape
+        assert shape is not None
+        if size != shape.key_size or heads % shape.heads or (sinks is not None and tracer.is_traced(sinks)):
+            raise NotUnderstood("has queries or sinks that do not fit its keys")
+        buffers = [tracer.buffer((role, index)) for role in ("keys", "values")]
+        views = [-1 if layer is None else tracer.buffer((role, layer)) for role in ("masses", "view")]
+        sizes = [heads, shape.heads, size, shape.value_size, window or 0]
+        factors = [size**-0.5 if scaling is None else scaling, 0 if self._skips_cap else cap or 0]
+        queries, mixed = tracer.dense(queries[0, :, 0], 1), tracer.new(1, 1, heads, shape.value_size)
+        step = Operation(ENUMS.ATTEND, (1, 1, 1), tracer.operand(mixed), tracer.operand(queries, queries.stride()))
+        step.details = lambda: [ffi.new("Attention *", [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views])]
+        tracer.operations.append(step)
+        return mixed
+
+    def matmul(self, module: nn.Module, x: Tensor) -> Tensor:
+        matrix = kernel_matrix(module)
+        assert matrix is not None
+        return self.tracer.matmul(x, matrix.shape[0], describe_matrix(module))
+
+    def _stand_in(self, clone: Any) -> None:
+        if isinstance(clone, PackedEmbedding):
+            clone.forward = partial(self._embed, clone)
+        elif isinstance(clone, PackedExperts):
+            clone.forward = partial(self._experts, clone)
+        elif kernel_matrix(clone):
+            clone.forward = partial(self.matmul, clone)
+            clone.unpacked = partial(self.tracer.placeholder, "packed weights", 1)  # some code asks for their dtype
+        elif is_mixer(clone):
+            set_forward(clone, with_functions(type(clone).forward, STAND_INS))
+        elif hasattr(clone, "config") and any(hasattr(clone, name) for name in ("is_causal", "scaling")):
+            clone.config = self._config
+
+    def _embed(self, module: PackedEmbedding, tokens: Tensor) -> Tensor:
+        tracer, matrix = self.tracer, module.matrix
+        assert isinstance(matrix, KernelMatrix)
+        row = tracer.new(*tokens.shape, matrix.shape[1])
+        step = Operation(ENUMS.EMBED, (1, 1, 1), tracer.operand(row), tracer.operand(tokens))
+        step.details = lambda: [matrix.struct, matrix]
+        tracer.operations.append(step)
+        return module.scaled(row)
+
+    def _experts(self, module: PackedExperts, x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        if len(routing := (*routing, *named.values())) != 2:
+            raise NotUnderstood("gives every expert every token", module.stock)
+        tracer, (chosen, weights), (up, down) = self.tracer, routing, module.matrices.values()
+
+        def matmul(matrices: list[KernelMatrix], inputs: Tensor) -> Tensor:
+            outputs, inputs = tracer.new(chosen.numel(), matrices[0].shape[0]), tracer.dense(inputs, 1)
+            operands = tracer.operand(outputs), tracer.operand(inputs, inputs.stride()), tracer.operand(places)
+            step = Operation(ENUMS.ROUTED_MATMUL, (len(matrices), len(outputs), 1), *operands)
+            step.details = describe_matrices(matrices)
+            tracer.operations.append(step)
+            return outputs
+
+        places = tracer.dense(chosen)
+        outputs = matmul(down, module.activate(matmul(up, x.expand(chosen.numel(), -1)))) * weights.reshape(-1, 1)
+        return sum(outputs[1:].unbind(), outputs[0])[None]
+
+    def _load(self, kind: int, size: int, index: int = 0) -> Tensor:
+        y = self.tracer.new(1, 1, size)
+        self.tracer.operations.append(Operation(kind, (1, 1, size), self.tracer.operand(y), index=index))
+        return y
+
+    def _store(self, kind: int, buffer: tuple[str, int], heads: Tensor) -> None:
+        tracer, heads = self.tracer, self.tracer.dense(heads, 1)
+        source = tracer.operand(heads, heads.stride())
+        tracer.operations.append(Operation(kind, (1, *heads.shape), a=source, index=tracer.buffer(buffer)))
+
+
+@dataclass
+class LayerCache:
+    """All that a traced layer needs of a cache. Keys, values and the mask are placeholders that lead back to it."""
+
+    token: TracedToken
+    index: int
+
+    @property
+    def mask(self) -> Tensor:
+        mask = self.token.tracer.placeholder("its attention mask", 1, 1, 1, 1)
+        vars(mask)["cache"] = self
+        return mask
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        self.token.store_entries(self.index, keys, values)
+        return self.entries(self.index)
+
+    def entries(self, index: int) -> tuple[Tensor, ...]:
+        shape, placeholder = self.token.parts.kind(index).shape, self.token.tracer.placeholder
+        assert shape is not None
+        keys = placeholder("the keys of earlier tokens", 1, shape.heads, 1, shape.key_size)
+        values = placeholder("the values of earlier tokens", 1, shape.heads, 1, shape.value_size)
+        vars(keys)["entries"] = index, values
+        return keys, values
+
+    def get_seq_length(self, *args: Any) -> int:
+        raise NotUnderstood("counts the cache's tokens")
+
+    def get_recurrent_state(self, *args: Any, **kwargs: Any) -> "LayerCache":
+        """A mixer only hands it on to one of the stand-ins."""
+        return self
+
+    def update_recurrent_state(self, *args: Any, **kwargs: Any) -> None:
+        """The kernel does."""
+
+    def to(self, *args: Any) -> "LayerCache":
+        return self
+
+    def recur(self, kind: int, slot: int | None, record: Tensor, size: int, **fields: Any) -> Tensor:
+        """A convolution's or a scan's `size` outputs. The tensors among the fields are weights."""
+        tracer, record, key = self.token.tracer, self.token.tracer.dense(record), (self.index, slot)
+        fields |= {"state": tracer.buffer(("recurrence", key)), "log": tracer.buffer(("log", key, record.numel()))}
+        y, fields["record_size"] = tracer.new(size), record.numel()
+        struct = {name: pointer(x, x.shape) if isinstance(x, Tensor) else x for name, x in fields.items()}
+        step = Operation(kind, (1, 1, 1), tracer.operand(y), tracer.operand(record))
+        step.details = lambda: [ffi.new("Recurrence *", struct), fields]
+        tracer.operations.append(step)
+        return y
+
+    def scan(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
+        """See recurrent.h. The first three are [..., heads, size]; queries and keys may have fewer heads."""
+        (groups, key_size), (heads, value_size) = key.shape[-2:], value.shape[-2:]
+        if decay.numel() != heads:
+            raise NotUnderstood("decays each channel of its state on its own")
+        if value_size % ENUMS.SCAN_COLUMNS:
+            raise NotUnderstood(f"has a state whose heads' size is no multiple of {ENUMS.SCAN_COLUMNS}")
+        pieces = (query, key, value, decay.exp(), *([] if beta is None else [beta]))
+        sizes = {"heads": heads, "groups": groups, "key_size": key_size, "value_size": value_size}
+        record = torch.cat([piece.reshape(-1) for piece in pieces])
+        mixed = self.recur(ENUMS.SCAN, None, record, value.numel(), is_delta_rule=beta is not None, **sizes)
+        return mixed.view(value.shape)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    cache, (index, values) = getattr(attention_mask, "cache", None), getattr(key, "entries", (0, None))
+    if cache is None or value is not values:
+        raise NotUnderstood("alters its mask, keys or values before it attends")
+    if unknown := [name for name, x in others.items() if x is not None and name not in IDLE_ARGUMENTS]:
+        raise NotUnderstood(f"attends with {unknown[0]}")
+    if dropout:
+        raise NotUnderstood("is in training mode")
+    token, window = cache.token, cache.token.parts.window(cache.index)
+    has_view = cache.index < token.parts.depth and (window or VIEW_FROM) >= VIEW_FROM
+    return token.attend(index, query, scaling, window, softcap, s_aux, cache.index if has_view else None), None
+
+
+def _convolve(
+    conv1d: nn.Conv1d,
+    inputs: Tensor,
+    cache: LayerCache,
+    layer_idx: int,
+    activation: str | None = None,
+    state_idx: int = 0,
+    **others: Any,
+) -> Tensor:
+    if others.get("dilation", 1) != 1:
+        raise NotUnderstood("has a dilated convolution")
+    weights = {"weights": conv1d.weight} | ({} if conv1d.bias is None else {"bias": conv1d.bias})
+    mixed = cache.recur(ENUMS.CONVOLVE, state_idx, inputs, inputs.numel(), taps=conv1d.kernel_size[0], **weights)
+    return (ACT2FN[activation](mixed) if activation else mixed).view(inputs.shape)
+
+
+def _delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: LayerCache,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
+) -> tuple[Tensor, LayerCache]:
+    if use_qk_l2norm_in_kernel:
+        query, key = (part * torch.rsqrt(part.pow(2).sum(-1, keepdim=True) + 1e-6) for part in (query, key))
+    return initial_state.scan(query * key.shape[-1] ** -0.5, key, value, g, beta), initial_state
+
+
+def _mamba2(mixer: Any, x: Tensor, b: Tensor, c: Tensor, step: Tensor, cache: LayerCache, **_: Any) -> Tensor:
+    step = F.softplus(step + mixer.dt_bias)
+    step = torch.where(cache.token.is_text, step.clamp(*mixer.time_step_limit), step)  # stock limits only a prompt's
+    query, key = (part.unflatten(-1, (mixer.n_groups, -1)) for part in (c, b))
+    heads = x.unflatten(-1, (mixer.num_heads, -1))
+    mixed = cache.scan(query, key, heads * step[..., None], step * -mixer.A_log.exp(), None)
+    return (mixed + heads * mixer.D[:, None]).flatten(2)
+
+
+def _mamba(*args: Any, **kwargs: Any) -> Tensor:
+    raise NotUnderstood("decays each channel of its state on its own")
+
+
+STAND_INS = {
+    "causal_conv1d_forward": _convolve,
+    "torch_recurrent_gated_delta_rule": _delta_rule,
+    "recurrent_kimi_delta_attention": _delta_rule,
+    "mamba2_scan_forward": _mamba2,
+    "mamba_scan_forward": _mamba,
+}

@@ -1,5 +1,6 @@
 """Describes a packed linear layer to the kernel, with the LoRAs that peft has switched on around it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,15 +8,11 @@ from torch import nn
 
 from selfspec.kernel.library import ffi, pointer
 from selfspec.kernel.matrices import KernelMatrix
-from selfspec.models.changes import is_hooked
-from selfspec.models.weights import in_use
 
 
 def kernel_matrix(module: Any) -> KernelMatrix | None:
     """The module's weights, if the kernel can do all that the module does."""
-    if any(map(is_hooked, module.modules())):
-        return None
-    if _is_lora(module := in_use(module)):
+    if _is_lora(module):
         if module.merged or module.lora_variant or not all(_is_plain(module, name) for name in _active(module)):
             return None
         module = module.base_layer
@@ -23,23 +20,24 @@ def kernel_matrix(module: Any) -> KernelMatrix | None:
     return matrix if isinstance(matrix, KernelMatrix) else None
 
 
-class Linears:
-    """Keeps alive what its descriptions point to."""
+def describe_matrix(module: nn.Module) -> Callable[[], list[Any]]:
+    """An operation's details. While drafting, they lead to the 4-bit copy."""
+    matrix = kernel_matrix(module)
+    assert matrix is not None
+    if not (_is_lora(module) and (active := _active(module))):
+        return lambda: [matrix.in_use.struct, matrix]
+    loras = ffi.new("Lora[]", [_describe_lora(module, name, matrix.shape) for name in active])
 
-    def __init__(self) -> None:
-        self._kept: list[Any] = []
+    def details() -> list[Any]:
+        struct = ffi.new("Matrix *", matrix.in_use.struct[0])
+        struct.loras, struct.lora_count = loras, len(loras)
+        return [struct, loras, module]
 
-    def describe(self, module: nn.Module, is_lookup: bool = False) -> Any:
-        """While drafting, a product reads the 4-bit copy."""
-        matrix, tuned = kernel_matrix(module), in_use(module)
-        assert matrix is not None
-        struct = ffi.new("Matrix *", (matrix if is_lookup else matrix.in_use).struct[0])
-        if _is_lora(tuned):
-            loras = ffi.new("Lora[]", [_describe_lora(tuned, name, matrix.shape) for name in _active(tuned)])
-            struct.loras, struct.lora_count = loras, len(loras)
-            self._kept.append(loras)
-        self._kept.append((matrix, struct))
-        return struct[0]
+    return details
+
+
+def describe_matrices(matrices: list[KernelMatrix]) -> Callable[[], list[Any]]:
+    return lambda: [ffi.new("Matrix[]", [matrix.in_use.struct[0] for matrix in matrices]), matrices]
 
 
 def _is_lora(module: nn.Module) -> bool:

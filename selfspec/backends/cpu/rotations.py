@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from selfspec.kernel.programs import NotUnderstood
 from selfspec.models.parts import ModelParts
 
 
@@ -10,29 +11,36 @@ class Rotations:
     """One table, [position, size]. Each kind of layer has its own columns: cosines, then sines."""
 
     def __init__(self, parts: ModelParts) -> None:
-        self.parts, self._layers = parts, list({kind.name: index for index, kind in enumerate(parts.kinds)}.items())
-        self._table, self._frequencies = torch.empty(0, dtype=torch.float32), [torch.empty(0)]
-        sizes = [block.shape[1] for block in self._blocks(1)]
-        self.size = sum(sizes)
-        self._columns = {name: (sum(sizes[:n]), sizes[n]) for n, (name, _) in enumerate(self._layers)}
+        self.parts, self._layers = parts, {kind.name: index for index, kind in enumerate(parts.kinds)}
+        self._layers |= {parts.kind(index).name: index for index in parts.keyed}
+        self._table, self._frequencies = torch.empty(0, dtype=torch.float32, device="cpu"), [torch.empty(0)]
+        self._sizes = {name: [part.shape[1] for part in pair] for name, pair in self._pairs(1).items()}
+        self.size = sum(map(sum, self._sizes.values()))
 
-    def columns(self, index: int) -> tuple[int, int]:
-        """Where those of a cache layer start, and how many they are."""
-        return self._columns[self.parts.kind(index).name]
+    def split(self, row: Tensor) -> dict[str | None, tuple[Tensor, ...]]:
+        """A row of the table, as each kind of layer takes it."""
+        pairs = zip(self._sizes.items(), row.split(list(map(sum, self._sizes.values())), -1), strict=True)
+        return {name: pair.split(sizes, -1) for (name, sizes), pair in pairs}
 
     def follow_model(self) -> None:
         """The user may have scaled the frequencies in place."""
-        now = list(self.parts.rotary.buffers())
+        now = list(self.parts.rotary.buffers()) if self.size else []
         if len(now) != len(self._frequencies) or not all(map(torch.equal, now, self._frequencies)):
-            self._blocks(1)  # a rope that changes with the length may have been left at a long text's frequencies
-            self._table, self._frequencies = self._table[:0], [part.clone() for part in self.parts.rotary.buffers()]
+            self._pairs(1)  # a rope that changes with the length may have been left at a long text's frequencies
+            self._table = self._table[:0]
+            self._frequencies = [part.clone() for part in self.parts.rotary.buffers()] if now else []
 
     def up_to(self, positions: int) -> Tensor:
-        if len(self._table) < positions:
-            self._table = torch.cat(self._blocks(2 * positions), 1)
+        if self.size and len(self._table) < positions:
+            self._table = torch.cat([part for pair in self._pairs(2 * positions).values() for part in pair], 1)
         return self._table
 
-    def _blocks(self, count: int) -> list[Tensor]:
-        positions = torch.arange(count, device="cpu")[None]
-        pairs = (self.parts.layer_arguments(self._table, positions, n)["position_embeddings"] for _, n in self._layers)
-        return [torch.cat([part[0].chunk(2, 1)[0] for part in pair], 1) for pair in pairs]
+    def _pairs(self, count: int) -> dict[str | None, list[Tensor]]:
+        positions, pairs = self.parts.clamp(torch.arange(count, device="cpu")[None]), {}
+        for name, index in self._layers.items():
+            if (pair := self.parts.rotations(self._table, positions, index)) is None:
+                continue
+            if not isinstance(pair, tuple) or any(part.shape[:-1] != (1, count) for part in pair):
+                raise NotUnderstood("gives other things than cosines and sines", self.parts.rotary)
+            pairs[name] = [part[0] for part in pair]
+        return pairs
