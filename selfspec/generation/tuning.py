@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 SHORT = 8  # tokens of context
 # A long context, and the tokens that read it: enough for attention to stand out against a pass.
-CPU_TRIAL, GPU_TRIAL = (384, 4), (2000, 32)
+CPU_TRIAL, GPU_TRIAL = (1024, 8), (2000, 32)
 SLOW_PASS = 0.06  # seconds; a slower model is measured at fewer sizes, so that loading stays quick
 COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
 STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it

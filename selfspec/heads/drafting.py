@@ -26,6 +26,8 @@ from selfspec.models.parts import ModelParts
 
 logger = logging.getLogger(__name__)
 
+# Heads learn on short texts, and in a long one spread their attention too thinly. So they see only this many tokens.
+WINDOW = 512
 CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
 
 
@@ -67,7 +69,8 @@ class DraftHeads:
             self.taps += head.taps(head.spec)
         self.depth = max(spec.layer for spec in self.specs)
         self.runs_trunk = 0 < self.depth == max(self.taps)  # then verifying goes on from where drafting stopped
-        self.fused = _fuse(backend, self.heads[0], vocabulary) if len(heads) == 1 else None
+        self.window = None if prefix_only else WINDOW  # it moves a round at a time, not a token
+        self.fused = _fuse(backend, self.heads[0], vocabulary, self.window) if len(heads) == 1 else None
         self._layers = [
             backend.stack([layer] if (layer := head.draft_layer) else [], head.cache_layer) for head in self.heads
         ]
@@ -88,6 +91,7 @@ class DraftHeads:
 
     def catch_up(self, cache: KVCache, count: int) -> None:
         """Shows the heads the last `count` committed tokens."""
+        count = min(count, self.window + CATCH_UP) if self.window else count
         if self.fused:
             self.fused.catch_up(cache, count)
         elif cache.keeps_shapes and count <= CATCH_UP:
@@ -115,6 +119,8 @@ class DraftHeads:
             first = cache.gap
             if not head.sees_first_token:
                 first = torch.ones_like(cache.rows[:, 0]) if first is None else first + 1
+            if self.window and cache.extent > self.window:
+                first = (cache.lengths[:, 0] - self.window).clamp(min=0 if first is None else first)
             own = replace(layout, first=first)
             outputs.append(
                 head.draft(TensorPass(cache, own, parents, are_verified, head.cache_layer, layer, keys_only))
@@ -122,9 +128,9 @@ class DraftHeads:
         return outputs
 
 
-def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary) -> FusedHead | None:
+def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary, window: int | None) -> FusedHead | None:
     try:
-        return FusedHead(cast(CpuBackend, backend), head, vocabulary) if backend.traits.traces else None
+        return FusedHead(cast(CpuBackend, backend), head, vocabulary, window) if backend.traits.traces else None
     except NotUnderstood as part:
         logger.warning("The %s runs outside the CPU kernel, which is slower, as %s.", head.title, part)
         return None

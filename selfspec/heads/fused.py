@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from selfspec.backends.cpu.backend import CpuBackend, KernelPass
+from selfspec.backends.cpu.cache import KernelCache
 from selfspec.backends.cpu.layers import TracedToken
 from selfspec.engine.cache import FINAL, KVCache
 from selfspec.engine.tree import CHUNK, Tree
@@ -38,8 +39,8 @@ class TracedPass(HeadPass):
 class FusedHead:
     """The same steps as `DraftHeads`, for one head. It raises NotUnderstood if the kernel cannot run that."""
 
-    def __init__(self, backend: CpuBackend, head: Head, vocabulary: DraftVocabulary) -> None:
-        self.backend, self.head, self.vocabulary = backend, head, vocabulary
+    def __init__(self, backend: CpuBackend, head: Head, vocabulary: DraftVocabulary, window: int | None) -> None:
+        self.backend, self.head, self.vocabulary, self.window = backend, head, vocabulary, window
         self._trunk = backend.trunk_program(head.taps(head.spec), head.spec.layer)
         self._root, self._below = (backend.trace(self._draft, is_root) for is_root in (True, False))
         self._entries, self._logits = backend.trace(self._draft, True, False), backend.trace(self._read_out)
@@ -51,14 +52,20 @@ class FusedHead:
         return nodes.run(self._logits, [start]).view(len(tree.tokens), tree.size - start, -1)
 
     def catch_up(self, cache: KVCache, count: int) -> None:
-        lengths, none = cache.lengths[:, 0].tolist(), torch.empty(len(cache.rows), 0, dtype=torch.long, device="cpu")
+        lengths, none = (
+            cast(KernelCache, cache).committed,
+            torch.empty(len(cache.rows), 0, dtype=torch.long, device="cpu"),
+        )
         for left in range(count, 0, -CHUNK):
             ends = [max(length - max(left - CHUNK, 0), 0) for length in lengths]
             tokens = KernelPass(self.backend, [(cache, none, None, ends)])
             tokens.run(self._entries, [-min(left, CHUNK)], self._firsts(cache))
 
     def _firsts(self, cache: KVCache) -> list[int]:
-        return cache.first if self.head.sees_first_token else [first + 1 for first in cache.first]
+        rows = zip(cache.first, cast(KernelCache, cache).committed, strict=True)
+        return [
+            max(first + (not self.head.sees_first_token), length - (self.window or length)) for first, length in rows
+        ]
 
     def _traceable(self, token: TracedToken) -> Head:
         head = copy.copy(self.head)

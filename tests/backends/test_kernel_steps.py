@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.tree import Tree
-from selfspec.heads.drafting import HeadLoader
+from selfspec.heads.drafting import WINDOW, HeadLoader
 from selfspec.kernel.library import load_library
 from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
@@ -35,6 +35,8 @@ def play(loader, layers, prefix_only, lengths, redo, gap):
     backend, batch, results, done = loader.backend, len(lengths), [], 0
     heads = loader.load(layers, prefix_only) if layers else None
     assert not heads or bool(heads.fused) == backend.traits.traces
+    if heads and heads.window:
+        heads.window = (heads.fused or heads).window = 9
     cache = backend.new_cache(batch, 24, heads.taps if heads else ())
     for tensor in cache.tensors:
         tensor.normal_()
@@ -64,6 +66,21 @@ def test_every_step_gives_what_torch_does(loaders, kind, layers, prefix_only, le
         ours, expected = (play(loader, layers, prefix_only, lengths, redo, gap) for loader in loaders[kind])
     tolerance = 2e-3 if layers else 1e-4  # only C rounds the inputs of the head's 8-bit matrices
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=1e-3)
+
+
+@pytest.mark.parametrize("way", [0, 1])
+def test_a_head_sees_only_its_window(loaders, way):
+    loader = HeadLoader(loaders["exit"][way].backend, loaders["exit"][way].heads)
+    heads, cache = loader.load([1]), loader.backend.new_cache(1, WINDOW + 41, [1])
+    cache.reserve([WINDOW + 40], 1)
+
+    def minds(slot):
+        (values := cache.layer(loader.backend.parts.depth)[1]).zero_()
+        values[:, :, slot] = 1e6
+        with torch.no_grad():
+            return heads.logits(Tree.of_root(torch.tensor([[5]])), cache, 0, 0)[0]
+
+    assert torch.equal(minds(0), minds(39)) and not torch.equal(minds(0), minds(40))
 
 
 def test_calls_that_draft_in_turns_each_keep_their_own_vocabulary(loaders):
