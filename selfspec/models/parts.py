@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import sys
 from typing import Any
 
@@ -73,6 +74,8 @@ class ModelParts:
         device = getattr(getattr(self.embedding, "_hf_hook", None), "execution_device", None)
         tokens = torch.tensor([text], device=model.device if device is None else device)
         mask = (torch.arange(len(text), device=tokens.device)[None] >= padding).long() if padding else None
+        # transformers would call a hybrid's reference code slow, which a round never runs.
+        (advice := logging.getLogger("transformers.integrations.hub_kernels")).addFilter(drop := lambda _: False)
         try:
             cache = DynamicCache(config=self.config)
             output = model(tokens, attention_mask=mask, use_cache=True, **{cache_keyword(model): cache})
@@ -83,6 +86,8 @@ class ModelParts:
                 f"{type(model).__name__} fails in its own forward over a DynamicCache ({first_line(failure)}). "
                 "Undo the last change to it, or use transformers' own generate."
             ) from failure
+        finally:
+            advice.removeFilter(drop)
         return output.logits[:, -1].float(), cache
 
     @functools.cached_property
