@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfspec import SelfSpecModel
 
@@ -75,11 +75,11 @@ def load_llama_cpp(name, job, extra):
     from selfspec.bench.llama_cpp import LlamaCpp, open_llama_cpp
     from selfspec.models.parts import stop_tokens
 
-    model, form = AutoModelForCausalLM.from_pretrained(name), job["form"] or "f16"
+    model, form = AutoModelForCausalLM.from_pretrained(name), job["form"] or "bf16"
     if Path(form).is_file():
-        peer = LlamaCpp(Path(form), job["context"], model.config.get_text_config().vocab_size, stop_tokens(model))
+        peer = LlamaCpp(Path(form), job["context"], stop_tokens(model))
     else:
-        (peer,) = open_llama_cpp(model, job["context"], [form]).values()
+        (peer,) = open_llama_cpp(model, AutoTokenizer.from_pretrained(name), job["context"], [form]).values()
 
     def generate(ids, clock, settings):
         peer.forget()

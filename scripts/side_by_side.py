@@ -8,7 +8,7 @@ An entrant is a name and then any settings, joined by commas:
       KEY=VALUE                another argument of `from_pretrained` or `generate`: adapter=my-head, draft_size=4
       checkout=FOLDER          the selfspec in another checkout
     stock,DTYPE              transformers' own `generate`
-    llama.cpp,FORM           f16, Q8_0 or Q4_0, converted from the model; or the path of its GGUF file
+    llama.cpp,FORM           f16, bf16, Q8_0 or Q4_0, converted from the model; or a GGUF file's path
     model=NAME               for any of them: another model with the same tokenizer
 
     python scripts/side_by_side.py off auto auto,checkout=../old stock,float32 llama.cpp,Q4_0 --context 500 4000

@@ -31,7 +31,7 @@ def bench(
         str | None, Option(help="Add those, and this smaller model as an assistant.", rich_help_panel=PEERS)
     ] = None,
     llama_cpp: Annotated[
-        bool, Option("--llama-cpp", help="Add llama.cpp in f16, Q8_0 and Q4_0.", rich_help_panel=PEERS)
+        bool, Option("--llama-cpp", help="Add llama.cpp in f16, bf16, Q8_0 and Q4_0.", rich_help_panel=PEERS)
     ] = False,
     split: options.Split = None,
     data_config: options.DataConfig = None,
@@ -57,7 +57,8 @@ def bench(
     if peers or assistant:
         entrants += variants.transformers_peers(stock, assistant)
     if llama_cpp:
-        entrants += llama_cpp_variants(stock[-1], max(case.ids.numel() for case in cases) + max_new_tokens)
+        context = max(case.ids.numel() for case in cases) + max_new_tokens
+        entrants += llama_cpp_variants(stock[-1], ours.tokenizer, context)
     entrants += variants.own_variants(ours)
 
     results = time_all(
