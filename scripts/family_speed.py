@@ -27,6 +27,8 @@ LINEAR = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 DELTA_NET = LINEAR | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 MAMBA = LINEAR | {"mamba_n_heads": 64, "mamba_d_state": 128, "num_local_experts": 0, "shared_intermediate_size": 8192}
 CONVOLUTION = {"layer_types": ["conv", "conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+SHARED_KEYS = {"layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]}
+SHARED_KEYS |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "vocab_size_per_layer_input": 262144 // 7}
 EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 # name -> family, the layers built and the real number, the sizes above, and other settings
 SHAPES: dict[str, tuple[str, int, int, tuple[int, ...], dict[str, Any]]] = {
@@ -35,17 +37,20 @@ SHAPES: dict[str, tuple[str, int, int, tuple[int, ...], dict[str, Any]]] = {
     "SmolLM3-3B": ("smollm3", 4, 36, (128256, 2048, 11008, 16, 4), {}),
     "Gemma-3-4B": ("gemma3_text", 2, 34, (262208, 2560, 10240, 8, 4), {}),
     "Granite-3.3-2B": ("granite", 3, 40, (49159, 2048, 8192, 32, 8), {"residual_multiplier": 0.22}),
-    "Qwen3.5-0.8B": ("qwen3_5_text", 4, 24, (248320, 1024, 3584, 8, 2), DELTA_NET),
+    "Qwen3.5-0.8B": ("qwen3_5_text", 24, 24, (248320, 1024, 3584, 8, 2), DELTA_NET),
     "Qwen3.5-2B": ("qwen3_5_text", 4, 24, (248320, 2048, 6144, 8, 2), DELTA_NET),
-    "LFM2-1.2B": ("lfm2", 3, 16, (65536, 2048, 8192, 32, 8), CONVOLUTION),
+    "Gemma-4-E2B": ("gemma4_text", 5, 35, (262144, 1536, 6144, 8, 1), SHARED_KEYS),
+    "LFM2-1.2B": ("lfm2", 6, 16, (65536, 2048, 8192, 32, 8), CONVOLUTION),
     "granite-4.0-h-micro": ("granitemoehybrid", 4, 40, (100352, 2048, 8192, 32, 8), MAMBA),
-    "Qwen3-30B-A3B": ("qwen3_moe", 1, 48, (151936, 2048, 6144, 32, 4), EXPERTS),
+    "Qwen3-30B-A3B": ("qwen3_moe", 2, 48, (151936, 2048, 6144, 32, 4), EXPERTS),
 }
 
 
 def build(name: str) -> Any:
     family, layers, depth, sizes, settings = SHAPES[name]
     settings = dict(zip(SIZES, sizes, strict=True)) | settings | {"vocab_size": sizes[0] * layers // depth}
+    if pattern := settings.get("layer_types"):
+        settings["layer_types"] = pattern * (layers // len(pattern))
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     config = AutoConfig.for_model(family, num_hidden_layers=layers, **settings, **tokens)
     with torch.device("meta"):
@@ -56,8 +61,9 @@ def build(name: str) -> Any:
         for part in weight.view(-1).split(len(noise)):
             part.copy_(noise[: len(part)] + (weight.ndim == 1))
     model.model.rotary_emb = model.model.rotary_emb and type(model.model.rotary_emb)(config)
-    if hasattr(embedding := model.get_input_embeddings(), "embed_scale"):
-        embedding.embed_scale.fill_(embedding.scalar_embed_scale)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("embed_scale", "layer_scalar")):
+            buffer.fill_(1)
     return model.eval()
 
 
@@ -105,6 +111,7 @@ def main() -> None:
         pack_model(base)
         model = SelfSpecModel.from_model(base, remember=False)
         backend = runtime_of(model).backend
+        assert backend.traits.traces, backend.notice
         one, four, low = time_rounds(type(backend)(backend.parts, Options(low_bit_draft=True)))  # type: ignore[call-arg]
         off, (_, layers, depth, *_) = time_a_token(model, speculation="off"), SHAPES[name]
         figures = " | ".join(f"{ratio:.2f}" for ratio in (four / one, low / one, stock[0] / off, stock[1] / off))
