@@ -31,7 +31,7 @@ SHARPNESS, SUREST = 2.7, 0.996
 AGREEMENT = 0.92  # how often the 4-bit model is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit model adds, so that it is tried again
-LEAST_GAIN = 1.15  # over drafting without it: a bad spell of the head's promises a smaller one, and soon passes
+LEAST_GAIN = 1.05  # over drafting without it: a bad spell of the head's promises a smaller one, and soon passes
 SURE_GAIN = 1.5  # so much faster an n-gram must promise to be, since it speeds the 4-bit model up too
 STEP_MEMORY = 0.98  # per step
 

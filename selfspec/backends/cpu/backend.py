@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.cache import VIEW_FROM, HybridKernelCache, KernelCache
+from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, HybridKernelCache, KernelCache
 from selfspec.backends.cpu.layers import TracedToken
 from selfspec.backends.cpu.rotations import Rotations
 from selfspec.engine.backend import Backend, Options
@@ -36,7 +36,7 @@ class CpuBackend(Backend):
     def __init__(self, parts: ModelParts, options: Options) -> None:
         self.rotations = Rotations(parts)
         super().__init__(parts, options)
-        self.traits = replace(self.traits, same_bits_in_any_tree=True, traces=True, draft_context=VIEW_FROM)
+        self.traits = replace(self.traits, same_bits_in_any_tree=True, traces=True, draft_context=ENUMS.SPAN + RECENT)
         self._programs: dict[Hashable, Program] = {}
 
     def trace(self, step: Callable[..., Tensor | None], *arguments: object) -> Program:
