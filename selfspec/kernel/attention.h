@@ -113,6 +113,7 @@ typedef struct {
     const float *view;           // if not null, the span is made of these blocks instead
     float *queries, *columns, *scores;
     i64 count, score_stride;
+    int is_first;  // then no span before it has fetched its keys
     struct {
         const Token *token;
         i64 start, plain, end;  // the positions of the span that it sees. Up to `plain`, each is its own slot
@@ -138,6 +139,7 @@ static void score_keys(const Span *s, i64 first, i64 end) {
         for (i64 n = 0; n < width; n += LANES) {
             const float *keys = s->keys + slot_in(s, block + n) * size;
             if (s->view) fetch_view(s, block + n);
+            else if (s->is_first) prefetch((const char *)(keys + 2 * BLOCK * size), MIN(LANES, end - block - n - 2 * BLOCK) * size * (i64)sizeof(float));
             if (block + n + LANES <= end) transpose_keys(s->columns + n, keys, LANES, size);
             else transpose_keys(s->columns + n, keys, end - block - n, size);
         }
@@ -206,7 +208,7 @@ static void attend_span(const Attending *job, const Queries *tile, i64 span, flo
     Span s;
     s.view = number < tile->view_spans ? buffer_at(sequence, shape->view, tile->head) + number * BLOCKS : NULL;
     const i64 origin = s.view ? 0 : span * SPAN;
-    s.shape = shape, s.count = tile->count, s.score_stride = job->score_stride;
+    s.shape = shape, s.count = tile->count, s.score_stride = job->score_stride, s.is_first = number == tile->view_spans;
     s.keys = buffer_at(sequence, shape->keys, tile->head) + origin * size;
     s.values = buffer_at(sequence, shape->values, tile->head) + origin * shape->value_size;
     s.columns = job->scratch + thread * job->scratch_size, s.scores = s.columns + size * KEY_BLOCK;

@@ -59,7 +59,7 @@ static void round_panels(Rounded *r, const Tile *tile, int format) {
 }
 
 INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, const int32_t *inputs, const float *units, int rows) {
-    const i64 pairs = tile->inputs / 2, pace = 8 * tile->pace;
+    const i64 pairs = tile->inputs / 2, pace = 2 * tile->pace;
     for (int p = 0; p < tile->panels; p++) {
         words sums[TILE_ROWS][2];
         UNROLLED for (int n = 0; n < rows; n++) sums[n][0] = sums[n][1] = (words){0};
@@ -68,7 +68,7 @@ INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, const int32_t *i
         const char *ahead = tile->ahead[p];
         for (i64 k = 0; k < pairs; k += 8, x += 8 * rows) {
             UNROLLED for (int j = 0; j < 8; j++) {
-                if (j % 4 == 0) __builtin_prefetch(ahead, 0, 2), ahead += pace;
+                __builtin_prefetch(ahead, 0, 2), ahead += pace;
                 words w[2] = {weights[2 * (k + j)], weights[2 * (k + j) + 1]};
                 PIN(w[0], w[1]);
                 UNROLLED for (int n = 0; n < rows; n++) {
