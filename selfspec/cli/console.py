@@ -88,6 +88,20 @@ def track(prompts: Sequence[Item]) -> Iterable[Item]:
     )
 
 
+def progress_bar(transient: bool = False) -> progress.Progress:
+    """It shows only on a terminal, and redraws seldom, since that takes a core from the model."""
+    columns = (*progress.Progress.get_default_columns()[:2], progress.MofNCompleteColumn())
+    return progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console,
+        refresh_per_second=2,
+        transient=transient,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for index, name in enumerate(header):

@@ -1,26 +1,29 @@
-"""What `generate` and `chat` share: reading the user's turns, carrying the cache on, and printing an answer."""
+"""What `generate` and `chat` share: reading the user's turns, and printing an answer."""
 
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
-from transformers import DynamicCache
 
-from selfspec.cli.console import console
+from selfspec.cli.console import console, progress_bar
 from selfspec.data.chat import Detokenizer
 from selfspec.engine.text import Source
+from selfspec.generation.call import GenerateCall
+from selfspec.generation.methods import choose
 from selfspec.generation.timing import Stopwatch, Timed
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models.parts import cache_keyword
 from selfspec.utils.quoting import printable
 
 COLOURS = {Source.HEAD: "\x1b[32m", Source.LOW_BIT: "\x1b[33m", Source.NGRAM: "\x1b[36m", Source.MODEL: "\x1b[39m"}
 LEGEND = " (green: head, yellow: 4-bit draft, cyan: n-gram, plain: full model)"
 RESET = "\x1b[0m"
+PATIENCE = 2  # seconds of prefill that need no progress bar
 
 
 def read_turns() -> Iterator[str]:
@@ -46,29 +49,25 @@ def _typed() -> Iterator[str]:
             return
 
 
-class History:
-    """The cache that a chat carries from one turn to the next."""
+@contextmanager
+def showing_prefill(model: SelfSpecModel) -> Iterator[None]:
+    """A prefill that takes long gets a progress bar, which is gone before the answer starts."""
+    runtime, bar, start = runtime_of(model), progress_bar(transient=True), time.perf_counter()
+    task = bar.add_task("Reading the prompt")
 
-    def __init__(self, model: SelfSpecModel) -> None:
-        self._base, self._is_hybrid = model.base, runtime_of(model).backend.parts.is_hybrid
-        self._cache = self._new_cache()
-        self.tokens: list[int] = []  # that the cache holds
+    def watch(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if done == total:
+            bar.live.stop()
+        elif (time.perf_counter() - start) * total > PATIENCE * done:  # at this pace, all of it takes longer
+            bar.start()
 
-    def arguments_for(self, prompt: list[int]) -> dict[str, Any]:
-        """Keeps only what the prompt starts with: a template may spell a turn otherwise than it was generated."""
-        limit = min(len(self.tokens), len(prompt) - 1)
-        common = next((index for index in range(limit) if self.tokens[index] != prompt[index]), limit)
-        if surplus := self._cache.get_seq_length() - common:
-            if self._is_hybrid:  # a recurrent state cannot be wound back
-                self._cache, common = self._new_cache(), 0
-            else:
-                self._cache.crop(-surplus)
-        self.tokens = self.tokens[:common]
-        return {cache_keyword(self._base): self._cache}
-
-    def _new_cache(self) -> DynamicCache:
-        """Without a config it keeps every token, so it can be cut back even under a sliding window."""
-        return DynamicCache(config=self._base.config) if self._is_hybrid else DynamicCache()
+    runtime.watch_prefill = watch
+    try:
+        yield
+    finally:
+        runtime.watch_prefill = None
+        bar.live.stop()
 
 
 class Printer:
@@ -97,20 +96,17 @@ class Printer:
             print(f"{COLOURS[self.source]}{text}{RESET}" if self.coloured else text, end="", flush=True)
 
 
-def stream_answer(model: SelfSpecModel, prompt: list[int], coloured: bool, **arguments: Any) -> Any:
-    """Prints the answer and then its figures, and returns the output of `generate`."""
+def stream_answer(model: SelfSpecModel, prompt: list[int], coloured: bool, **arguments: Any) -> list[int]:
+    """Prints the answer and then its figures, and returns its tokens."""
     ids = torch.tensor([prompt], device=model.device)
     watch = Stopwatch(Printer(model.tokenizer, coloured))
-    output = model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        tokenizer=model.tokenizer,
-        streamer=watch,
-        return_dict_in_generate=True,
-        **arguments,
-    )
+    arguments |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": model.tokenizer}
+    choice = choose(arguments.pop("speculation", "auto"))
+    with showing_prefill(model):
+        call = GenerateCall(runtime_of(model), returns_cache=False)
+        output = call.generate(choice, streamer=watch, return_dict_in_generate=True, **arguments)
     _print_figures(watch.result([], output.stats), coloured)
-    return output
+    return output.sequences[0, len(prompt) :].tolist()
 
 
 def _print_figures(run: Timed, coloured: bool) -> None:

@@ -107,7 +107,7 @@ def _apply(
     return tokenizer.apply_chat_template(
         list(messages),
         tools=list(tools) or None,
-        add_generation_prompt=True,
+        add_generation_prompt=not variables.get("continue_final_message"),
         tokenize=tokenize,
         sanitize_control_tokens=tokenize,
         return_dict=False,

@@ -5,6 +5,8 @@ follows in the next slots, and `keep` moves the accepted path together.
 """
 
 import copy
+import math
+import mmap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
@@ -18,6 +20,7 @@ from selfspec.models.parts import ModelParts
 from selfspec.utils.machine import upload
 
 GROWTH = 256  # slots
+MAPPED = 1 << 20  # bytes; a larger tensor on a CPU gets pages of its own
 FINAL = 0  # the state for the last layer's output; those of the taps follow it
 
 Result = TypeVar("Result")
@@ -32,11 +35,12 @@ class KVCache:
     """
 
     keeps_shapes = False  # whether a new shape is dear, so that finished rows had better stay
+    is_whole = True  # unless its growth was interrupted
     stacks_layers = True  # neighbouring layers that are alike share a tensor, so that one operation moves them all
 
     def __init__(self, parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> None:
         def zeros(count: int, heads: int, size: int, like: LayerShape) -> Tensor:
-            return torch.zeros(count, rows, heads, capacity, size, dtype=like.dtype, device=like.device)
+            return self._zeros((count, rows, heads, capacity, size), like.dtype, like.device)
 
         self.taps, last = list(taps), parts.shapes[-1]
         shapes = parts.shapes + [last] * len(taps) * heads
@@ -59,6 +63,11 @@ class KVCache:
     @property
     def tensors(self) -> list[Tensor]:
         return [*self.keys, *self.values, *self.states]
+
+    @property
+    def token_size(self) -> int:
+        """The bytes of one slot of one row."""
+        return sum(tensor.nbytes // (tensor.shape[1] * tensor.shape[3]) for tensor in self.tensors)
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         """Starts a round of at most `nodes` nodes, after each row's committed tokens."""
@@ -130,13 +139,37 @@ class KVCache:
         return view
 
     def _resize(self, capacity: int) -> None:
-        extra = capacity - self.capacity
-        self._replace(lambda tensor: torch.nn.functional.pad(tensor, (0, 0, 0, extra)))
+        def longer(old: Tensor) -> Tensor:
+            new = self._zeros((*old.shape[:3], capacity, old.shape[4]), old.dtype, old.device)
+            for layer in range(len(old)):
+                new[layer, :, :, : old.shape[3]] = old[layer]
+                _free_start(old, (layer + 1) * old[layer].nbytes)
+            return new
+
+        self.is_whole = False
+        self._replace(longer)
+        self.is_whole = True
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Mapped pages cost nothing until they are written, and go back to the system as soon as they are freed."""
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or self.keeps_shapes or size < MAPPED:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
+        vars(tensor)["pages"] = pages
+        return tensor
 
     def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
         self.keys = [change(tensor) for tensor in self.keys]
         self.values = [change(tensor) for tensor in self.values]
         self.states = [change(tensor) for tensor in self.states]
+
+
+def _free_start(tensor: Tensor, size: int) -> None:
+    """Gives up a mapped tensor's first `size` bytes, so that a growing cache never lies in memory twice."""
+    if (pages := vars(tensor).get("pages")) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        pages.madvise(mmap.MADV_DONTNEED, 0, size - size % mmap.PAGESIZE)
 
 
 def _move_paths(cache: KVCache, paths: Tensor) -> None:

@@ -67,11 +67,19 @@ class Decoder:
 
     def step(self) -> None:
         with self.backend.autograd_off():
-            self.cache.reserve(self.text.lengths, self.drafter.max_nodes)
+            draft, seconds = self.draft()
             start = time.perf_counter()
-            draft = self.drafter.draft(self.text, self.cache)
             logits = self.backend.verify(draft.tree, self.cache, draft.nodes_done)
-            seconds = time.perf_counter() - start
+        self.accept(draft, logits, seconds + time.perf_counter() - start)
+
+    def draft(self) -> tuple[Draft, float]:
+        """The first half of a round, and the seconds that it took."""
+        self.cache.reserve(self.text.lengths, self.drafter.max_nodes)
+        start = time.perf_counter()
+        return self.drafter.draft(self.text, self.cache), time.perf_counter() - start
+
+    def accept(self, draft: Draft, logits: Tensor, seconds: float) -> None:
+        """The second half. `seconds` went into drafting and verifying."""
         self.text.count_round(list(draft.sizes) or [draft.tree.size] * len(logits), draft.levels)
         accepted = self.acceptor.accept(draft, logits, self.text, self.cache)
         self.cache.keep(accepted.paths)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process, stopping_criteria
 
@@ -39,6 +39,7 @@ class Request:
     config: GenerationConfig
     cache: Any  # a transformers Cache that the caller will see again, or None
     streamer: Any
+    generator: Generator | None = None  # of its samples, if that is not torch's own
 
     @property
     def is_stateless(self) -> bool:

@@ -1,12 +1,9 @@
-"""The randomness of sampling, drawn ahead so that the drafter can read it.
-
-`torch.multinomial` takes argmax(p / noise), with one exponential vector a token. Drawing the same vectors in the
-same order gives stock's sample from the same seed, whatever was drafted.
-"""
+"""The text of one call, to which accepted tokens are committed one by one, and the randomness that samples them."""
 
 import copy
 import sys
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
@@ -27,10 +24,20 @@ class Noise:
     same order gives stock's sample from the same seed, whatever was drafted.
     """
 
-    def __init__(self, rows: int, vocabulary: int, device: torch.device, model_device: torch.device) -> None:
-        self.vocabulary, self.device, self.model_device = vocabulary, device, model_device
-        self._get_state, self._set_state = torch.get_rng_state, torch.set_rng_state
-        if device.type != "cpu":
+    def __init__(
+        self,
+        rows: int,
+        vocabulary: int,
+        device: torch.device,
+        model_device: torch.device,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self.vocabulary, self.device, self.model_device, self.generator = vocabulary, device, model_device, generator
+        self._get_state: Callable[[], Tensor] = torch.get_rng_state
+        self._set_state: Callable[[Tensor], object] = torch.set_rng_state
+        if generator:
+            self._get_state, self._set_state = generator.get_state, generator.set_state
+        elif device.type != "cpu":
             backend = torch.get_device_module(device)
             self._get_state = partial(backend.get_rng_state, device)
             self._set_state = partial(backend.set_rng_state, device=device)
@@ -57,14 +64,14 @@ class Noise:
     def _fill(self, row: int, count: int) -> None:
         while len(self._ahead[row]) < count:
             before = self._get_state()
-            self._ahead[row].append((before, exponential(self.vocabulary, self.device)))
+            self._ahead[row].append((before, exponential(self.vocabulary, self.device, self.generator)))
 
 
-def exponential(size: int, device: torch.device) -> Tensor:
+def exponential(size: int, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
     """What `exponential_` draws. On a CPU that takes one logarithm at a time, a tenth of a small model's step."""
     if device.type == "cpu" and _uniform_gives_the_same():
-        return _from_uniform(size)
-    return torch.empty(size, dtype=torch.float32, device=device).exponential_()
+        return _from_uniform(size, generator)
+    return torch.empty(size, dtype=torch.float32, device=device).exponential_(generator=generator)
 
 
 def _from_uniform(size: int, generator: torch.Generator | None = None) -> Tensor:
@@ -204,6 +211,10 @@ class Text:
             self._scores[group[0]].append(scores)
         if self.request.keeps_logits:
             self._logits[group[0]].append(raw)
+
+    def take_logits(self) -> Tensor:
+        """Those that the one row's last token was picked from. They are no longer kept."""
+        return self._logits[0].pop()
 
     def forced(self, row: int, token: int) -> int:
         return self.pad if self.finished[row] and self.pad is not None else token

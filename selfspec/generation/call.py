@@ -51,7 +51,9 @@ MISSHAPEN_MASK = Obstacle("an attention mask that is not shaped like `input_ids`
 class GenerateCall:
     """One call of `generate`, from its arguments to its result."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, returns_cache: bool = True) -> None:
+        """A result that is a dict holds a copy of the cache, as in transformers, unless not `returns_cache`."""
+        self.returns_cache = returns_cache
         self.runtime, self.model, self.tuned = runtime, runtime.backend.parts.model, runtime.tuned
         # Through the class, because a model that was exported for serving has had its `generate` replaced by ours.
         self.stock_generate = functools.partial(type(self.model).generate, self.model)
@@ -59,14 +61,15 @@ class GenerateCall:
 
     def generate(self, choice: Choice, /, **arguments: Any) -> Any:
         with self.runtime.lock, torch.no_grad(), _ending_on_failure(arguments.get("streamer")):
-            self._check_prompt(arguments)
-            if obstacle := self._obstacle_in_model(choice) or self._obstacle_in_arguments(arguments):
-                return self._fall_back(obstacle, arguments)
-            if isinstance(prepared := self._prepare(arguments), Obstacle):
+            if isinstance(prepared := self.prepare(choice, arguments), Obstacle):
                 return self._fall_back(prepared, arguments)
             if prepared.streamer is not None:
                 prepared.streamer.put(prepared.input_ids.cpu())
             return self._run(prepared, choice)
+
+    def prepare(self, choice: Choice, arguments: dict[str, Any]) -> Request | Obstacle:
+        self._check_prompt(arguments)
+        return self._obstacle_in_model(choice) or self._obstacle_in_arguments(arguments) or self._prepare(arguments)
 
     def continue_prepared(
         self, choose: Callable[[], Choice], input_ids: torch.Tensor, prepared: dict[str, Any]
@@ -127,7 +130,7 @@ class GenerateCall:
         if obstacle := self._obstacle(config, mask, input_ids, prepared):
             return obstacle
         self._check_lengths(config, mask, cache)
-        is_seen = config.return_dict_in_generate or is_callers_cache(cache)
+        is_seen = (self.returns_cache and config.return_dict_in_generate) or is_callers_cache(cache)
         return Request(input_ids, mask, processors, criteria, config, cache if is_seen else None, streamer)
 
     def _setting(self, name: str, arguments: dict[str, Any]) -> Any:

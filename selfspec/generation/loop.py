@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from transformers import DynamicCache
 
+from selfspec.backends.hybrid_cache import HybridCache
 from selfspec.drafters.base import PlainDrafter
+from selfspec.drafters.ngram import Answers
 from selfspec.engine.backend import Backend
 from selfspec.engine.cache import FINAL, GROWTH, KVCache
 from selfspec.engine.decoder import Decoder, Drafter
@@ -20,52 +21,148 @@ from selfspec.engine.request import Request
 from selfspec.engine.text import Text
 from selfspec.generation.hf_cache import cached_length, extend_cache, load_cache
 from selfspec.generation.methods import Choice
+from selfspec.generation.prefix_cache import Lease, checkpoint_places, current_scope, turn_start
 from selfspec.generation.runtime import Runtime
 from selfspec.models.parts import ModelParts, cache_keyword
 from selfspec.utils.machine import upload
 
+WATCHED_PIECE = 192  # tokens of a prompt between two reports of progress, on a CPU
+
 
 def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
-    backend, memory = runtime.backend, runtime.memory
-    text = Text(request, backend.parts.device, pause=backend.parts.rope_threshold)
-    drafter, acceptor = runtime.prepare(choice, text)
-    for notice in slowdowns(text, drafter, backend):
-        runtime.notice(notice)
-    ahead = min(request.config.max_length - text.start, GROWTH)
-    sizes = (len(text.rows), max(map(len, text.texts)) + ahead + drafter.max_nodes, drafter.taps)
-    # A caller's cache may hold anything, so nothing that follows from it is kept.
-    reuses = not cached_length(request.cache) and memory.may_reuse()
-    with backend.lend_cache(*sizes) if drafter.has_few_shapes else nullcontext(backend.new_cache(*sizes)) as cache:
-        try:
-            known = memory.load_prefixes(text, cache) if reuses else load_cache(request, cache, backend.parts)
-            with backend.autograd_off():
-                logits = backend.logits(_prefill(backend, text, known, cache))
-            text.stats.rounds += 1
-            with memory.keeping_prefixes(text, cache) if reuses else nullcontext():
-                HostMatching().accept(PlainDrafter().draft(text, cache), logits, text, cache)
-                Decoder(backend, cache, text, drafter, acceptor).run()
-                backend.parts.check_position(max(map(len, text.texts)) - 2)
-            if is_paused := not all(text.finished):
-                runtime.notice(past_the_rope(backend.parts.rope_threshold))
-                finish_plainly(text, cache, backend.parts)
-        finally:
-            if text.noise:
-                text.noise.give_back()
-        if request.cache is not None and not is_paused:
-            extend_cache(request, text.sequences, cache, backend.parts)
-    memory.store_answers(text)
+    text = Text(request, runtime.backend.parts.device, pause=runtime.backend.parts.rope_threshold)
+    run, watch = Run(runtime, choice, text), runtime.watch_prefill
+    try:
+        run.load()
+        total = run.left
+        while run.left:
+            run.prefill(WATCHED_PIECE if watch and text.device.type == "cpu" else None)
+            if watch:
+                watch(total - run.left, total)
+        run.emit_first()
+        run.decoder.run()
+        run.finish()
+    finally:
+        run.close()
     return text
 
 
-def _prefill(backend: Backend, text: Text, known: list[int], cache: KVCache) -> Tensor:
-    """The last layer's output at the end of each prompt. A repeat gets the very bits that it got before."""
-    ends = text.lengths
-    if all(count > end for count, end in zip(known, ends, strict=True)):
-        text.stats.cached_tokens = sum(known)
-        return cache.read_state(FINAL, upload([[end] for end in ends], text.device))
-    starts = list(map(min, known, ends))
-    text.stats.cached_tokens = sum(starts)
-    return backend.prefill(text.texts, starts, cache)
+class Run:
+    """One text on its way through the model, in steps that a scheduler can interleave with those of others."""
+
+    def __init__(self, runtime: Runtime, choice: Choice, text: Text, drafts: Answers | None = None) -> None:
+        """It must be closed. N-gram lookup drafts from `drafts`, in the place of earlier answers."""
+        backend, memory, request = runtime.backend, runtime.memory, text.request
+        self.backend, self.text, self.notice = backend, text, runtime.notice
+        self._scope, self._answers = current_scope(), memory.answers
+        drafter, acceptor = runtime.prepare(choice, text, drafts)
+        for notice in slowdowns(text, drafter, backend):
+            self.notice(notice)
+        # A caller's cache may hold anything, so nothing that follows from it is kept.
+        self._prefixes = memory.prefixes if not cached_length(request.cache) and memory.may_reuse() else None
+        self._prompts = list(map(self._scope.keys, text.texts))
+        self._done = [0] * len(text.rows)  # tokens of each prompt that the cache holds
+        self._checkpoints: list[set[int]] = [set() for _ in text.rows]
+        # A call that uses no head still records the head's states, so that the next may use one.
+        taps = tuple(drafter.taps or (runtime.default_taps if self._prefixes else ()))
+        slots = max(map(len, text.texts)) + min(text.room + 1, GROWTH) + drafter.max_nodes
+        kind = (backend, memory.adapters, taps, drafter.has_few_shapes, torch.is_inference_mode_enabled())
+        lease = self._prefixes.take_latest(self._prompts, kind) if self._prefixes else None
+        if not lease:
+            sizes = (len(text.rows), slots, taps)
+            lent = backend.lend_cache(*sizes) if drafter.has_few_shapes else nullcontext(backend.new_cache(*sizes))
+            lease = Lease(lent, kind, memory.adapters)
+        self._lease, self.cache = lease, lease.cache
+        self.decoder = Decoder(backend, self.cache, text, drafter, acceptor)
+
+    @property
+    def left(self) -> int:
+        """Tokens that are still to be prefilled."""
+        return sum(map(len, self._prompts)) - sum(self._done)
+
+    def load(self) -> None:
+        """Fills the cache with what is known of the prompts. Until the prefill begins, it may be called again."""
+        text, lease = self.text, self._lease
+        self.cache.grow(max(map(len, self._prompts)) + self.decoder.drafter.max_nodes)
+        if not self._prefixes:
+            self._done = load_cache(text.request, self.cache, self.backend.parts)
+        else:
+            self._done = shared = self._prefixes.load(lease, self._prompts)
+            ends = text.request.plain_stops[1]
+            lease.turn_start = turn_start(text.texts[0], ends)
+            if isinstance(self.cache, HybridCache):
+                starts = [prompt[:count] for prompt, count in zip(self._prompts, shared, strict=True)]
+                self._done = self._prefixes.restore(lease, starts)
+                rows = zip(text.texts, self._done, shared, strict=True)
+                self._checkpoints = [checkpoint_places(tokens, ends, *counts) for tokens, *counts in rows]
+        if not text.stats.new_tokens:
+            text.stats.cached_tokens = sum(self._done)
+
+    def prefill(self, most: int | None = None) -> None:
+        """Runs the next piece: up to `most` tokens of one prompt, or all of a batch that needs no checkpoints."""
+        texts = self.text.texts
+        with self.backend.autograd_off():
+            if len(texts) > 1 and not isinstance(self.cache, HybridCache):
+                self.backend.prefill(texts, list(map(min, self._done, self.text.lengths)), self.cache)
+                self._done = list(map(len, texts))
+                return
+            row, start = next((row, done) for row, done in enumerate(self._done) if done < len(texts[row]))
+            stops = (len(texts[row]), start + (most or len(texts[row])), *self._checkpoints[row])
+            end = min(stop for stop in stops if stop > start)
+            self.backend.prefill([texts[row][:end]], [start], self.cache.row(row) if len(texts) > 1 else self.cache)
+        self._done[row] = end
+        if self._prefixes and len(texts) == 1:
+            self._lease.held += self._prompts[0][len(self._lease.held) : end]
+        if self._prefixes and end in self._checkpoints[row]:
+            self._prefixes.checkpoint(self._lease, row, self._prompts[row][:end])
+
+    def emit_first(self) -> None:
+        """The token after the prompt. A repeated prompt gets the very bits that it got before."""
+        text, cache = self.text, self.cache
+        if self._prefixes and len(text.rows) > 1:  # now, since a row that ends early leaves the cache
+            self._prefixes.store(self._lease, self._prompts)
+        with self.backend.autograd_off():
+            ends = upload([[end] for end in text.lengths], text.device)
+            logits = self.backend.logits(cache.read_state(FINAL, ends))
+        text.stats.rounds += 1
+        HostMatching().accept(PlainDrafter().draft(text, cache), logits, text, cache)
+
+    def finish(self) -> None:
+        """After the last round."""
+        text, request, parts = self.text, self.text.request, self.backend.parts
+        parts.check_position(max(map(len, text.texts)) - 2)
+        self.remember()
+        if not all(text.finished):
+            self.notice(past_the_rope(parts.rope_threshold))
+            finish_plainly(text, self.cache, parts)
+        elif request.cache is not None:
+            extend_cache(request, text.sequences, self.cache, parts)
+        if self._answers is not None:
+            for tokens, length in zip(text.texts, request.mask.sum(1).tolist(), strict=True):
+                self._answers.store(tokens[:length], tokens[length:])
+
+    def remember(self) -> None:
+        """Between rounds: the prefix cache gets the answers so far, and not only their prompts."""
+        if not self._prefixes:
+            return
+        texts = [self._scope.keys(self.text.texts[row][:-1]) for row in self.text.rows]
+        if len(self._prompts) > 1:
+            self._prefixes.store(self._lease, texts)
+        else:
+            self._lease.held = texts[0]
+        if isinstance(self.cache, HybridCache):
+            self.cache.settle(self.text.lengths)
+            for place, keys in enumerate(texts):
+                self._prefixes.checkpoint(self._lease, place, keys)
+
+    def close(self) -> None:
+        """However the call has ended, what it has prefilled is kept."""
+        if self.text.noise and not self.text.request.generator:
+            self.text.noise.give_back()
+        if self._prefixes:
+            self._prefixes.keep(self._lease)
+        else:
+            self._lease.close()
 
 
 def finish_plainly(text: Text, ours: KVCache, parts: ModelParts) -> None:

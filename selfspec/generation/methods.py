@@ -41,6 +41,10 @@ class Choice:
     method: Method
     shape: Shape
 
+    @property
+    def is_sampled(self) -> bool:
+        return self.name in SAMPLED_METHODS
+
 
 def choose(name: str, length: int | None = None, width: int | None = None, size: int | None = None) -> Choice:
     if not isinstance(name, str) or name not in METHODS:

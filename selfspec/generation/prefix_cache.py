@@ -1,31 +1,27 @@
-"""What one call leaves for the next: the prefix cache, and earlier answers for n-gram lookup.
+"""The prefix cache: a prompt that starts like an earlier text is prefilled only from where the two part.
 
-The prefix cache holds the keys, values and states of earlier texts in a trie of blocks, so a shared start lies once.
+The latest conversation stays in the very cache that it was written in, and its next turn goes on there. Older texts
+move to the stores, within a budget. So a conversation lies in memory once, however long it is.
 """
 
-import os
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from selfspec.drafters.ngram import Answers
+from selfspec.backends.hybrid_cache import HybridCache
 from selfspec.engine.cache import KVCache
-from selfspec.engine.text import Text
-from selfspec.errors import SelfSpecError
-from selfspec.models.changes import Values
-from selfspec.models.parts import ModelParts
-from selfspec.utils.machine import free_memory
+from selfspec.generation.stores import BLOCK, BlockTrie, Checkpoints
+from selfspec.generation.stores import shared_length as shared_length
 
-BLOCK = 64  # tokens; texts that part inside a block each hold their own copy of its start
 BUDGET_VARIABLE = "SELFSPEC_PREFIX_CACHE_MB"
-HOST_BUDGET = 512_000_000  # bytes
-ANSWER_TOKENS = 1 << 15  # about 10 MB with their index
-ANSWER_STORES = 16  # one for each choice of adapters and each owner
+OPENER = 32  # tokens: no chat template takes more to open the assistant's turn
+LEAST_CHECKPOINTS = 6  # enough for the latest conversation
+
+Keys = list[Hashable]  # a text: each token, or the token with a salt
 
 
 @dataclass(frozen=True)
@@ -67,187 +63,161 @@ def current_scope() -> Scope:
     return _CURRENT.get() or Scope()
 
 
-@dataclass(eq=False)
-class Block:
-    tokens: Sequence[Hashable]  # only a text's last block has fewer than BLOCK
-    tensors: list[Tensor]
-    parent: Hashable  # a Block, or for the first one the layout
+class Lease:
+    """A cache that one call holds, until `close`."""
 
-    @property
-    def size(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+    def __init__(self, lent: AbstractContextManager[KVCache], kind: Hashable = None, adapters: Hashable = ()) -> None:
+        """A call may go on in another's cache only if the two are of one `kind`."""
+        self._stack, self.kind = ExitStack(), kind
+        self.cache = self._stack.enter_context(lent)
+        # With other taps a cache holds other states. A head's own layer comes along, though the head redoes it.
+        self.layout = (adapters, tuple(self.cache.taps), tuple(map(len, self.cache.tensors)))
+        self.held: Keys = []  # the text that a cache of one row holds for good
+        self.turn_start = 0  # a text that shares so much of it is its next turn
+
+    def row(self, place: int) -> list[Tensor]:
+        return [tensor[:, place] for tensor in self.cache.tensors]
+
+    def close(self) -> None:
+        self._stack.close()
 
 
 class PrefixCache:
-    """A text's `tensors` have a slot for each token on their last axis but one. `layout` says what they hold.
-
-    A text is a key for each token: the token itself, or the token with a salt.
-    """
-
-    def __init__(self, budget: int) -> None:
-        self.budget, self.size = budget, 0  # bytes
-        self._children: dict[Hashable, list[Block]] = {}
-        # Least recently used first. A block is used after its children, so the first is always a leaf.
-        self._blocks: OrderedDict[Block, None] = OrderedDict()
-
-    def load(self, text: Sequence[Hashable], tensors: list[Tensor], layout: Hashable) -> int:
-        """Fills in the longest start of `text` that is known, and returns its length."""
-        path, known = self._find(text, layout)
-        for start, block in zip(range(0, known, BLOCK), path, strict=True):
-            count = min(BLOCK, known - start)
-            for target, source in zip(tensors, block.tensors, strict=True):
-                target.narrow(-2, start, count).copy_(source.narrow(-2, 0, count))
-        return known
-
-    def store(self, text: Sequence[Hashable], tensors: list[Tensor], layout: Hashable) -> bool:
-        """Keeps as much of the start of `text` as the budget holds, and returns whether that is all."""
-        token_size = sum(tensor.nbytes // tensor.shape[-2] for tensor in tensors)
-        kept = text[: self.budget // token_size]
-        path, known = self._find(kept, layout)
-        if known < len(kept):
-            if known % BLOCK and len((last := path.pop()).tokens) == known % BLOCK:
-                self._drop(last)  # the text goes on from its end, so a longer block replaces it
-            self._touch(path)
-            while self.size + (len(kept) - BLOCK * len(path)) * token_size > self.budget:
-                self._drop(next(iter(self._blocks)))
-            for start in range(BLOCK * len(path), len(kept), BLOCK):
-                tokens = kept[start : start + BLOCK]
-                copies = [tensor.narrow(-2, start, len(tokens)).clone() for tensor in tensors]
-                path.append(self._add(Block(tokens, copies, path[-1] if path else layout)))
-        self._touch(path)
-        return len(kept) == len(text)
-
-    def _find(self, text: Sequence[Hashable], layout: Hashable) -> tuple[list[Block], int]:
-        """The blocks along `text`, and how many of its tokens they hold. The last may go on otherwise."""
-        path: list[Block] = []
-        known = 0
-        while known == BLOCK * len(path) and (children := self._children.get(path[-1] if path else layout)):
-            wanted = text[known : known + BLOCK]
-            count, best = max(
-                ((shared_length(child.tokens, wanted), child) for child in children), key=lambda pair: pair[0]
-            )
-            if not count:
-                break
-            path.append(best)
-            known += count
-        return path, known
-
-    def _touch(self, path: list[Block]) -> None:
-        for block in reversed(path):
-            self._blocks.move_to_end(block)
-
-    def _add(self, block: Block) -> Block:
-        self._children.setdefault(block.parent, []).append(block)
-        self._blocks[block] = None
-        self.size += block.size
-        return block
-
-    def _drop(self, leaf: Block) -> None:
-        self._children[leaf.parent].remove(leaf)
-        self._children.pop(leaf, None)
-        del self._blocks[leaf]
-        self.size -= leaf.size
-
-
-def shared_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
-
-
-class Memory:
-    """For one state of the model's weights. To forget is to make a new one, which no call under way can write to."""
-
-    def __init__(self, parts: ModelParts, remember: bool | None, notice: Callable[[str], None]) -> None:
-        """With `remember=None` it keeps answers alone, which no change to the weights can make wrong."""
-        self.device, self.notice, self._is_hybrid = parts.device, notice, parts.is_hybrid
-        self._adapters: Hashable = ()
-        self._answers: dict[Hashable, Answers] | None = None if remember is False else {}  # least recently used first
-        self.prefixes = PrefixCache(_budget(parts.device) if remember else 0)
-        self._values = Values(parts.model) if self.prefixes.budget else None
-
-    def switch(self, adapters: Hashable) -> None:
-        """A call sees only what was left under the same choice of peft's adapters."""
-        self._adapters = adapters
+    def __init__(self, budget: int, is_limit: bool, is_hybrid: bool, notice: Callable[[str], None]) -> None:
+        """The latest conversation may exceed the `budget` of bytes, unless that `is_limit`."""
+        self.budget, self.is_limit, self.notice = budget, is_limit, notice
+        self._checkpoints = Checkpoints(budget // 2 * is_hybrid, 0 if is_limit else LEAST_CHECKPOINTS)
+        self._blocks = BlockTrie(budget - self._checkpoints.budget)
+        self._latest: Lease | None = None
+        self._running: list[Lease] = []
 
     @property
-    def answers(self) -> Answers | None:
-        if self._answers is None or not (scope := current_scope()).shares_answers:
+    def size(self) -> int:
+        return self._blocks.size + self._checkpoints.size + self.latest_size
+
+    @property
+    def latest_size(self) -> int:
+        return len(self._latest.held) * self._latest.cache.token_size if self._latest else 0
+
+    @torch.inference_mode()
+    def take_latest(self, texts: list[Keys], kind: Hashable) -> Lease | None:
+        """The latest conversation's lease, for a text that goes on from it. Otherwise that conversation gives way."""
+        if not (latest := self._latest):
             return None
-        key = (self._adapters, scope.owner)
-        answers = self._answers.pop(key, None) or Answers(ANSWER_TOKENS)
-        self._answers = dict([*self._answers.items(), (key, answers)][-ANSWER_STORES:])
-        return answers
+        room = self._blocks.budget // latest.cache.token_size
+        shared = shared_length(latest.held, texts[0]) if len(texts) == 1 and latest.kind == kind else 0
+        if shared and shared >= min(latest.turn_start, room):
+            self._latest = None
+            for tensor in latest.cache.tensors:  # a mask does not hide what is not a number
+                tensor[..., shared : len(latest.held) + BLOCK, :] = 0
+            del latest.held[shared:]
+            return latest
+        if len(latest.held) <= room or sum(map(len, texts)) > room:  # a short text does not displace a long one
+            self.release_latest()
+        return None
 
-    def is_stale(self) -> bool:
-        return self._values is not None and self._values.have_changed()
+    def release_latest(self) -> None:
+        """Frees its cache. The stores keep as much of its start as they can."""
+        if latest := self._latest:
+            self._latest = None
+            try:
+                self.store(latest, [latest.held])
+            finally:
+                latest.close()
 
-    def may_reuse(self) -> bool:
-        """Whether, in this call, a token's states depend on nothing but the text and the weights."""
-        if self._values is None:
-            return False
-        if self._is_hybrid:
-            self.notice(
-                "The prefix cache is off for a hybrid. To continue a conversation, pass its cache to generate."
-            )
-            return False
-        if self._values.has_hooks():
-            self.notice("A hook may change what the layers compute, so the prefix cache is off until you remove it.")
-            return False
-        if torch.is_autocast_enabled(self.device.type):
-            self.notice("The prefix cache is off under autocast. Load the model with that dtype instead.")
-            return False
-        return True
+    @torch.inference_mode()
+    def load(self, lease: Lease, texts: list[Keys]) -> list[int]:
+        """Fills in the longest known start of each row. Returns how many tokens' keys and values each then has."""
+        known = [self._load_row(lease, place, text) for place, text in enumerate(texts)]
+        if len(texts) == 1:
+            lease.held = texts[0][: known[0]]
+            self._blocks.discard(lease.held, lease.layout)
+            self._running += [lease] * (lease not in self._running)
+        return known
 
-    def load_prefixes(self, text: Text, cache: KVCache) -> list[int]:
-        """Returns how many tokens of each row the empty `cache` now holds."""
-        texts = map(current_scope().keys, text.texts)
-        return [self.prefixes.load(keys, *self._row(cache, row)) for row, keys in enumerate(texts)]
+    @torch.inference_mode()
+    def restore(self, lease: Lease, texts: list[Keys]) -> list[int]:
+        """Gives each row of a hybrid the last states that were kept along its text, and returns their lengths."""
+        cache = lease.cache
+        assert isinstance(cache, HybridCache)
+        found = [self._checkpoints.find(text, lease.layout) for text in texts]
+        cache.settle([0] * len(texts))  # which drops what the last round has logged
+        for place, checkpoint in enumerate(found):
+            for index, state in enumerate(cache.recurrences.values()):
+                state.value[place] = checkpoint.states[index] if checkpoint else 0
+        cache.settle(lengths := [len(checkpoint.text) if checkpoint else 0 for checkpoint in found])
+        return lengths
+
+    def checkpoint(self, lease: Lease, place: int, text: Keys) -> None:
+        """Keeps the states of a hybrid's row, which hold all of `text`."""
+        assert isinstance(lease.cache, HybridCache)
+        with self._storing():
+            states = [state.value[place] for state in lease.cache.recurrences.values()]
+            self._checkpoints.store(text, states, lease.layout)
+
+    def store(self, lease: Lease, texts: list[Keys]) -> None:
+        """Copies each row's text to the stores."""
+        with self._storing():
+            fit = [self._blocks.store(text, lease.row(place), lease.layout) for place, text in enumerate(texts)]
+            if not all(fit) and (self.is_limit or len(texts) > 1):
+                self.notice(
+                    f"A text outgrew the prefix cache's {self.budget / 1e6:.0f} MB, so only its start is kept. "
+                    f"Set {BUDGET_VARIABLE} to raise that."
+                )
+
+    def keep(self, lease: Lease) -> None:
+        """Takes over the lease of a call that has ended."""
+        self._running = [other for other in self._running if other is not lease]
+        if not (lease.held and lease.cache.is_whole):
+            lease.close()
+            return
+        size, budget = len(lease.held) * lease.cache.token_size, self._blocks.budget
+        if size <= budget < self.latest_size or (self.is_limit and size > budget):
+            try:
+                self.store(lease, [lease.held])
+            finally:
+                lease.close()
+            return
+        self.release_latest()
+        self._latest = lease
+        if self.is_limit:
+            self._blocks.trim(budget - size)
+
+    def _load_row(self, lease: Lease, place: int, text: Keys) -> int:
+        tensors, known = lease.row(place), len(lease.held)
+        for other in (self._latest, *self._running):
+            if other and other.layout == lease.layout and (shared := shared_length(other.held, text)) > known:
+                for target, source in zip(tensors, other.row(0), strict=True):
+                    target[..., known:shared, :] = source[..., known:shared, :]
+                known = shared
+        return self._blocks.load(text, tensors, lease.layout, known)
 
     @contextmanager
-    def keeping_prefixes(self, text: Text, cache: KVCache) -> Iterator[None]:
-        """Around the answering of prompts that `cache` holds. However that ends, the prompts are kept."""
-        prompts = [list(tokens) for tokens in text.texts]
-        if is_batch := len(prompts) > 1:  # a row that ends early leaves the cache
-            self._store(prompts, cache)
+    def _storing(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            if not is_batch:
-                self._store(prompts, cache)
-            raise
-        self._store([text.texts[row][:-1] for row in text.rows], cache)
-
-    def _store(self, texts: list[list[int]], cache: KVCache) -> None:
-        try:
-            keyed = map(current_scope().keys, texts)
-            fit = [self.prefixes.store(keys, *self._row(cache, row)) for row, keys in enumerate(keyed)]
         except BaseException as error:
-            self.prefixes = PrefixCache(self.prefixes.budget)  # it was left half changed
+            self._blocks = BlockTrie(self._blocks.budget)  # it was left half changed
             if not isinstance(error, torch.OutOfMemoryError):  # which is not worth a finished answer
                 raise
             self.notice(f"The prefix cache ran out of memory, and was emptied. Lower {BUDGET_VARIABLE}.")
-        else:
-            if not all(fit):
-                self.notice(
-                    f"A text outgrew the prefix cache's {self.prefixes.budget / 1e6:.0f} MB, so only its start is "
-                    f"kept. Set {BUDGET_VARIABLE} to raise that."
-                )
-
-    def store_answers(self, text: Text) -> None:
-        if (answers := self.answers) is not None:
-            for tokens, length in zip(text.texts, text.request.mask.sum(1).tolist(), strict=True):
-                answers.store(tokens[:length], tokens[length:])
-
-    def _row(self, cache: KVCache, place: int) -> tuple[list[Tensor], Hashable]:
-        """With other taps a cache holds other states. A head's own layer comes along, though the head redoes it."""
-        tensors = [tensor[:, place] for tensor in cache.tensors]
-        return tensors, (self._adapters, tuple(cache.taps), tuple(map(len, tensors)))
 
 
-def _budget(device: torch.device) -> int:
-    if chosen := os.environ.get(BUDGET_VARIABLE):
-        if not chosen.isdecimal():
-            raise SelfSpecError(f"{BUDGET_VARIABLE} must be a whole number of megabytes, not {chosen!r}.")
-        return int(chosen) * 1_000_000
-    free = free_memory(device)
-    return free // 10 if device.type == "cuda" else min(HOST_BUDGET, free // 4)
+def message_ends(prompt: list[int], ends: Collection[int]) -> list[int]:
+    """The lengths at which a chat's messages end, each with one of the tokens that would end an answer."""
+    return [length for length, token in enumerate(prompt, 1) if token in ends]
+
+
+def turn_start(prompt: list[int], ends: Collection[int]) -> int:
+    """Where the assistant's turn opens. A template may write all from there otherwise, once it is an earlier turn."""
+    return next((end for end in message_ends(prompt, ends)[-1:] if len(prompt) - end <= OPENER), len(prompt))
+
+
+def checkpoint_places(prompt: list[int], ends: Collection[int], start: int, shared: int) -> set[int]:
+    """Where a hybrid's prefill from `start` should keep its states. An earlier text parted from it at `shared`."""
+    places = {*message_ends(prompt, ends)[:1], turn := turn_start(prompt, ends)}
+    if turn == len(prompt) > 2 * OPENER:  # no message's end is in sight, so keep one from before any opener
+        places.add(turn - OPENER)
+    if shared - start >= BLOCK:
+        places.add(shared)
+    return {place for place in places if place > start}

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +13,14 @@ from selfspec.adapter.hub import find_bundled
 from selfspec.backends.choosing import choose_backend
 from selfspec.drafters.base import Setup
 from selfspec.drafters.costs import Tuning
+from selfspec.drafters.ngram import Answers
 from selfspec.drafters.planner import Corrections
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.decoder import Acceptor, Drafter
-from selfspec.engine.text import Text
+from selfspec.engine.text import Noise, Text
 from selfspec.errors import SelfSpecError
+from selfspec.generation.memory import Memory
 from selfspec.generation.methods import Choice
-from selfspec.generation.prefix_cache import Memory
 from selfspec.generation.tuning import (
     find_tuning,
     keep_costs,
@@ -66,9 +67,11 @@ class Runtime:
         self.heads = adapter.head_set if adapter else shipped
         self.adapter, self.options, self.tuned, self.remember = adapter, options, tuned, remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
+        self.watch_prefill: Callable[[int, int], None] | None = None  # is told the tokens done, and those in all
+        self._own = (self.adapter, self.heads)
         self._noticed: set[str] = set()
         self._tunings: dict[str, Tuning] = {}
-        self._backends: dict[Hashable, TunedBackend]  # by the choice of adapters, least recently used first
+        self._backends: dict[Hashable, TunedBackend]  # by the adapters and the heads, least recently used first
         self._active: TunedBackend
         self._snapshot: Snapshot
         self._spared: float
@@ -110,6 +113,10 @@ class Runtime:
     def tuning(self) -> Tuning:
         return self._active.tuning
 
+    def draft_with(self, adapter: Adapter | None) -> None:
+        """From the next call on, with this adapter's head. None is the head that the model was loaded with."""
+        self.adapter, self.heads = (adapter, adapter.head_set) if adapter else self._own
+
     def follow_model(self) -> None:
         """Starts afresh if the user has changed the model since the last call. A switch of adapters loses nothing."""
         model = self.backend.parts.model
@@ -119,12 +126,13 @@ class Runtime:
             self._start(choose_backend(model, self.options))
         elif self.memory.is_stale():
             self.forget()
-        active = self._snapshot.active_adapters()
+        adapters = self._snapshot.active_adapters()
+        active = (adapters, id(self.adapter))  # which an entry's loader keeps alive
         if self._backends.get(active) is not self._active:
             self._make_room(active)
             kept = self._backends.pop(active, None)
             self._active = self._backends[active] = kept or self._tune(choose_backend(model, self.options))
-        self.memory.switch(active)
+        self.memory.switch(adapters)
 
     def forget(self) -> None:
         with self.lock:
@@ -136,14 +144,14 @@ class Runtime:
                 return
             if adapters != active:
                 state.backend.release()
-                state.loader = HeadLoader(state.backend, self.heads) if self.heads else None
+                state.loader = HeadLoader(state.backend, state.loader.heads) if state.loader else None
 
     def _start(self, backend: Backend) -> None:
         self._active, parts = self._tune(backend), backend.parts
         self.forget()
         self._spared = SPARED * free_memory(parts.device)
         snapshot = Snapshot(parts.model, parts.layers if backend.traits.calls_every_module else None)
-        self._backends, self._snapshot = {snapshot.active_adapters(): self._active}, snapshot
+        self._backends, self._snapshot = {(snapshot.active_adapters(), id(self.adapter)): self._active}, snapshot
 
     def _tune(self, backend: Backend) -> TunedBackend:
         if self.adapter:
@@ -170,8 +178,18 @@ class Runtime:
                 "Make one with `selfspec train`, or use speculation='auto', which can draft by n-gram lookup."
             )
 
-    def prepare(self, choice: Choice, text: Text) -> tuple[Drafter, Acceptor]:
+    @property
+    def default_taps(self) -> list[int]:
+        """Of the head that `auto` drafts with."""
+        return self.loader.load([self.tuning.exit_layer]).taps if self.loader else []
+
+    def prepare(self, choice: Choice, text: Text, answers: Answers | None = None) -> tuple[Drafter, Acceptor]:
+        """N-gram lookup drafts from `answers`, or else from those of earlier calls."""
+        request, noise = text.request, text.noise
         state, acceptor, tuning = self._active, choice.method.acceptor(text, self.backend), self.tuning
+        if request.generator:  # which nothing else draws from, so any call may draw ahead
+            sizes = (len(text.rows), self.backend.parts.vocabulary_size)
+            text.noise = noise or Noise(*sizes, request.input_ids.device, text.device, request.generator)
         if acceptor.notice:
             self.notice(acceptor.notice)
         if (picker := acceptor.picker) and text.device.type != "cpu":  # timed when a kind of sampling is first used
@@ -179,7 +197,8 @@ class Runtime:
                 state.matching_costs[picker.kind] = measure_matching(self.backend, picker)
             tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*state.matching_costs[picker.kind])})
         corrections = state.corrections if self.backend.traits.same_bits_in_any_tree else None
-        setup = Setup(self.backend, self.loader, tuning, corrections, text, choice.shape, self.memory.answers)
+        answers = answers or self.memory.answers
+        setup = Setup(self.backend, self.loader, tuning, corrections, text, choice.shape, answers)
         return choice.method.drafter(setup), acceptor
 
     def notice(self, message: str) -> None:

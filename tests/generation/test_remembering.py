@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import DynamicCache
 
 from selfspec import SelfSpecError
-from selfspec.generation.prefix_cache import PrefixCache
+from selfspec.generation.stores import BlockTrie
 from selfspec.model import SelfSpecModel
 from selfspec.models.parts import cache_keyword
 from tests import replay, tiny
@@ -84,7 +84,7 @@ def test_a_head_drafts_as_well_after_a_reused_prefix(adapter_folder, speculation
     model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
     cold = stats(model)
     model.forget()
-    ask(model, speculation="off")  # which records no exit states
+    ask(model, PROMPT[:100], speculation="off")
     ask(model, [*PROMPT[:140], 259], speculation=speculation)
     warm = stats(model)
     assert (warm.cached_tokens, warm.rounds, warm.accepted) == (140, cold.rounds, cold.accepted) and cold.accepted
@@ -181,10 +181,11 @@ def test_a_rope_that_a_long_call_stretched_leaves_nothing_wrong(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "where", ["selfspec.generation.loop._prefill", "selfspec.generation.prefix_cache.PrefixCache._add"]
+    "where", ["generation.loop.Run.prefill", "generation.stores.BlockTrie._add", "engine.cache._free_start"]
 )
 def test_an_interrupt_leaves_nothing_wrong(model, where):
-    ask(model, PROMPT[:100])
+    ask(model, [*PROMPT[:100], *[259] * ("BlockTrie" in where)])
+    where = f"selfspec.{where}"
     with mock.patch(where, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         ask(model)
     cached = [assert_same(tiny.make_model(), model, batch(PROMPT), max_new_tokens=4).stats.cached_tokens for _ in "ab"]
@@ -198,7 +199,8 @@ def test_a_call_that_its_streamer_ends_leaves_its_prompt(model):
 
 
 def test_no_memory_to_store_in_does_not_cost_the_answer(model, caplog):
-    with mock.patch.object(PrefixCache, "store", side_effect=torch.OutOfMemoryError):
+    ask(model, [1, 2, 3])
+    with mock.patch.object(BlockTrie, "store", side_effect=torch.OutOfMemoryError):
         assert_same(tiny.make_model(), model, batch(PROMPT), max_new_tokens=4)
     assert "ran out of memory" in caplog.text
 

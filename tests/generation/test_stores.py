@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from selfspec.drafters.ngram import LONGEST_MATCH, Answers, Ngram, NgramLookup
-from selfspec.generation.prefix_cache import BLOCK, PrefixCache
+from selfspec.generation.stores import BLOCK, BlockTrie
 
 TOKEN_SIZE = 8
 
@@ -34,7 +34,7 @@ def shared(first, second):
 @pytest.mark.parametrize("tokens", [10**6, 700, 100])
 @pytest.mark.parametrize("seed", range(4))
 def test_any_texts_come_back_right_within_the_budget(seed, tokens):
-    rng, cache, texts = random.Random(seed), PrefixCache(tokens * TOKEN_SIZE), [[]]
+    rng, cache, texts = random.Random(seed), BlockTrie(tokens * TOKEN_SIZE), [[]]
     for _ in range(40):
         start = rng.choice(texts)[: rng.choice([0, BLOCK, 2 * BLOCK, 999, rng.randrange(200)])]
         text = start + [rng.randrange(3) for _ in range(rng.choice([0, 1, BLOCK, rng.randrange(150)]))] or [0]
@@ -47,7 +47,7 @@ def test_any_texts_come_back_right_within_the_budget(seed, tokens):
 
 
 def test_a_shared_start_lies_once_and_outlives_its_endings():
-    system, cache = list(range(4 * BLOCK)), PrefixCache(7 * BLOCK * TOKEN_SIZE)
+    system, cache = list(range(4 * BLOCK)), BlockTrie(7 * BLOCK * TOKEN_SIZE)
     first, second, third, fourth = (system + [-n] * BLOCK for n in range(1, 5))
     for text in (first, second, third, first, fourth):
         store(cache, text)
@@ -55,7 +55,7 @@ def test_a_shared_start_lies_once_and_outlives_its_endings():
 
 
 def test_a_growing_conversation_lies_once():
-    cache = PrefixCache(10**6)
+    cache = BlockTrie(10**6)
     for length in range(10, 300, 17):
         store(cache, list(range(length)))
         assert cache.size == length * TOKEN_SIZE

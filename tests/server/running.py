@@ -55,7 +55,7 @@ class Running:
         """The choice of a whole answer, after checking that a stream adds up to the same."""
         fields = {"max_tokens": 200} | fields
         whole, state = self.chat(**fields).choices[0], openai.lib.streaming.chat.ChatCompletionStreamState()
-        with mock.patch("selfspec.server.worker.PAUSE", 0):
+        with mock.patch("selfspec.server.jobs.PAUSE", 0):
             for chunk in self.chat(**fields, stream=True):
                 state.handle_chunk(chunk)
         (streamed,) = state.current_completion_snapshot.choices
@@ -76,16 +76,17 @@ class Running:
 
     @contextmanager
     def steered(self, steer):
-        """Each call of `generate` gets one more processor, `steer(step, scores)`. Yields each call's prompt."""
-        model, prompts = self.server.worker.models.model, []
-        generate = model.generate
+        """Each job gets one more processor, `steer(step, scores)`. Yields each job's prompt."""
+        worker, prompts = self.server.worker, []
+        submit = worker.submit
 
-        def steering(ids, *, logits_processor, **arguments):
-            prompts.append(self.tokenizer.decode(ids[0]))
-            logits_processor.insert(0, lambda text, scores: steer(text.shape[1] - ids.shape[1], scores))
-            return generate(ids, logits_processor=logits_processor, **arguments)
+        def steering(job):
+            prompts.append(self.tokenizer.decode(job.ids))
+            start = len(job.ids)
+            job.arguments["logits_processor"].insert(0, lambda text, scores: steer(text.shape[1] - start, scores))
+            submit(job)
 
-        with mock.patch.dict(vars(model), generate=steering):
+        with mock.patch.object(worker, "submit", steering):
             yield prompts
 
     def saying(self, text):

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from selfspec.generation.prefix_cache import Memory
 from selfspec.model import SelfSpecModel
+from selfspec.server.worker import Worker
 from tests import tiny
 from tests.server.running import expected, running, wait_until
 
@@ -24,14 +24,14 @@ def user(text):
 @contextmanager
 def watched(model_folder, template=tiny.TEMPLATE, **settings):
     """Yields a server whose `reused` has a count for each request."""
-    load, model = Memory.load_prefixes, SelfSpecModel.from_pretrained(model_folder, device="cpu")
+    finish, model = Worker.finish, SelfSpecModel.from_pretrained(model_folder, device="cpu")
     model.tokenizer.chat_template = template
 
-    def counting(*arguments):
-        served.reused += (known := load(*arguments))
-        return known
+    def counting(worker, job):
+        served.reused.append(job.stats.cached_tokens)
+        finish(worker, job)
 
-    with running(model, **settings) as served, mock.patch.object(Memory, "load_prefixes", counting):
+    with running(model, **settings) as served, mock.patch.object(Worker, "finish", counting):
         served.reused = []
         yield served
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from selfspec.model import SelfSpecModel
-from selfspec.server.worker import Job
+from selfspec.server.jobs import Job
 from tests import tiny
 from tests.server.running import HELLO, expected, running, wait_until
 
@@ -73,7 +73,7 @@ def test_a_hang_up_frees_the_model_at_the_next_token_and_a_place_in_the_queue_at
         first = send(served, stream=stream)
         wait_until(lambda: 5 in steps)
         second = send(served, stream=stream)
-        wait_until(lambda: served.server.worker.jobs)
+        wait_until(lambda: served.server.worker.waiting)
         second.close()
         wait_for_requests(served, 1)
         first.close()

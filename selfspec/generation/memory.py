@@ -1,0 +1,72 @@
+"""What one call leaves for the next: the prefix cache, and earlier answers for n-gram lookup."""
+
+import os
+from collections.abc import Callable, Hashable
+
+import torch
+
+from selfspec.drafters.ngram import Answers
+from selfspec.errors import SelfSpecError
+from selfspec.generation.prefix_cache import BUDGET_VARIABLE, PrefixCache, current_scope
+from selfspec.models.changes import Values
+from selfspec.models.parts import ModelParts
+from selfspec.utils.machine import free_memory
+
+HOST_BUDGET = 512_000_000  # bytes
+ANSWER_TOKENS = 1 << 15  # about 10 MB with their index
+ANSWER_STORES = 16  # one for each choice of adapters and each owner
+
+
+class Memory:
+    """For one state of the model's weights. To forget is to make a new one, which no call under way can write to."""
+
+    def __init__(self, parts: ModelParts, remember: bool | None, notice: Callable[[str], None]) -> None:
+        """With `remember=None` it keeps answers alone, which no change to the weights can make wrong."""
+        self.device, self.notice = parts.device, notice
+        self.adapters: Hashable = ()
+        self._answers: dict[Hashable, Answers] | None = None if remember is False else {}  # least recently used first
+        limit = _chosen_budget() if remember else 0
+        budget = _default_budget(parts.device) if limit is None else limit
+        self.prefixes = PrefixCache(budget, limit is not None, parts.is_hybrid, notice)
+        self._values = Values(parts.model) if self.prefixes.budget else None
+
+    def switch(self, adapters: Hashable) -> None:
+        """A call sees only what was left under the same choice of peft's adapters."""
+        self.adapters = adapters
+
+    @property
+    def answers(self) -> Answers | None:
+        if self._answers is None or not (scope := current_scope()).shares_answers:
+            return None
+        key = (self.adapters, scope.owner)
+        answers = self._answers.pop(key, None) or Answers(ANSWER_TOKENS)
+        self._answers = dict([*self._answers.items(), (key, answers)][-ANSWER_STORES:])
+        return answers
+
+    def is_stale(self) -> bool:
+        return self._values is not None and self._values.have_changed()
+
+    def may_reuse(self) -> bool:
+        """Whether, in this call, a token's states depend on nothing but the text and the weights."""
+        if self._values is None:
+            return False
+        if self._values.has_hooks():
+            self.notice("A hook may change what the layers compute, so the prefix cache is off until you remove it.")
+            return False
+        if torch.is_autocast_enabled(self.device.type):
+            self.notice("The prefix cache is off under autocast. Load the model with that dtype instead.")
+            return False
+        return True
+
+
+def _chosen_budget() -> int | None:
+    if not (chosen := os.environ.get(BUDGET_VARIABLE)):
+        return None
+    if not chosen.isdecimal():
+        raise SelfSpecError(f"{BUDGET_VARIABLE} must be a whole number of megabytes, not {chosen!r}.")
+    return int(chosen) * 1_000_000
+
+
+def _default_budget(device: torch.device) -> int:
+    free = free_memory(device)
+    return free // 10 if device.type == "cuda" else min(HOST_BUDGET, free // 4)
