@@ -107,7 +107,7 @@ def _whole_model(config: AdapterConfig) -> tuple[str, str]:
     """The engines need whole weights: the command that makes them, if any, and their name."""
     model = _base_for_a_shell(config)
     merging = f"selfspec export merged --model {shell(model)} --merge\n"
-    return (merging, "merged") if config.base.is_fine_tune else ("", model)
+    return (merging, "merged") if config.base.is_fine_tune and not config.kind.is_shipped else ("", model)
 
 
 def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:

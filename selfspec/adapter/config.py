@@ -20,7 +20,7 @@ from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_norm, head_like, linear_names, read_weight
 from selfspec.utils.files import Record
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # the newest that is read. A file gets its kind's `format_version`.
 SHAPE = (
     "model_type",
     "vocab_size",
@@ -50,12 +50,17 @@ class Base(Record):
     is_fine_tune: bool = False  # of peft, which lies apart from its own base
     relative: str | None = None  # a local base's path from the adapter's folder
     stamp: int | None = None  # a CRC-32 of samples of a local base's files
+    origin: str | None = None  # the model with which the head came, if it was only tuned
     fingerprint: Fingerprint
 
     @property
     def is_local(self) -> bool:
-        """Folders are recorded as absolute paths, of any system."""
-        return bool(self.name and (self.name.startswith("/") or "\\" in self.name or Path(self.name).is_absolute()))
+        return is_path(self.name)
+
+
+def is_path(name: str | None) -> bool:
+    """Folders are recorded as absolute paths, of any system."""
+    return bool(name and (name.startswith("/") or "\\" in name or Path(name).is_absolute()))
 
 
 class Training(Record):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
-from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Base, present_name, seen_from
+from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Base, is_path, present_name, seen_from
 from selfspec.errors import SelfSpecError, describe_invalid
 from selfspec.heads.base import Head, HeadSpec, Tensors
 from selfspec.heads.drafting import HeadSet
@@ -57,9 +57,9 @@ class Adapter:
 
     def without_local_path(self) -> "Adapter":
         """For other people's eyes."""
-        if not self.config.base.is_local:
-            return self
-        base = self.config.base.model_copy(update=dict.fromkeys(("name", "relative", "stamp")))
+        base = self.config.base
+        paths = ["name", "relative", "stamp"] * base.is_local + ["origin"] * is_path(base.origin)
+        base = base.model_copy(update=dict.fromkeys(paths))
         return replace(self.with_base(base), moved_from=None)
 
     def with_base(self, base: Base) -> "Adapter":
@@ -85,7 +85,7 @@ def adapter_files(adapter: Adapter) -> dict[str, bytes]:
         described = kind.json_files(spec, adapter.heads[spec.layer], adapter.config.base.name)
         files |= {name: json_bytes(content) for name, content in described.items()}
     checksums = {name: {key: checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
-    config = adapter.config.model_dump() | {"checksums": checksums, "format_version": FORMAT_VERSION}
+    config = adapter.config.model_dump() | {"checksums": checksums, "format_version": kind.format_version}
     return files | {CONFIG_FILE: json_bytes(config)}
 
 
@@ -137,7 +137,7 @@ def load_adapter(folder: Path) -> Adapter:
     name, card = present_name(folder, config.base), folder / CARD_FILE
     base = config.base.model_copy(update={"name": name, "relative": None, "stamp": None})
     return Adapter(
-        config.model_copy(update={"format_version": FORMAT_VERSION, "base": base}),
+        config.model_copy(update={"format_version": config.kind.format_version, "base": base}),
         heads,
         counts,
         card=card.read_bytes() if card.is_file() and not is_unedited(card.read_bytes(), config) else None,

@@ -49,6 +49,10 @@ BUNDLED = Path(__file__).with_name("bundled")
 ADAPTER_FOLDER = "selfspec"  # inside an exported model
 
 
+class NotAnAdapter(SelfSpecError):
+    """The folder or repository is there, and holds something else."""
+
+
 def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> Adapter | None:
     """The adapter in this folder or repository, or None if it holds something else."""
     if Path(name).is_file() or (str(name).lower().endswith(".gguf") and str(name).count("/") > 1):
@@ -97,7 +101,7 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
     if not Path(name).is_file() and (obstacle := locate(name, revision=revision, **hub).obstacle):
         with explained(str(name)):
             raise obstacle
-    raise SelfSpecError(
+    raise NotAnAdapter(
         f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}. `selfspec train` makes adapters, "
         f"and these names stand for bundled ones: {', '.join(str(base.name) for base in bases.values())}."
     )

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console
-from selfspec.errors import SelfSpecError
 from selfspec.utils.quoting import shell
 
 
@@ -17,7 +16,11 @@ def export(
     adapter: options.AdapterName = None,
     merge: Annotated[bool, Option("--merge", help="Merge a LoRA into its base's weights.")] = False,
     format: Annotated[
-        str | None, Option(help="Write an EAGLE-3 head alone: eagle3 for vLLM and SGLang, gguf for llama.cpp.")
+        str | None,
+        Option(
+            help="For another engine. mtp writes the whole model with its tuned MTP head. "
+            "An EAGLE-3 head is written alone: eagle3 for vLLM and SGLang, gguf for llama.cpp."
+        ),
     ] = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
@@ -29,13 +32,9 @@ def export(
     """Write a model folder whose stock `generate` speculates, or with --format a head for another engine."""
     loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
     if format is not None:
-        if merge or quantize or dtype != options.Precision.auto:
-            raise SelfSpecError(
-                "--format writes the head alone, in bfloat16. Leave out --dtype, --quantize and --merge."
-            )
         from selfspec.export.head import export_head
 
-        commands = export_head(output, format, *options.names(model, adapter), **loader)
+        commands = export_head(output, format, *options.names(model, adapter), merges=merge, **loader)
         console.print(f"Wrote {output}, and read it back. To serve it:\n\n{commands}")
         return
     from selfspec.export.model import export_model

@@ -30,14 +30,18 @@ def train(
     tokens: Annotated[int | None, Option(min=1, help="Train on so many tokens.")] = None,
     minutes: Annotated[float | None, Option(help="Or finish within so many minutes. By default 30.")] = None,
     head: Annotated[
-        str | None, Option(help="By default exit, the faster in selfspec. vLLM, SGLang and llama.cpp load eagle3.")
+        str | None,
+        Option(
+            help="By default mtp if the model or its base has such a head, and otherwise exit. "
+            "vLLM, SGLang and llama.cpp load mtp and eagle3."
+        ),
     ] = None,
     exit_layers: Annotated[
         str | None, Option(help="Fit a head at each, such as 1,2,4, and keep the best as default.")
     ] = None,
     init: Annotated[
         str | None,
-        Option(help="Continue from an adapter, an unfinished run's folder, or a model with a bundled head."),
+        Option(help="Continue from an adapter, an unfinished run's folder, or a model with an MTP or bundled head."),
     ] = None,
     recipe: Annotated[Path | None, Option(help="A YAML file of settings; see docs/training.md.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**62, help="By default 0.")] = None,

@@ -99,24 +99,29 @@ def shift(states: Tensor) -> Tensor:
     return F.pad(states[..., :-1, :], (0, 0, 1, 0))
 
 
-def unrolled_mask(positions: Tensor, step: int, window: int | None) -> Tensor:
+def unrolled_mask(positions: Tensor, step: int, window: int | None, sees_first: bool = True) -> Tensor:
     """A token `step` places into a draft sees true entries up to its root, then one entry of each later step."""
     behind = positions[:, None] - positions
     blocks = [behind >= step] + [behind == step - earlier for earlier in range(1, step + 1)]
+    if not sees_first:
+        blocks[0] &= (positions > 0) | (behind == 0)
     return torch.cat([block if window is None else block & (behind < window) for block in blocks], 1)
 
 
 class UnrolledLayer:
-    """Runs a copy of the model's last layer over a batch. Its n-th call takes the tokens n places into a draft."""
+    """Runs a layer of the model's own kind over a batch. Its n-th call takes the tokens n places into a draft."""
 
-    def __init__(self, parts: ModelParts, layer: nn.Module, like: Tensor, positions: Tensor) -> None:
-        self.layer, self.like, self.window = layer, like, parts.window(parts.depth)
+    def __init__(
+        self, parts: ModelParts, layer: nn.Module, like: Tensor, positions: Tensor, sees_first: bool = True
+    ) -> None:
+        self.layer, self.like, self.window, self.sees_first = layer, like, parts.window(parts.depth), sees_first
         rotations = parts.rotations(like, positions, parts.depth)
         self.arguments = parts.layer_arguments(positions, rotations) | {parts.cache_keyword: _GrowingCache()}
         self.step = 0
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        sees = unrolled_mask(torch.arange(hidden.shape[1], device=hidden.device), self.step, self.window)
+        slots = torch.arange(hidden.shape[1], device=hidden.device)
+        sees = unrolled_mask(slots, self.step, self.window, self.sees_first)
         self.step += 1
         mask = additive_mask(sees[None], self.like)
         return layer_output(self.layer(hidden.float(), attention_mask=mask, **self.arguments))

@@ -22,10 +22,10 @@ class Recipe(BaseModel):
     seed: int = Field(0, ge=0, le=2**63)
 
     # The head.
-    head: str | None = None  # its kind; by default that of the initial adapter, or else an exit head
+    head: str | None = None  # its kind; by default that of the initial adapter or the model's own, or else exit
     taps: list[int] | None = None  # the three layers whose inputs an EAGLE-3 head reads
     exit_layers: list[int] | None = Field(None, min_length=1, max_length=MAX_EXITS)  # by default the device's
-    rank: int | None = Field(None, ge=1, le=MAX_RANK)  # by default 96, or that of the initial adapter
+    rank: int | None = Field(None, ge=1, le=MAX_RANK)  # by default the kind's, or that of the initial adapter
     vocabulary: int | None = Field(None, ge=1)  # by default an eighth of the model's, and at least 4,096
 
     # The text.

@@ -1,4 +1,4 @@
-"""A head alone, in a format that another engine loads. What the files hold is up to its kind."""
+"""A head in a format that another engine loads: alone, or back in its model. What the files hold is up to its kind."""
 
 import importlib.util
 from pathlib import Path
@@ -10,8 +10,9 @@ from selfspec.adapter.files import Adapter
 from selfspec.adapter.hub import find_adapter, find_base, open_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError
+from selfspec.export.model import write_with_head
 from selfspec.heads import HEADS
-from selfspec.heads.base import ExportSource
+from selfspec.heads.base import ExportSource, Head
 from selfspec.loading.base import load_base, load_tokenizer
 from selfspec.loading.fine_tunes import unwrap
 from selfspec.utils.files import staging
@@ -19,14 +20,27 @@ from selfspec.utils.machine import fit_threads
 from selfspec.utils.quoting import shell
 
 
-def export_head(output: Path, format: str, name: str, adapter: str | None, **loader: Any) -> str:
+def export_head(output: Path, format: str, name: str, adapter: str | None, merges: bool = False, **loader: Any) -> str:
     """Returns the commands that serve it."""
     if format == "gguf" and not importlib.util.find_spec("gguf"):
         raise SelfSpecError("--format gguf needs: pip install gguf")
+    kind = _kind_of(format)
+    if not kind.is_shipped and (merges or loader.get("quantize") or loader.get("dtype")):
+        raise SelfSpecError(
+            f"--format {format} writes the head alone, in bfloat16. Leave out --dtype, --quantize and --merge."
+        )
+    if loader.get("quantize"):
+        raise SelfSpecError(f"--format {format} writes plain weights, for engines to quantise. Leave out --quantize.")
     fit_threads()
     head = _open_head(name, adapter, format)
     base, place = (name, {}) if adapter else find_base(head, name)
     loader |= place
+    source = f"--model {shell(name)}" + (f" --adapter {shell(adapter)}" if adapter else "")
+    if kind.is_shipped:
+        with staging(output) as staged:
+            write_with_head(staged, format, base, head, merges, loader)
+            (staged / CARD_FILE).write_bytes(export_card(head.config, format).encode())
+        return serving_commands(head.config, base, source, {format: str(output)})
     with staging(output, is_folder=format != "gguf") as staged:
         model, tuned = unwrap(load_base(base, pack=False, **loader))
         check_architecture(head.config.base, model.config)
@@ -35,7 +49,6 @@ def export_head(output: Path, format: str, name: str, adapter: str | None, **loa
         head.config.kind(choose_backend(model).parts, spec).export(format, staged, content)
         if staged.is_dir():
             (staged / CARD_FILE).write_bytes(export_card(head.config, format).encode())
-    source = f"--model {shell(name)}" + (f" --adapter {shell(adapter)}" if adapter else "")
     if tuned is None:
         return serving_commands(head.config, base, source, {format: str(output)})
     merged = f"{Path(base).resolve().name}-merged"
@@ -46,17 +59,21 @@ def export_head(output: Path, format: str, name: str, adapter: str | None, **loa
     )
 
 
-def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
+def _kind_of(format: str) -> type[Head]:
     kinds = {format: kind for kind in HEADS.values() for format in kind.export_formats}
     if format not in kinds:
         raise SelfSpecError(f"There is no --format {format!r}. Choose from: {', '.join(kinds)}.")
-    head = open_adapter(adapter) if adapter else find_adapter(name)
+    return kinds[format]
+
+
+def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
+    kind, head = _kind_of(format), open_adapter(adapter) if adapter else find_adapter(name)
     if head and format in head.config.kind.export_formats:
         return head
     found = f"{adapter or name} is an {head.config.kind.title}" if head else f"{name} is not a head"
     found += ", which only selfspec runs" if head and not head.config.kind.export_formats else ""
     base = name if adapter or not head else head.config.base.name or "MODEL"
     raise SelfSpecError(
-        f"{found}. --format {format} needs an {kinds[format].title}: train one with "
-        f"`selfspec train --model {shell(base)} --head {kinds[format].kind}`, and give its folder as --model."
+        f"{found}. --format {format} needs an {kind.title}: train one with "
+        f"`selfspec train --model {shell(base)} --head {kind.kind}`, and give its folder as --model."
     )

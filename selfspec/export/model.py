@@ -1,4 +1,4 @@
-"""A whole model with its head, as a folder whose stock `generate` speculates."""
+"""A whole model with its head: as a folder whose stock `generate` speculates, or as its makers would ship it."""
 
 import gc
 import logging
@@ -11,17 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoTokenizer
 
-from selfspec.adapter.files import load_adapter, save_adapter
+from selfspec.adapter.config import check_architecture
+from selfspec.adapter.files import Adapter, load_adapter, save_adapter
 from selfspec.adapter.hub import ADAPTER_FOLDER
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads import copy_shipped_head, find_shipped_head
-from selfspec.loading.base import load_base, load_tokenizer
-from selfspec.loading.fine_tunes import merge
-from selfspec.loading.hub import locate
+from selfspec.heads.base import ExportSource
+from selfspec.loading.base import load_base, load_config, load_tokenizer
+from selfspec.loading.checkpoints import is_wrapper
+from selfspec.loading.fine_tunes import is_fine_tune, merge, unwrap
+from selfspec.loading.hub import locate, pick
 from selfspec.model import SelfSpecModel, runtime_of, source_of
-from selfspec.models.parts import stop_tokens
+from selfspec.models.parts import ModelParts, stop_tokens
 from selfspec.serving import STUB
 from selfspec.utils.files import Mismatch, reading_back, staging
 from selfspec.utils.machine import fit_threads
@@ -58,6 +62,57 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             name, adapter, merges = str(merged), None, False
             later.enter_context(_no_notices("selfspec.model"))  # they were given, and would now name a scratch folder
         _check(staged, _write(staged, name, adapter, merges, loader), loader)
+
+
+def write_with_head(folder: Path, format: str, name: str, head: Adapter, merges: bool, loader: dict[str, Any]) -> None:
+    """A checkpoint in the layout of the model with which the head came. A LoRA is merged."""
+    if is_fine_tune(name, **loader):
+        loader = _for_merging(loader)
+    elif merges:
+        raise SelfSpecError(f"{name} has no LoRA to merge. Leave out --merge.")
+    _check(folder, _write_with_head(folder, format, name, head, loader), loader)
+
+
+def _write_with_head(folder: Path, format: str, name: str, head: Adapter, loader: dict[str, Any]) -> Expected:
+    (whole, tuned), tokenizer = unwrap(load_base(name, pack=False, **loader)), load_tokenizer(name, **loader)
+    check_architecture(head.config.base, whole.config)
+    if _is_quantized(whole):
+        raise SelfSpecError(
+            f"{name} is quantised, and the engines would take its head to be so too. "
+            "Give the unquantised model as --model, and the head as --adapter."
+        )
+    if tuned is None and hasattr(whole, "peft_config"):
+        raise SelfSpecError(f"{name} holds both weights and a peft adapter. Move one of them to a folder of its own.")
+    whole = _merge(tuned, tokenizer) if tuned else whole
+    logits, stops, revision = _logits(whole, tokenizer), stop_tokens(whole), None if tuned else loader.get("revision")
+    tokenizer.save_pretrained(folder)
+    if not is_wrapper(whole.config):
+        whole, revision = _in_wrapper(whole, head.config.base.origin or whole.name_or_path), None
+        # Under a wrapper transformers may choose another class for the same files, with a special token of its own.
+        reread = AutoTokenizer.from_pretrained(folder, config=whole.config, **pick(loader, ("trust_remote_code",)))
+        tokenizer = reread if reread.encode(PROBE) == tokenizer.encode(PROBE) else tokenizer
+    whole.save_pretrained(folder)
+    if is_wrapper(whole.config):
+        _copy_processor(whole.name_or_path, revision, folder)
+    (spec,) = head.config.exits
+    content = ExportSource(head.heads[spec.layer], head.token_counts, head.config.vocabulary, tokenizer)
+    head.config.kind(ModelParts(whole), spec).export(format, folder, content)
+    return Expected(logits, stops, tokenizer, has_adapter=False, ships_a_head=True)
+
+
+def _in_wrapper(model: Any, origin: str) -> Any:
+    """A fine-tune of the language model alone has lost its base's vision tower, and the names that go with it."""
+    try:
+        if model.config.base_config_key != "text_config" or not is_wrapper(load_config(origin)):
+            return model
+        wrapper = load_base(origin, pack=False, dtype=model.dtype, device="cpu")
+    except SelfSpecError as error:
+        logger.warning("The export holds the language model alone, without its base's vision tower. %s", error)
+        return model
+    wrapper.model.language_model, wrapper.lm_head = model.to("cpu").model, model.lm_head
+    wrapper.config.text_config, wrapper.generation_config = model.config, model.generation_config
+    wrapper.config.tie_word_embeddings, model.config.architectures = model.config.tie_word_embeddings, None
+    return wrapper
 
 
 def _for_merging(loader: dict[str, Any]) -> dict[str, Any]:

@@ -18,12 +18,19 @@ from selfspec.heads.mtp import MtpHead
 from selfspec.loading.hub import cached_root
 from selfspec.models.parts import ModelParts
 
-__all__ = ["HEADS", "copy_shipped_head", "find_shipped_head", "head_type", "kind_to_train", "upgrade_checkpoint"]
+__all__ = [
+    "HEADS",
+    "copy_shipped_head",
+    "find_shipped_head",
+    "foreign_settings",
+    "head_type",
+    "kind_to_train",
+    "upgrade_checkpoint",
+]
 
 logger = logging.getLogger(__name__)
 
 HEADS: dict[str, type[Head]] = {kind.kind: kind for kind in (ExitHead, Eagle3Head, MtpHead)}
-SHIPPED_VOCABULARY = 32768  # with no text to count, these are the lowest ids, which tokenizers give to common tokens
 
 
 def head_type(kind: str) -> type[Head]:
@@ -33,18 +40,23 @@ def head_type(kind: str) -> type[Head]:
 
 
 def kind_to_train(recipe: Recipe, depth: int, initial: list[HeadSpec], initial_name: str | None) -> type[Head]:
-    """The recipe's, or that of the heads that `--init` names, or the default. It checks the recipe too."""
+    """The recipe's, or that of the heads that the run starts from, or the default. It checks the recipe too."""
     inherited = initial[0].kind if initial else None
     name = recipe.head or inherited or ExitHead.kind
     if name not in HEADS:
         raise SelfSpecError(f"There is no kind of head named {name!r}. Choose from: {', '.join(HEADS)}.")
     if inherited not in (None, name):
         raise SelfSpecError(f"{initial_name} holds an {inherited} head, not an {name} head. Drop --init or --head.")
-    for setting in (setting for other in HEADS.values() for setting in other.settings):
-        if setting not in HEADS[name].settings and getattr(recipe, setting) != Recipe.model_fields[setting].default:
-            raise SelfSpecError(f"An {name} head has no {setting}. Leave that out, or change --head.")
+    if foreign := foreign_settings(recipe, HEADS[name]):
+        raise SelfSpecError(f"An {name} head has no {foreign[0]}. Leave that out, or change --head.")
     HEADS[name].check_recipe(recipe, depth, initial, initial_name)
     return HEADS[name]
+
+
+def foreign_settings(recipe: Recipe, kind: type[Head]) -> list[str]:
+    """Those that the recipe changes, and that only other kinds take."""
+    others = [setting for other in HEADS.values() for setting in other.settings if setting not in kind.settings]
+    return [setting for setting in others if getattr(recipe, setting) != Recipe.model_fields[setting].default]
 
 
 def find_shipped_head(parts: ModelParts, place: dict[str, Any]) -> HeadSet | None:
@@ -67,10 +79,13 @@ def find_shipped_head(parts: ModelParts, place: dict[str, Any]) -> HeadSet | Non
 
 
 def _set_of(head: Head) -> HeadSet:
-    """A shipped head may be large, so every backend shares this one."""
+    """A shipped head may be large, so every backend shares this one.
+
+    With no text to count, it chooses from every token. The lowest ids would leave out whole scripts, such as Chinese.
+    """
     size = head.parts.vocabulary_size
     counts = torch.zeros(size, dtype=torch.long)
-    return HeadSet([head.spec], head.spec.layer, counts, min(SHIPPED_VOCABULARY, size), lambda parts, spec: head)
+    return HeadSet([head.spec], head.spec.layer, counts, size, lambda parts, spec: head)
 
 
 def copy_shipped_head(parts: ModelParts, place: dict[str, Any], output: Path) -> None:

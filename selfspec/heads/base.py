@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from selfspec.distill.attention_loss import AttentionLoss
 from selfspec.distill.batches import Batch, Sample, collate
@@ -100,6 +100,8 @@ class Head(ABC):
         "This head drafts tokens and the model verifies them, so it generates faster with the same output."
     )
     tags: ClassVar[tuple[str, ...]] = ()  # on the Hub
+    format_version: ClassVar[int] = 3  # of the adapters and checkpoints that hold it: the first that knows the kind
+    is_shipped: ClassVar[bool] = False  # it comes with a model, so a run only tunes it, and an export puts it back
     settings: ClassVar[tuple[str, ...]] = ()  # the fields of a recipe that only this kind takes
     export_formats: ClassVar[Mapping[str, str]] = {}  # each `--format`, and a usual name for what it writes
     can_be_prefix_only: ClassVar[bool] = False  # whether it can draft from the text alone, without the last layer
@@ -263,6 +265,17 @@ class Head(ABC):
         """From an adapter of that format."""
         return tensors
 
+    # Among a model's own files, for a kind that `is_shipped`
+
+    @classmethod
+    def may_ship_with(cls, config: PreTrainedConfig) -> bool:
+        """Whether models of this family come with one."""
+        return False
+
+    @classmethod
+    def is_shipped_tensor(cls, key: str, depth: int) -> bool:
+        return False
+
     @classmethod
     def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
         """The head of this kind among a model's own files, if it has one."""
@@ -271,7 +284,10 @@ class Head(ABC):
     # Export, for a kind with `export_formats`
 
     def export(self, format: str, path: Path, source: ExportSource) -> None:
-        """Writes a new file or folder, reads it back, and raises a Mismatch if that does not hold the head."""
+        """Writes a new file or folder, reads it back, and raises a Mismatch if that does not hold the head.
+
+        A kind that `is_shipped` finds the model saved in `path`, and adds itself.
+        """
         raise NotImplementedError
 
     @classmethod

@@ -3,24 +3,34 @@
 y = norm(layer(fuse([norm(embedding of a token) ; norm(normed last-layer state of the one before)])))
 
 `y` goes into the model's LM head, and stands in for the normed last-layer state where a token is not verified yet.
+A fine-tune leaves the head guessing for its base, so training distils the fine-tune into it with LoRA.
 """
 
 import copy
+import json
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import ClassVar, Literal
 
 import torch
+from accelerate.utils import align_module_device
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from selfspec.distill.batches import Batch
+from selfspec.distill.batches import Batch, Sample, UnrolledLayer, shift
+from selfspec.distill.optimizer import Learned
 from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError
-from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors
+from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
 from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_norm, head_like, plain_linear
+from selfspec.models.weights import copy_norm, head_like, linear_names, plain_linear
+from selfspec.utils.files import Mismatch, Record, json_bytes, reading_back
+from selfspec.utils.quoting import shell
 
 # How a stored tensor's name starts, and what that stands for. The first that fits counts.
 QWEN_NAMES = {
@@ -39,8 +49,24 @@ DEEPSEEK_NAMES = {  # under the number of the layer after the model's last; GLM 
     "embed_tokens.": "",
     "": "layers.0.",
 }
+COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the model's, which some of those heads hold again
+QWEN_FAMILIES = ("qwen3_5", "qwen3_next")
+QWEN_COUNT, DEEPSEEK_COUNT = "mtp_num_hidden_layers", "num_nextn_predict_layers"  # of a head's layers, in a config
 # Assumed, not measured: llama.cpp's tests expect 2.78 tokens a round from three drafts of Qwen3.5-4B's head.
 RATES = [0.75, 0.1, 0.04, 0.02]
+
+DEFAULT_RANK = 64
+LORA_STEP = 2.0  # less than an exit head's, since this one starts near its goal
+LORA_A, LORA_B = ".lora_A", ".lora_B"  # after a weight's name, in a checkpoint
+
+SHARD, ENGINE_DRAFTS = "model-mtp.safetensors", 3
+DROPPED_BY_LLAMA_CPP = ("deepseek_v3",)  # read from the source of f5e6915c2
+
+
+class Design(Record):
+    """What an export needs besides the head's tensors, to have the layout of the model that it came with."""
+
+    copies: list[Literal["embed_tokens.weight", "shared_head.head.weight"]]
 
 
 class MtpModule(nn.Module):
@@ -48,11 +74,10 @@ class MtpModule(nn.Module):
         super().__init__()
         like, width = head_like(parts), parts.config.hidden_size
         tensors = {_our_name(key, parts.depth): tensor for key, tensor in tensors.items()}
-        tensors = _without_fp8(tensors, getattr(parts.model.config, "quantization_config", None))
 
         def take(name: str, *shape: int) -> Tensor:
             if (tensor := tensors.pop(f"{name}.weight", None)) is None or tensor.shape != shape:
-                raise SelfSpecError(f"its {name} is missing, or has another shape than {shape}")
+                raise SelfSpecError(f"The MTP head's {name} is missing, or has another shape than {shape}.")
             return tensor.to(like, copy=True)
 
         def norm(name: str) -> nn.Module:
@@ -74,6 +99,9 @@ class MtpHead(Head):
 
     kind, title, sees_first_token = "mtp", "MTP head", False
     module: MtpModule
+    summary = "This is the model's multi-token prediction head, tuned to it. It makes the same output come faster."
+    tags, settings, is_shipped, format_version = ("mtp",), ("rank",), True, 4
+    export_formats: ClassVar = {"mtp": "model-with-mtp"}
 
     # Drafting
 
@@ -103,28 +131,158 @@ class MtpHead(Head):
     # Training
 
     @classmethod
-    def check_recipe(cls, recipe: Recipe, depth: int, initial: list[HeadSpec], initial_name: str | None) -> None:
-        raise SelfSpecError("An MTP head comes with its model, and cannot be trained. Choose another --head.")
+    def specs_to_train(cls, recipe: Recipe, parts: ModelParts, initial: list[HeadSpec]) -> list[HeadSpec]:
+        return [spec.model_copy(update={"rank": recipe.rank or spec.rank or DEFAULT_RANK}) for spec in initial]
+
+    def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
+        """LoRA on every linear layer. A mixture's router and routed experts stay as they are."""
+        from peft import LoraConfig, get_peft_model
+
+        assert initial
+        self.start = {key: tensor.clone() for key, tensor in initial.items()}
+        self.module = module = MtpModule(self.parts, initial).eval()
+        for weight in module.parameters():  # a CPU's norms refuse narrower weights than their input
+            weight.data = weight.data.to(self.training_dtype if weight.ndim > 1 else torch.float32)
+        keys = {_our_name(key, self.parts.depth).replace("layers.0.", "layer."): key for key in initial}
+        targets = {name: key for name in linear_names(module) if (key := keys.get(f"{name}.weight"))}
+        get_peft_model(module, LoraConfig(r=self.spec.rank, lora_alpha=self.spec.rank, target_modules=list(targets)))
+        self.whiteners, self.factors = dict[str, Tensor](), dict[str, Learned]()
+        for name, key in targets.items():
+            a, b = (module.get_parameter(f"{name}.lora_{part}.default.weight") for part in "AB")
+            if a.shape[1] <= 2 * self.parts.config.hidden_size:  # wider inputs would cost too much
+                self.whiteners[name] = torch.eye(a.shape[1], device=self.device)
+            # Steps are relative to the frozen weights' size, so that one learning rate suits every model.
+            size = float(initial[key].float().norm()) / self.spec.rank**0.5
+            self.factors[key + LORA_A] = Learned(a, LORA_STEP, self.whiteners.get(name))
+            self.factors[key + LORA_B] = Learned(b, LORA_STEP * size)
+        return self.factors
+
+    def fit(self, samples: list[Sample], total: Total, is_new: bool) -> None:
+        self.fit_whiteners(self.whiteners, samples, total)
 
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
-        raise NotImplementedError
+        finals, embeddings = batch.states * batch.sizes[..., None]
+        layer = UnrolledLayer(self.parts, self.module.layer, finals, batch.positions, sees_first=False)
+        before = self.model_norm(finals)
+        for _ in range(steps):
+            with self.autocast():
+                before = self.module(embeddings, shift(before), layer).float()
+            yield before
 
-    # The stored form
+    def checkpoint_weights(self) -> Tensors:
+        return {name: factor.weight for name, factor in self.factors.items()}
+
+    def checkpoint_constants(self) -> Tensors:
+        return self.start | {f"{name}.whitener": whitener for name, whitener in self.whiteners.items()}
+
+    @classmethod
+    def from_checkpoint(cls, tensors: Tensors) -> Tensors:
+        """Merges LoRA."""
+        merged = {key: tensor for key, tensor in tensors.items() if not key.endswith((LORA_A, LORA_B))}
+        for key in [key for key in merged if key + LORA_A in tensors]:
+            change = (tensors[key + LORA_B] @ tensors[key + LORA_A]).detach().cpu()
+            merged[key] = (merged[key].float() + change).to(merged[key].dtype)
+        return merged
+
+    # The stored form: the whole head under the model's own names, so that an adapter needs no other files
+
+    def stored_tensors(self) -> Tensors:
+        return self.from_checkpoint(self.start | self.checkpoint_weights())
+
+    def check(self, tensors: Tensors) -> None:
+        """The layer is checked when it is built, which takes too long to do twice."""
+        width = self.parts.config.hidden_size
+        shapes = {_our_name(key, self.parts.depth): tensor.shape for key, tensor in tensors.items()}
+        if shapes.get("fuse.weight") != (width, 2 * width):
+            raise SelfSpecError(f"The MTP head does not fit a model of {self.parts.depth} layers and width {width}.")
 
     @classmethod
     def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
-        raise ValueError("an MTP head lies among its model's files, and never in an adapter")
+        if spec.layer or spec.design is None:
+            raise ValueError("an MTP head needs a design, and has no layer")
+        Design.model_validate(spec.design)
+
+    # Among a model's own files
+
+    @classmethod
+    def may_ship_with(cls, config: PreTrainedConfig) -> bool:
+        """A config still tells of a head that was dropped, and Qwen3-Next's never tells."""
+        text = config.get_text_config(decoder=True)
+        return text.model_type.startswith(QWEN_FAMILIES) or hasattr(text, QWEN_COUNT) or hasattr(text, DEEPSEEK_COUNT)
+
+    @classmethod
+    def is_shipped_tensor(cls, key: str, depth: int) -> bool:
+        return bool(_our_name(key, depth)) or key.removeprefix(f"model.layers.{depth}.") in COPIES
 
     @classmethod
     def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
-        """Under their stored names. A config is no guide: it still tells of a head that was dropped."""
-        tensors: Tensors = {}
+        """Under their stored names."""
+        tensors, keys = dict[str, Tensor](), set[str]()
         for path in sorted(folder.glob("*.safetensors")):
             with safe_open(path, "pt") as file:
-                tensors |= {key: file.get_tensor(key) for key in file.keys() if _our_name(key, depth)}  # noqa: SIM118
+                keys.update(own := file.keys())
+                tensors |= {key: file.get_tensor(key) for key in own if _our_name(key, depth)}
         if not any(_our_name(key, depth) == "fuse.weight" for key in tensors):
             return None  # they are only a layer that the config leaves out
-        return HeadSpec(kind=cls.kind, greedy_rates=RATES, sampled_rates=RATES), tensors
+        design = {"copies": [name for name in COPIES if f"model.layers.{depth}.{name}" in keys]}
+        spec = HeadSpec(kind=cls.kind, design=design, greedy_rates=RATES, sampled_rates=RATES)
+        return spec, _without_fp8(tensors, folder)
+
+    # Export
+
+    @torch.no_grad()
+    def export(self, format: str, path: Path, source: ExportSource) -> None:
+        """The base's copies of the embedding and LM head would be stale, so the fine-tune's take their place."""
+        parts, tensors = self.parts, dict(source.tensors)
+        for name in Design.model_validate(self.spec.design).copies:
+            end = parts.embedding if name == COPIES[0] else parts.lm_head
+            with align_module_device(end):
+                tensors[f"model.layers.{parts.depth}.{name}"] = end.weight.to("cpu", copy=True)
+        _add_shard(path, tensors)
+        config = json.loads((path / "config.json").read_bytes())
+        config.get("text_config", config)[QWEN_COUNT if "mtp.fc.weight" in tensors else DEEPSEEK_COUNT] = 1
+        (path / "config.json").write_bytes(json_bytes(config))
+        # An engine given a wrong head still writes the right text, only slower, so no one else would notice.
+        with reading_back():
+            files = json.loads((path / SAFE_WEIGHTS_INDEX_NAME).read_bytes())["weight_map"]
+            for key, tensor in tensors.items():
+                with safe_open(path / files[key], "pt") as file:
+                    if not torch.equal(file.get_tensor(key), tensor):
+                        raise Mismatch(f"its tensor {key} is not the head's")
+
+    @classmethod
+    def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
+        vllm, gguf = json.dumps({"method": "mtp", "num_speculative_tokens": ENGINE_DRAFTS}), shell(f"{export}.gguf")
+        lines = [
+            "# vLLM",
+            f"vllm serve {shell(export)} --speculative-config {shlex.quote(vllm)}",
+            "# SGLang",
+            f"python -m sglang.launch_server --model-path {shell(export)} --speculative-algorithm EAGLE "
+            f"--speculative-num-steps {ENGINE_DRAFTS} --speculative-eagle-topk 1 "
+            f"--speculative-num-draft-tokens {ENGINE_DRAFTS + 1}",
+        ]
+        if family in DROPPED_BY_LLAMA_CPP:
+            return "\n".join([*lines, f"# llama.cpp's converter leaves out the MTP head of {family}."])
+        lines += [
+            "# llama.cpp",
+            f"python convert_hf_to_gguf.py {shell(export)} --outfile {gguf}",
+            f"llama-server -m {gguf} --spec-type draft-mtp --spec-draft-n-max {ENGINE_DRAFTS}",
+        ]
+        return "\n".join(lines)
+
+
+def _add_shard(folder: Path, tensors: Tensors) -> None:
+    """Every engine reads an index. Not all read a file that lies beside a single `model.safetensors`."""
+    if (single := folder / SAFE_WEIGHTS_NAME).exists():
+        with safe_open(single := single.rename(folder / "model-00001-of-00001.safetensors"), "pt") as file:
+            weights = dict.fromkeys(file.keys(), single.name)
+        index = {"metadata": {"total_size": single.stat().st_size}, "weight_map": weights}
+    else:
+        index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
+    save_file(tensors, folder / SHARD, {"format": "pt"})
+    index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in tensors.values())
+    index["weight_map"] |= dict.fromkeys(tensors, SHARD)
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_bytes(json_bytes(index))
 
 
 def _our_name(key: str, depth: int) -> str:
@@ -135,12 +293,13 @@ def _our_name(key: str, depth: int) -> str:
     return "" if start is None or not names[start] else names[start] + key.removeprefix(start)
 
 
-def _without_fp8(tensors: Tensors, quantization: Any) -> Tensors:
+def _without_fp8(tensors: Tensors, folder: Path) -> Tensors:
     """FP8 checkpoints hold a scale for each block of weights."""
     tensors = dict(tensors)
+    quantization = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
     for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
         scales, weight = tensors.pop(name), tensors[key := name.replace("weight_scale_inv", "weight")]
-        for axis, size in enumerate(getattr(quantization, "weight_block_size", None) or (128, 128)):
+        for axis, size in enumerate(quantization.get("weight_block_size") or (128, 128)):
             scales = scales.repeat_interleave(size, axis).narrow(axis, 0, weight.shape[axis])
         tensors[key] = (weight.float() * scales).bfloat16()
     return tensors
@@ -159,5 +318,5 @@ def _load_layer(parts: ModelParts, tensors: Tensors) -> nn.Module:
     settings = {"config": config, "dtype": parts.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = type(parts.decoder).from_pretrained(None, state_dict=tensors | ends, **settings)
     if faults := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
-        raise SelfSpecError(f"its {min(faults)} is missing, quantised or misshapen")
+        raise SelfSpecError(f"The MTP head's {min(faults)} is missing, quantised or misshapen.")
     return model.layers[0]

@@ -1,6 +1,6 @@
 """The checkpoint of an unfinished run: its files, when a command resumes it, and how another run takes it over.
 
-It is two safetensors files: what changes, and the whiteners that never do.
+It is two safetensors files: what changes, and what never does, which is mostly whiteners.
 """
 
 import json
@@ -28,7 +28,7 @@ from selfspec.utils.files import write_files
 from selfspec.utils.machine import best_device
 from selfspec.utils.quoting import shell
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4  # the newest that is read. A file gets its kind's `format_version`.
 CHECKPOINT_FILE = "checkpoint.safetensors"
 WHITENERS_FILE = "whiteners-{}.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
@@ -58,6 +58,7 @@ class Progress(BaseModel):
     fingerprint: Fingerprint | None = None
     logits: list[float] | None = None  # the model's, after a fixed text: they depend on all of its weights
     exits: list[HeadSpec] = []
+    origin: str | None = None  # the model with which the head came, if it is only tuned
     checksums: dict[str, int] = {}  # tensor -> CRC-32
     # Names the run's own file, so that a run which replaces it leaves it whole until the last moment.
     whiteners: str | None = Field(default=None, pattern="^[0-9a-f]{32}$")
@@ -71,11 +72,11 @@ def save_checkpoint(
         progress.checksums = progress.checksums | {name: checksum(tensor) for name, tensor in content.items()}
         return content
 
-    files = {}
+    files, progress.format_version = {}, head_type(progress.exits[0].kind).format_version
     if progress.whiteners is None:
         progress.whiteners = uuid.uuid4().hex
         files[WHITENERS_FILE.format(progress.whiteners)] = save(
-            checked(whiteners), {"format_version": str(FORMAT_VERSION)}
+            checked(whiteners), {"format_version": str(progress.format_version)}
         )
     content = checked(tensors)
     write_files(folder, files | {CHECKPOINT_FILE: save(content, {"progress": progress.model_dump_json()})})
@@ -195,14 +196,18 @@ def open_initial(name: str) -> Adapter:
     if (folder / CONFIG_FILE).exists() or not (folder / CHECKPOINT_FILE).exists():
         return open_adapter(name)
     progress, tensors = read_checkpoint(folder, whiteners=False)
+    if head_type(progress.exits[0].kind).is_shipped:  # the weights that it changes lie with the whiteners
+        progress, tensors = read_checkpoint(folder)
     heads, counts = {}, tensors["token_counts"].clone()
     for spec in progress.exits:
         own = {name.partition("/")[2]: t.clone() for name, t in tensors.items() if name.startswith(f"{spec.layer}/")}
-        weights = {name: tensor for name, tensor in own.items() if not name.endswith(".momentum")}
+        weights = {name: tensor for name, tensor in own.items() if not name.endswith((".momentum", ".whitener"))}
         heads[spec.layer] = head_type(spec.kind).from_checkpoint(weights)
     unknown = Fingerprint(architecture={}, plain_weights=[], linear_weights=None)
     config = AdapterConfig(
-        base=Base(name=progress.identity.get("model"), fingerprint=progress.fingerprint or unknown),
+        base=Base(
+            name=progress.identity.get("model"), origin=progress.origin, fingerprint=progress.fingerprint or unknown
+        ),
         exits=progress.exits,
         default_exit=min(heads),
         vocabulary=progress.identity.get("vocabulary") or usual_vocabulary(len(counts)),

@@ -23,14 +23,16 @@ from selfspec.generation.call import GenerateCall
 from selfspec.generation.methods import choose
 from selfspec.generation.runtime import Runtime
 from selfspec.generation.timing import Timed, time_generation
+from selfspec.heads.base import HeadSpec
 from selfspec.models.parts import stop_tokens
-from selfspec.training.student import score_head
+from selfspec.training.student import Student, score_head
 from selfspec.training.trainer import Trainer
 from selfspec.utils.machine import describe
 
 HELD_OUT_TOKENS = 4096
 PROMPTS, NEW_TOKENS, WARM_UP_TOKENS = 6, 64, 4
 LEAST_GAIN = 1.05  # so short a trial cannot tell less from noise
+MOST_LOSS = 0.02  # of agreement at a draft's first token, which tuning may trade for the later ones
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,12 @@ def finish(
     outcome = Outcome(save(adapter))
     try:
         held_out, common = _write_held_out(trainer, 0.35 * reserve), trainer.common_tokens(trainer.vocabulary)
-        exits = [score_head(student, held_out, common, trainer.lm_head) for student in trainer.students]
+        score = functools.partial(score_head, samples=held_out, common=common, lm_head=trainer.lm_head)
+        exits = list(map(score, trainer.students))
+        if adapter.config.kind.is_shipped:
+            (student,) = trainer.students
+            exits = [_keep_the_better(student, exits[0], score, outcome.notes)]
+            adapter = replace(adapter, heads={student.spec.layer: student.head.stored_tensors()})
     except Exception as error:  # nothing here is worth the training
         outcome.notes.append(f"The heads are saved, but could not be scored ({first_line(error)}).")
     else:
@@ -108,6 +115,21 @@ def finish(
             outcome.adapter = save(adapter)
     outcome.notes += trainer.notes()
     return outcome
+
+
+def _keep_the_better(
+    student: Student, tuned: HeadSpec, score: Callable[[Student], HeadSpec], notes: list[str]
+) -> HeadSpec:
+    """A head that came with its model may be better than a short run can leave it."""
+    student.swap_with_start()
+    start = score(student)
+    before, after = start.agreement or 0, tuned.agreement or 0
+    notes.append(f"Held-out agreement was {before:.3f} before this run, and is {after:.3f} after it.")
+    if after < before - MOST_LOSS:
+        notes.append("So the head is saved as it was before. Try more tokens, or a lower learning_rate in a recipe.")
+        return start
+    student.swap_with_start()
+    return tuned
 
 
 def _write_held_out(trainer: Trainer, seconds: float) -> list[Sample]:

@@ -22,6 +22,7 @@ from selfspec.data import PromptSource
 from selfspec.distill.recipe import Recipe, usual_vocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads import kind_to_train
+from selfspec.heads.base import HeadSpec
 from selfspec.loading.base import load_base, load_config, load_tokenizer
 from selfspec.loading.fine_tunes import is_fine_tune, needs_peft, unwrap
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once
@@ -36,13 +37,13 @@ from selfspec.training.checkpoint import (
     describe_loading,
     find_progress,
     loader_to_resume,
-    open_initial,
     read_checkpoint,
     remove_checkpoint,
     sample_logits,
     save_checkpoint,
 )
 from selfspec.training.finishing import Outcome, finish
+from selfspec.training.starting import find_start, open_start, recorded_name
 from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlanner
@@ -78,7 +79,7 @@ def train(
         report, say = _keep_quiet, _keep_quiet
     with _float32_by_default(), _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
         with asking_once():  # so that all its loads see one commit
-            run = _Run(job, accelerator)
+            run = _Run(job, accelerator, say)
         trainer = run.prepare(report, say)
         run.learn(trainer)
         outcome = run.finish(trainer) if accelerator.is_main_process else None
@@ -144,17 +145,15 @@ def _claim_output(job: Job) -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, job: Job, accelerator: Accelerator) -> None:
+    def __init__(self, job: Job, accelerator: Accelerator, say: Callable[[str], None]) -> None:
         self.job, self.accelerator, recipe = job, accelerator, job.recipe
         config = load_config(job.model, **job.loader)
-        self.initial = open_initial(job.init) if job.init else None
+        self.initial = open_start(job.init, job.loader) if job.init else None
         if not is_fine_tune(job.model, **job.loader):
             self._check_initial(config)
-        initial = self.initial.head_set.default_first if self.initial else []
-        self.kind = kind_to_train(recipe, config.get_text_config(decoder=True).num_hidden_layers, initial, job.init)
         self.tokenizer = load_tokenizer(job.model, **job.loader)
         self.identity = recipe.model_dump() | {
-            "model": _recorded_name(job.model),
+            "model": recorded_name(job.model),
             "loading": describe_loading(job.loader),
             "data": job.source and job.source.digest,
             "keep_answers": job.keep_answers,
@@ -163,6 +162,12 @@ class _Run:
             "processes": accelerator.num_processes,
         }
         self.resumed = self._find_checkpoint()
+        named = recipe.head or (self.resumed.exits[0].kind if self.resumed else None)
+        if not job.init and (own := find_start(job.model, job.loader, recipe, named, say)):
+            self.initial, self.identity["own_head"] = own, digest(own.config.checksums)
+            self.resumed = self.resumed and self._find_checkpoint()  # which refuses one that began from another head
+        depth = config.get_text_config(decoder=True).num_hidden_layers
+        kind_to_train(recipe, depth, self._initial_specs, job.init)  # so that bad settings fail before the load
         loader = loader_to_resume(self.resumed, job.loader) if self.resumed else job.loader
         self.identity["loading"] = describe_loading(loader)
         if job.push_to and accelerator.is_main_process:
@@ -176,12 +181,34 @@ class _Run:
         self._check_initial(base.config)
         self.is_fine_tune = tuned is not None
         self.backend = choose_backend(base)
-        self.parts, self.specs = self.backend.parts, self.kind.specs_to_train(recipe, self.backend.parts, initial)
+        self.parts = self.backend.parts
+        if self.initial and not job.init:
+            self._try_own_head(self.initial, is_named=bool(named), say=say)
+        self.kind = kind_to_train(recipe, depth, self._initial_specs, job.init)
+        self.specs = self.kind.specs_to_train(recipe, self.parts, self._initial_specs)
+        self.origin = self.initial.config.base.origin if self.initial else None
         self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
         revision = job.loader.get("revision")
         self.commit, self.license = cached_commit(job.model, revision), find_license(job.model, revision)
         inherited = self.initial and self.initial.config.vocabulary
         self.vocabulary = min(size, self.job.recipe.vocabulary or inherited or usual_vocabulary(size))
+
+    @property
+    def _initial_specs(self) -> list[HeadSpec]:
+        return self.initial.head_set.default_first if self.initial else []
+
+    def _try_own_head(self, own: Adapter, is_named: bool, say: Callable[[str], None]) -> None:
+        """It may be incomplete, or quantised in a way that selfspec cannot read."""
+        try:
+            own.head_set.load(self.parts, own.config.exits[0])
+        except SelfSpecError as error:
+            if is_named:
+                raise SelfSpecError(f"{error} Name a whole one with --init BASE, or choose another --head.") from error
+            say(f"{error} This run trains a new head of the default kind.")
+            self.initial = self.identity["own_head"] = None
+        else:
+            why = "" if is_named else " It has seen more text than a new head would. --head chooses another kind."
+            say(f"Starting from the {own.config.kind.title} of {own.config.base.name}.{why}")
 
     def _check_initial(self, config: Any) -> None:
         """No tensor of a head depends on the vocabulary, to which a fine-tune may have added."""
@@ -243,6 +270,7 @@ class _Run:
             sizes=fit_sizes(parts, recipe, len(taps), usual or writer.longest, neighbours),
             scripts=[0] * self.accelerator.num_processes,
             exits=self.specs,
+            origin=self.origin,
             fingerprint=self.fingerprint,
             logits=sample_logits(parts),
         )
@@ -293,11 +321,12 @@ class _Run:
             return adapter
 
         base = Base(
-            name=_recorded_name(job.model),
+            name=recorded_name(job.model),
             revision=revision,
             commit=self.commit,
             license=self.license,
             is_fine_tune=self.is_fine_tune,
+            origin=self.origin,
             fingerprint=self.fingerprint,
         )
         config = AdapterConfig(
@@ -310,11 +339,6 @@ class _Run:
         agreements = {f"agreement/exit_{spec.layer}": spec.agreement or 0 for spec in outcome.adapter.config.exits}
         self.accelerator.log(agreements, step=progress.steps)
         return outcome
-
-
-def _recorded_name(model: str) -> str:
-    """An absolute path is found from any folder, and is never mistaken for a Hub id."""
-    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def _push(job: Job, repo_id: str, say: Callable[[str], None]) -> None:

@@ -27,6 +27,13 @@ class Student:
         learned = head.start_training(initial)
         self.weights = {name: matrix.weight for name, matrix in learned.items()}
         self.optimizer = Muon(list(learned.values()), head.training_dtype)
+        self._other_weights = [weight.detach().clone() for weight in self.weights.values() if head.is_shipped]
+
+    @torch.no_grad()
+    def swap_with_start(self) -> None:
+        """Takes a shipped head back to where this run began, or forward again."""
+        for weight, other in zip(self.weights.values(), self._other_weights, strict=True):
+            weight.data, other.data = other.data, weight.data
 
     @torch.no_grad()
     def begin(self, samples: list[Sample], total: Total) -> None:

@@ -7,12 +7,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from selfspec.adapter.config import FORMAT_VERSION
 from selfspec.adapter.files import load_adapter, save_adapter
 from selfspec.heads.exit import FUSE
 from selfspec.model import SelfSpecModel
 from selfspec.training.checkpoint import read_checkpoint
 from tests import tiny
+from tests.heads.test_mtp import save_with_head
+from tests.shrinking import small_model
 
 STORED = Path(__file__).with_name("stored")
 
@@ -36,10 +37,27 @@ def test_a_stored_eagle3_head_drafts():
     assert load_adapter(STORED / "adapter-3").config.exits[0].design["taps"] == [1, 2, 3]
 
 
-def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_in_the_newest_format(tmp_path):
+def test_a_stored_mtp_head_drafts():
+    model = SelfSpecModel.from_model(small_model("glm4_moe"), STORED / "adapter-4")
+    call = {"max_new_tokens": 12, "speculation": "tree", "draft_size": 100, "return_dict_in_generate": True}
+    assert model.generate(**tiny.prompts(5), **call).stats.accepted
+    stored = load_file(STORED / "adapter-4/mtp.safetensors")
+    torch.testing.assert_close(load_adapter(STORED / "adapter-4").heads[0], stored, atol=0, rtol=0)
+
+
+def test_a_stored_checkpoint_of_an_mtp_head_resumes(tmp_path, capsys):
+    output = Path(shutil.copytree(STORED / "checkpoint-4", tmp_path / "run"))
+    start = {name: t.clone() for name, t in read_checkpoint(output)[1].items() if name.endswith(("weight", "bias"))}
+    save_with_head(tmp_path / "model", "glm4_moe", lambda head: head.update({n[2:]: t for n, t in start.items()}))
+    run = {"tokens": 96, "buffer_tokens": 48, "rank": 2, "answer_tokens": 12, "teacher_rows": 4}
+    assert load_adapter(tiny.train_adapter(tmp_path / "model", output, **run)).token_counts.sum() == 2 * 96
+    assert "Resuming after 48 tokens" in capsys.readouterr().out
+
+
+def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_in_format_3(tmp_path):
     stored = load_file(STORED / "adapter-1/exit-1/adapter_model.safetensors")
     save_adapter(load_adapter(STORED / "adapter-1"), tmp_path)
-    assert f'"format_version": {FORMAT_VERSION}' in (tmp_path / "selfspec_config.json").read_text()
+    assert '"format_version": 3' in (tmp_path / "selfspec_config.json").read_text()
     expected = stored | {FUSE: torch.cat([stored[FUSE], stored[FUSE].new_zeros(32, 32)], 1)}
     torch.testing.assert_close(load_adapter(tmp_path).heads[1], expected, atol=0, rtol=0)
 

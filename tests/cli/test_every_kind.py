@@ -39,8 +39,9 @@ WITH_MTP = {
     "LoRA": "glm4_moe",
     "DoRA": "qwen3_5_text",
 }
-PAIRS = [(kind, head) for kind in KINDS for head in ("none", "exit", "eagle3")] + [(kind, "mtp") for kind in WITH_MTP]
-QUICK = [("hybrid", "none"), ("GGUF", "exit"), ("LoRA", "eagle3"), ("MoE", "mtp")]
+PAIRS = [(kind, head) for kind in KINDS for head in ("none", "exit", "eagle3")]
+PAIRS += [(kind, head) for kind in WITH_MTP for head in ("own", "mtp")]  # as it came, and tuned
+QUICK = [("hybrid", "none"), ("GGUF", "exit"), ("LoRA", "eagle3"), ("MoE", "own"), ("hybrid", "mtp")]
 TOKENS = 6
 SHORT, ON_CPU = ("--max-new-tokens", TOKENS), ("--device", "cpu")
 HI = [{"role": "user", "content": "Hi"}]
@@ -66,7 +67,7 @@ class Case:
 
 
 def save_base(folder, kind, head):
-    if head == "mtp":
+    if head in ("own", "mtp"):
         stock = save_with_head(folder / "base", WITH_MTP[kind])
     else:
         stock = save_small(folder / "base", FAMILIES.get(kind, "llama"))
@@ -110,7 +111,7 @@ def case(request, tmp_path_factory):
         tokenizer = AutoTokenizer.from_pretrained(base.parent, gguf_file=base.name)
     else:
         (base, stock), tokenizer = save_base(folder, kind, head), tiny.make_tokenizer()
-    if head in ("none", "mtp"):
+    if head in ("none", "own"):
         return Case(kind, head, base, base, stock, tokenizer)
     app(list(map(str, train_command(folder, base, head))), standalone_mode=False)
     return Case(kind, head, base, folder / "head", stock, tokenizer)
@@ -137,10 +138,10 @@ def test_train(case, succeed, tmp_path):
     if case.head == "none":
         assert SelfSpecModel.from_pretrained(case.model, device="cpu")._runtime.heads is None
         return
-    if case.head == "mtp":
+    if case.head == "own":
         succeed(*train_command(tmp_path, case.base, "exit"))
     config = load_adapter(case.model if case.is_trained else tmp_path / "head").config
-    assert (config.kind.kind == "eagle3", config.training.tokens) == (case.head == "eagle3", 32)
+    assert (config.kind.kind, config.training.tokens) == (case.head.replace("own", "exit"), 32)
     assert config.exits[0].agreement is not None and config.speed.over_plain > 0
 
 
@@ -180,7 +181,17 @@ def test_export(case, succeed, tmp_path):
     served = loader.from_pretrained(tmp_path / "out", trust_remote_code=True)
     assert case.answer(model=served) == case.answer()
     heads = served._selfspec._runtime.heads
-    assert (heads.specs[0].kind if heads else "none") == case.head
+    assert (heads.specs[0].kind if heads else "none") == case.head.replace("own", "mtp")
+
+
+def test_export_with_the_head_put_back(case, cli, tmp_path):
+    status, _, messages = cli("export", tmp_path / "out", "--model", case.model, "--format", "mtp", *ON_CPU)
+    if case.head != "mtp":
+        assert (status, list(tmp_path.iterdir())) == (1, []) and "--head mtp" in messages
+        return
+    assert status == 0 and "vllm serve" in messages, messages
+    assert case.answer(model=AutoModelForCausalLM.from_pretrained(tmp_path / "out")) == case.answer()
+    torch.testing.assert_close(load_file(tmp_path / "out/model-mtp.safetensors"), load_adapter(case.model).heads[0])
 
 
 @pytest.mark.parametrize("format", ["eagle3", "gguf"])

@@ -44,7 +44,7 @@ def test_init_carries_the_kind_and_the_weights_on(model_folder, eagle3_folder, t
         ({"taps": [1, 2, 4]}, None, "three rising layers from 1 to 3"),
         ({"taps": []}, None, "three rising layers"),
         ({"head": "exit", "taps": [1, 2, 3]}, None, "exit head has no taps"),
-        ({"head": "mtp"}, None, "cannot be trained"),
+        ({"head": "mtp"}, None, "holds no MTP head"),
         ({"head": "medusa"}, None, "Choose from: exit, eagle3"),
         ({}, "adapter_folder", "holds an exit head"),
         ({"head": "exit"}, "eagle3_folder", "holds an eagle3 head"),

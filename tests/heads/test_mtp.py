@@ -1,6 +1,7 @@
 """Tiny checkpoints with an MTP head, in the layouts of the real ones."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from transformers import modeling_layers
 from selfspec import SelfSpecError
 from selfspec.engine.tree import Tree
 from selfspec.export.model import export_model
+from selfspec.heads.whole_vocabulary import WholeVocabulary
+from selfspec.kernel.matrices import KernelMatrix
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same
@@ -19,9 +22,9 @@ QWEN = ["mtp.layers.0.", "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm
 DEEPSEEK = [f"model.layers.{LAYERS}.{name}" for name in ("", "eh_proj", "enorm", "hnorm", "shared_head.norm")]
 
 
-def save_with_head(folder, family, change=None):
+def save_with_head(folder, family, change=None, **settings):
     """The head's layer is the last attention layer of another random model, as transformers stores it."""
-    base = save_small(folder, family)
+    base = save_small(folder, family, **settings)
     layer, fuse, *norms = QWEN if family.startswith("qwen") else DEEPSEEK
     small_model(family, seed=1).save_pretrained(folder / "donor")
     donor, mark = load_file(folder / "donor/model.safetensors"), f".layers.{LAYERS - 1}."
@@ -79,6 +82,37 @@ def test_a_checkpoints_own_head_drafts_with_no_training(family, tmp_path, caplog
         model.save_pretrained(tmp_path / "adapter")
     with pytest.raises(SelfSpecError, match="MTP head"):
         model.generate(**tiny.prompts(5), speculation="spectr-gbv", max_new_tokens=2)
+
+
+def test_an_untrained_head_chooses_tokens_with_high_ids(tmp_path):
+    """Where Qwen has Chinese."""
+    base = save_with_head(tmp_path, "glm4_moe")
+    base.resize_token_embeddings(40_000, mean_resizing=False)
+    base.lm_head.weight.data[:39_990] = 0
+    heads = SelfSpecModel.from_model(base)._runtime.loader.load([0])
+    logits = heads.vocabulary.logits(base.lm_head.weight[None, -1:].detach())
+    assert heads.vocabulary.likeliest(logits, 1.0, 1)[1].item() >= 39_990
+
+
+def test_a_large_vocabulary_is_read_whole_once_the_text_leaves_the_low_ids(tmp_path):
+    base = save_small(tmp_path, "qwen3_5_text", vocab_size=70_000)
+    vocabulary = WholeVocabulary(SelfSpecModel.from_pretrained(tmp_path, device="cpu")._runtime.backend.parts)
+    state, english, chinese = torch.randn(1, 1, 32), mock.Mock(), mock.Mock()
+
+    def offered(call, tokens=()):
+        vocabulary.serve(call)
+        vocabulary.admit(tokens)
+        logits = vocabulary.logits(state)
+        torch.testing.assert_close(
+            logits[logits.isfinite()], base.lm_head(state)[logits.isfinite()], atol=1e-4, rtol=0
+        )
+        return set(logits[0, 0].isfinite().nonzero()[:, 0].tolist())
+
+    few = offered(english, [*range(100), 50_000])
+    assert {0, 32_767, 50_000, 69_999} <= few
+    assert 60_000 not in few or not isinstance(vocabulary.weights, KernelMatrix)
+    assert len(offered(chinese, range(40_000, 40_010))) == 70_000
+    assert offered(english) == few
 
 
 def test_an_export_keeps_the_head(tmp_path):
