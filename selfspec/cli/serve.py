@@ -1,6 +1,8 @@
 """selfspec serve"""
 
 import signal
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +17,7 @@ from selfspec.errors import SelfSpecError
 if TYPE_CHECKING:
     from selfspec.server.served_models import ServedModels
 
-EXTRA = ("fastapi", "uvicorn", "llguidance")
+EXTRA = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
 
 
 @options.with_loading
@@ -25,15 +27,32 @@ def serve(
     adapter: options.AdapterName = None,
     name: Annotated[str | None, Option(help="What requests call the model. By default --model, as typed.")] = None,
     lora: Annotated[
-        list[str] | None, Option(metavar="NAME=PATH", help="One more LoRA of the same base. Repeat it for several.")
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="One more LoRA of the same base, or a head trained for one. Repeatable."),
     ] = None,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="SELFSPEC_API_KEY", help="Refuse requests that lack it.")] = None,
-    max_queue: Annotated[int, Option(min=0, help="How many requests may wait. One more gets a 429.")] = 64,
+    metrics_key: Annotated[
+        str | None, Option(envvar="SELFSPEC_METRICS_KEY", help="Opens /metrics to other machines that send it.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose pages may call the server. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name under which a proxy passes requests on. Repeatable.")
+    ] = None,
+    max_running: Annotated[int, Option(min=1, help="How many answers are written at once.")] = 16,
+    cache_memory: Annotated[
+        int | None, Option(min=1, metavar="MB", help="For their KV caches. By default half of the free memory.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=0, help="How many more requests may wait. One more gets a 429.")] = 64,
     max_model_len: Annotated[
         int | None, Option(min=2, help="The most tokens of a prompt and its answer. By default the model's limit.")
     ] = None,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, metavar="SECONDS", help="How long open requests may take after SIGTERM.")
+    ] = 25,
     remember: Annotated[
         bool | None,
         Option(
@@ -43,32 +62,47 @@ def serve(
         ),
     ] = None,
 ) -> None:
-    """Answer OpenAI's clients over HTTP."""
+    """Answer OpenAI's and Anthropic's clients over HTTP."""
     if missing := [package for package in EXTRA if find_spec(package) is None]:
         raise SelfSpecError(f'The server needs {", ".join(missing)}. In selfspec\'s folder: pip install ".[serve]"')
-    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]):
-        raise SelfSpecError("--api-key must be ASCII text with no spaces, and not empty. Choose another.")
+    for flag, key in (("--api-key", api_key), ("--metrics-key", metrics_key)):
+        if key is not None and not (key.isascii() and key.isprintable() and key.split() == [key]):
+            raise SelfSpecError(f"{flag} must be ASCII text with no spaces, and not empty. Choose another.")
     loras = _parse_loras(lora or [])
+    from selfspec.server.access import Access
     from selfspec.server.transport import is_loopback, listen, url
 
     with listen(host, port) as listener:
-        from selfspec.server.app import Server
+        hosts = [host, *(allow_host or ())] if is_loopback(listener) else None
+        access = Access(api_key, metrics_key, hosts, allow_origin or ())
+        from selfspec.server.lifecycle import Server
 
         models = _load(loading, model, adapter, name, loras, remember is not False)
         server = Server(
             models,
+            access,
             max_queue=max_queue,
+            max_running=max_running,
+            memory=cache_memory and cache_memory * 10**6,
             max_model_len=max_model_len,
-            api_key=api_key,
             trusts_clients=bool(remember),
             log=console.print,
         )
+        for served in dict.fromkeys(models.served.values()):
+            console.print(models.describe(served))
         if api_key is None and not is_loopback(listener):
             console.print("Anyone who reaches this port can use the model. To stop that: --api-key", style="yellow")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        _on_signal("SIGTERM", server.drain, shutdown_timeout)
+        _on_signal("SIGHUP", server.reload)
         with suppress(KeyboardInterrupt):
             console.print(f"Serving {', '.join(models.served)} at {url(listener)}")
             server.run(listener)
+
+
+def _on_signal(name: str, action: Callable[..., None], *arguments: Any) -> None:
+    """The handler runs on the model's thread, which must not wait. Windows has no SIGHUP."""
+    if number := getattr(signal, name, None):
+        signal.signal(number, lambda *_: threading.Thread(target=action, args=arguments, daemon=True).start())
 
 
 def _load(
@@ -89,7 +123,10 @@ def _load(
 
     with suppress(NeedsStockWeights):
         return load()
-    console.print("A LoRA replaces whole weights, so the model loads again without the CPU kernel, and runs slower.")
+    console.print(
+        "A --lora needs the base's own weights, as a DoRA or one that replaces whole layers does. "
+        "So the model loads again without the CPU kernel, and runs slower."
+    )
     return load(pack=False, dtype=torch.float32)  # in which the kernel computes too
 
 

@@ -1,166 +1,164 @@
-"""The routes, and the server that runs them."""
+"""The routes."""
 
 import asyncio
-import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AsyncExitStack, asynccontextmanager
+from datetime import datetime, timezone
+from typing import Any, TypeVar
 
-import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
-from selfspec.model import runtime_of
-from selfspec.server.bodies import Body, ChatBody, CompletionBody, read_body
-from selfspec.server.errors import ApiError
+from selfspec.server.access import Access, keys_in
+from selfspec.server.answers import Answers, Order
+from selfspec.server.bodies import Settings
+from selfspec.server.errors import ApiError, renaming
 from selfspec.server.grammars import STACK_BYTES
-from selfspec.server.preparing import Preparer, context_length
-from selfspec.server.replies import ChatReply, CompletionReply
-from selfspec.server.served_models import Served, ServedModels
-from selfspec.server.sharing import Client, Sharing
-from selfspec.server.transport import EventStream, UntilHangUp, Uploads, check_key, error_response, json_response
-from selfspec.server.worker import Job, PieceQueue, Worker
+from selfspec.server.messages import MessagesBody, MessagesReply
+from selfspec.server.monitoring import Monitor
+from selfspec.server.preparing import Preparer
+from selfspec.server.replies import ChatReply, CompletionReply, Reply
+from selfspec.server.responses import ResponsesReply
+from selfspec.server.served_models import Served
+from selfspec.server.sharing import Client
+from selfspec.server.transport import EventStream, UntilHangUp, Uploads, error_response, json_response
+from selfspec.server.validation import Json, read_body
+from selfspec.server.worker import Worker
 
-GRACE = 2  # seconds for the last responses to be read
-
-
-class Server:
-    """HTTP runs in the background, and the caller's thread generates."""
-
-    def __init__(
-        self,
-        models: ServedModels,
-        *,
-        max_queue: int,
-        max_model_len: int | None = None,
-        api_key: str | None = None,
-        trusts_clients: bool = False,
-        log: Callable[[str], object] = lambda line: None,
-    ) -> None:
-        keeps_nothing = runtime_of(models.model).remember is False  # then there is nothing to keep apart, or to record
-        self.worker = Worker(models, Sharing(trusts_clients or keeps_nothing), log)
-        self.api = Api(self.worker, context_length(models, max_model_len), max_queue, api_key)
-
-    def run(self, listener: socket.socket) -> None:
-        """Until `stop` or an interrupt. Requests that are open then get a 503."""
-        config = uvicorn.Config(
-            self.api.app(),
-            ws="none",
-            lifespan="off",
-            log_level="warning",
-            timeout_graceful_shutdown=GRACE,
-            proxy_headers=False,  # or a header could claim another client's address
-        )
-        http = uvicorn.Server(config)
-
-        def answer() -> None:
-            try:
-                http.run([listener])
-            finally:
-                self.stop()
-
-        thread = threading.Thread(target=answer, name="selfspec-http", daemon=True)
-        thread.start()
-        try:
-            self.worker.run()
-        finally:
-            self.stop()
-            http.should_exit = True
-            thread.join()
-            self.api.close()
-
-    def stop(self) -> None:
-        self.worker.stop()
+REPLIES: dict[str, type[Reply]] = {
+    "/chat/completions": ChatReply,
+    "/completions": CompletionReply,
+    "/responses": ResponsesReply,
+    "/messages": MessagesReply,
+}
+T = TypeVar("T")
 
 
 class Api:
-    def __init__(self, worker: Worker, context: int, max_queue: int, key: str | None) -> None:
+    def __init__(self, worker: Worker, access: Access, monitor: Monitor, context: int, places: int) -> None:
+        """`places` is how many requests may be open, whether they run or wait."""
         self.worker, self.models, self.uploads = worker, worker.models, Uploads()
-        self.context, self.max_queue, self.key = context, max_queue, key
-        self.open_requests = 0
-        self._preparers = {served: Preparer(self.models, served, context) for served in self.models.served.values()}
+        self.access, self.monitor, self.context, self.places = access, monitor, context, places
+        self.open_requests, self.is_draining = 0, False
+        self.preparers = {one.name: Preparer(self.models, one, context) for one in self.models.served.values()}
         self._preparing = _one_thread(STACK_BYTES)  # tokenising and compiling a schema would stall every stream
         self._started = int(time.time())
 
-    def app(self) -> FastAPI:
-        router = APIRouter(prefix="/v1", dependencies=[Depends(self._authorize)])
+    def app(self) -> ASGIApp:
+        router = APIRouter(prefix="/v1", dependencies=[Depends(self.access.check_key)])
         router.get("/models")(self.list_models)
         router.get("/models/{name:path}")(self.show_model)
-        router.post("/chat/completions")(self.chat)
-        router.post("/completions")(self.complete)
-        app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+        for path in REPLIES:
+            router.post(path)(self.answer)
+        router.post("/messages/count_tokens")(self.count_tokens)
+        handlers: dict[Any, Any] = {ApiError: _refuse, HTTPException: _refuse}
+        app = FastAPI(openapi_url=None, exception_handlers=handlers, dependencies=[Depends(self.access.check_host)])
         app.include_router(router)
         app.get("/health")(self.health)
-        return app
+        app.get("/metrics", dependencies=[Depends(self.access.check_operator)])(self.monitor.metrics)
+        return self.monitor.watch(CORSMiddleware(app, self.access.origins, ("GET", "POST"), allow_headers=["*"]))
 
     def close(self) -> None:
         self._preparing.shutdown(wait=False, cancel_futures=True)
 
     async def health(self) -> Response:
-        return json_response({"status": "ok", "requests": self.open_requests})
+        status, code = ("draining", 503) if self.is_draining else ("ok", 200)
+        return json_response({"status": status, "requests": self.open_requests}, code)
 
-    async def list_models(self) -> Response:
-        return json_response({"object": "list", "data": list(map(self._card, self.models.served.values()))})
+    async def list_models(self, request: Request) -> Response:
+        cards = [self._card(request, served) for served in self.models.served.values()]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response((page if _is_anthropic(request) else {"object": "list"}) | {"data": cards})
 
-    async def show_model(self, name: str) -> Response:
-        return json_response(self._card(self.models.find(name)))
+    async def show_model(self, request: Request, name: str) -> Response:
+        return json_response(self._card(request, self.models.find(name)))
 
-    async def chat(self, request: Request) -> Response:
+    async def answer(self, request: Request) -> Response:
         raw = await self.uploads.receive(request)
-        return UntilHangUp(lambda: self._answer(ChatBody, ChatReply, request, raw))
+        return UntilHangUp(lambda: self._answer(_reply_to(request), request, raw))
 
-    async def complete(self, request: Request) -> Response:
+    async def count_tokens(self, request: Request) -> Response:
+        def count() -> int:
+            asked = read_body(MessagesBody, raw)
+            with renaming(MessagesReply.NAMES):
+                return self._preparer(asked).count(asked.as_body())
+
         raw = await self.uploads.receive(request)
-        return UntilHangUp(lambda: self._answer(CompletionBody, CompletionReply, request, raw))
+        async with self._place():
+            return json_response({"input_tokens": await self._off_loop(count)})
 
-    async def _authorize(self, request: Request) -> None:
-        if self.key is not None:
-            check_key(request, self.key)
-
-    def _card(self, served: Served) -> dict[str, Any]:
-        card = {"id": served.name, "object": "model", "created": self._started, "owned_by": "selfspec"}
-        return card | {"max_model_len": self.context}
+    def _card(self, request: Request, served: Served) -> Json:
+        if _is_anthropic(request):
+            created = datetime.fromtimestamp(self._started, timezone.utc).isoformat()
+            card = {"id": served.name, "type": "model", "display_name": served.name, "created_at": created}
+            return card | {"lifecycle": "active", "max_input_tokens": self.context}
+        card = {"id": served.name, "object": "model", "owned_by": "selfspec"}
+        return card | {"created": self._started, "max_model_len": self.context}
 
     @asynccontextmanager
-    async def _answer(
-        self, kind: type[Body], reply: type[CompletionReply], request: Request, raw: bytes
-    ) -> AsyncIterator[Response]:
-        """Holds a place in the queue until the response is sent, or the client is gone."""
-        if self.open_requests > self.max_queue:
-            message = f"The queue is full, at {self.max_queue} waiting requests. Try again later."
+    async def _place(self) -> AsyncIterator[None]:
+        if self.is_draining:
+            raise ApiError.shutting_down()
+        if self.open_requests >= self.places:
+            message = f"The queue is full, at {self.places} open requests. Try again later."
             raise ApiError(message, status=429, code="queue_full")
         self.open_requests += 1
-        loop, job = asyncio.get_running_loop(), None
         try:
-            body, job = await loop.run_in_executor(
-                self._preparing, self._prepare, kind, request, raw, PieceQueue(loop)
-            )
-            self.worker.submit(job)
-            if body.stream:
-                yield EventStream(reply(job).chunks(body.stream_options.include_usage))
-            else:
-                yield json_response(await reply(job).whole())
+            yield
         finally:
             self.open_requests -= 1
-            if job:
-                self.worker.abandon(job)
 
-    def _prepare(self, kind: type[Body], request: Request, raw: bytes, queue: PieceQueue) -> tuple[Body, Job]:
-        body = read_body(kind, raw)
-        key, address = request.headers.get("authorization"), request.client.host if request.client else None
-        client = Client(key, address, body.cache_salt, body.user, body.safety_identifier)
-        return body, self._preparers[self.models.find(body.model)].prepare(body, client, queue)
+    @asynccontextmanager
+    async def _answer(self, kind: type[Reply], request: Request, raw: bytes) -> AsyncIterator[Response]:
+        """Holds a place in the queue until the response is sent, or the client is gone."""
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._place())
+                asked = await self._off_loop(read_body, kind.REQUEST, raw)
+                with renaming(kind.NAMES):
+                    answers = Answers(await self._off_loop(self._prepare, asked, request), self.worker, self._off_loop)
+                    stack.callback(answers.abandon)
+                    await answers.begin()
+                    request.state.record.answers, reply = answers, kind(asked, answers)
+                    response = EventStream(request, reply) if asked.stream else json_response(await reply.whole())
+            except Exception as error:
+                response = error_response(request, error, kind)
+            yield response
+
+    def _prepare(self, asked: Settings, request: Request) -> Order:
+        body = asked.as_body()
+        address = request.client.host if request.client else None
+        client = Client(repr(keys_in(request)), address, body.cache_salt, body.user, body.safety_identifier)
+        return self._preparer(body).prepare(body, client)
+
+    def _preparer(self, body: Settings) -> Preparer:
+        return self.preparers[self.models.find(body.model).name]
+
+    async def _off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._preparing, function, *arguments)
+
+
+def _is_anthropic(request: Request) -> bool:
+    return "anthropic-version" in request.headers or request.scope["path"].startswith("/v1/messages")
+
+
+def _reply_to(request: Request) -> type[Reply]:
+    """Its protocol's, which also gives an error its form."""
+    other = MessagesReply if _is_anthropic(request) else Reply
+    return REPLIES.get(request.scope["path"].removeprefix("/v1"), other)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-        message = f"There is no {request.method} {request.url.path:.200}. The routes are {routes}."
-        error = ApiError(message, status=error.status_code)
-    return error_response(error)
+        routes = ", ".join(f"POST /v1{path}" for path in (*REPLIES, "/messages/count_tokens"))
+        message = f"There is no {request.method} {request.scope['path']:.200}. The routes are {routes}"
+        error = ApiError(f"{message}, GET /v1/models, GET /health and GET /metrics.", status=error.status_code)
+    return error_response(request, error, _reply_to(request))
 
 
 def _one_thread(stack_bytes: int) -> ThreadPoolExecutor:

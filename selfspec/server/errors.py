@@ -1,8 +1,8 @@
 """What a client is told when its request fails."""
 
-from typing import Any
-
-TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 
 class ApiError(Exception):
@@ -11,12 +11,28 @@ class ApiError(Exception):
         self.param, self.status, self.code = param, status, code
 
     @classmethod
-    def unexpected(cls, error: Exception) -> "ApiError":
+    def unexpected(cls, error: BaseException) -> "ApiError":
         """Its message may hold paths or other clients' text, so only the log has it."""
         return cls(f"The request failed with {type(error).__name__}. The server's log has the details.", status=500)
 
-    @property
-    def body(self) -> dict[str, Any]:
-        """In OpenAI's form."""
-        kind = TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    @classmethod
+    def too_long(cls, param: str, context: int, tokens: int | None = None) -> "ApiError":
+        """Agents shorten a chat when they meet this code, or the words "prompt is too long"."""
+        message = f"The prompt is too long: the context holds {context} tokens, and it has {tokens or 'more'}."
+        return cls(f"{message} Shorten {param}.", param, code="context_length_exceeded")
+
+    @classmethod
+    def shutting_down(cls) -> "ApiError":
+        return cls("The server is shutting down. Send the request again later.", status=503, code="shutting_down")
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors about a chat's fields get the `names` that the client's protocol has for those."""
+    try:
+        yield
+    except ApiError as error:
+        param = error.param or ""
+        if name := names.get(re.split(r"[.\[]", param)[0]):
+            raise ApiError(str(error).replace(param, name), name, error.status, error.code) from None
+        raise

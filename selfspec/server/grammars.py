@@ -73,6 +73,7 @@ class Grammar:
         self.vocabulary, self.family = vocabulary, family
         self._rules: list[str] = []
         self._values: dict[tuple[int, str], str] = {}  # the rule for each schema met so far, which may hold itself
+        self._is_lenient = False  # whether the schema at hand may have keywords that are passed over
 
     def source(self, start: str) -> str:
         return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *self._rules]))
@@ -88,8 +89,9 @@ class Grammar:
     def after_reasoning(self, answer: str, reasoning: Reasoning) -> str:
         return f"{self.text(reasoning.resume) or SPACE} {answer}"
 
-    def answer(self, schema: Schema) -> str:
+    def answer(self, schema: Schema, is_strict: bool) -> str:
         """On one line."""
+        self._is_lenient = not is_strict
         return f"{self.text(self.family.answer)} {self._json(schema, ', ', ': ')}"
 
     def calls(self, functions: Sequence[Function], several: bool) -> str:
@@ -112,11 +114,12 @@ class Grammar:
         return " ".join(parts.get(piece) or self.text(piece) for piece in re.split(f"({'|'.join(parts)})", layout))
 
     def _call(self, function: Function) -> str:
-        root = function.parameters | {"type": "object"}
+        root, self._is_lenient = function.parameters | {"type": "object"}, not function.strict
         if self.family.arguments == "json":
             arguments = self._json(root, ", ?", ": ?")
         else:
-            if fault := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(root)):
+            as_json = LLMatcher.grammar_from_json_schema(root, overrides={"lenient": self._is_lenient})
+            if fault := LLMatcher.validate_grammar(as_json):
                 raise unenforceable("tools", fault)
             try:
                 arguments = self._any_of(self._members(whole, root) for whole in choices(root, root))
@@ -132,6 +135,7 @@ class Grammar:
 
     def _json(self, schema: Schema, comma: str, colon: str) -> str:
         options: dict[str, Any] = {"whitespace_flexible": False, "item_separator": comma, "key_separator": colon}
+        options["lenient"] = self._is_lenient
         # Models spell José as Jos\u00e9. Where llguidance takes \u00 but only control characters after it, as under a
         # pattern, the model would be trapped. There it gets no \u at all, and writes the letter itself.
         options["json_allow_general_unicode_escapes"] = True
@@ -141,7 +145,8 @@ class Grammar:
 
     def _members(self, schema: Schema, root: Schema) -> str:
         """An object's, each once at most. Their order is free, since a chat template may sort them."""
-        if unknown := schema.keys() & {"patternProperties", "minProperties", "maxProperties"}:
+        unknown = schema.keys() & {"patternProperties", "minProperties", "maxProperties"}
+        if unknown and not self._is_lenient:
             raise ValueError(f"this model's calls cannot be held to {min(unknown)}")
         properties, others = schema.get("properties", {}), schema.get("additionalProperties", True)
         required = list(dict.fromkeys(schema.get("required", ())))

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from selfspec.errors import SelfSpecError
 from selfspec.generation.task import Cancelled, Stopped, Task
 from selfspec.server.errors import ApiError
 from selfspec.server.prompts import Transcript
@@ -99,7 +100,9 @@ class Job(Task):
 
     def on_end(self, error: BaseException | None) -> None:
         if isinstance(error, Stopped | Cancelled):
-            error = shutting_down()  # which a client that has hung up never reads
+            error = ApiError.shutting_down()  # which a client that has hung up never reads
+        elif isinstance(error, SelfSpecError) and "prompt is too long" in str(error):  # for the machine's memory
+            error = ApiError(str(error), "messages" if self.transcript else "prompt", code="context_length_exceeded")
         elif error is not None and not isinstance(error, ApiError):
             logger.error("A request failed. %s", "".join(traceback.format_exception(error)))
             error = ApiError.unexpected(error)
@@ -111,7 +114,3 @@ class Job(Task):
     def _send(self, pieces: list[Piece]) -> None:
         self.pieces += pieces
         self.queue.put(pieces)
-
-
-def shutting_down() -> ApiError:
-    return ApiError("The server is shutting down. Send the request again later.", status=503)

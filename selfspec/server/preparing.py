@@ -1,21 +1,33 @@
-"""Makes a job of a request, or refuses it. All that can be checked is checked here, before the queue."""
+"""Makes an order of a request, or refuses it. All that can be checked is checked here, before the queue."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from transformers import LogitsProcessorList
 
 from selfspec.errors import SelfSpecError
-from selfspec.server.bodies import Body, ChatBody, CompletionBody, Function, NamedChoice
+from selfspec.server.answers import Answer, Order
+from selfspec.server.bodies import MAX_ANSWERS, Body, ChatBody, CompletionBody, Function, NamedChoice, joined
 from selfspec.server.errors import ApiError
-from selfspec.server.formats import HERMES, Family, ReplyFormat, special_tokens
+from selfspec.server.formats import HERMES, ReplyFormat, special_tokens
 from selfspec.server.grammars import Grammar, Vocabulary, check_size
-from selfspec.server.processors import Constraint, Penalties, StrictCalls, WholeAnswer, sampling_arguments
+from selfspec.server.jobs import Job, PieceQueue
+from selfspec.server.logprobs import Speller
+from selfspec.server.processors import (
+    Constraint,
+    Penalties,
+    ReasoningBudget,
+    StrictCalls,
+    WholeAnswer,
+    sampling_arguments,
+)
 from selfspec.server.prompts import Encoder
 from selfspec.server.reading import Reader, ReplyParser
 from selfspec.server.served_models import Served, ServedModels
-from selfspec.server.sharing import Client
-from selfspec.server.worker import Job, PieceQueue
+from selfspec.server.sharing import Client, Prompt
 
+MAX_PROMPT_TOKENS = 262_144  # of all a request's prompts, or of a count, unless the context is longer
+MAX_ECHOED = 250_000  # logprobs of a request's prompts, with their alternatives
 COMPLETION_TOKENS = 16  # OpenAI's default
 # Whatever the model's generation config says, a request is for one answer, streamed, and nothing else.
 ONE_ANSWER = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "max_length": None}
@@ -48,28 +60,80 @@ class Preparer:
         self.special = spelled | special_tokens(self.tokenizer)  # none of which a client sees
         self._vocabulary: Vocabulary | None = None
 
-    def prepare(self, body: Body, client: Client, queue: PieceQueue) -> Job:
+    def prepare(self, body: Body, client: Client) -> Order:
         if isinstance(body, ChatBody):
             prompt, text, transcript = self.encoder.chat(body)
-            length = self._length(body, prompt.tokens, "messages", self.context)
-            reader, constraint = self._reply(body, text)
+            prompts, lengths = [prompt], [self._length(body, prompt.tokens, "messages", self.context)]
         else:
             assert isinstance(body, CompletionBody)
-            prompt, transcript = self.encoder.completion(body.prompt), None
-            length = self._length(body, prompt.tokens, "prompt", COMPLETION_TOKENS)
-            reader = Reader(self.tokenizer, self.special, body.stop, before=prompt.tokens)
-            constraint = self._json(body, None)
+            prompts, text, transcript = self._prompts(body), "", None
+            lengths = [self._length(body, prompt.tokens, "prompt", COMPLETION_TOKENS) for prompt in prompts]
+        wishes = {"logprobs": body.alternatives, "echo": isinstance(body, CompletionBody) and body.echo}
+        prediction = self.encoder.prediction(joined(body.prediction.content)) if body.prediction else []
 
-        processors = LogitsProcessorList()
+        def make(index: int, queue: PieceQueue) -> Answer:
+            place, repeat = divmod(index, body.n)
+            tokens, shown = prompts[place].tokens, ""
+            if isinstance(body, ChatBody):
+                reader, constraints = self._reply(body, text, tokens)
+            else:
+                reader = Reader(self.tokenizer, self.special, body.stop, before=tokens)
+                constraints, shown = [self._json(body, None)], self._text(body, place)
+            arguments = self._arguments(body, len(tokens), lengths[place], constraints)
+            seed = body.seed if body.seed is None or not repeat else (body.seed + repeat) % 2**64
+            basics = self.served, client, prompts[place], transcript, arguments, seed, reader, queue
+            job = Job(*basics, prediction=prediction, **wishes)
+            speller = (
+                None if job.logprobs is None else Speller(self._vocabulary_for("logprobs"), self.special.keys(), shown)
+            )
+            return Answer(index, job, shown if job.echo else None, speller)
+
+        return Order(self.served.name, len(prompts) * body.n, sum(len(prompt.tokens) for prompt in prompts), make)
+
+    def count(self, body: ChatBody) -> int:
+        """Clients count to learn by how much a chat is too long, so the context is no limit."""
+        return len(Encoder(self.tokenizer, self.format, max(self.context, MAX_PROMPT_TOKENS)).chat(body)[0].tokens)
+
+    def _prompts(self, body: CompletionBody) -> list[Prompt]:
+        if len(body.prompt) * body.n > MAX_ANSWERS:
+            raise ApiError(f"A request can have {MAX_ANSWERS} answers. Lower n, or give fewer prompts.", "n")
+        if body.max_tokens == 0 and not body.echo:
+            raise ApiError("max_tokens is 0, which asks for nothing without echo. Raise it.", "max_tokens")
+        prompts, total, most = [], 0, max(self.context, MAX_PROMPT_TOKENS)
+        for prompt in map(self.encoder.completion, body.prompt):
+            if len(prompt.tokens) > self.context:
+                raise ApiError.too_long("prompt", self.context, len(prompt.tokens))
+            if (total := total + len(prompt.tokens)) > most:
+                raise ApiError(f"A request's prompts can have {most} tokens in all. Give fewer.", "prompt")
+            prompts.append(prompt)
+        if body.echo and body.logprobs is not None and total * body.n * (1 + body.logprobs) > MAX_ECHOED:
+            raise ApiError(f"echo can report {MAX_ECHOED} logprobs. Lower logprobs, or give fewer prompts.", "echo")
+        return prompts
+
+    def _text(self, body: Body, place: int) -> str:
+        """A raw prompt's, if the reply has a use for it."""
+        if not (isinstance(body, CompletionBody) and (body.echo or body.logprobs is not None)):
+            return ""
+        prompt = body.prompt[place]
+        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+
+    def _arguments(self, body: Body, start: int, length: int, constraints: list[Constraint | None]) -> dict[str, Any]:
+        """Of `generate`, for an answer that follows `start` tokens."""
+        processors = LogitsProcessorList(filter(None, constraints))
         if body.logit_bias or body.frequency_penalty or body.presence_penalty:
-            processors.append(Penalties(body, len(prompt.tokens), self.size))
-        if constraint:
-            processors.append(constraint)
+            processors.insert(0, Penalties(body, start, self.size))
         arguments = sampling_arguments(body, self.defaults.do_sample) | ONE_ANSWER
-        arguments |= ANY_LENGTH if isinstance(constraint, WholeAnswer) else {}
-        arguments |= {"max_new_tokens": length, "eos_token_id": self.ends or None, "logits_processor": processors}
+        if any(isinstance(constraint, WholeAnswer) for constraint in constraints):
+            for param in (name for name in ("ignore_eos", "min_tokens") if getattr(body, name)):
+                raise ApiError(f"The schema says where this answer ends. Leave out {param}.", param)
+            arguments |= ANY_LENGTH
+        if body.min_tokens > length:
+            raise ApiError(f"The answer can have {length} tokens at most. Lower min_tokens.", "min_tokens")
+        if body.min_tokens and not body.ignore_eos:
+            arguments["min_new_tokens"] = body.min_tokens
+        arguments["eos_token_id"] = None if body.ignore_eos else self.ends or None
         arguments["tokenizer"] = self.tokenizer  # for stop strings in the generation config
-        return Job(self.served, client, prompt, transcript, arguments, body.seed, reader, queue)
+        return arguments | {"max_new_tokens": length, "logits_processor": processors}
 
     def _length(self, body: Body, prompt: list[int], param: str, default: int) -> int:
         """The most tokens that the answer may have."""
@@ -77,57 +141,85 @@ class Preparer:
             raise ApiError(f"{param} is empty. Give some text.", param)
         if not 0 <= min(prompt) <= max(prompt) < self.size:
             raise ApiError(f"{param} holds a token that is not between 0 and {self.size - 1}.", param)
-        counts = f"The context holds {self.context} tokens, and the prompt has {len(prompt)}."
-        if (room := self.context - len(prompt)) < 1:
-            raise ApiError(f"{counts} Shorten {param}.", param, code="context_length_exceeded")
+        if (room := self.context - len(prompt)) < (body.max_tokens != 0):
+            raise ApiError.too_long(param, self.context, len(prompt))
         limits = body.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
         if len(set(limits.values())) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
         for name, limit in limits.items():
-            if limit > room:
+            if limit > room and not body.stops_at_context:
+                counts = f"The context holds {self.context} tokens, and the prompt has {len(prompt)}."
                 raise ApiError(f"{counts} Lower {name} to {room}.", name, code="context_length_exceeded")
-        return min(limits.values(), default=min(default, room))
+        return min(room, *limits.values() or [default])
 
-    def _reply(self, body: ChatBody, prompt: str) -> tuple[Reader, Constraint | None]:
+    def _reply(self, body: ChatBody, prompt: str, tokens: list[int]) -> tuple[Reader, list[Constraint | None]]:
         """How a chat's reply is read, and what it is held to."""
-        functions = _callable_functions(body)
+        functions, reasoning = _callable_functions(body), self.format.reasoning
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice)
+        if body.continue_final_message:
+            if body.response_format.type != "text" or (functions and body.tool_choice != "auto"):
+                message = "continue_final_message: an answer in a schema, or a forced call, cannot be continued."
+                raise ApiError(f"{message} End with a user's message.", "continue_final_message")
+            begun = joined(body.messages[-1].content).lstrip()
+            prompt = reasoning.open if begun.startswith(reasoning.open) and reasoning.close not in begun else prompt
         if not functions:
             constraint = self._json(body, prompt)
-        elif body.tool_choice == "auto":
-            constraint = self._free_calls(body, functions, prompt)
-        else:
+        elif body.tool_choice != "auto":
             check_size([function.parameters for function in functions.values()], "tools")
             constraint = self._whole(lambda grammar: grammar.calls([*functions.values()], several), prompt, "tools")
+        elif body.response_format.type != "text":
+            constraint = self._json(body, prompt, _held(functions), several)
+        else:
+            constraint = self._free_calls(functions, prompt)
         template = self.format.template(bool(functions), isinstance(constraint, WholeAnswer))
         spelled = str(template).replace("\\", "")
         markers = {token for token, text in self.special.items() if text in spelled and token not in self.ends}
         parser = ReplyParser(template, prompt, functions, several)
-        return Reader(self.tokenizer, self.special, body.stop, parser, markers), constraint
+        before = tokens if body.continue_final_message else ()
+        reader = Reader(self.tokenizer, self.special, body.stop, parser, markers, before)
+        return reader, [self._budget(body, prompt), constraint]
 
-    def _json(self, body: Body, prompt: str | None) -> Constraint | None:
-        wanted = body.response_format
-        if wanted.type == "text":
+    def _budget(self, body: ChatBody, prompt: str) -> Constraint | None:
+        """A model whose template cannot turn reasoning off gets no tokens for it."""
+        is_off = body.reasoning_effort == "none" and self.encoder.always_reasons
+        if (tokens := 0 if is_off else body.thinking_token_budget) is None or not self.format.reasons:
             return None
-        schema = wanted.json_schema.json_schema if wanted.json_schema else {"type": "object"}
-        check_size([schema], "response_format")
-        return self._whole(lambda grammar: grammar.answer(schema), prompt, "response_format")
+        reasoning, param = self.format.reasoning, "reasoning_effort"
+        return ReasoningBudget(
+            tokens, self._vocabulary_for(param), reasoning, prompt.rstrip().endswith(reasoning.open), param
+        )
+
+    def _json(
+        self, body: Body, prompt: str | None, functions: list[Function] | None = None, several: bool = False
+    ) -> Constraint | None:
+        """With `functions`, the model may call those instead."""
+        if (wanted := body.response_format).type == "text":
+            return None
+        check_size([wanted.schema_to_fit, *(function.parameters for function in functions or ())], "response_format")
+
+        def write(grammar: Grammar) -> str:
+            answer = grammar.answer(wanted.schema_to_fit, not wanted.json_schema or wanted.json_schema.strict)
+            return f"({answer} | {grammar.calls(functions, several)})" if functions else answer
+
+        return self._whole(write, prompt, "response_format")
 
     def _whole(self, write: Callable[[Grammar], str], prompt: str | None, param: str) -> Constraint:
         """`prompt` is a chat's. A raw completion has no reasoning, and no family's markers."""
         family = HERMES if prompt is None else self.format.family or HERMES
-        grammar, reasoning, end = self._grammar(family, param), self.format.reasoning, (prompt or "").rstrip()
+        grammar, reasoning, end = (
+            Grammar(self._vocabulary_for(param), family),
+            self.format.reasoning,
+            (prompt or "").rstrip(),
+        )
         first = answer = write(grammar)
         if prompt is not None and self.format.reasons and not end.endswith(reasoning.close):
             first = grammar.or_reasoning(answer, reasoning)
         sources = grammar.source(first), grammar.source(grammar.after_reasoning(answer, reasoning))
         return WholeAnswer(*sources, grammar.vocabulary, reasoning, end.endswith(reasoning.open), param)
 
-    def _free_calls(self, body: ChatBody, functions: Mapping[str, Function], prompt: str) -> Constraint | None:
+    def _free_calls(self, functions: Mapping[str, Function], prompt: str) -> Constraint | None:
         family, reasoning = self.format.family, self.format.reasoning
         remedy = 'Set tool_choice to "required", to "none" or to a function.'
-        if body.response_format.type != "text":
-            raise ApiError(f"response_format leaves the model no way to choose a tool. {remedy}", "response_format")
         if family is None and "tool_calls" not in (self.format.own or {}).get("fields", ()):
             raise ApiError(f"This model's calls cannot be read: it has no response_template. {remedy}", "tool_choice")
         if not (strict := [function.parameters for function in functions.values() if function.strict]):
@@ -135,16 +227,20 @@ class Preparer:
         if family is None:
             raise ApiError(f"There is no grammar for this model's calls, so they cannot be strict. {remedy}", "tools")
         check_size(strict, "tools")
-        held = [one if one.strict else one.model_copy(update={"parameters": {}}) for one in functions.values()]
-        grammar = self._grammar(family, "tools")
-        source = grammar.source(grammar.calls(held, several=not family.is_closed))
+        grammar = Grammar(self._vocabulary_for("tools"), family)
+        source = grammar.source(grammar.calls(_held(functions), several=not family.is_closed))
         is_reasoning = prompt.rstrip().endswith(reasoning.open)
         return StrictCalls(source, family, functions, grammar.vocabulary, reasoning, is_reasoning, "tools")
 
-    def _grammar(self, family: Family, param: str) -> Grammar:
+    def _vocabulary_for(self, param: str) -> Vocabulary:
         if self._vocabulary is None:
             self._vocabulary = Vocabulary(self.tokenizer, self.size, self.ends, param)
-        return Grammar(self._vocabulary, family)
+        return self._vocabulary
+
+
+def _held(functions: Mapping[str, Function]) -> list[Function]:
+    """Where the model is free to call, only a strict function's arguments are held to its schema."""
+    return [one if one.strict else one.model_copy(update={"parameters": {}}) for one in functions.values()]
 
 
 def _callable_functions(body: ChatBody) -> dict[str, Function]:

@@ -161,3 +161,17 @@ class StrictCalls(Constraint):
                 head = self.family.layouts[0].partition("ARGUMENTS")[0].replace("NAME", found["name"]).rstrip()
                 return head + text[found.end() :]
         return None
+
+
+class ReasoningBudget(Constraint):
+    """Ends the reasoning once it has taken so many tokens."""
+
+    def __init__(self, tokens: int, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._left, self._closing = tokens, self.vocabulary.encode(self.reasoning.close)
+
+    def _banned(self, size: int) -> np.ndarray | None:
+        self._left -= self._is_reasoning
+        if not self._is_reasoning or self._left >= 0:
+            return None
+        return np.arange(size) != self._closing[(-self._left - 1) % len(self._closing)]

@@ -28,7 +28,7 @@ class StopStrings:
     """Holds text back for as long as it may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self.found = stops, False
+        self.stops, self.found = stops, ""
         self._starts = {stop[:length] for stop in stops for length in range(1, len(stop))}
         self._longest = max(map(len, self._starts), default=0)
         self._held = ""
@@ -40,7 +40,8 @@ class StopStrings:
         text = self._held = self._held + text
         # The one that ends first, so that the answer does not depend on how its text was split into tokens.
         if places := [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]:
-            self.found, text = True, self._release(min(places)[1])
+            end, start = min(places)
+            self.found, text = text[start:end], self._release(start)
             self._release(len(self._held))
             return text
         tails = range(max(len(text) - self._longest, 0), len(text))
@@ -73,6 +74,7 @@ class ReplyParser:
         self._read = self._sent = 0  # how much of the text the parser's events cover, and how much the pieces do
         self._spaces: dict[Kind, str] = {}  # for each kind that has begun, the whitespace that it ends in so far
         self._ends_in_content = True
+        self.is_reasoning = False
 
     def add(self, text: str) -> list[Piece]:
         self._text += text
@@ -96,6 +98,7 @@ class ReplyParser:
 
     def _take(self, event: dict[str, Any]) -> list[Piece]:
         field, is_call = self._fields[event["field"]], event["field"] == "tool_calls"
+        self.is_reasoning = field.name in REASONING and event["type"] != "region_close"
         if event["type"] == "region_open":
             if field.open_re and (opening := field.open_re.search(self._text, self._read)):
                 self._read = opening.end()
@@ -156,6 +159,7 @@ class Reader:
         """Of the `special` tokens, the parser sees only the `markers`."""
         self.parser, self.stops, self.markers = parser, StopStrings(stops), markers
         self.detokenizer = Detokenizer(tokenizer, special.keys() - markers, before)
+        self.reasoning_tokens = 0
         spelled = "\0".join(stops)
         self._in_stops = {token: text for token, text in special.items() if text in spelled}
         if parser:
@@ -167,19 +171,24 @@ class Reader:
 
     @property
     def is_cut(self) -> bool:
-        return self.stops.found or bool(self.parser and self.parser.is_done)
+        return bool(self.stops.found or (self.parser and self.parser.is_done))
 
     def add(self, token: int) -> list[Piece]:
-        text = self.detokenizer.add(token)
-        if token in self._in_stops and token not in self.markers:
-            return self._sort(self.stops.add(self._in_stops[token], is_shown=False))
-        if token in self.markers and token not in self._in_stops:  # or the stop string "end" would match in <|end|>
-            return self._sort(self.stops.rest() + text)
-        return self._sort(self.stops.add(text))
+        pieces = self._sort(self._release(token))
+        self.reasoning_tokens += bool(self.parser and self.parser.is_reasoning)
+        return pieces
 
     def end(self) -> list[Piece]:
         rest = "" if self.is_cut else self.stops.add(self.detokenizer.rest()) + self.stops.rest()
         return self._sort(rest) + (self.parser.end() if self.parser else [])
+
+    def _release(self, token: int) -> str:
+        text = self.detokenizer.add(token)
+        if token in self._in_stops and token not in self.markers:
+            return self.stops.add(self._in_stops[token], is_shown=False)
+        if token in self.markers and token not in self._in_stops:  # or the stop string "end" would match in <|end|>
+            return self.stops.rest() + text
+        return self.stops.add(text)
 
     def _sort(self, text: str) -> list[Piece]:
         return self.parser.add(text) if self.parser else [Piece("content", text)]

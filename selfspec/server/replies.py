@@ -1,97 +1,176 @@
-"""A job's pieces, in the JSON that OpenAI's clients read."""
+"""What every protocol's reply does, and the replies of OpenAI's chat and completion routes."""
 
 import itertools
+import json
 import secrets
 import string
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, ClassVar
 
+from selfspec.server.answers import Answer, Answers
+from selfspec.server.bodies import ChatBody, CompletionBody, Settings
+from selfspec.server.errors import ApiError
 from selfspec.server.reading import Piece
-from selfspec.server.worker import Job
+from selfspec.server.validation import Json
 
-Json = dict[str, Any]
+ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class CompletionReply:
-    PREFIX, OBJECT, CHUNK = "cmpl", "text_completion", "text_completion"
+class Reply:
+    """Turns answers into one JSON object, or into server-sent events. There is a subclass for each protocol."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.calls = job, 0
-        self._heading = {"id": f"{self.PREFIX}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._heading["model"] = job.served.name
+    REQUEST: ClassVar[type[Settings]]
+    NAMES: ClassVar[dict[str, str]] = {}  # the protocol's own, for the fields of a chat that an error may name
+    PREFIX: ClassVar[str]  # of its id
+    DONE: ClassVar[str] = ""  # what closes a stream
+
+    def __init__(self, request: Any, answers: Answers) -> None:
+        self.request, self.answers, self.order = request, answers, answers.order
+        self.id, self.created = self.PREFIX + uuid.uuid4().hex, int(time.time())
+
+    @classmethod
+    def refusal(cls, error: ApiError) -> Json:
+        kind = "server_error" if error.status >= 500 else ERRORS.get(error.status, "invalid_request_error")
+        return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
     async def whole(self) -> Json:
-        pieces = [piece async for batch in self.job.queue.batches(streams=False) for piece in batch]
-        choice = _choice(self._message(list(_joined(pieces))), self._finish_reason())
-        return self._heading | {"object": self.OBJECT, "choices": [choice], "usage": self._usage()}
+        async for _ in self.answers.updates(streams=False):
+            pass
+        return self.result(sorted(self.answers.begun, key=lambda answer: answer.index))
 
-    async def chunks(self, with_usage: bool) -> AsyncIterator[list[Json]]:
-        """In groups that are ready together."""
-        heading = self._heading | {"object": self.CHUNK} | ({"usage": None} if with_usage else {})
-        opening = self._opening()
-        async for batch in self.job.queue.batches(streams=True):
-            deltas, opening = [*opening, *map(self._delta, _joined(batch))], []
-            yield [heading | {"choices": [_choice(delta)]} for delta in deltas]
-        choices = [*map(_choice, opening), _choice(self._delta(None), self._finish_reason())]
-        usage = [heading | {"choices": [], "usage": self._usage()}] if with_usage else []
-        yield [heading | {"choices": [choice]} for choice in choices] + usage
+    async def stream(self) -> AsyncIterator[str]:
+        """Events that are ready together go out in one write."""
+        yield self._framed(self.opening())
+        async for answer, pieces in self.answers.updates(streams=True):
+            yield self._framed(self.finish(answer) if pieces is None else self.add(answer, runs(pieces)))
+        yield self._framed(self.closing()) + self.DONE
 
-    def _message(self, pieces: list[Piece]) -> Json:
+    def broken_off(self, error: ApiError) -> str:
+        """The end of a stream that has failed, when it is too late for a status."""
+        return self._framed(self.failure(error)) + self.DONE
+
+    def result(self, answers: list[Answer]) -> Json:
+        raise NotImplementedError
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    def add(self, answer: Answer, pieces: list[Piece]) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def finish(self, answer: Answer) -> Iterable[Json]:
+        raise NotImplementedError
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    def failure(self, error: ApiError) -> Iterable[Json]:
+        return [self.refusal(error)]
+
+    def _framed(self, events: Iterable[Json]) -> str:
+        return "".join(
+            (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+            for event in events
+        )
+
+
+class CompletionReply(Reply):
+    REQUEST: ClassVar[type[Settings]] = CompletionBody
+    PREFIX, OBJECT, CHUNK, DONE = "cmpl-", "text_completion", "text_completion", "data: [DONE]\n\n"
+
+    def result(self, answers: list[Answer]) -> Json:
+        choices = [self._choice(one, self._message(one, runs(one.job.pieces)), is_last=True) for one in answers]
+        return self._heading(self.OBJECT) | {"choices": choices, "usage": self._usage()}
+
+    def add(self, answer: Answer, pieces: list[Piece]) -> Iterable[Json]:
+        return [self._chunk(self._choice(answer, self._delta(answer, piece))) for piece in pieces]
+
+    def finish(self, answer: Answer) -> Iterable[Json]:
+        return [self._chunk(self._choice(answer, self._delta(answer, None), is_last=True))]
+
+    def closing(self) -> Iterable[Json]:
+        if self.request.stream_options.include_usage:
+            yield self._heading(self.CHUNK) | {"choices": [], "usage": self._usage()}
+
+    def _heading(self, kind: str) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.order.model}
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk, options = self._heading(self.CHUNK) | {"choices": [choice]}, self.request.stream_options
+        if options.continuous_usage_stats:
+            return chunk | {"usage": self._usage()}
+        return chunk | {"usage": None} if options.include_usage else chunk
+
+    def _choice(self, answer: Answer, fields: Json, is_last: bool = False) -> Json:
+        choice = {"index": answer.index, **fields, "logprobs": self._logprobs(answer)}
+        if answer.echo is not None:
+            choice["text"], answer.echo = answer.echo + fields["text"], None
+        return choice | {"finish_reason": answer.finish_reason if is_last else None}
+
+    def _message(self, answer: Answer, pieces: list[Piece]) -> Json:
         return {"text": "".join(piece.text for piece in pieces)}
 
-    def _opening(self) -> list[Json]:
-        return []
-
-    def _delta(self, piece: Piece | None) -> Json:
+    def _delta(self, answer: Answer, piece: Piece | None) -> Json:
         return {"text": piece.text if piece else ""}
 
-    def _finish_reason(self) -> str:
-        return "length" if self.job.ran_out else "tool_calls" if self.calls else "stop"
+    def _logprobs(self, answer: Answer) -> Json | None:
+        """Of the tokens that no earlier chunk has covered."""
+        if answer.speller is None:
+            return None
+        if answer.echo is None:
+            return answer.speller.for_answer(answer.new_logprobs())
+        prompt = answer.speller.for_prompt(answer.job.prompt.tokens[0], answer.job.prompt_logprobs)
+        return {name: prompt[name] + rest for name, rest in answer.speller.for_answer(answer.new_logprobs()).items()}
 
     def _usage(self) -> Json:
-        read, written = len(self.job.prompt.tokens), len(self.job.tokens)
+        read, written = self.order.prompt_tokens, self.answers.written_tokens
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 class ChatReply(CompletionReply):
-    PREFIX, OBJECT, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    REQUEST = ChatBody
+    PREFIX, OBJECT, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def _message(self, pieces: list[Piece]) -> Json:
+    def opening(self) -> Iterable[Json]:
+        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk({"index": index} | choice) for index in range(self.order.count)]
+
+    def _message(self, answer: Answer, pieces: list[Piece]) -> Json:
         message: Json = {"role": "assistant", "content": None if any(kind == "name" for kind, _ in pieces) else ""}
         for kind, text in pieces:
             if kind == "name":
-                message.setdefault("tool_calls", []).append(self._new_call(text))
+                message.setdefault("tool_calls", []).append(_new_call(text))
             elif kind == "arguments":
                 message["tool_calls"][-1]["function"]["arguments"] += text
             else:
                 message[kind] = (message.get(kind) or "") + text
         return {"message": message}
 
-    def _opening(self) -> list[Json]:
-        return [{"delta": {"role": "assistant", "content": ""}}]
-
-    def _delta(self, piece: Piece | None) -> Json:
+    def _delta(self, answer: Answer, piece: Piece | None) -> Json:
         if piece is None:
             return {"delta": {}}
         if piece.kind in ("name", "arguments"):
-            call = self._new_call(piece.text) if piece.kind == "name" else {"function": {"arguments": piece.text}}
-            return {"delta": {"tool_calls": [call | {"index": self.calls - 1}]}}
+            answer.calls += piece.kind == "name"
+            call = _new_call(piece.text) if piece.kind == "name" else {"function": {"arguments": piece.text}}
+            return {"delta": {"tool_calls": [call | {"index": answer.calls - 1}]}}
         return {"delta": {piece.kind: piece.text}}
 
-    def _new_call(self, name: str) -> Json:
-        self.calls += 1
-        # Mistral's chat templates take back only ids of nine letters and digits.
-        code = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-        return {"id": code, "type": "function", "function": {"name": name, "arguments": ""}}
+    def _logprobs(self, answer: Answer) -> Json | None:
+        return answer.speller.for_chat(answer.new_logprobs()) if answer.speller else None
 
 
-def _choice(fields: Json, finish_reason: str | None = None) -> Json:
-    return {"index": 0, **fields, "logprobs": None, "finish_reason": finish_reason}
+def runs(pieces: list[Piece]) -> list[Piece]:
+    """Neighbours of one kind become one piece. Two names never meet, since each call has arguments."""
+    groups = itertools.groupby((piece for piece in pieces if piece.text), lambda piece: piece.kind)
+    return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in groups]
 
 
-def _joined(pieces: list[Piece]) -> Iterator[Piece]:
-    """Two names never meet, since each call has arguments."""
-    for kind, run in itertools.groupby(pieces, lambda piece: piece.kind):
-        yield Piece(kind, "".join(piece.text for piece in run))
+def call_id() -> str:
+    """Mistral's chat templates take back only ids of nine letters and digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def _new_call(name: str) -> Json:
+    return {"id": call_id(), "type": "function", "function": {"name": name, "arguments": ""}}

@@ -1,23 +1,29 @@
 """The names that a request's `model` can give: one set of weights, under one LoRA or none."""
 
+import itertools
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import GenerationConfig
 
+from selfspec.adapter.config import check_architecture
+from selfspec.adapter.files import Adapter
+from selfspec.adapter.hub import find_adapter, find_base, find_carried
 from selfspec.errors import SelfSpecError
 from selfspec.loading.base import load_config, load_tokenizer
 from selfspec.loading.fine_tunes import fetch_fine_tune
 from selfspec.loading.gguf import is_gguf
-from selfspec.loading.hub import explained, locate
+from selfspec.loading.hub import HUB_ARGUMENTS, explained, locate, pick
 from selfspec.model import SelfSpecModel, runtime_of, source_of
 from selfspec.models.changes import Checksums
+from selfspec.models.packing import is_packed, is_quantized
 from selfspec.models.read_only import UNCHANGEABLE
 from selfspec.server.errors import ApiError
 
@@ -28,18 +34,35 @@ WEIGHTS = "adapter_model.safetensors"
 REWRITES = "changes its base's weights"
 # Where the language model lies in a text-only class, and in a wrapper that also takes images.
 ALONE, WRAPPED = "model.", "model.language_model."
+KEEPS_BASE = (True, False, "gaussian", "eva", "orthogonal")  # the values of init_lora_weights that do
+Stamp = set[tuple[Path, int, int, int]]  # each file, with its inode, size and time
 
 
 class NeedsStockWeights(SelfSpecError):
-    """A LoRA writes to weights that are packed."""
+    """A LoRA writes to weights that are packed, or would unpack them in every pass."""
 
 
 @dataclass(frozen=True, eq=False)
 class Served:
+    """Names with the same LoRA, or with none, are equal, so the scheduler answers them in the same passes."""
+
     name: str
     tokenizer: Any  # a fine-tune may bring its own chat template
     lora: str | None  # its name in peft
     ends: tuple[int, ...]  # every end of turn that its files name
+    head: Adapter | None = None  # one that was trained for it, in place of the model's
+    path: str | None = None  # of its LoRA, or of that head
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict)  # of the folders that it was loaded from
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Served) and self.lora == other.lora
+
+    def __hash__(self) -> int:
+        return hash(self.lora)
+
+    @property
+    def has_changed(self) -> bool:
+        return any(_stamp(folder) != stamp for folder, stamp in self.stamps.items())
 
 
 class ServedModels:
@@ -56,6 +79,9 @@ class ServedModels:
             logger.warning("%s %s, so its base is not served beside it.", name, obstacle)
             return
         self._base_name, tokenizer = self._base()
+        self._base_tokenizer, self._keys = tokenizer, (f"served_{number}" for number in itertools.count())
+        if self._tuned:
+            self.served[name] = replace(self.served[name], path=self._source.name, stamps=_stamps(self._source.name))
         if not Path(self._base_name).exists():
             self.served.setdefault(self._base_name, self._served(self._base_name, tokenizer, None))
         else:  # clients are not told where its files lie
@@ -65,7 +91,7 @@ class ServedModels:
         for lora, path in loras.items():
             if lora in self.served:
                 raise SelfSpecError(f"Two models are named {lora}. Give --lora another name.")
-            self.served[lora] = self._load(lora, path, tokenizer)
+            self.served[lora] = self._load(lora, path)
 
     def find(self, name: str | None) -> Served:
         """With no name, the model that the server was started with."""
@@ -76,14 +102,50 @@ class ServedModels:
         raise ApiError(message, "model", 404, "model_not_found")
 
     def activate(self, served: Served) -> None:
-        if served.lora == self._active:
-            return
-        if served.lora is None:
+        if served.lora != self._active:
+            self._switch(served.lora)
+
+    def describe(self, served: Served) -> str:
+        """How it runs, and what drafts for it. Only the model's thread may ask."""
+        self.activate(served)
+        (runtime := runtime_of(self.model)).draft_with(served.head)
+        runtime.follow_model()
+        backend, adapter = runtime.backend, runtime.adapter
+        if backend.traits.same_bits_in_any_tree:
+            path = "on the CPU kernel"
+        else:
+            path = (
+                "on CUDA graphs" if backend.recorder else f"through the model's own layers on {backend.parts.device}"
+            )
+        if adapter:
+            drafts = (
+                f"the {adapter.config.kind.title} that was trained for {adapter.config.base.name or 'a local model'}"
+            )
+        else:
+            drafts = "the head among the model's files" if runtime.heads else "a 4-bit copy" if backend.low_bit else ""
+        return f"{served.name} runs {path}, and drafts with {drafts + ' and with ' if drafts else ''}n-gram lookup."
+
+    def load_again(self, served: Served) -> Served:
+        """Under a new key, so that `served` stays as it is. Only the model's thread may, while nothing runs."""
+        assert served.path is not None
+        return self._load(served.name, served.path, is_running=True)
+
+    def put(self, served: Served) -> None:
+        self.served = self.served | {served.name: served}  # a new table, since other threads read the old one
+
+    def unload(self, key: str | None) -> None:
+        """Only the model's thread may, while nothing runs."""
+        with suppress(ValueError):  # one that failed to load may never have got in
+            self._tuned.delete_adapter(key)
+        self._switch(None)
+
+    def _switch(self, lora: str | None) -> None:
+        if lora is None:
             self._tuned.disable_adapter_layers()
         else:
             self._tuned.enable_adapter_layers()
-            self._tuned.set_adapter(served.lora, inference_mode=True)
-        self._active = served.lora
+            self._tuned.set_adapter(lora, inference_mode=True)
+        self._active = lora
 
     def _served(self, name: str, tokenizer: Any, lora: str | None, own_ends: Any = ()) -> Served:
         ends = [*_listed(self.model.generation_config.eos_token_id), *own_ends, *_listed(tokenizer.eos_token_id)]
@@ -113,32 +175,55 @@ class ServedModels:
         except SelfSpecError:  # only the fine-tune has one
             return name, self.model.tokenizer
 
-    def _load(self, name: str, path: str, base_tokenizer: Any) -> Served:
+    def _load(self, name: str, given: str, is_running: bool = False) -> Served:
+        """`given` is a LoRA, or a head that was trained for one."""
         from peft import PeftConfig
 
-        arguments = self._source.arguments | {"revision": None, "subfolder": None}
+        arguments, stamps = self._source.arguments | {"revision": None, "subfolder": None}, _stamps(given)
+        if head := find_adapter(given, **pick(arguments, HUB_ARGUMENTS)):
+            path, place = find_base(head, given)
+            arguments, stamps = arguments | pick(place, ("revision",)), stamps | _stamps(path)
+        else:
+            path, head = given, find_carried(given, **arguments)
+        if head:
+            check_architecture(head.config.base, self.model.config)
         snapshot = locate(path, **arguments)
         with explained(path):
             for file in ("adapter_config.json", WEIGHTS):
                 if not snapshot.has(file):
+                    what = path if path == given else f"{given} is a head for {path}, which"
                     raise snapshot.obstacle or SelfSpecError(
-                        f"{path} is not a LoRA: it has no {file}. Check the path."
+                        f"{what} is not a LoRA: it has no {file}. Check the path."
                     )
             folder = fetch_fine_tune(snapshot)
             config = PeftConfig.from_pretrained(str(folder))
-        key = f"served_{len(self.served)}"  # it becomes a module's name, so a user's name might not do
-        if not (obstacle := _obstacle_to_switching(config)):
-            checksums = Checksums(self.model.base)
-            with explained(path), _fitted(folder, self.model.base) as fitted:
-                self._attach(key, fitted, path)
-            obstacle = REWRITES if checksums.have_changed() else None
-        if obstacle:
-            raise SelfSpecError(f"{path} {obstacle}, so it cannot share a base. Serve it with --model.")
+            tensors = load_file(folder / WEIGHTS)
+        if obstacle := _obstacle_to_switching(config):
+            raise _cannot_share(path, obstacle)
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise SelfSpecError(f"{path} holds weights that are not finite. Train or save it again.")
+        if is_running and _may_touch_base(config, tensors):
+            raise SelfSpecError(f"{path} may write to the base's weights as it loads. Restart the server to load it.")
+        if (
+            (config.use_dora or config.target_parameters)
+            and is_packed(base := self.model.base)
+            and not is_quantized(base)
+        ):
+            raise NeedsStockWeights(
+                f"{path} reads the base's weights, which are packed. Restart the server to load it."
+            )
+        has_tokenizer = snapshot.matching("tokenizer*", "chat_template.*")
+        tokenizer = load_tokenizer(path, **arguments) if has_tokenizer else self._base_tokenizer
+        key = next(self._keys)  # it becomes a module's name, so a user's name might not do
+        served = self._served(name, tokenizer, key, _named_ends(path, arguments))
+        checksums = Checksums(self.model.base)
+        with explained(path), _fitted(folder, tensors, self.model.base) as fitted:
+            self._attach(key, fitted, path)
+        if checksums.have_changed():
+            raise _cannot_share(path, REWRITES)
         if (theirs := config.base_model_name_or_path) not in (None, self._base_name):
             logger.warning("%s was trained on %s, but runs on %s.", path, theirs, self._base_name)
-        has_tokenizer = snapshot.matching("tokenizer*", "chat_template.*")
-        tokenizer = load_tokenizer(path, **arguments) if has_tokenizer else base_tokenizer
-        return self._served(name, tokenizer, key, _named_ends(path, arguments))
+        return replace(served, head=head, path=given, stamps=stamps)
 
     def _attach(self, key: str, folder: str, path: str) -> None:
         from peft import PeftModelForCausalLM
@@ -147,10 +232,12 @@ class ServedModels:
         try:
             if self._tuned is None:
                 self._tuned = PeftModelForCausalLM.from_pretrained(self.model.base, folder, **loading)
-                self._active = key
             else:
                 self._tuned.load_adapter(folder, **loading)
-        except (KeyError, OSError, RuntimeError, ValueError, SelfSpecError) as error:
+            self._switch(key)
+        except Exception as error:
+            if self._tuned is not None:
+                self.unload(key)
             kind = NeedsStockWeights if UNCHANGEABLE in str(error) else SelfSpecError
             raise kind(
                 f"The LoRA {path} cannot be added to {self._base_name} ({' '.join(str(error).split())[:250]}). "
@@ -162,6 +249,29 @@ def _obstacle_to_switching(config: Any) -> str | None:
     if config.peft_type != "LORA" or config.alora_invocation_tokens:
         return "is not a plain LoRA"
     return "repeats its base's layers" if config.layer_replication else None
+
+
+def _cannot_share(path: str, obstacle: str) -> SelfSpecError:
+    return SelfSpecError(f"{path} {obstacle}, so it cannot share a base. Serve it with --model.")
+
+
+def _may_touch_base(config: Any, tensors: Mapping[str, Tensor]) -> bool:
+    """Checksums tell only afterwards, which is too late for a server that must go on."""
+    has_other_tensors = any(".lora_" not in key for key in tensors)
+    return has_other_tensors or config.init_lora_weights not in KEEPS_BASE or bool(config.kasa_config)
+
+
+def _stamps(path: str) -> dict[Path, Stamp]:
+    """Nothing, for a Hub id."""
+    return {Path(path): _stamp(Path(path))} if Path(path).is_dir() else {}
+
+
+def _stamp(folder: Path) -> Stamp:
+    stamp: Stamp = set()
+    for file in (*folder.glob("*.*"), *folder.glob("*/*.safetensors")):
+        with suppress(OSError):  # it is being replaced
+            stamp.add((file, (status := file.stat()).st_ino, status.st_size, status.st_mtime_ns))
+    return stamp
 
 
 def _listed(tokens: int | list[int] | None) -> list[int]:
@@ -177,11 +287,11 @@ def _named_ends(fine_tune: str, arguments: dict[str, Any]) -> list[int]:
 
 
 @contextmanager
-def _fitted(folder: Path, base: Any) -> Iterator[str]:
+def _fitted(folder: Path, tensors: dict[str, Tensor], base: Any) -> Iterator[str]:
     """The LoRA's folder, or a copy under the names of `base` if just one of the two knows the model as a wrapper."""
     from peft import PeftConfig
 
-    tensors, start = load_file(folder / WEIGHTS), "base_model.model."
+    start = "base_model.model."
     is_wrapped = any(name.startswith(WRAPPED) for name, _ in base.named_modules())
     theirs, ours = (ALONE, WRAPPED) if is_wrapped else (WRAPPED, ALONE)
     if is_wrapped == any(key.startswith(start + WRAPPED) for key in tensors):

@@ -31,6 +31,7 @@ class Exchange(NamedTuple):
     """A request, and the answer that we wrote to it."""
 
     tokens: "array[int]"
+    ran: int  # how many of them have a state to reuse: all but the answer's last, unless an end of turn followed it
     salts: Mapping[int, Hashable]
 
 
@@ -61,17 +62,16 @@ class Sharing:
         ]
         if continued:
             last = max(reversed(continued), key=lambda exchange: shared_length(exchange.tokens, tokens))
-            # An answer's last token never ran, so it has no state to reuse.
-            if (length := shared_length(last.tokens[:-1], tokens)) > known:
+            if (length := shared_length(last.tokens[: last.ran], tokens)) > known:
                 inherited = {position: salt for position, salt in last.salts.items() if position < length}
                 return Scope(owner, {**inherited, length: object()})
         return Scope(owner, {0: _digest(tokens[:known].tobytes()), known: object()})
 
-    def record(self, scope: Scope, tokens: list[int], messages: bytes | None = None) -> None:
+    def record(self, scope: Scope, tokens: list[int], ran: int, messages: bytes | None = None) -> None:
         """`tokens` are a prompt's and its answer's, and `messages` is the digest that a next turn would hold."""
         if not scope.salts:
             return
-        exchange = Exchange(array("i", tokens), scope.salts)
+        exchange = Exchange(array("i", tokens), ran, scope.salts)
         key = (scope.owner, messages or _digest(exchange.tokens.tobytes()))
         if replaced := self._exchanges.pop(key, None):
             self._size -= len(replaced.tokens)

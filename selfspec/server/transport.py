@@ -1,31 +1,33 @@
-"""HTTP's side of the server: its port, and a request's key, body, response and hang-up."""
+"""HTTP's side of the server: its port, and a request's headers, body, response and hang-up."""
 
 import asyncio
 import ipaddress
 import json
 import logging
 import os
-import secrets
 import socket
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from selfspec.errors import SelfSpecError
-from selfspec.server.errors import ApiError
+from selfspec.server.errors import ApiError, renaming
+from selfspec.server.replies import Reply
 
 logger = logging.getLogger(__name__)
 
 
 MAX_BODY_BYTES = 4 << 20
 MAX_UPLOAD_BYTES = 32 << 20  # of all the bodies that are still arriving
-MAX_UPLOAD_SECONDS = 30
+MAX_UPLOAD_SECONDS, MAX_HEADER_SECONDS = 30, 10
+PING_SECONDS = 10  # proxies and clients give up on a stream that is silent for longer
 SMALL_BODY = 64 << 10  # bytes; a connection's own buffer is as large, and stalled uploads must not lock these out
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
@@ -54,11 +56,34 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def check_key(request: Request, key: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if not secrets.compare_digest(given.strip().encode("latin-1"), key.encode()) or scheme.lower() != "bearer":
-        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        raise ApiError(message, status=401, code="invalid_api_key")
+class Connection(H11Protocol):
+    """uvicorn's own timer starts only after a response, and any byte ends it, so headers could take for ever."""
+
+    _timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._expect_headers()
+
+    def on_response_complete(self) -> None:
+        self._expect_headers()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def _expect_headers(self) -> None:
+        self._stop_timer()
+        self._timer = self.loop.call_later(MAX_HEADER_SECONDS, self._close_if_still, self.cycle)
+
+    def _close_if_still(self, last_request: object) -> None:
+        if self.cycle is last_request:
+            self.transport.close()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
 
 class Uploads:
@@ -89,7 +114,7 @@ class Uploads:
             body += chunk
             self.size += len(chunk)
             if len(body) > MAX_BODY_BYTES:
-                param = "messages" if request.url.path.endswith("/chat/completions") else "prompt"
+                param = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(request.scope["path"], "messages")
                 raise ApiError(f"The body exceeds {MAX_BODY_BYTES >> 20} MiB. Shorten {param}.", param, 413)
             if len(body) > SMALL_BODY and self.size > MAX_UPLOAD_BYTES:
                 message = f"Uploads that are under way fill their {MAX_UPLOAD_BYTES >> 20} MiB. Try again later."
@@ -101,29 +126,46 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_response(error: Exception) -> Response:
+def refusal(request: Request, error: Exception) -> ApiError:
+    """What the client is told. The request's log line gets it too."""
     if not isinstance(error, ApiError):
         logger.error("A request failed. %s", "".join(traceback.format_exception(error)))
         error = ApiError.unexpected(error)
-    return json_response(error.body, error.status, HEADERS.get(error.status))
+    request.state.record.note(error)
+    return error
+
+
+def error_response(request: Request, error: Exception, reply: type[Reply]) -> Response:
+    error = refusal(request, error)
+    return json_response(reply.refusal(error), error.status, HEADERS.get(error.status))
 
 
 class EventStream(StreamingResponse):
-    def __init__(self, groups: AsyncIterator[list[Any]]) -> None:
+    def __init__(self, request: Request, reply: Reply) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(self._events(groups), headers=headers, media_type="text/event-stream")
+        super().__init__(self._events(request, reply), headers=headers, media_type="text/event-stream")
 
-    async def _events(self, groups: AsyncIterator[list[Any]]) -> AsyncIterator[str]:
+    async def _events(self, request: Request, reply: Reply) -> AsyncIterator[str]:
         try:
-            async for group in groups:
-                yield "".join(f"data: {json.dumps(event)}\n\n" for event in group)
-        except ApiError as error:  # too late for a status
-            yield f"data: {json.dumps(error.body)}\n\n"
-        yield "data: [DONE]\n\n"
+            with renaming(reply.NAMES):
+                async for events in reply.stream():
+                    yield events
+        except Exception as error:
+            yield reply.broken_off(refusal(request, error))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """`UntilHangUp` listens to the client."""
-        await self.stream_response(send)
+
+        async def ping() -> None:
+            while True:
+                await asyncio.sleep(PING_SECONDS)
+                await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
+
+        pinging = asyncio.create_task(ping())
+        try:
+            await self.stream_response(send)
+        finally:
+            pinging.cancel()
 
 
 class UntilHangUp(Response):
@@ -135,11 +177,7 @@ class UntilHangUp(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond() -> None:
-            async with AsyncExitStack() as stack:
-                try:
-                    response = await stack.enter_async_context(self.making())
-                except Exception as error:
-                    response = error_response(error)
+            async with self.making() as response:
                 await response(scope, receive, send)
 
         responding = asyncio.create_task(respond())

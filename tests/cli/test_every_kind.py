@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from selfspec.adapter.files import load_adapter
 from selfspec.cli import app
 from selfspec.model import SelfSpecModel
-from selfspec.server.app import Server
+from selfspec.server.lifecycle import Server
 from selfspec.server.transport import url
 from tests import tiny
 from tests.fake_hub import TOKEN, FakeHub

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import anthropic
 import openai
 import torch
 
-from selfspec.server.app import Server
+from selfspec.server.lifecycle import Server
 from selfspec.server.served_models import ServedModels
 from selfspec.server.transport import listen, url
 from tests import tiny
@@ -45,6 +46,13 @@ class Running:
     def tokenizer(self):
         return self.server.worker.models.model.tokenizer
 
+    @property
+    def root(self):
+        return str(self.client.base_url.join("/"))
+
+    def anthropic(self, **settings):
+        return anthropic.Anthropic(**{"base_url": self.root, "api_key": "none", "max_retries": 0} | settings)
+
     def chat(self, **fields):
         return self.client.chat.completions.create(**{"model": "tiny", "messages": HELLO, "max_tokens": 24} | fields)
 
@@ -64,9 +72,10 @@ class Running:
         assert streamed.message.content == (whole.message.content or "")
         return whole
 
-    def raw(self, path, data=None, content_type="application/json"):
+    def raw(self, path, data=None, content_type="application/json", headers=()):
         """The status and the JSON of a request that the client would not send."""
-        request = urllib.request.Request(str(self.client.base_url.join(path)), data, {"Content-Type": content_type})
+        headers = {"Content-Type": content_type, **dict(headers)}
+        request = urllib.request.Request(str(self.client.base_url.join(path)), data, headers)
         try:
             response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
         except urllib.error.HTTPError as error:
@@ -74,26 +83,55 @@ class Running:
         with response:
             return response.status, json.load(response)
 
-    @contextmanager
     def steered(self, steer):
-        """Each job gets one more processor, `steer(step, scores)`. Yields each job's prompt."""
-        worker, prompts = self.server.worker, []
-        submit = worker.submit
+        """Each answer gets one more processor, `steer(step, scores)`. Yields each answer's prompt."""
+        return self._steering(lambda number: steer)
+
+    def saying(self, *texts):
+        """The model writes each text in turn, and then the last one again, as far as a grammar lets it."""
+        size = self.server.models.model.config.vocab_size
+
+        def steer_for(number):
+            wanted = torch.eye(size)[[*self.tokenizer.encode(texts[min(number, len(texts) - 1)]), tiny.EOS]] * 1000
+            return lambda step, scores: scores + wanted[min(step, len(wanted) - 1)]
+
+        return self._steering(steer_for)
+
+    @contextmanager
+    def _steering(self, steer_for):
+        submit, prompts = self.server.worker.submit, []
 
         def steering(job):
+            steer, start = steer_for(len(prompts)), len(job.ids)
             prompts.append(self.tokenizer.decode(job.ids))
-            start = len(job.ids)
             job.arguments["logits_processor"].insert(0, lambda text, scores: steer(text.shape[1] - start, scores))
             submit(job)
 
-        with mock.patch.object(worker, "submit", steering):
+        with mock.patch.object(self.server.worker, "submit", steering):
             yield prompts
 
-    def saying(self, text):
-        """The model writes `text`, a byte to a token, as far as a grammar lets it."""
-        script = [*self.tokenizer.encode(text), tiny.EOS]
-        wanted = torch.eye(self.server.worker.models.model.config.vocab_size)[script] * 1000
-        return self.steered(lambda step, scores: scores + wanted[min(step, len(script) - 1)])
+    def logged(self, response):
+        """The line for a response's request, which is written just after it is sent."""
+        mark = response.headers["x-request-id"]
+        wait_until(lambda: any(mark in line for line in self.log))
+        return next(line for line in self.log if mark in line)
+
+
+@contextmanager
+def held(served):
+    """The model waits before each answer's sixth token, until the gate opens. Yields the gate and the steps taken."""
+    gate, steps = threading.Event(), []
+
+    def hold(step, scores):
+        steps.append(step)
+        assert step != 5 or gate.wait(600)
+        return scores
+
+    with served.steered(hold):
+        try:
+            yield gate, steps
+        finally:
+            gate.set()
 
 
 def reasoning(choice):
@@ -104,16 +142,16 @@ def calls(choice):
     return [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
 
 
-def running(model, loras=None, max_queue=4, **settings):
-    return serving(Server(ServedModels(model, "tiny", loras or {}), max_queue=max_queue, **settings))
+def running(model, loras=None, max_queue=4, access=None, **settings):
+    return serving(Server(ServedModels(model, "tiny", loras or {}), access, max_queue=max_queue, **settings))
 
 
 @contextmanager
 def serving(server):
     log = []
-    server.worker.log = log.append
+    server.monitor.log = log.append
     with listen("127.0.0.1", 0) as listener:
-        client = openai.OpenAI(base_url=url(listener), api_key=server.api.key or "none", max_retries=0)
+        client = openai.OpenAI(base_url=url(listener), api_key=server.api.access.api_key or "none", max_retries=0)
         (thread := threading.Thread(target=server.run, args=[listener], daemon=True)).start()
         try:
             with client:

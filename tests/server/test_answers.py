@@ -56,6 +56,8 @@ def test_the_bias_and_the_penalties_are_openais(served, stock):
 def test_what_clients_send_by_habit_changes_nothing(served, stock):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
     habits = {"n": 1, "logprobs": False, "stop": None, "top_p": 1, "user": "me", "tools": [], "presence_penalty": 0}
+    habits |= {"store": True, "service_tier": "default", "reasoning_effort": "none"}
+    parts[0]["content"][0]["cache_control"] = {"type": "ephemeral"}
     assert served.text(messages=parts, max_tokens=None, max_completion_tokens=24, **habits) == expected(stock)
 
 

@@ -14,8 +14,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from selfspec.model import runtime_of
-from selfspec.server import app, bodies, grammars, transport
-from selfspec.server.app import Server
+from selfspec.server import bodies, grammars, preparing, transport, validation
+from selfspec.server.lifecycle import Server
 from selfspec.server.transport import listen
 from tests.server.running import expected, serving
 
@@ -52,7 +52,8 @@ def serve(cli, model_folder):
 def test_by_default_it_listens_on_loopback_and_trusts_no_client(serve, model_folder):
     status, messages, server = serve()
     assert f"Serving {model_folder} at http://127.0.0.1:" in messages
-    assert (status, server.api.key, runtime_of(server.worker.models.model).remember) == (0, None, True)
+    assert f"{model_folder} runs on the CPU kernel, and drafts with n-gram lookup." in messages
+    assert (status, server.api.access.api_key, runtime_of(server.worker.models.model).remember) == (0, None, True)
     assert not server.worker.sharing.trusts_clients
     assert serve("--remember")[2].worker.sharing.trusts_clients
 
@@ -61,7 +62,7 @@ def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
     monkeypatch.setenv("SELFSPEC_API_KEY", "sesame")
     _, _, server = serve("--no-remember", "--name=a", f"--lora=b={loras['tickets']}", "--max-model-len=99")
     assert list(server.api.models.served) == ["a", "b"]
-    assert (server.api.key, server.api.context) == ("sesame", 99)
+    assert (server.api.access.api_key, server.api.context) == ("sesame", 99)
     assert not runtime_of(server.worker.models.model).remember
 
 
@@ -71,6 +72,7 @@ def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
         (["--lora", "folder"], "NAME=PATH"),
         (["--lora", "a=b", "--lora", "a=c"], "Two models"),
         (["--api-key", ""], "not empty"),
+        (["--allow-origin", "localhost:3000"], "a site such as"),
         (["--max-model-len", 513], "only 512 positions"),
     ],
 )
@@ -87,6 +89,37 @@ def test_a_lora_that_replaces_a_whole_layer_loads_beside_its_base(serve, model_f
     tuned.save_pretrained(tmp_path)
     with serving(serve(f"--lora=head={tmp_path}", "--name=tiny")[2]) as served:
         assert served.text(model="head") == expected(tuned) != expected(stock) == served.text()
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens", "q_proj"]])
+@pytest.mark.filterwarnings("ignore")
+def test_a_dora_loads_beside_its_base_on_the_slower_path(serve, model_folder, stock, tmp_path, targets):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=targets, use_dora=True, init_lora_weights=False)
+    (tuned := peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), config)).save_pretrained(
+        tmp_path
+    )
+    for flags, tuned_name, base in (
+        ([f"--lora=a={tmp_path}"], "a", "tiny"),
+        ([f"--lora=a={tmp_path}", "--model", tmp_path], "a", "base"),
+    ):
+        _, messages, server = serve(*flags, "--name=tiny")
+        assert "a runs through the model's own layers on cpu" in messages
+        with serving(server) as served:
+            assert (
+                served.text(model=tuned_name) == expected(tuned.eval()) != expected(stock) == served.text(model=base)
+            )
+
+
+def test_the_signals_drain_and_reload(cli, model_folder):
+    done = threading.Semaphore(0)
+    spies = {name: mock.Mock(side_effect=lambda *_: done.release()) for name in ("drain", "reload")}
+    with mock.patch.multiple(Server, run=mock.Mock(), **spies), mock.patch("signal.signal") as install:
+        cli("serve", "--model", model_folder, "--port", 0, "--device", "cpu", "--shutdown-timeout", 7)
+        handlers = dict(call.args for call in install.call_args_list)
+        for number, name, arguments in ((signal.SIGHUP, "reload", ()), (signal.SIGTERM, "drain", (7,))):
+            handlers[number](number, None)
+            assert done.acquire(timeout=600)
+            spies[name].assert_called_once_with(*arguments)
 
 
 def test_a_name_hides_every_path(serve, loras, model_folder, stock):
@@ -110,7 +143,8 @@ def test_a_missing_extra(serve, monkeypatch):
 
 
 def test_the_page_states_each_limit():
-    limits = {name: value for module in (app, bodies, grammars, transport) for name, value in vars(module).items()}
+    modules = (bodies, grammars, preparing, transport, validation)
+    limits = {name: value for module in modules for name, value in vars(module).items()}
     stated = re.findall(r"\d[\d,]*(?: MiB)?", PAGE.partition("## Limits")[2].partition("\n## ")[0])
     for name, value in limits.items():
         if name.startswith("MAX_"):

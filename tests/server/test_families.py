@@ -141,7 +141,7 @@ def speaking(server, tokenizer):
     api = server.server.api
     served = api.models._served("tiny", tokenizer, None)
     with (
-        mock.patch.dict(api._preparers, {api.models.find(None): Preparer(api.models, served, api.context)}),
+        mock.patch.dict(api.preparers, tiny=Preparer(api.models, served, api.context)),
         mock.patch.object(type(server), "tokenizer", tokenizer),
     ):
         yield server

@@ -1,16 +1,18 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from selfspec import SelfSpecError
-from selfspec.model import SelfSpecModel
+from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.server.served_models import ServedModels
 from tests import tiny
-from tests.server.running import expected, running
+from tests.server.running import expected, held, running, wait_until
 
 
 @pytest.mark.parametrize("first", ["base", "tickets"])
@@ -103,3 +105,73 @@ def test_a_wrapper_takes_loras_of_either_class(first, tmp_path):
     model = SelfSpecModel.from_pretrained(tmp_path / first, device="cpu")
     with running(model, {name: str(tmp_path / name) for name in answers}) as served:
         assert {name: served.text(model=name, max_tokens=8) for name in answers} == answers
+
+
+def test_a_name_drafts_with_the_head_that_was_trained_for_its_lora(loras, adapter_folder, tmp_path):
+    head = tiny.train_adapter(loras["tickets"], tmp_path / "head")
+    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+    runtime, stock = runtime_of(model), peft.AutoPeftModelForCausalLM.from_pretrained(loras["tickets"])
+    usual = runtime.adapter
+    with running(model, {"own": str(head)}) as served:
+        assert served.text(model="own") == expected(stock)
+        assert runtime.adapter.config.base.name == loras["tickets"]
+        served.chat()
+        assert runtime.adapter is usual
+    with pytest.raises(SelfSpecError, match=r"is a head for .*, which is not a LoRA"):
+        ServedModels(SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), "tiny", {"a": str(adapter_folder)})
+
+
+@pytest.mark.parametrize("name", ["live", "tiny"])
+def test_a_changed_lora_is_loaded_again_with_no_request_lost(name, loras, model_folder, stock, tmp_path):
+    old, new = (expected(peft.AutoPeftModelForCausalLM.from_pretrained(path)) for path in loras.values())
+    folder = str(shutil.copytree(loras["tickets"], tmp_path / "live"))
+    model = SelfSpecModel.from_pretrained(folder if name == "tiny" else model_folder, device="cpu")
+    others = {"live": folder} if name == "live" else {}
+    with running(model, others, max_running=1) as served, ThreadPoolExecutor() as pool:
+        served.server.reload()
+        assert served.log == ["No LoRA's folder has changed."]
+        with held(served) as (_, steps):
+            answers = [pool.submit(served.text, model=name) for _ in range(2)]
+            wait_until(lambda: 5 in steps and served.server.worker.waiting)
+            shutil.copytree(loras["poems.v2"], folder, dirs_exist_ok=True)
+            reloading = pool.submit(served.server.reload)
+        reloading.result()
+        assert [answer.result() for answer in answers] == [old, old]
+        assert served.text(model=name) == new
+        for source, answer in (("tickets", old), ("poems.v2", new)):
+            wait_until(lambda: not served.server.monitor.open)
+            shutil.copytree(loras[source], folder, dirs_exist_ok=True)
+            served.server.reload()
+            assert (served.text(model=name), served.text(model="base" if name == "tiny" else "tiny")) == (
+                answer,
+                expected(stock),
+            )
+        assert len({key.split(".")[-2] for key, _ in model.base.named_parameters() if ".lora_" in key}) == 1
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_a_broken_new_version_leaves_the_old_one(loras, model_folder, stock, tmp_path, pack):
+    folder, old = tmp_path / "live", expected(peft.AutoPeftModelForCausalLM.from_pretrained(loras["poems.v2"]))
+    weights, config = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+
+    def configure(**changes):
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    breaks = [
+        lambda: weights.write_bytes(weights.read_bytes()[:-9]),
+        lambda: config.write_text("{"),
+        lambda: configure(r=3),
+        lambda: configure(init_lora_weights="pissa"),
+        lambda: save_file({key: value / 0 for key, value in load_file(weights).items()}, weights),
+        lambda: shutil.rmtree(folder),
+    ]
+    shutil.copytree(loras["poems.v2"], folder)
+    with running(
+        SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=pack), {"live": str(folder)}
+    ) as served:
+        for count, damage in enumerate(breaks, 1):
+            shutil.copytree(loras["tickets"], folder, dirs_exist_ok=True)
+            damage()
+            served.server.reload()
+            assert sum("live stays as it was" in line for line in served.log) == count
+            assert (served.text(model="live"), served.text()) == (old, expected(stock))

@@ -91,6 +91,27 @@ def test_clients_that_differ_share_nothing(served, salt):
     assert reused(served, SYSTEM, user("Hi"), extra_body=salt, prompt_cache_key="b") >= OPENING
 
 
+def test_the_other_protocols_keep_clients_apart_too(served):
+    def message(key="a", **fields):
+        usage = (
+            served.anthropic(api_key=key)
+            .messages.create(model="tiny", system=SYSTEM["content"], messages=[user("Hi")], max_tokens=2, **fields)
+            .usage
+        )
+        assert usage.cache_read_input_tokens is None
+        return served.reused[-1]
+
+    def response(**fields):
+        usage = served.client.responses.create(
+            model="tiny", input=[SYSTEM, user("Hi")], max_output_tokens=2, **fields
+        ).usage
+        assert usage.input_tokens_details.cached_tokens == 0
+        return served.reused[-1]
+
+    assert [message(), message(), message("b"), message(metadata={"user_id": "b"})] == [0, OPENING, 0, 0]
+    assert [response(), response(), response(user="b"), response(safety_identifier="b")] == [0, OPENING, 0, 0]
+
+
 @pytest.mark.parametrize("way", ["default", "cache_salt", "--remember"])
 def test_pieces_and_answers_are_reused_only_on_request(model_folder, way):
     def drafted(**changes):

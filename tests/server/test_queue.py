@@ -1,9 +1,7 @@
 import gc
 import http.client
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import openai
 import pytest
@@ -11,24 +9,7 @@ import pytest
 from selfspec.model import SelfSpecModel
 from selfspec.server.jobs import Job
 from tests import tiny
-from tests.server.running import HELLO, expected, running, wait_until
-
-
-@contextmanager
-def held(served):
-    """The model waits before each answer's sixth token, until the gate opens. Yields the gate and the steps taken."""
-    gate, steps = threading.Event(), []
-
-    def hold(step, scores):
-        steps.append(step)
-        assert step != 5 or gate.wait(600)
-        return scores
-
-    with served.steered(hold):
-        try:
-            yield gate, steps
-        finally:
-            gate.set()
+from tests.server.running import HELLO, expected, held, running, wait_until
 
 
 def wait_for_requests(served, count):
@@ -63,6 +44,7 @@ def test_sixteen_get_their_own_answers_and_one_more_a_429(served, stock):
         sampling = {"do_sample": True, "temperature": n % 3 / 2} if n % 3 else {}
         assert answer == expected(stock, chats[n], 12, n, **sampling)
     wait_for_requests(served, 0)
+    wait_until(lambda: not served.server.monitor.open)
     gc.collect()
     assert sum(type(thing) is Job for thing in gc.get_objects()) <= 1  # the worker's last
 

@@ -3,10 +3,12 @@ import json
 from contextlib import closing
 from unittest import mock
 
+import anthropic
 import openai
 import pytest
 
 from selfspec.model import SelfSpecModel
+from selfspec.server.access import Access
 from tests.server.running import HELLO, expected, running, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
@@ -24,8 +26,15 @@ TOOL = {"type": "function", "function": {"name": "tide"}}
 CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": "{oops"}}
 RESERVED = ["messages", "tools", "chat_template", "sanitize_control_tokens", "add_generation_prompt", "bos_token"]
 BAD_CHATS = [
-    ("n", {"n": 2}),
-    ("logprobs", {"logprobs": True}),
+    ("n", {"n": 129}),
+    ("top_logprobs", {"top_logprobs": 21}),
+    ("echo", {"echo": True}),
+    ("min_tokens", {"min_tokens": 25}),
+    ("ignore_eos", {"ignore_eos": True, "response_format": {"type": "json_object"}}),
+    ("reasoning_effort", {"reasoning_effort": "high"}),
+    ("continue_final_message", {"continue_final_message": True}),
+    ("add_generation_prompt", {"add_generation_prompt": False}),
+    ("prediction.type", {"prediction": {"type": "image", "content": "a"}}),
     ("temprature", {"temprature": 1}),
     ("temperature", {"temperature": -1}),
     ("temperature", {"temperature": "hot"}),
@@ -55,7 +64,6 @@ BAD_CHATS = [
     ("response_format", schema({"$ref": "#/$defs/missing"})),
     ("response_format", schema({"type": "array", "uniqueItems": True})),
     ("response_format", schema({"description": "a" * 100_000})),
-    ("response_format", {"tools": [TOOL], "response_format": {"type": "json_object"}}),
     ("tools", {"tools": [TOOL, TOOL]}),
     ("tools", {"tools": [TOOL] * 129}),
     ("tool_choice", {"tool_choice": "required"}),
@@ -73,7 +81,7 @@ def test_a_bad_chat_names_its_field(served, field, fields):
         assert field in caught.value.body["message"]
 
 
-@pytest.mark.parametrize("prompt", ["", [], [260], [-1], ["a", "b"], "a" * 512, 5, None])
+@pytest.mark.parametrize("prompt", ["", [], [260], [-1], ["a", 1], ["a", ""], ["a"] * 129, "a" * 512, 5, None])
 def test_a_bad_prompt(served, prompt):
     with pytest.raises(openai.BadRequestError) as caught:
         served.client.completions.create(model="tiny", prompt=prompt)
@@ -120,13 +128,17 @@ def test_a_failure_is_a_500_and_the_server_goes_on(served, stock, caplog):
 def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
     model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
     model.tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
-    with running(model, api_key="sesame", max_model_len=40) as served:
+    with running(model, access=Access("sesame"), max_model_len=40) as served:
         assert served.chat(max_tokens=None, logit_bias={"40": 100}).usage.total_tokens == 40
         with pytest.raises(openai.BadRequestError, match=r"drops messages\[0\]"):
             served.chat(messages=[{"role": "system", "content": "Be brief."}, *HELLO])
         with pytest.raises(openai.AuthenticationError):
             served.client.with_options(api_key="barley").completions.create(model="tiny", prompt="a")
         assert served.raw("/v1/models")[0] == served.raw("/v1/chat/completions", b"{}")[0] == 401
+        assert served.raw("/v1/responses", b"{}")[0] == served.raw("/v1/messages/count_tokens", b"{}")[0] == 401
+        assert served.anthropic(api_key="sesame").models.retrieve("tiny").max_input_tokens == 40
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            served.anthropic(api_key="barley").messages.create(model="tiny", messages=HELLO, max_tokens=1)
         assert served.raw("/health")[0] == 200
 
 
@@ -134,7 +146,7 @@ def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
 def test_a_long_text_is_refused_before_it_is_tokenised(served, role):
     text, kind = "tide " * 700_000, type(served.tokenizer)
     with mock.patch.object(kind, "encode", autospec=True, side_effect=kind.encode) as encode:  # noqa: SIM117
-        with pytest.raises(openai.BadRequestError, match="context holds 512 tokens"):
+        with pytest.raises(openai.BadRequestError, match="prompt is too long: the context holds 512 tokens"):
             if role == "prompt":
                 served.client.completions.create(model="tiny", prompt=text)
             served.chat(messages=[*HELLO, {"role": role, "content": text}, *HELLO])

@@ -135,3 +135,22 @@ def test_a_template_that_knows_no_tools_still_shows_calls_and_results(served):
         served.chat(messages=[*HELLO, message, result], tools=TOOLS[1:], tool_choice="none")
     assert json.dumps(TOOLS[1]) in prompts[0]
     assert prompts[1].endswith(f"a:{tagged(WIND)}</s><s>u:<tool_response>\nForce 7\n</tool_response></s><s>a:")
+
+
+def test_beside_a_schema_the_model_may_call_or_answer(served):
+    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": Port.model_json_schema()}}
+    with served.saying(tagged(WIND)) as prompts:
+        assert calls(served.both_ways(tools=TOOLS[1:], response_format=wanted)) == [WIND]
+    assert json.dumps(Port.model_json_schema(), ensure_ascii=False) in prompts[0]
+    with served.saying('{"name": "Oslo"}'):
+        assert Port.model_validate_json(served.both_ways(tools=TOOLS[1:], response_format=wanted).message.content)
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(served):
+    ports = {"type": "array", "items": {"oneOf": [{"type": "string"}, {"minLength": 1}]}, "uniqueItems": True}
+    loose = tool("wind", parameters={"type": "object", "properties": {"ports": ports}})
+    with served.saying(tagged(call := ("wind", '{"ports": ["a"]}'))):
+        assert calls(served.both_ways(tools=[loose], tool_choice="required")) == [call]
+    loose["function"]["strict"] = True
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        served.chat(tools=[loose], tool_choice="required")
