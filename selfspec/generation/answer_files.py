@@ -4,7 +4,7 @@ import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -73,7 +73,7 @@ class AnswerFile:
         if not isinstance(record, dict) or not {"key", "format_version"} <= record.keys():
             raise self._refusal(f"line {number} was not written by this command")
         if record["format_version"] != FORMAT_VERSION:
-            raise self._refusal(f"line {number} was written by a later version of selfspec")
+            raise self._refusal(f"line {number} has a format_version that this version of selfspec does not know")
         if prompt is None:
             raise self._refusal(f"it has more answers than the {self.count} prompts")
         if record["key"] != self._key(prompt):
@@ -95,9 +95,13 @@ def open_answers(path: Path, settings: dict[str, Any]) -> Iterator[AnswerFile]:
     if path.exists() and not path.is_file():
         raise SelfSpecError(f"{path} is not a file. Give --output a name such as answers.jsonl.")
     try:
-        with path.open("a+b") as file, FileLock(f"{path.resolve()}.lock", timeout=0):
-            yield AnswerFile(path, file, settings)
-            os.fsync(file.fileno())
+        with path.open("a+b") as file, FileLock(lock := Path(f"{path.resolve()}.lock"), timeout=0):
+            try:
+                yield AnswerFile(path, file, settings)
+                os.fsync(file.fileno())
+            finally:
+                with suppress(OSError):  # Windows removes it only once it is released
+                    lock.unlink()
     except Timeout:
         raise SelfSpecError(f"Another run is writing {path}. Wait for it, or name another --output.") from None
     except OSError as error:

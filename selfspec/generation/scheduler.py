@@ -4,6 +4,7 @@ The CPU kernel verifies all their drafts in one pass, and gives each token the b
 backends they take turns, a round each.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -21,6 +22,8 @@ from selfspec.generation.rows import Row
 from selfspec.generation.runtime import Runtime
 from selfspec.generation.task import Cancelled, Stopped, Task
 from selfspec.utils.machine import free_memory
+
+logger = logging.getLogger(__name__)
 
 MAX_RUNNING = 16
 # Tokens of a prompt between two rounds: on a CPU while others run, on a CPU alone, and on a GPU.
@@ -136,8 +139,10 @@ class Scheduler:
         try:
             yield
         except Exception as error:
-            self._leave(row)
-            row.task.end(error)
+            with _logging_failure():
+                self._leave(row)
+            with _logging_failure():
+                row.task.end(error)
 
     def _leave(self, row: Row) -> None:
         with self._changed:
@@ -178,7 +183,8 @@ class Scheduler:
         while len(self._running) > 1 and self._size(self._running) > self.memory:
             with self._changed:
                 self._waiting.appendleft(row := self._running.pop())
-            row.close()
+            with _logging_failure():
+                row.close()
 
     def _admit(self) -> None:
         """In the order of arrival. One that does not fit keeps those behind it waiting too, or it might starve."""
@@ -198,7 +204,8 @@ class Scheduler:
                     self.finish(row.task)
         prefixes = self.runtime.memory.prefixes
         if self._running and self._size(self._running) + prefixes.latest_size > self.memory:
-            prefixes.release_latest()
+            with _logging_failure():
+                prefixes.release_latest()
 
     def _next_that_fits(self) -> Row | None:
         with self._changed:
@@ -281,3 +288,12 @@ class Scheduler:
         for row, own in logits.items():
             with self._failing_alone(row):
                 row.run.decoder.accept(drafts[row], own, seconds=0)  # a shared pass says nothing of one tree's cost
+
+
+@contextmanager
+def _logging_failure() -> Iterator[None]:
+    """Around the cleaning up after one task, which must not end the others."""
+    try:
+        yield
+    except Exception as error:
+        logger.error("Cleaning up after a request failed: %r", error)

@@ -38,6 +38,7 @@ def lines(path):
 def test_each_prompt_gets_stocks_answer_in_order(answer, output, model_folder):
     status, text, messages = answer("--system", "Be brief.")
     assert (status, text) == (0, "") and "answers 5 of 5" in messages
+    assert not list(output.parent.glob("*.lock"))
     system = {"role": "system", "content": "Be brief."}
     for index, (line, question) in enumerate(zip(lines(output), QUESTIONS, strict=True)):
         assert (line["index"], line["messages"]) == (index, [user(question.strip())])
@@ -82,7 +83,7 @@ def test_a_file_of_something_else_is_left_alone(answer, output):
         (whole, [], QUESTIONS[:2], "more answers than the 2 prompts"),
         (whole[:20] + b"\n" + whole, [], QUESTIONS, "line 1 is not JSON"),
         (whole.decode().encode("utf-16"), [], QUESTIONS, "not JSON in UTF-8"),
-        (whole.replace(b'version": 1', b'version": 2'), [], QUESTIONS, "later version"),
+        (whole.replace(b'version": 1', b'version": 2'), [], QUESTIONS, "format_version"),
         (b"my notes", [], QUESTIONS, "line 1 is not JSON"),
         (b'{"prompt": "Hi"}', [], QUESTIONS, "not written by this command"),
     ]:

@@ -174,9 +174,10 @@ def test_a_failure_ends_only_its_own_task(scheduler, base):
     backend, fives = scheduler.runtime.backend, {"sequence_bias": {(5,): 1000.0}}
     real, deaf, good = backend.verify_each, task(), task(seed=1, arguments={"suppress_tokens": [5]})
     deaf.on_token = mock.Mock(side_effect=OSError)
+    (rude := task([999])).on_end = mock.Mock(side_effect=OSError)
     bad = [task(arguments={"logits_processor": [broken]}), task([999]), deaf, task(arguments=fives)]
     with mock.patch.object(backend, "verify_each", verify_each):
-        finish(scheduler, *bad, good)
+        finish(scheduler, *bad, rude, good)
     assert [type(error) for one in bad for error in one.errors] == [
         *(ZeroDivisionError, SelfSpecError, OSError, MemoryError)
     ]
