@@ -1,51 +1,72 @@
-"""What the memory gains: the first token of a prompt that shares its start, and the rounds of a repeated request."""
+"""What remembering gains in a long chat: the first token of its second turn, and the peak memory.
 
-from statistics import median
+The first turn is a document of about --tokens tokens and a question. `--model tiny-hybrid` makes a small Qwen3.5 with
+random weights, and gives it the default model's tokenizer.
+"""
 
+import resource
+import sys
+import tempfile
+
+import psutil
 import torch
-from common import load_cases, parser, print_markdown
+from common import parser, print_markdown
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from selfspec.generation.timing import Timed, time_generation
-from selfspec.model import SelfSpecModel
+from selfspec.cli.options import DEFAULT_MODEL
+from selfspec.data.chat import encode_chat
+from selfspec.generation.timing import Stopwatch
+from selfspec.model import SelfSpecModel, runtime_of
 
-SHARED = 0.9
-
-options = parser(__doc__, per_task=1)
-options.add_argument("--lengths", type=int, nargs="*", default=[400, 800], help="of the prompts that share a start")
-options.add_argument("--turns", type=int, default=5)
+options = parser(__doc__)
+options.add_argument("--tokens", type=int, default=4000)
+options.set_defaults(max_new_tokens=32)
 arguments = options.parse_args()
-model = SelfSpecModel.from_pretrained(arguments.model)
 
 
-def ask(ids: torch.Tensor, tokens: int) -> Timed:
-    return time_generation(model.generate, ids.to(model.device), tokens, do_sample=False)
+def tiny_hybrid(folder: str) -> str:
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 8, "vocab_size": len(tokenizer)}
+    heads = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 4,
+    }
+    config = AutoConfig.for_model("qwen3_5_text", **sizes, **heads, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
-def first_token(length: int) -> list[object]:
-    """Reading takes the same time whatever the tokens, so they are random."""
-    cold, warm, is_same, shared = [], [], True, int(SHARED * length)
-    for _ in range(arguments.turns):
-        first, second = torch.randint(model.config.vocab_size, (2, 1, length))
-        second[:, :shared] = first[:, :shared]
-        model.forget()
-        cold.append(ask(second, 4))
-        model.forget()
-        ask(first, 1)
-        warm.append(ask(second, 4))
-        is_same &= cold[-1].tokens == warm[-1].tokens
-    before, after = (1000 * median(run.first_token_seconds for run in runs) for runs in (cold, warm))
-    return [length, round(before), round(after), before / after, "yes" if is_same else "no"]
+def turn(chat: list[dict], question: str) -> tuple[int, float]:
+    """Adds the question and its answer. Returns the prompt's length, and the seconds to the first token."""
+    chat.append({"role": "user", "content": question})
+    ids, watch = torch.tensor([encode_chat(model.tokenizer, chat)], device=model.device), Stopwatch()
+    settings = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False, "streamer": watch}
+    answer = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, ids.shape[1] :]
+    chat.append({"role": "assistant", "content": model.tokenizer.decode(answer, skip_special_tokens=True)})
+    return ids.shape[1], watch.result([]).first_token_seconds
 
 
-def repeat(ids: torch.Tensor) -> list[object]:
-    model.forget()
-    runs = [ask(ids, arguments.max_new_tokens) for _ in range(2)]
-    rounds = [run.stats.tokens_per_round for run in runs]
-    speeds = [round(run.decoded / run.decoding_seconds) for run in runs]
-    return [len(runs[0].tokens), *rounds, *speeds, "yes" if runs[0].tokens == runs[1].tokens else "no"]
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-torch.manual_seed(0)
-print_markdown(("prompt", "ms alone", "ms shared", "sooner", "same output"), map(first_token, arguments.lengths))
-header = ("answer", "tokens a round", "repeated", "tokens/s", "repeated", "same output")
-print_markdown(header, (repeat(case.ids) for case in load_cases(model, arguments)))
+with tempfile.TemporaryDirectory() as scratch:
+    model = SelfSpecModel.from_pretrained(
+        tiny_hybrid(scratch) if arguments.model == "tiny-hybrid" else arguments.model
+    )
+    rules = " ".join(f"Orders of kind {number} ship within {number + 2} days." for number in range(arguments.tokens))
+    document = model.tokenizer.decode(model.tokenizer.encode(rules, verbose=False)[: arguments.tokens - 40])
+turn([], "Hello")
+loaded, loading_peak, chat = psutil.Process().memory_info().rss, peak_memory(), []
+first, second = turn(chat, f"{document}\n\nWhat is this about?"), turn(chat, "Why would a shop have such rules?")
+print_markdown(
+    ("first prompt", "s to its first token", "second prompt", "s to its first token", "times sooner"),
+    [[*first, *second, first[1] / second[1]]],
+)
+sizes = (loading_peak, loaded, runtime_of(model).memory.prefixes.latest_size, peak_memory())
+header = ("GB at the peak of loading", "once loaded", "of the chat's cache", "at the peak")
+print_markdown(header, [[size / 1e9 for size in sizes]])

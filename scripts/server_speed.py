@@ -1,102 +1,164 @@
-"""`selfspec serve` against `generate` in this process, in turns; then a hang-up, and memory under sixteen clients.
+"""How fast `selfspec serve` is, in four parts.
 
-Neither side remembers, so no figure gains from a repeat. A time covers the whole request, its prompt included.
+four    the tokens a second of four clients, beside llama-server and another checkout if they are given
+one     one client, against `generate` in this process
+beside  a short request alone, and beside a long answer
+crowd   sixteen clients with mixed requests and hang-ups: whether each answer is the one given alone, and the memory
+
+A time covers the whole request, its prompt included. Rivals take turns. But for `crowd`, nothing is remembered from
+one request to the next, so no figure gains from a repeat.
 """
 
+import random
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
+from typing import Any, NamedTuple
 
-import psutil
 import torch
 from common import parser, print_markdown
 from openai import OpenAI
-from server_process import serving
+from server_process import llama_serving, serving
 
 from selfspec.bench.prompts import open_source, sample_tasks
 from selfspec.data.chat import encode_chat
 from selfspec.model import SelfSpecModel
 
-CLIENTS = 16
+PARTS = ("four", "one", "beside", "crowd")
+SHORT = [{"role": "user", "content": "Name three colours of the rainbow."}]
 
-options = parser(__doc__, per_task=4)
-options.add_argument("--turns", type=int, default=5, help="times that each way answers each prompt")
-options.add_argument("--waves", type=int, default=4, help="times that all the clients ask at once")
+options = parser(__doc__, per_task=2)
+options.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+options.add_argument("--turns", type=int, default=3, help="times that each measurement is made")
+options.add_argument("--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"))
+options.add_argument("--checkout", help="the folder of another checkout of selfspec")
+options.add_argument("--requests", type=int, default=500, help="of the crowd")
 arguments = options.parse_args()
-model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
 tasks = sample_tasks(open_source(arguments.prompts, None, None, None), arguments.per_task)
 chats = [list(prompt.messages) for task in arguments.tasks or tasks for prompt in tasks[task]]
 
 
-def in_process(chat: list) -> str:
-    ids = torch.tensor([encode_chat(model.tokenizer, chat)], device=model.device)
-    limits = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), **limits)
-    return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+class Answer(NamedTuple):
+    text: str
+    tokens: int
+    first_token: float  # seconds, as is the next
+    whole: float
 
 
-def over_http(client: OpenAI, stream: bool, chat: list) -> str:
-    answer = client.chat.completions.create(
-        model=arguments.model, messages=chat, max_tokens=arguments.max_new_tokens, temperature=0, stream=stream
+def stream(client: OpenAI, chat: list, **fields: Any) -> Any:
+    fields = {"max_tokens": arguments.max_new_tokens, "temperature": 0} | fields
+    usage = {"include_usage": True}
+    return client.chat.completions.create(
+        model=arguments.model, messages=chat, stream=True, stream_options=usage, **fields
     )
-    if stream:
-        return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
-    return answer.choices[0].message.content
 
 
-def compare(client: OpenAI, answers: list[str]) -> Iterator[list[object]]:
-    ways = {"`generate`": in_process}
-    ways |= {"HTTP": partial(over_http, client, False), "HTTP, streamed": partial(over_http, client, True)}
-    times, same = {name: [0.0] * arguments.turns for name in ways}, dict.fromkeys(ways, True)
-    for turn in range(arguments.turns):
-        for chat, answer in zip(chats, answers, strict=True):
-            for name, way in ways.items():
+def ask(client: OpenAI, chat: list, **fields: Any) -> Answer:
+    start, text, first = time.perf_counter(), "", None
+    for chunk in stream(client, chat, **fields):
+        text += "".join(choice.delta.content or "" for choice in chunk.choices)
+        first = first or (text and time.perf_counter())
+    end = time.perf_counter()
+    return Answer(text, chunk.usage.completion_tokens, (first or end) - start, end - start)
+
+
+def four(ours: OpenAI) -> None:
+    """Each client asks again as soon as it has its answer, until all have had equally many."""
+    asked = [chats[index % len(chats)] for index in range(len(chats) + -len(chats) % 4)]
+    with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+        servers = {"selfspec": ours}
+        if arguments.llama_server:
+            servers["llama-server"] = stack.enter_context(llama_serving(*arguments.llama_server, slots=4))[0]
+        if checkout := arguments.checkout:
+            servers[checkout] = stack.enter_context(serving(arguments.model, "--no-remember", checkout=checkout))[0]
+        speeds, waits = ({name: [] for name in servers} for _ in range(2))
+        for _ in range(arguments.turns):
+            for name, client in servers.items():
+                start = time.perf_counter()
+                answers = list(pool.map(partial(ask, client), asked))
+                speeds[name].append(sum(answer.tokens for answer in answers) / (time.perf_counter() - start))
+                waits[name].append(max(answer.first_token for answer in answers))
+    rows = []
+    for name in servers:
+        ratios = [own / other for own, other in zip(speeds["selfspec"], speeds[name], strict=True)]
+        rows.append([name, median(speeds[name]), median(ratios), min(ratios), max(ratios), median(waits[name])])
+    print_markdown(("four clients", "tokens/s", "selfspec over it", "least", "most", "latest first token, s"), rows)
+
+
+def one(client: OpenAI) -> None:
+    def in_process(chat: list) -> str:
+        ids = torch.tensor([encode_chat(model.tokenizer, chat)], device=model.device)
+        limits = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **limits)
+        return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+    model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
+    ways, ratios, same = (in_process, lambda chat: ask(client, chat).text), [], True
+    in_process(SHORT)
+    for _ in range(arguments.turns):
+        seconds = [0.0, 0.0]
+        for chat in chats:
+            texts = set()
+            for index, way in enumerate(ways):
                 time.sleep(0.05)  # the other process's threads spin for a moment after their last work
                 start = time.perf_counter()
-                same[name] &= way(chat) == answer
-                times[name][turn] += time.perf_counter() - start
-    for name, own in times.items():
-        ratios = [plain / seconds for plain, seconds in zip(times["`generate`"], own, strict=True)]
-        yield [name, median(own), median(ratios), min(ratios), max(ratios), "yes" if same[name] else "no"]
+                texts.add(way(chat))
+                seconds[index] += time.perf_counter() - start
+            same &= len(texts) == 1
+        ratios.append(seconds[0] / seconds[1])
+    row = [median(ratios), min(ratios), max(ratios), "yes" if same else "no"]
+    print_markdown(("one client's speed over `generate`", "least", "most", "same text"), [row])
 
 
-def hang_up(client: OpenAI) -> list[object]:
-    """How long the shortest request takes on an idle server, and right after a client has left a long answer."""
-
-    def shortest() -> float:
-        start = time.perf_counter()
-        client.chat.completions.create(model=arguments.model, messages=chats[0], max_tokens=1)
-        return 1000 * (time.perf_counter() - start)
-
-    idle, after = [], []
+def beside(client: OpenAI) -> None:
+    pairs = []
     for _ in range(arguments.turns):
-        idle.append(shortest())
-        with client.chat.completions.create(model=arguments.model, messages=chats[0], stream=True) as answer:
-            next(chunk for chunk in answer if chunk.choices[0].delta.content)
-        after.append(shortest())
-    return [round(median(idle)), round(median(after))]
+        time.sleep(0.2)  # for the last long answer to be given up
+        alone = ask(client, SHORT, max_tokens=18)
+        with stream(client, chats[0], max_tokens=300, extra_body={"ignore_eos": True}) as long:
+            next(chunk for chunk in long if chunk.choices[0].delta.content)
+            pairs.append((alone.whole, ask(client, SHORT, max_tokens=18).whole))
+    ratios = [later / first for first, later in pairs]
+    row = [alone.tokens, *(round(1000 * median(times)) for times in zip(*pairs, strict=True)), median(ratios)]
+    print_markdown(("tokens", "ms alone", "ms beside a long answer", "ratio", "most"), [[*row, max(ratios)]])
 
 
-def crowd(client: OpenAI, server: psutil.Process, answers: list[str]) -> Iterator[list[object]]:
-    yield ["before", server.memory_info().rss >> 20, "", ""]
-    asked = [index % len(chats) for index in range(CLIENTS)]
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        for wave in range(arguments.waves):
-            start, peak = time.perf_counter(), 0
-            futures = [pool.submit(over_http, client, bool(n % 2), chats[index]) for n, index in enumerate(asked)]
+def crowd() -> None:
+    def send(kind: int | None) -> bool | None:
+        """Whether the answer is right. With no `kind`, it hangs up."""
+        if kind is None:
+            with stream(client, rng.choice(chats), max_tokens=200):
+                time.sleep(rng.random())
+            return None
+        return ask(client, **kinds[kind]).text == alone[kind]
+
+    rng = random.Random(0)
+    extras = [{}, {"temperature": 0.8}, {"temperature": 1, "top_p": 0.9}, {"frequency_penalty": 1}, {"stop": [" a"]}]
+    extras.append({"response_format": {"type": "json_object"}})
+    kinds = [
+        {"chat": rng.choice([SHORT, *chats]), "max_tokens": rng.randint(2, 12), "seed": seed, "user": str(seed % 3)}
+        | extras[seed % len(extras)]
+        for seed in range(30)
+    ]
+    rows = []
+    with serving(arguments.model) as (client, server), ThreadPoolExecutor(16) as pool:
+        alone = [ask(client, **kind).text for kind in kinds]
+        for wave in range(1, 6):
+            wanted = [None if rng.random() < 0.1 else rng.randrange(30) for _ in range(arguments.requests // 5)]
+            futures, peak = [pool.submit(send, kind) for kind in wanted], 0
             while not all(future.done() for future in futures):
                 peak = max(peak, server.memory_info().rss)
-                time.sleep(0.05)
-            right = sum(future.result() == answers[index] for future, index in zip(futures, asked, strict=True))
-            yield [wave + 1, peak >> 20, time.perf_counter() - start, f"{right} of {CLIENTS}"]
+                time.sleep(0.2)
+            results = [future.result() for future in futures]
+            rows.append([wave * len(wanted), *map(results.count, (True, False, None)), peak >> 20])
+    print_markdown(("requests", "as alone", "different", "hung up", "peak MiB"), rows)
 
 
-with serving(arguments.model, "--no-remember") as (client, server):
-    answers = list(map(in_process, chats))
-    for chat in chats:  # so that both planners have had the same practice
-        over_http(client, False, chat)
-    print_markdown(("way", "seconds", "speed over `generate`", "least", "most", "same text"), compare(client, answers))
-    print_markdown(("ms when idle", "ms after a hang-up"), [hang_up(client)])
-    print_markdown(("wave", "peak MiB", "seconds", "right answers"), crowd(client, server, answers))
+if timed := [part for part in (four, one, beside) if part.__name__ in arguments.parts]:
+    with serving(arguments.model, "--no-remember") as (started, _):
+        for part in timed:
+            part(started)
+if "crowd" in arguments.parts:
+    crowd()
