@@ -26,22 +26,19 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from selfspec.engine.cache import KVCache
-from selfspec.model import SelfSpecModel
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from selfspec import SelfSpecError
-from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.drafters.base import Method
 from selfspec.drafters.costs import Costs
+from selfspec.engine.cache import KVCache
 from selfspec.engine.decoder import Draft
 from selfspec.engine.text import Text
 from selfspec.engine.tree import Tree
 from selfspec.errors import first_line
 from selfspec.generation.methods import METHODS
 from selfspec.kernel.library import load_library
-from selfspec.model import runtime_of
+from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.models.kinds import REMEDY, check_supported
 from selfspec.models.packing import is_packed
 from tests import tiny
@@ -102,7 +99,11 @@ def try_family(family: str, folder: Path, train: bool) -> tuple[str, str]:
         head = tiny.train_adapter(folder / "model", folder / "head", 50, answer_tokens=8)
         trained = SelfSpecModel.from_pretrained(head, device="cpu")
         check(trained.generate(**calls[0], speculation="tree"), expected[0])
-    return RUNS[0 if isinstance(runtime_of(model).backend, CpuBackend) else 1 if is_packed(model) else 2], ""
+        runtime = runtime_of(trained)
+        heads = runtime.loader.load([runtime.heads.default])
+        assert bool(heads.fused) == runtime.backend.traits.traces, "its head runs outside the kernel"
+    backend = runtime_of(model).backend
+    return RUNS[0 if backend.traits.traces else 1 if is_packed(model) else 2], backend.obstacle or ""
 
 
 def refusal_by_config(family: str) -> tuple[str, str] | None:
