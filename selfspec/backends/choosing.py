@@ -10,6 +10,7 @@ from selfspec.backends.hybrid import HybridBackend
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.tree import Tree
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.kernel.library import unrounded_matmuls
 from selfspec.kernel.programs import NotUnderstood
 from selfspec.models.kinds import REMEDY
 from selfspec.models.packing import check_fine_tunes, is_quantized
@@ -51,6 +52,7 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Ba
     return backend
 
 
+@unrounded_matmuls()  # rounded inputs may tip a router, or add up over many layers, with nothing wrong
 def _error(backend: Backend) -> float:
     """Prefills a prompt, verifies a tree whose first child is a decoy, and compares the logits at the other."""
     parts = backend.parts

@@ -61,6 +61,11 @@ def matmuls_in_order() -> Any:
     return _with_precision(ENUMS.IN_ORDER)
 
 
+def unrounded_matmuls() -> Any:
+    """Keeps the inputs of this thread's quantised matmuls in float32, as the model's own forward does."""
+    return _with_precision(ENUMS.UNROUNDED)
+
+
 def count_threads() -> int:
     return min(torch.get_num_threads(), usable_cores())
 

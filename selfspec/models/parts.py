@@ -52,7 +52,11 @@ class ModelParts:
 
         self.cache_keyword = cache_keyword(self.layers[0])
         self.rope_threshold = self._rope_threshold()
-        self.position_limit = self.position_table.num_embeddings if self.position_table else self.rope_threshold
+        table = getattr(self.rotary, "embed_positions", None)  # GPT-J looks its rotations up
+        self._positions_end = (
+            self.position_table.num_embeddings if self.position_table else None if table is None else len(table)
+        )
+        self.position_limit = self._positions_end or self.rope_threshold
         self.depth, self.vocabulary_size = len(self.layers), int(self.config.vocab_size)
         # What the model's own forward makes of a short text. A backend must make the same of it.
         self.sample_text = [(position * 397 + 11) % self.vocabulary_size for position in range(5)]
@@ -98,10 +102,10 @@ class ModelParts:
         return any(state[..., :-1].any() for kind in kinds for state in kind.conv_states.values())
 
     def check_position(self, position: int) -> None:
-        """Learned positions simply end. Stock fails at the same token, with an IndexError."""
-        if self.position_table and position >= self.position_table.num_embeddings:
+        """A table of positions simply ends. Stock fails at the same token, with an IndexError."""
+        if self._positions_end and position >= self._positions_end:
             raise SelfSpecError(
-                f"The text has outgrown the model's {self.position_table.num_embeddings} positions. "
+                f"The text has outgrown the model's {self._positions_end} positions. "
                 "Shorten the prompt or lower max_new_tokens."
             )
 

@@ -157,8 +157,9 @@ def test_a_token_of_any_family_has_the_same_bits_in_any_tree(family, quantize, t
     if not quantize:
         with always_in_4_bits():
             drafted.append(assert_same(base, model, inputs, **call))
+    assert drafted[0].stats.accepted
     for output in drafted:
-        assert output.stats.drafted and torch.equal(torch.cat(output.logits), torch.cat(plain.logits))
+        assert torch.equal(torch.cat(output.logits), torch.cat(plain.logits))
 
 
 @pytest.mark.skipif(not load_library(), reason="no kernel")
@@ -171,6 +172,15 @@ def test_a_part_that_is_not_understood_is_named(family, part, tmp_path, caplog):
     model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
     assert_same(base, model, tiny.prompts(9), "middling", max_new_tokens=6, output_logits=True)
     assert caplog.text.count(part) == 1
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gptj"])
+def test_a_table_of_positions_serves_to_its_end(family, tmp_path):
+    base = save_small(tmp_path, family, n_positions=24)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    assert_same(base, model, tiny.prompts(9), "perfect", max_new_tokens=15, min_new_tokens=15)
+    with pytest.raises(SelfSpecError, match="outgrown the model's 24 positions"):
+        model.generate(**tiny.prompts(9), max_new_tokens=20, min_new_tokens=20)
 
 
 def test_layers_get_all_that_the_models_forward_gives_them():

@@ -122,7 +122,7 @@ class KernelPass:
                 row.first, count = firsts[row.row] if firsts else 0, count + row.nodes - row.start
         output = torch.empty(count, program.output_size, dtype=torch.float32, device="cpu")
         self._struct.output, (threads, precision) = pointer(output, output.shape), call_settings()
-        precision = precision if self._is_text else ENUMS.IN_ORDER
+        precision = precision if self._is_text or precision == ENUMS.UNROUNDED else ENUMS.IN_ORDER
         check(load_library().run_program(program.struct, self._struct, threads, precision))
         return output
 
