@@ -20,6 +20,7 @@ from selfspec.engine.vocabulary import DraftVocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec
 from selfspec.heads.fused import FusedHead
+from selfspec.heads.whole_vocabulary import WholeVocabulary
 from selfspec.kernel.programs import NotUnderstood
 from selfspec.models.attention import additive_mask, grouped_attention
 from selfspec.models.parts import ModelParts
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 # Heads learn on short texts, and in a long one spread their attention too thinly. So they see only this many tokens.
 WINDOW = 512
+SHIPPED_WINDOW = 4096  # for one that came with its model, and so learned on long texts too
 CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
 
 
@@ -69,7 +71,8 @@ class DraftHeads:
             self.taps += head.taps(head.spec)
         self.depth = max(spec.layer for spec in self.specs)
         self.runs_trunk = 0 < self.depth == max(self.taps)  # then verifying goes on from where drafting stopped
-        self.window = None if prefix_only else WINDOW  # it moves a round at a time, not a token
+        window = SHIPPED_WINDOW if heads[0].is_shipped else WINDOW
+        self.window = None if prefix_only else window  # it moves a round at a time, not a token
         self.fused = _fuse(backend, self.heads[0], vocabulary, self.window) if len(heads) == 1 else None
         self._layers = [
             backend.stack([layer] if (layer := head.draft_layer) else [], head.cache_layer) for head in self.heads
@@ -196,4 +199,6 @@ class HeadLoader:
     @cached_property
     def _vocabulary(self) -> DraftVocabulary:
         parts, counts = self.backend.parts, self.heads.token_counts
+        if self.heads.vocabulary == len(counts) and not counts.any():  # it came with the model
+            return WholeVocabulary(parts)
         return DraftVocabulary(parts, F.pad(counts, (0, parts.vocabulary_size - len(counts))), self.heads.vocabulary)
