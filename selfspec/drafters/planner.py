@@ -21,6 +21,9 @@ SURE_NGRAM = 0.7  # above this probability the head has nothing to add
 CHILDREN_WORTH = 0.5  # what expanding a node adds, as a share of its own probability
 MEMORY = 0.96  # of the running averages, per round
 PRIOR_SPEEDUP = 1.4  # the speed-up that a call starts from, unless the costs promise less
+# Calls that share a pass still draft one by one, and a level then takes this much longer than it does alone.
+COLD_LEVEL = 1.6
+LEVEL_GAIN = 1.4  # what a round with one level and one leaf yields, over one with n-gram lookup alone
 FIRST_PAUSE, LONGEST_PAUSE = 3, 48  # rounds between probes while the head does not pay; each pause is twice the last
 
 
@@ -70,12 +73,13 @@ class CostModel:
         self._level_seconds, self._batch, self._context = 0.0, 0, 0
         self._last: RoundTime | None = None
 
-    def update(self, batch: int, context: float) -> None:
-        context = min(context, self.longest)
+    def update(self, rows: int, context: float, sharing: int = 1) -> None:
+        batch, context = rows * sharing, min(context, self.longest)
         if (self._batch, self._context) != (key := (batch, int(context) // 64)):
             (self._batch, self._context), self._last = key, None
             self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
-            self._level_seconds = self.costs.level(self.exit_layer, batch * self.limits.width)
+            self._level_seconds = self.costs.level(self.exit_layer, rows * self.limits.width)
+            self._level_seconds *= sharing * COLD_LEVEL if sharing > 1 else 1
         curve = self._verify_seconds
         if self.corrections is not None:
             curve = self.corrections[batch].apply(curve)
@@ -123,7 +127,7 @@ class Planner:
 
     def plan(self, probs: list[list[float]], context: float, room: int, sharing: int = 1) -> Plan:
         """`probs` holds each row's n-gram probabilities, and `room` how many tokens may still follow the next."""
-        self.cost_model.update(len(probs) * sharing, context)
+        self.cost_model.update(len(probs), context, sharing)
         self._expected, self.levels = 0.0, 0
         chain = [
             sum(step) / len(step)
@@ -131,6 +135,7 @@ class Planner:
         ]
         self._idle += 1
         head_pays = self.head_speedup.value > 1 or self._idle > self._pause
+        head_pays &= sharing == 1 or self.cost_model.verify[2] + self.cost_model.level < LEVEL_GAIN
         if self.fixed:
             drafts = chain[0] > SURE_NGRAM or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
             self.levels = self.limits.levels if drafts else 0
