@@ -135,7 +135,7 @@ options.add_argument("--document", type=Path, nargs="+", help="what fills the co
 options.add_argument("--batch", type=int, default=1, help="rows of each call, which all have the same prompt")
 options.add_argument("--repeats", type=int, default=1, help="of each prompt")
 options.add_argument("--busy", action="store_true", help="runs one busy process beside the race")
-options.add_argument("--json", type=Path, help="also writes every row here")
+options.add_argument("--json", type=Path, help="also writes every row here, for plots.py")
 arguments = options.parse_args()
 settings = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
 settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_tokens": arguments.max_new_tokens}
@@ -160,4 +160,4 @@ with contextlib.ExitStack() as processes:
         report += (rows := list(summarize(entrants, cases, races)))
         print_markdown(list(rows[0]), [row.values() for row in rows])
 if arguments.json:
-    arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    arguments.json.write_text(json.dumps({"model": arguments.model, "rows": report}, indent=1) + "\n")
