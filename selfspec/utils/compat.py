@@ -1,10 +1,13 @@
-"""Every use of transformers' and peft's private names. A new version of either should break nothing else."""
+"""Every use of other libraries' private names. A new version of one should break nothing else."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
+
+import torch
+from torch import Tensor
 
 PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")  # all that choosing an adapter changes in a layer
 
@@ -19,6 +22,18 @@ def set_attention_name(config: Any, name: str) -> None:
 
 def supports_sdpa(model: Any) -> bool:
     return model._supports_sdpa
+
+
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """CUDA's memory-efficient attention, with each query's log-sum-exp, which no public function gives."""
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, scale=scale)[:2]
+
+
+def mark_constant(function: Any) -> None:
+    """What `torch.compiler.assume_constant_result` does, without a second's import of the compiler."""
+    function._dynamo_marked_constant = True
 
 
 def is_stateful(model: Any) -> bool:

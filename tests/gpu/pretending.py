@@ -1,6 +1,7 @@
 """Makes CPU tensors report another device, and refuses what a real one would."""
 
 import contextlib
+import functools
 import gc
 from unittest import mock
 
@@ -9,9 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from selfspec.drafters import base
+from selfspec.models import attention
 from tests.replay import Tape
 
 CUDA, MPS = torch.device("cuda", 0), torch.device("mps", 0)
+LOG2_E = 1.442695
 READS = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
 COPIES = ("copy_", "_foreach_copy_")
 MAY_MIX = (*COPIES, "view_as", "expand_as", "__set__", "_has_compatible_shallow_copy_type")
@@ -100,8 +103,21 @@ class Graph:
         return 0, 1
 
 
+def efficient_attention(query, key, value, mask, scale):
+    """With the demands and habits of CUDA's kernel, as torch's `mem_eff_attention/kernel_forward.h` has them."""
+    assert mask.shape == (*query.shape[:3], key.shape[2]) and mask.dtype == query.dtype
+    for part in (query, key, value, mask):
+        strides = [stride for stride, size in zip(part.stride()[:3], part.shape, strict=False) if size > 1]
+        assert part.stride(3) == 1 and not any(step % 8 for step in (*strides, part.storage_offset()))
+    scores = (query.float() @ key.float().mT * (scale or query.shape[3] ** -0.5) + mask) * LOG2_E / LOG2_E
+    log_sums = scores.logsumexp(-1).nan_to_num(torch.nan, neginf=0)
+    mixed = (scores.softmax(-1).nan_to_num() @ value.float()).to(query.dtype)
+    padded = torch.nn.functional.pad(log_sums, (0, -query.shape[2] % 32), value=torch.inf)
+    return mixed.transpose(1, 2).contiguous().transpose(1, 2), padded
+
+
 @contextlib.contextmanager
-def pretend(model, device=CUDA):
+def pretend(model, device=CUDA, capability=(8, 0)):
     mark([*model.parameters(), *model.buffers()])
     mode = Pretend(device)
     generator = {
@@ -112,6 +128,8 @@ def pretend(model, device=CUDA):
         "CUDAGraph": lambda: Graph(mode),
         "default_generators": [mock.Mock()],
         "get_device_name": lambda device: "a pretend GPU",
+        "get_device_capability": lambda device: capability,
+        "is_bf16_supported": lambda including_emulation: capability >= (8, 0),
         "mem_get_info": lambda device: (10**9, 10**9),
         **{name: lambda device: 0 for name in ("memory_reserved", "memory_allocated")},
         **{name: lambda _: contextlib.nullcontext() for name in ("device", "stream")},
@@ -123,6 +141,9 @@ def pretend(model, device=CUDA):
         mock.patch("torch.accelerator.synchronize"),
         mock.patch.object(base, "_links", base._links.__wrapped__),  # a real device must not find these cached
         mock.patch("selfspec.models.attention._suits_flash_attention", return_value=False),
+        mock.patch.object(attention, "efficient_attention", efficient_attention),
+        mock.patch.object(attention, "_try_splitting", functools.cache(attention._try_splitting.__wrapped__)),
+        mock.patch("transformers.integrations.moe.get_best_experts_implementation", return_value="batched_mm"),
         mode,
     ):
         yield mode
