@@ -102,10 +102,46 @@ def _fill(empty: nn.Module, source: nn.Module, like: Tensor) -> None:
     for name, part in list(empty.named_children()):
         if isinstance(original := getattr(source, name), PackedExperts):
             setattr(empty, name, original)
+        elif hasattr(original, "down_proj_scale_inv") or hasattr(original, "down_proj_precision_config"):
+            _dequantize_experts(part, original, like)
         elif type(part) in (nn.Linear, Conv1D):
             setattr(empty, name, plain_linear(read_weight(original, like), read_bias(original)))
         elif not isinstance(part, _NoBranch):
             _fill(part, original, like)
+
+
+def _dequantize_experts(empty: nn.Module, source: Any, like: Tensor) -> None:
+    """FP8 and MXFP4 experts are modules of their own, whose weights the family's module cannot read."""
+    with align_module_device(source):
+        for name, blank in list(empty.named_parameters()):
+            if name.endswith("bias"):
+                weights = getattr(source, name).detach()
+            elif hasattr(source, f"{name}_scale_inv"):
+                weights = _from_fp8(source, name, like)
+                weights = weights.mT.contiguous() if getattr(empty, "is_transposed", False) else weights
+            else:
+                weights = _from_mxfp4(source, name, like)
+            setattr(empty, name, nn.Parameter(weights.to(like).view(blank.shape), requires_grad=False))
+
+
+def _from_fp8(experts: Any, name: str, like: Tensor) -> Tensor:
+    stack, scales = getattr(experts, name).detach(), getattr(experts, f"{name}_scale_inv").detach()
+    if not stack.is_floating_point():
+        raise SelfSpecError("An exit head cannot copy FP4 experts. Train one with --head eagle3, which copies none.")
+    weights, (outputs, inputs) = like.new_empty(stack.shape), stack.shape[1:]
+    rows, columns = experts.block_size or (outputs // scales.shape[1], inputs // scales.shape[2])
+    for weight, narrow, scale in zip(weights, stack, scales, strict=True):  # a whole stack is too large for float32
+        spread = scale.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+        weight.copy_(narrow.float() * spread[:outputs, :inputs])
+    return weights
+
+
+def _from_mxfp4(experts: Any, name: str, like: Tensor) -> Tensor:
+    """The GPU's kernels hold them in a layout of their own, which transformers undoes as it does to save them."""
+    from transformers.integrations.mxfp4 import Mxfp4ReverseDeserialize, convert_moe_packed_tensors
+
+    stored = Mxfp4ReverseDeserialize(None).convert({}, model=experts, full_layer_name=f"{name}_blocks")
+    return convert_moe_packed_tensors(stored[f"{name}_blocks"], stored[f"{name}_scales"], dtype=like.dtype)
 
 
 def empty_layer(parts: ModelParts, index: int) -> nn.Module:
