@@ -1,5 +1,6 @@
 """The default acceptors. They pick each token as stock would, and follow the draft while it holds that token."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +11,7 @@ from selfspec.engine.cache import KVCache
 from selfspec.engine.decoder import Accepted, Acceptor, Draft
 from selfspec.engine.picking import NONE, Picker, SeenTokens, match
 from selfspec.engine.text import Noise, Source, Text
+from selfspec.loading.float16 import NotFiniteError
 from selfspec.utils.machine import upload
 
 
@@ -71,20 +73,30 @@ def _pick(text: Text, group: list[int], scores: Tensor) -> list[int]:
         return _argmax(scores)
     if text.noise:
         return _argmax(to_probs(scores) / text.noise.pop(group[0]))
-    return torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist()
+    return torch.multinomial(to_probs(scores), 1)[:, 0].tolist()
 
 
 def _argmax(scores: Tensor) -> list[int]:
-    """Over a vocabulary, numpy's takes a tenth of the time of torch's on a CPU. Both return the first of equals."""
-    return (scores.float().numpy() if scores.is_cpu else scores).argmax(-1).tolist()
+    """Over a vocabulary, numpy's takes a tenth of the time of torch's on a CPU.
+
+    Both return the first of equals, and rank a NaN above all else.
+    """
+    if scores.is_cpu:
+        rows = scores.float().numpy()
+        picks = rows.argmax(-1).tolist()
+        picks = [NONE if math.isnan(row[pick]) else pick for row, pick in zip(rows, picks, strict=True)]
+    else:
+        best, tokens = scores.max(-1)
+        picks = tokens.masked_fill(best.isnan(), NONE).tolist()
+    if NONE in picks:
+        raise NotFiniteError
+    return picks
 
 
 def to_probs(scores: Tensor) -> Tensor:
     probs = scores.softmax(-1)
-    if probs[0, 0].isnan():  # softmax spreads one bad score over the whole row
-        raise RuntimeError(
-            "The probability tensor contains `inf` or `nan`: the model overflowed, or the processors left no token."
-        )
+    if any(map(math.isnan, probs[:, 0].tolist())):  # softmax spreads one bad score over the whole row
+        raise NotFiniteError
     return probs
 
 

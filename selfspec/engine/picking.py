@@ -77,9 +77,7 @@ class Picker:
         best, picks = scores.max(-1, keepdim=True)
         if tokens is not None and lost_ties is not None:
             picks = tokens.gather(1, picks).masked_fill(lost_ties, NONE)
-        if noise is not None:
-            picks = picks.masked_fill(best.isnan(), NONE)
-        return picks.view_as(tree.tokens)
+        return picks.masked_fill(best.isnan(), NONE).view_as(tree.tokens)
 
     def _candidates(self, scores: Tensor) -> tuple[Tensor, Tensor | None]:
         """Under top-k the warpers need only the best scores, where top-p would sort the whole vocabulary."""

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.kernel.library import load_library
 from selfspec.loading.checkpoints import is_wrapper, read_config, read_model, read_tokenizer
 from selfspec.loading.fine_tunes import fine_tune_config, load_fine_tune, of_base, tokenizer_of, unwrap
+from selfspec.loading.float16 import load_in_float16, suits_float16
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate
+from selfspec.models.joining import join_weights
 from selfspec.models.kinds import check_supported
 from selfspec.models.packing import is_packable, pack_model, packing_obstacle
-from selfspec.utils.machine import best_device, fit_threads, has_fast_bfloat16
+from selfspec.utils.machine import best_device, emulates_bfloat16, fit_threads, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +78,10 @@ def load_base(
     if device is not None and arguments.get("device_map") is not None:
         raise SelfSpecError("Both device and device_map are given. Leave one out.")
     device = _main_device(arguments.get("device_map")) if device is None else check_device(device)
+    if device.type == "mps":
+        logger.warning(
+            "selfspec has never been tested on MPS. If it fails or is slow, use --device cpu or device='cpu'."
+        )
     on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and load_library() is not None
     _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
     if on_kernel:
@@ -91,17 +97,39 @@ def load_base(
         del model, base
     if quantize and is_gguf(name):
         raise SelfSpecError("Only the CPU kernel can quantise a GGUF file again. Leave out quantize, or use the CPU.")
-    if quantize:
-        arguments["quantization_config"] = quantization(quantize, device, arguments.get("dtype"))
-    model = _load(name, device, arguments, pack)
-    if pack and is_packable(base := unwrap(model)[0]):
-        pack_model(base)
+
+    def load(arguments: dict[str, Any]) -> Any:
+        if quantize:
+            config = quantization(quantize, device, arguments.get("dtype"))
+            # bitsandbytes picks outliers on the host and over a whole pass: no graphs, and drafts would change logits.
+            config.llm_int8_threshold = 0.0
+            arguments = arguments | {"quantization_config": config}
+        return _load(name, device, arguments, pack)
+
+    may_narrow = pack and emulates_bfloat16(device) and not (arguments.get("dtype") or arguments.get("torch_dtype"))
+    if may_narrow and suits_float16(load_config(name, **arguments), bool(quantize)):
+        model = load_in_float16(load, arguments)
+    else:
+        model = load(arguments)
+    if pack:
+        take_weights(unwrap(model)[0])
     return model
+
+
+def take_weights(model: PreTrainedModel) -> None:
+    """Lays out the weights of a model that selfspec owns, for its device."""
+    if is_packable(model):
+        pack_model(model)
+    elif model.device.type == "cuda":
+        join_weights(model)
 
 
 def _main_device(device_map: Any) -> torch.device:
     places = list(device_map.values()) if isinstance(device_map, dict) else [device_map]
-    return torch.device("cpu") if {str(place) for place in places} <= {"cpu", "disk"} else best_device()
+    kinds = {str(place).partition(":")[0] for place in places}
+    return (
+        torch.device("cpu") if kinds <= {"cpu", "disk"} else torch.device("mps") if "mps" in kinds else best_device()
+    )
 
 
 def _check_low_bits(quantize: Any, low_bit_draft: Any, on_kernel: bool, arguments: dict[str, Any]) -> None:

@@ -125,10 +125,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def _holds_hooks(own: Iterable[dict[int, Any]]) -> bool:
-    """transformers' own recorders do not count, since they lie idle."""
+    """transformers' own recorders do not count, since they lie idle, nor does our check for overflow."""
     tables = (*GLOBAL_HOOKS, *own)
     hooks = chain.from_iterable(table.values() for table in tables)
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+    return any(
+        not getattr(hook, "__module__", "").startswith(("transformers.", "selfspec.loading.")) for hook in hooks
+    )
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -59,10 +59,14 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and bool({"avx512_bf16", "amx_bf16", "bf16"} & set(cpu_features()))
 
 
+def emulates_bfloat16(device: torch.device) -> bool:
+    """As GPUs before Ampere do, such as the T4 and the V100. Their tensor cores take only float16."""
+    return device.type == "cuda" and not has_fast_bfloat16(device)
+
+
 def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    """Never MPS, which has no graphs, and would forgo the CPU kernel and its low-bit draft."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def describe(device: torch.device) -> str:
