@@ -6,8 +6,7 @@ layer, not by the family, and take the arguments of the functions that they repl
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -17,9 +16,10 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from selfspec.backends.hybrid_cache import HybridCache, Scan, Window
+from selfspec.backends.hybrid_static import StaticHybridCache
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.cache import KVCache
-from selfspec.engine.layers import ModuleStack, Stack, Writer, with_clones
+from selfspec.engine.layers import ModuleStack, Writer, with_clones
 from selfspec.engine.tree import PassLayout
 from selfspec.models.kinds import is_mixer
 from selfspec.models.parts import ModelParts
@@ -141,8 +141,10 @@ STAND_INS = {
 class HybridStack(ModuleStack):
     writer_type = MixerWriter
 
-    def __init__(self, parts: ModelParts, layers: Sequence[nn.Module], first: int) -> None:
-        super().__init__(parts, layers, first)
+    def __init__(
+        self, parts: ModelParts, layers: Sequence[nn.Module], first: int, fuse: Callable[[nn.Module], nn.Module]
+    ) -> None:
+        super().__init__(parts, layers, first, fuse)
         self.layers = [with_clones(layer, is_mixer, _stand_in) for layer in self.layers]
 
 
@@ -152,20 +154,13 @@ def _stand_in(clone: nn.Module) -> None:
 
 
 class HybridBackend(Backend):
-    cache_type = HybridCache
+    cache_type, static_cache_type, stack_type = HybridCache, StaticHybridCache, HybridStack
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
-        if options.compile or (options.compile is None and parts.device.type == "cuda"):
-            logger.warning("A hybrid's rounds are neither compiled nor replayed as graphs, so they run eagerly.")
-        super().__init__(parts, replace(options, compile=False))
+        if options.compile:
+            logger.warning("A hybrid's rounds cannot be compiled, so they run as they do by default.")
+        super().__init__(parts, replace(options, compile=None) if options.compile else options)
         self.pads_prompts = False  # padding would enter the states
-
-    def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
-        return HybridStack(self.parts, layers, first)
-
-    @contextmanager
-    def lend_cache(self, rows: int, slots: int, taps: Sequence[int] = (), trial: bool = False) -> Iterator[KVCache]:
-        yield self.new_cache(rows, slots, taps)
 
     def run(self, tokens: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
         assert isinstance(cache, HybridCache)

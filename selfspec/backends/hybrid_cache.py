@@ -23,7 +23,8 @@ CHUNK, NARROW_CHUNK = 64, 8  # tokens of plain text at once; the second where ea
 class State(ABC):
     def __init__(self, value: Tensor) -> None:
         self.value = value  # [rows, ...], shaped as transformers holds it
-        self.log: list[Tensor] = []  # each [rows, ..., nodes, size]
+        self.log: dict[int, Tensor] = {}  # each [rows, ..., nodes, size]
+        self.room = 0  # if not 0, the log has so many nodes and stays in place, as a recorded graph needs
 
     @abstractmethod
     def commit(self, kept: Tensor) -> None:
@@ -32,13 +33,20 @@ class State(ABC):
     def of_rows(self, rows: slice | list[int]) -> "State":
         """A slice shares this state's memory."""
         part = copy.copy(self)
-        part.value, part.log = self.value[rows], [entries[rows] for entries in self.log]
+        part.value, part.log = self.value[rows], {place: entries[rows] for place, entries in self.log.items()}
         return part
 
     def _extended(self, place: int, entries: Tensor, sees: Tensor) -> Tensor:
-        """The log of the nodes before this pass, and then `entries`."""
-        start = sees.shape[2] - sees.shape[1]
-        return torch.cat([self.log[place][..., :start, :], entries], -2) if start else entries
+        """Logs `entries` after the nodes of earlier passes, and returns all those."""
+        start, end = sees.shape[2] - sees.shape[1], sees.shape[2]
+        if not self.room:
+            self.log[place] = torch.cat([self.log[place][..., :start, :], entries], -2) if start else entries
+            return self.log[place]
+        if place not in self.log:
+            with torch.inference_mode(False):  # the next call may be outside it
+                self.log[place] = entries.new_zeros(*entries.shape[:-2], self.room, entries.shape[-1])
+        self.log[place][..., start:end, :] = entries
+        return self.log[place][..., :end, :]
 
 
 class Window(State):
@@ -50,7 +58,7 @@ class Window(State):
             text = torch.cat([self.value, inputs.to(self.value.dtype)], -1)
             self.value.copy_(text[..., -self.value.shape[-1] :])
             return F.conv1d(text[..., 1:].to(weight.dtype), weight, bias, groups=len(weight))
-        self.log = [self._extended(0, inputs.mT.to(self.value.dtype), sees)]
+        self._extended(0, inputs.mT.to(self.value.dtype), sees)
         mixed = (self._last_inputs(sees) * weight[:, 0].T.contiguous().float()).sum(2)
         return (mixed if bias is None else mixed + bias).to(weight.dtype).mT
 
@@ -81,13 +89,14 @@ class Scan(State):
         if sees is not None:
             return self._run_tree(query, key, value, decay, beta, sees)
         outputs, (rows, _, tokens, _), size = [], key.shape, CHUNK if decay.shape[3] == 1 else NARROW_CHUNK
+        text = copy.copy(self)  # it shares the state, and has a log of its own
+        text.log, text.room = {}, 0
         for start in range(0, tokens, size):
             chunk, count = (..., slice(start, start + size), slice(None)), min(size, tokens - start)
             chain = torch.ones(rows, count, count, dtype=torch.bool, device=key.device).tril()
             betas = None if beta is None else beta[chunk]
-            outputs.append(self._run_tree(query[chunk], key[chunk], value[chunk], decay[chunk], betas, chain))
-            self.commit(chain[:, -1])
-        self.log = []
+            outputs.append(text._run_tree(query[chunk], key[chunk], value[chunk], decay[chunk], betas, chain))
+            text.commit(chain[:, -1])
         return torch.cat(outputs, 2)
 
     def _run_tree(
@@ -115,11 +124,10 @@ class Scan(State):
             if tokens > 1:
                 coupling = beta * by_key[..., start:]
                 value = torch.linalg.solve_triangular(coupling, value, upper=False, unitriangular=True)
-        self.log = [keys, decays, totals, updates := self._extended(3, value, sees)]
-        return from_state[:, :, :tokens] + overlaps(query) @ updates
+        return from_state[:, :, :tokens] + overlaps(query) @ self._extended(3, value, sees)
 
     def commit(self, kept: Tensor) -> None:
-        keys, decays, totals, updates = self.log
+        keys, decays, totals, updates = self.log.values()
         total = kept[:, None, None].float() @ decays
         faded = keys * _exp_where(kept[:, None, :, None], total - totals)
         matrices = self.as_matrices(self.value).mul_(total.exp().mT)
@@ -172,7 +180,7 @@ class HybridCache(KVCache):
 
     def forget_log(self) -> None:
         for state in self.recurrences.values():
-            state.log = []
+            state.log = {}
 
     @contextmanager
     def provisionally(self) -> Iterator[None]:

@@ -14,14 +14,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from selfspec.engine.cache import FINAL, KVCache
+from selfspec.engine.fusions import fused
 from selfspec.engine.graphs import Recorder, open_recorder
 from selfspec.engine.layers import ModuleStack, Stack
 from selfspec.engine.low_bit import LowBitModel, make_copies
-from selfspec.engine.static_cache import CompiledCache, Compiler, StaticCache
+from selfspec.engine.static_cache import CachePool, CompiledCache, Compiler, StaticCache
 from selfspec.engine.tree import CHUNK, PassLayout, Tree
 from selfspec.kernel.library import matmuls_in_order, rounded_matmuls
 from selfspec.models.packing import is_packed, packing_obstacle
 from selfspec.models.parts import ModelParts
+from selfspec.utils.machine import emulates_bfloat16
 
 GPU_CHUNK = 2048  # tokens of a prompt; a smaller pass takes longer to launch than to run
 
@@ -48,7 +50,7 @@ class Backend:
     """One model, in one weight format, on its devices. It takes only the caches that it made."""
 
     tuning_name = "NativeRunner"  # part of stored tunings' keys
-    cache_type = KVCache
+    cache_type, static_cache_type, stack_type = KVCache, StaticCache, ModuleStack
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
@@ -71,7 +73,9 @@ class Backend:
         self.low_bit = LowBitModel(parts) if has_copies else None
         self.pads_prompts = parts.device.type != "cpu"  # there, padding would cost as much as text
         self._stacks: dict[tuple[int, int], Stack] = {}
-        self._kept: dict[tuple[int, ...], StaticCache] = {}
+        self.idle_caches = CachePool(parts.device)
+        self._fuses = not (is_eager_cpu or self.compiler or self._owns_model)  # a compiler fuses more by itself
+        self._norm = self._fused(parts.norm)
 
     @property
     def notice(self) -> str | None:
@@ -82,7 +86,10 @@ class Backend:
 
     def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
         """Runs `layers` over the cache's layers from `first` on."""
-        return ModuleStack(self.parts, layers, first)
+        return self.stack_type(self.parts, layers, first, self._fused)
+
+    def _fused(self, module: nn.Module) -> nn.Module:
+        return fused(module, is_recorded=self.recorder is not None) if self._fuses else module
 
     def autograd_off(self) -> AbstractContextManager[None]:
         """Inference mode is quicker, but would taint any buffer that a user's model creates on the way."""
@@ -95,28 +102,27 @@ class Backend:
 
     @contextmanager
     def lend_cache(self, rows: int, slots: int, taps: Sequence[int] = (), trial: bool = False) -> Iterator[KVCache]:
-        """For rounds of a few shapes, and kept with what it has recorded. One for a trial is not, nor compiles."""
+        """For rounds of a few shapes, and kept with what it has recorded. Any number may be out at once.
+
+        One for a trial is not kept, nor does it compile.
+        """
         compiler = None if trial else self.compiler
-        # MPS has no graphs to replay, but keeps a plan for every shape that it has seen.
-        if not (compiler or self.recorder or self.parts.device.type == "mps"):
+        # Even eager rounds gain from few shapes off the CPU: CUDA splits attention evenly, and MPS plans each shape.
+        if not (compiler or self.recorder) and self.parts.device.type == "cpu":
             yield self.new_cache(rows, slots, taps)
             return
         self._cut_at(taps)
-        cache = None if trial else self._kept.pop(tuple(taps), None)
-        if not (cache and cache.reuse(rows, slots)):
-            del cache  # first, or both would be held
+
+        def make() -> StaticCache:
             arguments = (self.parts, rows, slots, taps, self.recorder)
-            cache = CompiledCache(compiler, *arguments) if compiler else StaticCache(*arguments)
-        try:
+            return CompiledCache(compiler, *arguments) if compiler else self.static_cache_type(*arguments)
+
+        with nullcontext(make()) if trial else self.idle_caches.lend(rows, slots, taps, make) as cache:
             yield cache
-        finally:
-            is_whole = len({tensor.shape[3] for tensor in cache.tensors}) == 1  # memory may run out as it grows
-            if is_whole and not trial:
-                self._kept[tuple(taps)] = cache
 
     def release(self) -> None:
         """Frees its kept caches and graphs. A later call makes them again."""
-        self._kept = {}
+        self.idle_caches.clear()
         if self.recorder:
             self.recorder.release()
 
@@ -182,7 +188,10 @@ class Backend:
 
     def logits(self, final: Tensor) -> Tensor:
         parts = self.parts
-        return parts.shape_logits(parts.lm_head(parts.norm(final))).to(parts.device, torch.float32)
+        logits = parts.lm_head(self._norm(final))
+        if logits.dtype == torch.float16:  # the acceptors refuse a NaN, but would take an overflow for the best token
+            logits = logits.nan_to_num(math.nan, math.nan, -math.inf)
+        return parts.shape_logits(logits).to(parts.device, torch.float32)
 
     def _cut_at(self, taps: Sequence[int]) -> None:
         for start, stop in itertools.pairwise([0, *sorted(taps), self.parts.depth]):
@@ -192,6 +201,8 @@ class Backend:
 
 def slow_path_notice(parts: ModelParts, compile: bool | None) -> str | None:
     """For a model that runs through its own layers."""
+    if parts.device.type == "cuda":
+        return _gpu_notice(parts)
     if parts.device.type != "cpu" or compile:
         return None
     if not is_packed(parts.model):
@@ -201,3 +212,15 @@ def slow_path_notice(parts: ModelParts, compile: bool | None) -> str | None:
         )
         return f"This model runs several times slower than it would on the CPU kernel, as {cause}."
     return None  # the kernel has said why it is not there, or `choose_backend` what it did not understand
+
+
+def _gpu_notice(parts: ModelParts) -> str | None:
+    settings = getattr(parts.model.config, "quantization_config", None)
+    if getattr(settings, "load_in_8bit", False) and getattr(settings, "llm_int8_threshold", 0):
+        return (
+            "bitsandbytes picks this model's outliers over a whole pass. So its rounds cannot be replayed, and drafts "
+            "change its rounding. Quantise it with llm_int8_threshold=0, as quantize='8bit' does."
+        )
+    if parts.dtype == torch.bfloat16 and emulates_bfloat16(parts.device):
+        return "This GPU only emulates bfloat16, which is slow. Use float16 unless the model overflows in it."
+    return None

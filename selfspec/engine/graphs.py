@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _recording = Lock()  # torch allows one capture at a time in a process
 MOST_GRAPHS = 256  # a server may meet a new temperature with every request
+MOST_FAILURES = 3  # shapes of one step, after which no other of its shapes is tried
 TOLERANCE = 0.01  # of the largest value; a kernel that sums with atomics does not repeat its own bits
 
 
@@ -42,6 +44,7 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.is_on = device, True
+        self.failures: Counter[Hashable] = Counter()  # of each step
         self._noticed: set[str] = set()
         self._stream: torch.cuda.Stream | None = None
         self._anchor: torch.cuda.CUDAGraph | None = None  # a memory pool lasts only as long as one of its graphs
@@ -56,18 +59,25 @@ class Recorder:
         self.is_on = False
         self._notice(reason)
 
+    def give_up(self, step: Hashable, reason: str) -> None:
+        """On one graph. The others go on replaying, and the next gets scratch memory that no failure has touched."""
+        self.failures[step] += 1
+        self.release()
+        self._notice(reason, "a step of some rounds runs")
+
     def release(self) -> None:
         """Lets the scratch memory go with the last graph."""
         self._anchor = None
 
-    def _notice(self, reason: str) -> None:
+    def _notice(self, reason: str, what: str = "rounds run") -> None:
         if reason in self._noticed:
             return
         self._noticed.add(reason)
         logger.warning(
-            "CUDA graphs cannot be used (%s), so rounds run eagerly: the same output, but slower. "
-            "compile=False runs them so from the start.",
+            "CUDA graphs cannot be used (%s), so %s eagerly: the same output, but slower. "
+            "compile=False runs all rounds so from the start.",
             reason,
+            what,
         )
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -94,10 +104,10 @@ class Recorder:
                 generator.graphsafe_set_state(state)
             try:
                 work()
+                graph.capture_end()
             except BaseException:
                 self._abandon(graph, pool)
                 raise
-            graph.capture_end()
         return graph
 
     def _abandon(self, graph: torch.cuda.CUDAGraph, pool: "torch.cuda._POOL_HANDLE") -> None:
@@ -147,7 +157,7 @@ class Graphs:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, _Graph | None] = {}  # None where recording failed
         self._buffers: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def clear(self) -> None:
@@ -161,8 +171,9 @@ class Graphs:
         variant: Hashable = None,
         region: Callable[[], Region] = Region,
     ) -> Any:
-        """`step(*inputs)`, whose result holds until the next step of that name. `region` is all else that it writes.
+        """`step(*inputs)`, whose result holds until the next step of that name. `region` is what else it changes.
 
+        The region may leave out what the step writes before it reads.
         Tensors may lie inside tuples and dataclasses. Every other input is fixed in the graph, as is `variant`.
         """
         if not self.recorder.may_replay():
@@ -174,8 +185,10 @@ class Graphs:
             return id(tensor) if _is_buffer(tensor) else (tensor.shape, tensor.dtype)
 
         key = (name, variant, _map(describe, inputs))
-        if (graph := self._graphs.get(key)) is None:
+        if key not in self._graphs and self.recorder.failures[name] < MOST_FAILURES:
             return self._record(name, key, step, inputs, region())
+        if (graph := self._graphs.get(key)) is None:
+            return step(*inputs)
         _copy(graph.inputs, tensors)
         graph.replay()
         return graph.result
@@ -188,6 +201,8 @@ class Graphs:
         """Runs the step eagerly, then undoes that and trusts the graph only if its replay does the same."""
         buffers = self._buffers_for(inputs, (name, "in"), keep=_is_buffer)
         _copy(_tensors(buffers), _tensors(inputs))
+        if len(self._graphs) >= MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
         before = region.read()
         eager = step(*buffers)
         after, result = region.read(), self._buffers_for(eager, (name, "out"))
@@ -201,13 +216,13 @@ class Graphs:
             if not all(map(_agree, [*_tensors(result), *region.read()], [*_tensors(eager), *after])):
                 raise RuntimeError("a replay differs from the eager result")
         except Exception as error:  # whatever a model's layers do that a capture cannot
-            self.recorder.stop(first_line(error))
-            region.write(after)
-            return eager
-        if len(self._graphs) >= MOST_GRAPHS:
-            del self._graphs[next(iter(self._graphs))]
-        self._graphs[key] = _Graph(replay, _tensors(buffers), result)
-        return result
+            self.recorder.give_up(name, first_line(error))
+        else:
+            self._graphs[key] = _Graph(replay, _tensors(buffers), result)
+            return result
+        self._graphs[key] = None
+        region.write(before)
+        return step(*buffers)
 
     def _buffers_for(self, value: Any, role: Hashable, keep: Callable[[Tensor], bool] = lambda _: False) -> Any:
         """A step's graphs share their buffers, so that the graph of the step after them needs to know only one."""

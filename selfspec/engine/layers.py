@@ -50,7 +50,9 @@ class Writer:
 class ModuleStack:
     writer_type: Callable[..., Writer] = Writer
 
-    def __init__(self, parts: ModelParts, layers: Sequence[nn.Module], first: int) -> None:
+    def __init__(
+        self, parts: ModelParts, layers: Sequence[nn.Module], first: int, fuse: Callable[[nn.Module], nn.Module]
+    ) -> None:
         self.parts, self.first = parts, first
         config = private_config(parts)
 
@@ -58,7 +60,9 @@ class ModuleStack:
             if hasattr(clone, "config"):
                 clone.config = config
 
-        self.layers = [with_clones(layer, lambda part: hasattr(part, "is_causal"), configure) for layer in layers]
+        self.layers = [
+            fuse(with_clones(layer, lambda part: hasattr(part, "is_causal"), configure)) for layer in layers
+        ]
 
     def __call__(self, hidden: Tensor, layout: PassLayout, cache: KVCache, keys_only: bool = False) -> Tensor:
         parts, by_kind = self.parts, {}

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -12,14 +13,15 @@ from selfspec.engine.graphs import Graphs, Recorder, Region
 from selfspec.engine.tree import bucket
 from selfspec.errors import first_line
 from selfspec.models.parts import ModelParts
-from selfspec.utils.machine import cpu_features, digest
+from selfspec.utils.machine import cpu_features, digest, free_memory
 
 logger = logging.getLogger(__name__)
 
 
 MARGIN = 8  # slots past the extent; a slice of the whole would be a case of its own for a compiler
 USUAL_SLOTS = 2048  # over all rows: a cache has room for so many, since growing it outdates every graph
-MOST_SLACK = 4  # a kept cache that is this many times too large gives its memory back
+MOST_SLACK = 4  # a kept cache that is this many times too large is not lent
+MOST_IDLE, IDLE_SHARE = 32, 0.25  # caches, and their share of the free memory; the latest is kept in any case
 SHAPES = 64  # of each step; dynamo's default of 8 is shared by every model in the process
 
 
@@ -35,15 +37,19 @@ class StaticCache(KVCache):
         self.graphs = recorder and Graphs(recorder)
         self.gap = torch.zeros_like(self.rows[:, 0])
 
-    def reuse(self, rows: int, slots: int) -> bool:
-        """Empties the cache for another call, if it suits that."""
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def suits(self, rows: int, slots: int, taps: Sequence[int]) -> bool:
         wanted = _capacity(rows, slots)
-        if len(self.rows) != rows or not wanted <= self.capacity <= MOST_SLACK * wanted:
-            return False
+        return (len(self.rows), self.taps) == (rows, list(taps)) and wanted <= self.capacity <= MOST_SLACK * wanted
+
+    def empty(self) -> None:
+        """For another call."""
         for tensor in self.tensors:
             tensor.zero_()  # a mask does not hide what is not a number
-        self.set_first([0] * rows)
-        return True
+        self.set_first([0] * len(self.rows))
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         self.grow(slots := max(lengths) + nodes)
@@ -81,6 +87,47 @@ class StaticCache(KVCache):
 
 def _capacity(rows: int, slots: int) -> int:
     return bucket(max(slots, USUAL_SLOTS // rows)) + MARGIN
+
+
+class CachePool:
+    """The caches that no call is using. Each keeps its graphs, so a call that gets an old one records nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.caches: list[StaticCache] = []  # the least recently used first
+
+    @contextmanager
+    def lend(
+        self, rows: int, slots: int, taps: Sequence[int], make: Callable[[], StaticCache]
+    ) -> Iterator[StaticCache]:
+        if cache := next((cache for cache in reversed(self.caches) if cache.suits(rows, slots, taps)), None):
+            self.caches.remove(cache)
+            cache.empty()
+        else:
+            cache = self._make(make)
+        try:
+            yield cache
+        finally:
+            if len({tensor.shape[3] for tensor in cache.tensors}) == 1:  # memory may run out as it grows
+                self.caches.append(cache)
+                self._trim(spared=1)
+
+    def clear(self) -> None:
+        self.caches.clear()
+
+    def _make(self, make: Callable[[], StaticCache]) -> StaticCache:
+        self._trim(spared=0)
+        with suppress(torch.OutOfMemoryError):
+            return make()
+        self.clear()
+        return make()
+
+    def _trim(self, spared: int) -> None:
+        while len(self.caches) > spared:
+            held = sum(cache.nbytes for cache in self.caches)
+            if len(self.caches) <= MOST_IDLE and held <= IDLE_SHARE * (held + free_memory(self.device)):
+                return
+            del self.caches[0]
 
 
 class Compiler:

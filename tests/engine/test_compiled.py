@@ -62,7 +62,7 @@ def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, ad
     assert graphs() == 4
     assert caplog.text.count("Compiling rounds") == 1
     assert "failed" not in caplog.text
-    (cache,) = model._runtime.backend._kept.values()
+    (cache,) = model._runtime.backend.idle_caches.caches
     assert 0 < largest_allocation_in_a_round(model) < cache.keys[0].nbytes / 2  # the generated code writes in place
 
 
