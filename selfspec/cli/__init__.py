@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from selfspec.cli import bench, chat, export, generate, push, serve, train, tune
+from selfspec.cli import bench, chat, doctor, export, generate, push, serve, train, tune
 from selfspec.cli.console import advise, route_messages
 from selfspec.errors import SelfSpecError
 
@@ -27,6 +27,7 @@ for command in (
     tune.tune,
     push.push,
     export.export,
+    doctor.doctor,
 ):
     app.command()(command)
 

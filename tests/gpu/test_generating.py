@@ -1,5 +1,6 @@
 """The default path against stock `generate`: replayed graphs, and matching on the device."""
 
+import contextlib
 import random
 import threading
 import warnings
@@ -11,13 +12,17 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
+from selfspec.bench.random_models import untrained_head
 from selfspec.drafters.costs import Plan
 from selfspec.drafters.planner import Planner
 from selfspec.engine.decoder import Decoder
+from selfspec.engine.tree import Tree
 from selfspec.generation.methods import METHODS
+from selfspec.generation.runtime import Runtime
 from selfspec.model import SelfSpecModel
 from tests import replay, tiny
 from tests.harness import assert_same
+from tests.shrinking import small_model
 
 LLAMA_31 = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
 QWEN_25 = {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.1}
@@ -77,7 +82,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
         rows = 1 if settings.get("do_sample") else rng.choice([1, 1, 3])
         lengths = [rng.choice([1, 5, 60, 240, 370]) + rng.randrange(9) for _ in range(rows)]
         same(base, model, *lengths, seed=seed, ours=ours, eos_token_id=[258, rng.randrange(256)], **settings)
-    assert all(cache.graphs._graphs for cache in model._runtime.backend._kept.values())
+    assert all(cache.graphs._graphs for cache in model._runtime.backend.idle_caches.caches)
     assert NOTICE not in caplog.text
 
 
@@ -98,7 +103,7 @@ def test_every_family_gives_stocks_tokens(family, device, caplog):
     base = tiny.make_model(family).to(device)
     model = wrap(base)
     same(base, model, 12, drafter="middling", tokens=16)
-    assert caplog.text.count(NOTICE) <= any(weight.ndim == 3 for weight in base.parameters())  # experts may read
+    assert NOTICE not in caplog.text
 
 
 @pytest.mark.slow
@@ -135,7 +140,7 @@ def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothin
         for ours in methods:
             generate(47, **ours)
     assert not record.called
-    assert max(counts) <= 60
+    assert max(counts) <= 70  # the first round of a call also fills the draft vocabulary
 
 
 @pytest.mark.gpu
@@ -171,6 +176,8 @@ def test_a_failed_capture_gives_one_notice_and_harms_nothing(base, adapter_folde
     for settings in ({}, QWEN_25):
         same(base, model, 9, ours=TREE, **settings)
     assert caplog.text.count(NOTICE) == 1
+    graphs = model._runtime.backend.idle_caches.caches[-1].graphs._graphs
+    assert {key[0].__name__ for key, graph in graphs.items() if graph} >= {"draft_likely", "match"}
     mlp.up_proj.__class__ = torch.nn.Linear
     same(base, wrap(base, adapter_folder), 9, ours=TREE, **QWEN_25)
     assert caplog.text.count(NOTICE) == 1
@@ -269,3 +276,55 @@ def test_a_head_trains_on_half_precision_weights(model_folder, tmp_path, device)
     )
     call = tiny.prompts(9, device=device) | {"max_new_tokens": 60, "return_dict_in_generate": True}
     assert model.generate(**call, speculation="tree").stats.tokens_per_round > 1.2
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_5_text",
+        *(
+            pytest.param(family, marks=pytest.mark.slow)
+            for family in ("granitemoehybrid", "lfm2", "jamba", "kimi_linear")
+        ),
+    ],
+)
+def test_a_hybrids_rounds_are_replayed(family, device, caplog):
+    base = small_model(family).to(device)
+    model = wrap(base)
+    model._runtime = Runtime.open(base, untrained_head(base), model._runtime.options)
+    wide = TREE | {"draft_size": 40, "draft_length": 3, "draft_width": 13}
+    calls = [{"ours": wide}, {"drafter": "middling"}, {"ours": {"speculation": "off"}}]
+    for call in calls:
+        same(base, model, 3, 9, tokens=10, **call)
+    with watch_captures(model) as record:
+        accepted = [same(base, model, 70, 5, seed=1, tokens=10, **call).stats.accepted for call in calls]
+    assert accepted[1] and (accepted[0] or family != "qwen3_5_text") and not record.called
+    assert NOTICE not in caplog.text
+
+
+def test_calls_that_come_and_go_record_nothing_once_the_pool_is_warm(base, model):
+    backend = model._runtime.backend
+    heads = model._runtime.loader.load([model._runtime.tuning.exit_layer])
+
+    def visit(lengths):
+        with contextlib.ExitStack() as leases, backend.autograd_off():
+            caches = [leases.enter_context(backend.lend_cache(1, length + 9, heads.taps)) for length in lengths]
+            for cache, length in zip(caches, lengths, strict=True):
+                backend.prefill([[length] * length], [0], cache)
+                cache.reserve([length], 1)
+            root = Tree.of_lists([[7]], [[0]]).to(base.device)
+            for logits, length in zip(
+                backend.verify_each([(root, cache, 0) for cache in caches]), lengths, strict=True
+            ):
+                expected = base(torch.tensor([[length] * length + [7]], device=base.device)).logits[:, -1:]
+                torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-3)
+
+    visit([5, 20, 9])
+    with watch_captures(model) as record:
+        for lengths in ([30], [2, 11, 40], [6, 6]):
+            visit(lengths)
+    assert not record.called
+    assert len(backend.idle_caches.caches) == 3
+    with mock.patch("selfspec.engine.static_cache.free_memory", return_value=0):
+        visit([4])
+    assert len(backend.idle_caches.caches) == 1

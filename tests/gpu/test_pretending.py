@@ -7,15 +7,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from selfspec.adapter.files import load_adapter
+from selfspec.bench.random_models import untrained_head
 from selfspec.distill.optimizer import Learned, Muon, orthogonalize
 from selfspec.engine.decoder import Decoder
 from selfspec.engine.matching import DeviceMatching
 from selfspec.generation.methods import METHODS
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.models import attention
 from tests import tiny
+from tests.conftest import STEADY_COSTS
 from tests.gpu.pretending import CUDA, MPS, pretend
 from tests.gpu.test_generating import LLAMA_31, NOTICE, QWEN_25, TREE
 from tests.harness import run
+from tests.shrinking import small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*other weights")
 
@@ -127,3 +132,28 @@ def test_whitening_uses_tensor_float_32_and_nothing_else_does():
         ]
         Muon(matrices, torch.float32).step([torch.eye(4, device=CUDA)] * 2, 0.1)
     assert seen == ["high", "highest"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "eagle3"])
+def test_a_long_text_is_split_and_read_once_a_round_for_a_hybrid_mixture_and_eagle3(family, request, caplog):
+    base = tiny.make_model() if family == "eagle3" else small_model(family)
+    adapter = load_adapter(request.getfixturevalue("eagle3_folder")) if family == "eagle3" else untrained_head(base)
+    call, reads, step = {"max_new_tokens": 6, "eos_token_id": None}, set(), Decoder.step
+    expected = run(base, tiny.prompts(400), **call)[1]
+
+    def watched(decoder):
+        before, captures = device.reads, device.captures
+        step(decoder)
+        if device.captures == captures and not any(decoder.text.finished):
+            reads.add(device.reads - before)
+
+    with (
+        pretend(base) as device,
+        mock.patch("selfspec.generation.tuning.measure_costs", return_value=STEADY_COSTS),
+        mock.patch.object(Decoder, "step", watched),
+        mock.patch.object(attention, "_split_attention", wraps=attention._split_attention) as split,
+    ):
+        assert run(SelfSpecModel(base, adapter), tiny.prompts(400, device=CUDA), **call, **TREE)[1] == expected
+    assert reads == {1} and device.captures and split.call_count > 1
+    assert "cannot be" not in caplog.text

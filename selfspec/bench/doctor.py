@@ -1,0 +1,179 @@
+"""The report of `selfspec doctor`: the machine, the path that a model takes on it, checks and timings."""
+
+import logging
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfspec.bench.checks import list_checks
+from selfspec.bench.limits import read_bandwidth, streamed_bytes
+from selfspec.bench.random_models import random_model, untrained_head
+from selfspec.errors import first_line
+from selfspec.generation.timing import time_generation
+from selfspec.kernel.library import load_library
+from selfspec.loading.base import take_weights
+from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.models.packing import is_packed, is_quantized
+from selfspec.utils.machine import allows_kernels, best_device, cache_folder, describe, free_memory
+
+LIBRARIES = ("selfspec", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
+GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
+OFF, TREE = {"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}
+CPU_TREE = {"speculation": "tree", "draft_length": 3, "draft_size": 7}
+ROOM_FOR_8B = 28e9  # bytes: its weights, and a cache of 32,000 tokens
+PATH_OR_TOKEN = re.compile(r"\S*[/\\]\S*|\bhf_\w+")
+
+
+class Report:
+    """Shows each line as soon as it is known, so that a crash loses none. Others' text goes through `redact`."""
+
+    def __init__(self, show: Callable[[str], object], private: list[str]) -> None:
+        self.show, self.failures = show, 0
+        with suppress(OSError, RuntimeError):
+            private = [*private, str(Path.cwd()), tempfile.gettempdir(), str(Path.home()), str(cache_folder())]
+        settings = [value for value in os.environ.values() if os.sep in value]  # a path may have spaces in it
+        self.private = sorted({text for text in (*private, *settings) if len(text) > 1}, key=len, reverse=True)
+
+    def redact(self, text: str) -> str:
+        for private in self.private:
+            text = text.replace(private, "/")
+        return PATH_OR_TOKEN.sub("[hidden]", text)
+
+    def heading(self, title: str) -> None:
+        self.show(f"\n{title}")
+
+    def line(self, name: str, value: str) -> None:
+        self.show(f"  {name:<36}{value}")
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """A failure is a finding, and the rest still runs."""
+        try:
+            yield
+        except Exception as error:
+            self.failures += 1
+            self.line(name, f"FAILED: {type(error).__name__}: {self.redact(first_line(error))}")
+
+    @contextmanager
+    def taking_notices(self) -> Iterator[None]:
+        """The library's notices say why a path was not taken, so they belong in the report."""
+        logger, seen = logging.getLogger("selfspec"), set()
+
+        def take(record: logging.LogRecord) -> bool:
+            if (notice := self.redact(record.getMessage())) not in seen:
+                seen.add(notice)
+                self.line("notice", notice)
+            return False
+
+        handlers, handler = logger.handlers, logging.Handler()
+        handler.addFilter(take)
+        logger.handlers = [handler]
+        try:
+            yield
+        finally:
+            logger.handlers = handlers
+
+
+def report_machine(report: Report, device: torch.device) -> None:
+    report.heading("Machine")
+    report.line("system", f"{platform.system()} {platform.machine()}, Python {platform.python_version()}")
+    for library in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            report.line(library, metadata.version(library))
+    report.line("device", f"{device}: {describe(device)}")
+    report.line("why", _why(device))
+    report.line("free memory", f"{free_memory(device) / 1e9:.1f} GB")
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        report.line("CUDA", f"{torch.version.cuda or torch.version.hip}, compute capability {major}.{minor}")
+    elif device.type == "cpu":
+        missing = "it could not be built" if allows_kernels() else "SELFSPEC_KERNEL=0 turns it off"
+        report.line("CPU kernel", "built and loaded" if load_library() else f"none, as {missing}")
+
+
+def _why(device: torch.device) -> str:
+    if device != best_device():
+        return "--device chose it"
+    if device.type == "cuda":
+        return "it is the current CUDA device"
+    if torch.backends.mps.is_available():
+        return "MPS has no graphs and no kernel, so it is used only with --device mps"
+    return "torch finds no CUDA device" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
+
+
+def report_path(report: Report, model: SelfSpecModel) -> None:
+    runtime = runtime_of(model)
+    backend, parts = runtime.backend, runtime.backend.parts
+    report.line("model", f"{parts.config.model_type}, {parts.depth} layers of width {parts.config.hidden_size}")
+    weights = "packed for the CPU kernel" if is_packed(parts.model) else "torch's own"
+    report.line("weights", weights + ", quantised" * is_quantized(parts.model))
+    report.line("arithmetic", f"{str(parts.dtype).removeprefix('torch.')} on {parts.device}")
+    report.line("backend", type(backend).__name__)
+    if backend.recorder:
+        rounds = "replayed as CUDA graphs"
+    else:
+        rounds = "not replayed, as " + ("only CUDA has graphs" if parts.device.type != "cuda" else "graphs are off")
+    report.line("rounds", "compiled, " * bool(backend.compiler) + rounds)
+    sources = {"a head": runtime.heads, "a 4-bit copy": backend.low_bit, "n-gram lookup": True}
+    report.line("drafts come from", ", ".join(name for name, is_used in sources.items() if is_used))
+
+
+def report_checks(report: Report, device: torch.device, compile: bool | None) -> None:
+    report.heading("Checks against stock generate, on small random models")
+    for check in list_checks(device, compile):
+        with report.attempt(check.name):
+            report.line(check.name, f"ok: {check.run()}")
+
+
+def usual_shape(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "SmolLM2-135M"
+    return "Llama-3.1-8B" if free_memory(device) > ROOM_FOR_8B else "Qwen2.5-1.5B"
+
+
+def report_speed(report: Report, shape: str, device: torch.device, compile: bool | None) -> None:
+    """Random weights say nothing about acceptance, so these are costs, not a speed-up."""
+    report.heading(f"Path and costs, on random weights in the shape of {shape}")
+    bandwidth, on_cpu = read_bandwidth(device), device.type == "cpu"
+    stock = base = random_model(shape, device)
+    if not compile:
+        stock = random_model(shape, device, torch.float32) if on_cpu else base  # packing would change it too
+        take_weights(base)
+    model = SelfSpecModel(base, untrained_head(base), compile, remember=False)
+    report_path(report, model)
+    (short, long), tree = ((128, 1000), CPU_TREE) if on_cpu else ((500, 32000), TREE)
+
+    def timed(name: str, model: Any, context: int, **arguments: Any) -> float:
+        seconds = _time_round(model, context, 12 if on_cpu else 32, arguments)
+        report.line(name, f"{1000 * seconds:.2f} ms")
+        return seconds
+
+    theirs = timed("stock's step, sampling", stock, short)
+    auto = timed("auto with a useless head, sampling", model, short)
+    step = timed("a plain step", model, short, **OFF, **GREEDY)
+    name = f"a round of {tree['draft_size']} drafts"
+    round = timed(name, model, short, **tree, **GREEDY)
+    late = timed(f"the same after {long:,} tokens", model, long, **tree, **GREEDY)
+    share = streamed_bytes(base) / bandwidth / step
+    report.line("a plain step reaches", f"{share:.0%} of the measured {bandwidth / 1e9:.0f} GB a second")
+    report.line("with nothing to draft", f"{theirs / auto:.1f} times as fast as stock")
+    report.line("a round costs", f"{round / step:.2f} plain steps")
+    report.line(f"after {long:,} tokens it costs", f"{late / round:.2f} times as much as after {short}")
+
+
+def _time_round(model: Any, context: int, new_tokens: int, arguments: dict[str, Any]) -> float:
+    """In seconds: the better of two calls, after one that records the graphs."""
+    times = []
+    for _ in range(3):
+        prompt = torch.randint(1, model.config.vocab_size, (1, context), device=model.device)
+        run = time_generation(model.generate, prompt, new_tokens, **arguments)
+        times.append(run.decoding_seconds / (run.stats.rounds - 1 if run.stats else run.decoded))
+    return min(times[1:])

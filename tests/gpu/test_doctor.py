@@ -1,0 +1,59 @@
+import logging
+import re
+from unittest import mock
+
+import pytest
+
+from selfspec.bench import checks, doctor
+from selfspec.engine.cache import KVCache
+
+
+@pytest.fixture(autouse=True)
+def small_probe():
+    with mock.patch("selfspec.bench.limits.PROBE_SHAPE", (256, 256)):
+        yield
+
+
+@pytest.mark.slow
+def test_a_sound_machine_passes_and_the_report_names_no_path(cli, adapter_folder, device):
+    status, report, _ = cli("doctor", "--shape", "tiny", "--device", device, "--model", adapter_folder)
+    assert status == 0 and report.endswith("Every check passed.\n"), report
+    assert report.count(" ok: ") == 10
+    assert len(re.findall(r"[1-9]\d* of \d+ drafted", report)) >= 7  # so drafts were really accepted
+    assert "a head" in report.partition("Checks")[0] and "plain steps" in report.partition("a round costs")[2]
+    assert "/" not in report
+
+
+def test_a_planted_fault_fails_its_check_and_the_command(cli):
+    def some_checks(*arguments):
+        return [check for check in checks.list_checks(*arguments) if check.name.startswith(("plain", "eager"))]
+
+    with (
+        mock.patch.object(KVCache, "keep"),  # the accepted path stays where it was drafted
+        mock.patch.multiple(doctor, list_checks=some_checks, report_speed=mock.DEFAULT),
+    ):
+        status, report, _ = cli("doctor", "--device", "cpu")
+    assert status == 1 and report.endswith("Failures: 1.\n")
+    assert re.search("plain steps +ok", report)
+    assert re.search("stock modules +FAILED: WrongResult: the tokens differ", report)
+
+
+def test_notices_and_errors_lose_their_paths_and_tokens(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/data/a private folder/cache")
+    lines = []
+    report = doctor.Report(lines.append, ["unreleased-model"])
+    with report.taking_notices(), report.attempt("loading"):
+        logging.getLogger("selfspec.model").warning("It is cached in /data/a private folder/cache.")
+        raise OSError(r"unreleased-model is not in C:\Users\me or at https://me:secret@hub.example for hf_abc123")
+    assert [" ".join(line.split()) for line in lines] == [
+        "notice It is cached in [hidden]",
+        "loading FAILED: OSError: [hidden] is not in [hidden] or at [hidden] for [hidden]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["--shape", "huge"], "Choose from"), (["--quantize", "4bit"], "Add --model")]
+)
+def test_an_option_that_it_cannot_use_is_refused(cli, arguments, message):
+    status, report, error = cli("doctor", *arguments)
+    assert status == 1 and message in error and not report
