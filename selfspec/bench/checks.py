@@ -32,7 +32,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "qwen3_5_text": {"head_dim": 32, "linear_num_value_heads": 4, **DELTA_NET},
 }
-TREE = {"speculation": "tree", "draft_length": 3, "draft_size": 15}
+TREE: dict[str, Any] = {"speculation": "tree", "draft_length": 3, "draft_size": 15}
 SHORT, LONG, NEW_TOKENS = 12, 1100, 24  # a GPU splits attention over the long prompt
 WORST_ROUNDING = 2.0  # times stock's own error in 16 bits
 
@@ -60,8 +60,9 @@ def list_checks(device: torch.device, compile: bool | None) -> Iterator[Check]:
 
     yield Check("plain steps", partial(tokens, "llama", [SHORT], {"speculation": "off"}))
     yield Check("trees, greedy", partial(tokens, "llama", [SHORT], TREE))
-    yield Check("trees, sampled", partial(tokens, "llama", [SHORT], TREE, do_sample=True, **LLAMA))
-    penalised = {"do_sample": True, "repetition_penalty": 1.1, **QWEN}
+    sampled: dict[str, Any] = {"do_sample": True, **LLAMA}
+    yield Check("trees, sampled", partial(tokens, "llama", [SHORT], TREE, **sampled))
+    penalised: dict[str, Any] = {"do_sample": True, "repetition_penalty": 1.1, **QWEN}
     yield Check("auto, sampled with a penalty", partial(tokens, "llama", [SHORT], {}, **penalised))
     yield Check("a batch of three", partial(tokens, "llama", [3, SHORT, 40], TREE))
     yield Check(f"after {LONG:,} tokens", partial(tokens, "llama", [LONG], TREE))

@@ -50,7 +50,7 @@ def private_config(parts: ModelParts) -> Any:
 
 
 def grouped_attention(
-    module: nn.Module,
+    module: nn.Module | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
