@@ -20,7 +20,7 @@ from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import head_like, in_use, read_weight
 
-RECENT, MOST_RARE = 32, 5  # so many of the last tokens may have high ids. In English one or two do.
+RECENT, MOST_RARE = 32, 1 / 6  # that share of the last tokens may have high ids. In English about 4% do.
 
 
 @dataclass
@@ -65,7 +65,8 @@ class WholeVocabulary(DraftVocabulary):
 
     def _narrow(self) -> None:
         """It would not pay for a small vocabulary."""
-        rare = None if sum(self._seen.recent) > MOST_RARE else frozenset(self._seen.rare)
+        recent = self._seen.recent
+        rare = None if sum(recent) > MOST_RARE * len(recent) else frozenset(self._seen.rare)
         if rare == self._rare or self.full_size < 2 * COMMON or not isinstance(self.weights, KernelMatrix):
             return
         self._narrowed.close()

@@ -111,7 +111,7 @@ def test_a_large_vocabulary_is_read_whole_once_the_text_leaves_the_low_ids(tmp_p
     few = offered(english, [*range(100), 50_000])
     assert {0, 32_767, 50_000, 69_999} <= few
     assert 60_000 not in few or not isinstance(vocabulary.weights, KernelMatrix)
-    assert len(offered(chinese, range(40_000, 40_010))) == 70_000
+    assert len(offered(chinese, [1, 2, 40_000])) == 70_000
     assert offered(english) == few
 
 
