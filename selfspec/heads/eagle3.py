@@ -101,17 +101,16 @@ class Design(BaseModel):
 
     @classmethod
     def usual(cls, parts: ModelParts, taps: list[int] | None = None) -> "Design":
-        """A token reaches the head only through attention's values, so it takes as many of them as it can."""
+        """It has the model's key heads, since SGLang budgets a head's cache as one more layer of the model's."""
         width, last, depth = parts.config.hidden_size, parts.shapes[-1], parts.depth
         # The engines read the config as Llama's, whose width must divide by its heads.
         most = min(parts.config.num_attention_heads, 1024)
         heads = max((n for n in range(last.heads, most + 1, last.heads) if width % n == 0), default=last.heads)
-        layers = max(n for n in range(1, RECORDED + 1) if heads % (n * last.heads) == 0)
         low, middle, high = taps or _usual_taps(depth)
         return cls(
             taps=(low, middle, high),
             heads=heads,
-            key_value_heads=layers * last.heads,
+            key_value_heads=last.heads,
             head_size=last.key_size,
             intermediate_size=-(-width * 8 // 3 // 256) * 256,
         )
@@ -210,7 +209,7 @@ class Eagle3Head(Head):
         """A token's entry lies one slot later than in the engines. Rotary attention sees only distances."""
 
         def attend(*parts: Tensor) -> Tensor:
-            """With more keys and values than one of the model's layers, it fills several of the cache's."""
+            """A stored head may have more key heads than the model, and then fills several of the cache's layers."""
             shares = zip(*(part.chunk(self.cache_layers, 1) for part in parts), strict=True)
             return torch.cat([tokens.attend(*share, spare=spare) for spare, share in enumerate(shares)], 1)
 

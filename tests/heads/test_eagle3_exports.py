@@ -26,8 +26,8 @@ SHAPES = {
     "midlayer.input_layernorm.weight": (32,),
     "midlayer.hidden_norm.weight": (32,),
     "midlayer.self_attn.q_proj.weight": (32, 64),
-    "midlayer.self_attn.k_proj.weight": (32, 64),
-    "midlayer.self_attn.v_proj.weight": (32, 64),
+    "midlayer.self_attn.k_proj.weight": (16, 64),
+    "midlayer.self_attn.v_proj.weight": (16, 64),
     "midlayer.self_attn.o_proj.weight": (32, 32),
     "midlayer.post_attention_layernorm.weight": (32,),
     "midlayer.mlp.gate_proj.weight": (256, 32),
@@ -59,7 +59,7 @@ def test_the_folders_tensors_and_config(folder, model_folder):
         "intermediate_size": 256,
         "hidden_act": "silu",
         "num_attention_heads": 4,
-        "num_key_value_heads": 4,
+        "num_key_value_heads": 2,
         "head_dim": 8,
         "rms_norm_eps": 1e-6,
         "rope_theta": 1e5,
@@ -91,7 +91,7 @@ def as_an_engine_drafts(folder, base, text, root):
         x = torch.cat([norm("midlayer.input_layernorm", embeddings), norm("midlayer.hidden_norm", g)], -1)
         q, k, v = (linear(f"midlayer.self_attn.{n}_proj", x).view(1, length, -1, 8).transpose(1, 2) for n in "qkv")
         q, k = apply_rotary_pos_emb(q, k, *LlamaRotaryEmbedding(config)(x, torch.arange(length)[None]))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2).flatten(2)
         r = (g + linear("midlayer.self_attn.o_proj", mixed))[:, -1:]
         x = norm("midlayer.post_attention_layernorm", r)
         inner = F.silu(linear("midlayer.mlp.gate_proj", x)) * linear("midlayer.mlp.up_proj", x)
@@ -126,7 +126,7 @@ def test_the_gguf_file_holds_the_same_head(cli, folder, eagle3_folder, tmp_path)
         "embedding_length": 32,
         "feed_forward_length": 256,
         "attention.head_count": 4,
-        "attention.head_count_kv": 4,
+        "attention.head_count_kv": 2,
         "attention.key_length": 8,
         "attention.value_length": 8,
         "attention.layer_norm_rms_epsilon": pytest.approx(1e-6),
@@ -144,7 +144,7 @@ def test_the_gguf_file_holds_the_same_head(cli, folder, eagle3_folder, tmp_path)
     paired = [8 * head + row for head in range(4) for row in (0, 4, 1, 5, 2, 6, 3, 7)]
     for ours, theirs in GGUF_NAMES.items():
         found = torch.tensor(gguf.dequantize(tensors[theirs].data, tensors[theirs].tensor_type))
-        rows = paired if theirs.endswith(("attn_q", "attn_k")) else slice(None)
+        rows = paired[: len(found)] if theirs.endswith(("attn_q", "attn_k")) else slice(None)
         assert torch.equal(found, expected[f"{ours}.weight"][rows].float()), theirs
 
 
