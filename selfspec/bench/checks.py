@@ -104,7 +104,8 @@ def _compare_tokens(
 ) -> str:
     call = _prompts(lengths, stock.device) | call
     torch.manual_seed(0)
-    expected = stock.generate(**call).sequences
+    with _no_notices():  # on the optional kernels that stock lacks
+        expected = stock.generate(**call).sequences
     for _ in range(2):  # on a GPU the first call records graphs, and the second only replays them
         torch.manual_seed(0)
         output = model.generate(**call, **ours)

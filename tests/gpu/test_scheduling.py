@@ -1,0 +1,48 @@
+"""The scheduler on a backend that replays graphs."""
+
+import pytest
+import torch
+
+from selfspec.bench.random_models import untrained_head
+from selfspec.generation.runtime import Runtime
+from selfspec.generation.scheduler import Scheduler
+from selfspec.generation.task import Task
+from tests import tiny
+from tests.gpu.test_generating import NOTICE, watch_captures, wrap
+from tests.shrinking import small_model
+
+
+class Loud(Task):
+    def on_end(self, error):
+        self.error = error
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+def test_requests_come_and_go_and_record_nothing_once_the_pool_is_warm(family, device, caplog):
+    base = small_model(family).to(device)
+    model = wrap(base)
+    model._runtime = Runtime.open(base, untrained_head(base), model._runtime.options, remember=True)
+    scheduler, call = Scheduler(model._runtime, max_running=2), {"max_new_tokens": 6, "eos_token_id": None}
+
+    def answer(*prompts):
+        tasks = [Loud(ids=ids, arguments=call | {"speculation": "tree"}) for ids in prompts]
+        for task in tasks:
+            scheduler.submit(task)
+        while scheduler.waiting or scheduler.running:
+            scheduler.step()
+        for task in tasks:
+            if task.error:
+                raise task.error
+            expected = base.generate(torch.tensor([task.ids], device=device), **call)
+            assert task.tokens == expected[0, len(task.ids) :].tolist()
+        return tasks
+
+    def prompts(*lengths):
+        return [tiny.prompts(length, seed=length)["input_ids"][0].tolist() for length in lengths]
+
+    answer(*prompts(9, 20, 5, 14, 30, 7))
+    with watch_captures(model) as record:
+        *_, last = answer(*prompts(11, 3, 40, 25))
+        answer([*last.ids, *last.tokens, 1, 2, 3])  # a second turn, which goes on in the same cache
+    assert not record.called
+    assert NOTICE not in caplog.text
