@@ -12,11 +12,12 @@ from unittest import mock
 
 import torch
 from accelerate import Accelerator
-from common import SHAPES, print_markdown, random_model
+from common import print_markdown
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from selfspec.bench.random_models import SHAPES, random_model
 from selfspec.distill.batches import Sample
 from selfspec.distill.recipe import load_recipe
 from selfspec.engine.backend import Backend, Options
@@ -96,7 +97,7 @@ def stage(name: str, work: Callable[[], object]):
 
 
 def load() -> Backend:
-    model = random_model(options.shape, torch.device("meta")).bfloat16().to_empty(device="cpu")
+    model = random_model(options.shape, torch.device("meta")).to_empty(device="cpu")
     model.tie_weights()
     return Backend(ModelParts(model), Options())
 

@@ -15,12 +15,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from common import SHAPES, load_cases, parser, print_markdown, random_model
+from common import load_cases, parser, print_markdown
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from selfspec.bench.limits import peak_resident, streamed_bytes
+from selfspec.bench.random_models import SHAPES, random_model
 from selfspec.distill.batches import collate, group
 from selfspec.distill.optimizer import fast_matmuls
 from selfspec.distill.recipe import Recipe, load_recipe
