@@ -94,22 +94,29 @@ def one(client: OpenAI) -> None:
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **limits)
         return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
+    def whole(chat: list) -> str:
+        fields = {"model": arguments.model, "max_tokens": arguments.max_new_tokens, "temperature": 0}
+        return client.chat.completions.create(messages=chat, **fields).choices[0].message.content
+
     model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
-    ways, ratios, same = (in_process, lambda chat: ask(client, chat).text), [], True
-    in_process(SHORT)
-    for _ in range(arguments.turns):
-        seconds = [0.0, 0.0]
+    ways = {"`generate`": in_process, "HTTP": whole, "HTTP, streamed": lambda chat: ask(client, chat).text}
+    times, same = {name: [0.0] * arguments.turns for name in ways}, True
+    for way in ways.values():
+        way(SHORT)
+    for turn in range(arguments.turns):
         for chat in chats:
             texts = set()
-            for index, way in enumerate(ways):
+            for name, way in ways.items():
                 time.sleep(0.05)  # the other process's threads spin for a moment after their last work
                 start = time.perf_counter()
                 texts.add(way(chat))
-                seconds[index] += time.perf_counter() - start
+                times[name][turn] += time.perf_counter() - start
             same &= len(texts) == 1
-        ratios.append(seconds[0] / seconds[1])
-    row = [median(ratios), min(ratios), max(ratios), "yes" if same else "no"]
-    print_markdown(("one client's speed over `generate`", "least", "most", "same text"), [row])
+    rows = []
+    for name, own in times.items():
+        ratios = [plain / seconds for plain, seconds in zip(times["`generate`"], own, strict=True)]
+        rows.append([name, median(own), median(ratios), min(ratios), max(ratios), "yes" if same else "no"])
+    print_markdown(("one client", "seconds", "speed over `generate`", "least", "most", "same text"), rows)
 
 
 def beside(client: OpenAI) -> None:

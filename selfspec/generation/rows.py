@@ -37,8 +37,8 @@ class Row:
     def prepare(self) -> None:
         """Lets transformers check the task's arguments."""
         task, parts = self.task, self.runtime.backend.parts
-        self._arguments = dict(task.arguments, input_ids=torch.tensor([task.ids], device=parts.device))
-        self._arguments["attention_mask"] = torch.ones_like(self._arguments["input_ids"])
+        ids = torch.tensor([task.ids], device=parts.device)
+        self._arguments: dict[str, Any] = task.arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         self._choice = choose(self._arguments.pop("speculation", "auto"))
         self._wants_tokens = task.arguments.get("max_new_tokens") != 0
         if not self._wants_tokens:  # which transformers refuses
@@ -61,7 +61,8 @@ class Row:
         """Takes a cache. After a pause the answer so far is prefilled like a prompt."""
         assert self.text is not None
         task, drafts = self.task, None
-        self.runtime.follow_model()
+        if self._acceptor:  # another variant may have been prepared during the pause
+            self.runtime.follow_model()
         if task.prediction:
             drafts = Answers(LEAD + len(task.prediction))
             drafts.store(task.ids, list(task.prediction))
@@ -138,8 +139,7 @@ class Row:
         if self._wants_tokens:
             torch.seed() if task.seed is None else torch.manual_seed(task.seed)
             with (task.scope or Scope()).applied(), suppress(_Enough):
-                arguments: dict[str, Any] = self._arguments | {"streamer": _Streamer(task)}
-                GenerateCall(self.runtime).generate(self._choice, **arguments)
+                GenerateCall(self.runtime).generate(self._choice, **self._arguments, streamer=_Streamer(task))
 
     def _generator(self, device: torch.device) -> torch.Generator:
         generator = torch.Generator(device)

@@ -148,6 +148,7 @@ class Scheduler:
         with self._changed:
             if row in self._running:
                 self._running.remove(row)
+        row.text = None  # which refers back to its row, and would wait for the garbage collector
         row.close()
 
     def _retire(self) -> None:

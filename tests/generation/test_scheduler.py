@@ -1,6 +1,8 @@
 """Tasks that run together get the answers that they would get alone."""
 
+import gc
 import random
+import weakref
 from unittest import mock
 
 import pytest
@@ -153,6 +155,15 @@ def test_tasks_wait_or_pause_for_memory_and_all_end_right(adapter_folder, base, 
             was_paused |= sum(bool(one.started and not one.ended) for one in tasks) > scheduler.running
     assert was_paused and sorted(tasks, key=lambda one: one.started) == tasks
     assert [one.tokens for one in tasks] == [stocks(base, one) for one in tasks]
+
+
+def test_nothing_of_a_finished_task_waits_for_the_garbage_collector(scheduler):
+    gc.disable()
+    try:
+        left = list(map(weakref.ref, finish(scheduler, task(seed=1), task(logprobs=1))))
+        assert [reference() for reference in left] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_prompt_that_the_machine_cannot_hold_is_refused(fused):
