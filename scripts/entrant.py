@@ -1,14 +1,18 @@
 """One entrant of side_by_side.py, which sends a line for each turn.
 
-It may run on another checkout of selfspec, so it uses only that one's public names.
+It may run on another checkout of selfspec, so it needs only that one's public names.
 """
 
 import inspect
 import json
+import operator
 import resource
 import sys
 import time
+from contextlib import nullcontext
+from itertools import takewhile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -57,18 +61,23 @@ def call(model, ids, clock, settings):
 def load_selfspec(name, job, extra):
     for_loading = {*inspect.signature(SelfSpecModel.from_pretrained).parameters, "dtype", "device"}
     loading = {key: extra.pop(key) for key in for_loading & extra.keys()}
-    model = SelfSpecModel.from_pretrained(name, **loading)
+    without_head = mock.patch("selfspec.generation.runtime.find_bundled", return_value=None)
+    with nullcontext() if extra.pop("head", True) else without_head:
+        model = SelfSpecModel.from_pretrained(name, **loading)
+    scope = getattr(sys.modules.get("selfspec.generation.prefix_cache"), "Scope", None)
 
-    def generate(ids, clock, settings):
-        model.forget()
-        return call(model, ids, clock, settings | extra | {"speculation": job["kind"]})
+    def generate(ids, clock, settings, reuses):
+        if not (reuses and scope):
+            model.forget()
+        with scope(salts={sys.maxsize: None}).applied() if scope else nullcontext():  # any salt hides earlier answers
+            return call(model, ids, clock, settings | extra | {"speculation": job["kind"]})
 
     return generate
 
 
 def load_stock(name, job, extra):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=job["form"] or "auto")
-    return lambda ids, clock, settings: call(model, ids, clock, settings | extra)
+    return lambda ids, clock, settings, reuses: call(model, ids, clock, settings | extra)
 
 
 def load_llama_cpp(name, job, extra):
@@ -81,12 +90,15 @@ def load_llama_cpp(name, job, extra):
     else:
         (peer,) = open_llama_cpp(model, AutoTokenizer.from_pretrained(name), job["context"], [form]).values()
 
-    def generate(ids, clock, settings):
-        peer.forget()
+    last_prompt = []
+
+    def generate(ids, clock, settings, reuses):
+        same = takewhile(bool, map(operator.eq, last_prompt, ids[0][:-1]))
+        peer.forget(kept := sum(same) if reuses else 0)
         clock.put(ids)
-        tokens = []
+        tokens, last_prompt[:] = [], ids[0]
         while len(tokens) < settings["max_new_tokens"] and not (tokens and tokens[-1] in peer.stops):
-            tokens.append(int(peer.read(tokens[-1:] or ids[0]).argmax()))
+            tokens.append(int(peer.read(tokens[-1:] or ids[0][kept:]).argmax()))
             clock.put(tokens)
         return tokens, len(tokens)
 
@@ -102,7 +114,7 @@ generate = load(job["settings"].pop("model"), job, job["settings"])
 answer({"seconds": time.perf_counter() - start})
 while line := sys.stdin.readline():
     request, clock = json.loads(line), Pausing()
-    tokens, rounds = generate(request["ids"], clock, request["settings"])
+    tokens, rounds = generate(request["ids"], clock, request["settings"], request["reuses"])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
     times = {"first": clock.first, "seconds": clock.seconds, "decoded": (len(tokens) - 1) * len(request["ids"])}
     answer({"tokens": tokens, "rounds": rounds, "peak": peak} | times)

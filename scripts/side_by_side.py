@@ -1,10 +1,13 @@
 """Races entrants on the same prompts. Each has a process of its own, and they take turns every few tokens, so that a
 machine's slow spells hit all alike. Ratios are to the first entrant.
 
+With --context, a document comes before each question. Entrants that can keep its cache from one question to the next,
+since prefilling would take most of the run. No entrant ever remembers an answer.
+
 An entrant is a name and then any settings, joined by commas:
 
     off, auto, tree, ...     selfspec with that `speculation=`
-      8bit, 4bit, no-low-bit   how it is loaded
+      8bit, 4bit, no-low-bit, no-head   how it is loaded
       KEY=VALUE                another argument of `from_pretrained` or `generate`: adapter=my-head, draft_size=4
       checkout=FOLDER          the selfspec in another checkout
     stock,DTYPE              transformers' own `generate`
@@ -34,6 +37,7 @@ from selfspec.loading.base import load_config, load_tokenizer
 ROOT = Path(__file__).parents[1]
 SETTLE = 0.01  # seconds, for the last entrant's threads to stop spinning
 SHORTHANDS = {"8bit": "quantize=8bit", "4bit": "quantize=4bit", "no-low-bit": "low_bit_draft=false"}
+SHORTHANDS["no-head"] = "head=false"
 # No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
 UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
 
@@ -73,7 +77,8 @@ def parse(value):
 
 def race(entrants, ids, settings):
     """Each entrant's answer to one prompt."""
-    messages, answers = {entrant: {"ids": ids, "settings": settings} for entrant in entrants}, {}
+    request = {"ids": ids, "settings": settings, "reuses": bool(arguments.context)}
+    messages, answers = dict.fromkeys(entrants, request), {}
     while len(answers) < len(entrants):
         for entrant in (entrant for entrant in entrants if entrant not in answers):
             if answer := entrant.turn(messages.pop(entrant, None)):
@@ -137,6 +142,8 @@ options.add_argument("--repeats", type=int, default=1, help="of each prompt")
 options.add_argument("--busy", action="store_true", help="runs one busy process beside the race")
 options.add_argument("--json", type=Path, help="also writes every row here, for plots.py")
 arguments = options.parse_args()
+if arguments.context and not arguments.prompts:  # which cannot be answered by copying
+    arguments.prompts = str(Path(__file__).with_name("questions.jsonl"))
 settings = {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
 settings = (UNDRAFTABLE if arguments.undraftable else settings) | {"max_new_tokens": arguments.max_new_tokens}
 if (settings["do_sample"] or arguments.batch > 1) and any(name.startswith("llama.cpp") for name in arguments.entrants):

@@ -53,8 +53,10 @@ class LlamaCpp:
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(weights))
         weakref.finalize(self, _free, llama_cpp, self.state, weights)
 
-    def forget(self) -> None:
-        self.library.llama_memory_clear(self.library.llama_get_memory(self.state), True)
+    def forget(self, kept: int = 0) -> None:
+        """All but the first `kept` tokens. A recurrent state can only be forgotten whole."""
+        if not self.library.llama_memory_seq_rm(self.library.llama_get_memory(self.state), 0, kept, -1):
+            raise SelfSpecError("llama.cpp cannot keep a part of this model's cache.")
 
     def read(self, tokens: list[int]) -> numpy.ndarray:
         """The logits after these further tokens. They hold until the next read."""
