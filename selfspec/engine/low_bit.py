@@ -76,7 +76,8 @@ class ShortVocabulary:
     """
 
     def __init__(self, model: LowBitModel) -> None:
-        size, self._width = (model.lm_head.shape[0], model.lm_head.panels.width) if model.lm_head else (1, 1)
+        size = model.lm_head.shape[0] if model.lm_head else 1
+        self._width: int = model.lm_head.panels.width if model.lm_head else 1
         self._count, self._share = -(-size // self._width), model.lm_head_share
         self._chosen = {
             *range(min(COMMON, size) // self._width),

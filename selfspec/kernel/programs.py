@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -170,11 +170,8 @@ class Builder:
 
     def program(self, output: Tensor | None = None) -> Program:
         """Operations that neither the cache nor the output needs are left out."""
-        value = None
-        if output is not None:
-            value = self.operand(self.map(ENUMS.COPY, output, out=self.new(*output.shape))).source
-            assert isinstance(value, Value)
-        return Program(self.operations, list(self.buffers), value)
+        copy = None if output is None else self.operand(self.map(ENUMS.COPY, output, out=self.new(*output.shape)))
+        return Program(self.operations, list(self.buffers), cast(Value, copy.source) if copy else None)
 
     def new(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
@@ -253,7 +250,8 @@ class Builder:
             raise NotUnderstood("shuffles a tensor along too many axes")
         described = [self.operand(x, [strides[n] for _, strides in merged]) for n, (x, _) in enumerate(operands)]
         shape = (1,) * (AXES - len(merged)) + tuple(size for size, _ in merged)
-        self.operations.append(Operation(kind, shape, *described, index=index))  # type: ignore[misc]
+        y, a, b, c = (*described, Operand(), Operand())[:4]
+        self.operations.append(Operation(kind, shape, y, a, b, c, index))
 
     def matmul(self, x: Tensor, outputs: int, matrix: Callable[[], list[Any]]) -> Tensor:
         """It joins an earlier one of the same input, so that the threads meet only once for both."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfspec.kernel.library import ENUMS
-from selfspec.kernel.programs import Builder, NotUnderstood, Number, Operand, Operation
+from selfspec.kernel.programs import Builder, NotUnderstood, Number, Operation
 
 DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)  # whose values a float32 holds
 PASSED_ON = ("_unsafe_view", "arange", "scalar_tensor")  # a view, and constants
@@ -178,9 +178,9 @@ def _sum(to: Builder, y: Tensor, x: Tensor, dim: Sequence[int] | None = None, ke
 
 
 @lowers("mean")
-def _mean(to: Builder, y: Tensor, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+def _mean(to: Builder, y: Tensor, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> None:
     _sum(to, y, x, dim, keepdim)
-    return to.map(ENUMS.DIVIDE, y, x.numel() // y.numel(), out=y)
+    to.map(ENUMS.DIVIDE, y, x.numel() // y.numel(), out=y)
 
 
 def _line_sums(to: Builder, kind: int, x: Tensor, dim: int) -> Tensor:
@@ -266,14 +266,14 @@ def _index(to: Builder, y: Tensor, table: Tensor, places: Sequence[Tensor | None
 
 
 @lowers("mm")
-def _matmul(to: Builder, y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+def _matmul(to: Builder, y: Tensor, x: Tensor, weights: Tensor) -> None:
     if len(x) != 1 or to.is_traced(weights) or not weights.T.is_contiguous():
         raise NotUnderstood("multiplies by a matrix that is not a linear layer's")
-    operands: list[Operand] = [to.operand(part) for part in (y, to.dense(x), weights)]
-    to.operations.append(Operation(ENUMS.DENSE_MATMUL, (1, *weights.T.shape), *operands))  # type: ignore[arg-type]
-    return y
+    operands = to.operand(y), to.operand(to.dense(x)), to.operand(weights)
+    to.operations.append(Operation(ENUMS.DENSE_MATMUL, (1, *weights.T.shape), *operands))
 
 
 @lowers("addmm")
 def _linear(to: Builder, y: Tensor, bias: Tensor, x: Tensor, weights: Tensor) -> None:
-    to.map(ENUMS.ADD, _matmul(to, y, x, weights), bias, out=y)
+    _matmul(to, y, x, weights)
+    to.map(ENUMS.ADD, y, bias, out=y)

@@ -131,18 +131,18 @@ class TracedToken:
         tracer.operations.append(step)
         return mixed
 
-    def matmul(self, module: nn.Module, x: Tensor) -> Tensor:
+    def _matmul(self, module: nn.Module, x: Tensor) -> Tensor:
         matrix = kernel_matrix(module)
         assert matrix is not None
         return self.tracer.matmul(x, matrix.shape[0], describe_matrix(module))
 
     def _stand_in(self, clone: Any) -> None:
         if isinstance(clone, PackedEmbedding):
-            clone.forward = partial(self._embed, clone)
+            set_forward(clone, self._embed)
         elif isinstance(clone, PackedExperts):
-            clone.forward = partial(self._experts, clone)
+            set_forward(clone, self._experts)
         elif kernel_matrix(clone):
-            clone.forward = partial(self.matmul, clone)
+            set_forward(clone, self._matmul)
             clone.unpacked = partial(self.tracer.placeholder, "packed weights", 1)  # some code asks for their dtype
         elif is_mixer(clone):
             set_forward(clone, with_functions(type(clone).forward, STAND_INS))
