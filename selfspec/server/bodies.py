@@ -1,6 +1,7 @@
 """OpenAI's two requests, for a chat and for a raw completion. Every other protocol is translated to the first."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
@@ -27,7 +28,7 @@ class TextPart(Part):
 Texts = Annotated[list[TextPart], Field(fail_fast=True), from_text(type="text")]
 
 
-def joined(parts: list[TextPart]) -> str:
+def joined(parts: Sequence[TextPart]) -> str:
     return "\n".join(part.text for part in parts)
 
 

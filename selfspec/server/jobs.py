@@ -101,8 +101,8 @@ class Job(Task):
     def on_end(self, error: BaseException | None) -> None:
         if isinstance(error, Stopped | Cancelled):
             error = ApiError.shutting_down()  # which a client that has hung up never reads
-        elif isinstance(error, SelfSpecError) and "prompt is too long" in str(error):  # for the machine's memory
-            error = ApiError(str(error), "messages" if self.transcript else "prompt", code="context_length_exceeded")
+        elif isinstance(error, SelfSpecError):  # the request's own fault, such as a prompt too long for the memory
+            error = ApiError(str(error), code="context_length_exceeded" if "too long" in str(error) else None)
         elif error is not None and not isinstance(error, ApiError):
             logger.error("A request failed. %s", "".join(traceback.format_exception(error)))
             error = ApiError.unexpected(error)

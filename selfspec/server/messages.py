@@ -106,7 +106,7 @@ class ThinkingOptions(Part):
     neutral: ClassVar = {"display": "summarized"}
 
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
 
 class Format(Part):

@@ -68,7 +68,7 @@ class Preparer:
             assert isinstance(body, CompletionBody)
             prompts, text, transcript = self._prompts(body), "", None
             lengths = [self._length(body, prompt.tokens, "prompt", COMPLETION_TOKENS) for prompt in prompts]
-        wishes = {"logprobs": body.alternatives, "echo": isinstance(body, CompletionBody) and body.echo}
+        echo = isinstance(body, CompletionBody) and body.echo
         prediction = self.encoder.prediction(joined(body.prediction.content)) if body.prediction else []
 
         def make(index: int, queue: PieceQueue) -> Answer:
@@ -82,7 +82,7 @@ class Preparer:
             arguments = self._arguments(body, len(tokens), lengths[place], constraints)
             seed = body.seed if body.seed is None or not repeat else (body.seed + repeat) % 2**64
             basics = self.served, client, prompts[place], transcript, arguments, seed, reader, queue
-            job = Job(*basics, prediction=prediction, **wishes)
+            job = Job(*basics, logprobs=body.alternatives, echo=echo, prediction=prediction)
             speller = (
                 None if job.logprobs is None else Speller(self._vocabulary_for("logprobs"), self.special.keys(), shown)
             )

@@ -77,7 +77,7 @@ class NamedChoice(Named):
 
 class Format(Part):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json | None = Field(None, alias="schema")
+    json_schema: Json | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool = True
@@ -248,11 +248,12 @@ class ResponsesReply(Reply):
         ]
 
     def _begin(self, kind: str, name: str) -> Iterator[Json]:
-        prefix, item = {
+        items: dict[str, tuple[str, Json]] = {
             "name": ("fc", {"type": "function_call", "call_id": call_id(), "name": name, "arguments": ""}),
             "content": ("msg", {"type": "message", "role": "assistant", "content": []}),
             "reasoning_content": ("rs", {"type": "reasoning", "summary": [], "content": []}),
-        }[kind]
+        }
+        prefix, item = items[kind]
         self._open = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **item}
         self._kind, self._text = kind, ""
         yield self._event("output_item.added", output_index=len(self._output), item=self._open)

@@ -79,7 +79,7 @@ def test_lm_eval_scores_a_multiple_choice_task_as_on_stock_transformers(model_fo
     task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "gold"}
     task["dataset_kwargs"] = {"data_files": str(tmp_path / "sums.jsonl"), "cache_dir": str(tmp_path)}
 
-    def evaluate(model, **arguments):
+    def evaluate(model, /, **arguments):
         results = lm_eval.simple_evaluate(
             model, arguments, [dict(task)], batch_size=8, device="cpu", bootstrap_iters=0
         )
@@ -113,3 +113,10 @@ def test_guidellm_gets_the_lengths_that_it_asks_for(served, model_folder, tmp_pa
         subprocess.run(command, cwd=tmp_path, check=True)
     requests = json.loads((tmp_path / "benchmarks.json").read_text())["benchmarks"][0]["requests"]
     assert ([request["output_tokens"] for request in requests["successful"]], requests["errored"]) == ([40] * 4, [])
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_langchain_sends_a_batch_of_prompts(served):
+    llm = pytest.importorskip("langchain_openai").OpenAI(model="tiny", temperature=0, max_tokens=8)
+    alone = [served.client.completions.create(model="tiny", prompt=prompt, max_tokens=8) for prompt in "abc"]
+    assert llm.batch(list("abc")) == [answer.choices[0].text for answer in alone]

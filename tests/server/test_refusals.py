@@ -125,6 +125,14 @@ def test_a_failure_is_a_500_and_the_server_goes_on(served, stock, caplog):
     assert served.text() == expected(stock)
 
 
+def test_a_prompt_too_long_for_the_memory_is_a_400(served):
+    with mock.patch.object(served.server.worker, "memory", 0):  # noqa: SIM117
+        with mock.patch("selfspec.generation.scheduler.free_memory", return_value=-(10**9)):
+            with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
+                served.chat()
+    assert caught.value.code == "context_length_exceeded"
+
+
 def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
     model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
     model.tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
