@@ -18,7 +18,7 @@ from selfspec.server.sharing import Client, Prompt
 
 logger = logging.getLogger(__name__)
 
-PAUSE = 0.05  # seconds between a stream's writes, since each takes a core from the model for a moment
+PAUSE = 0.1  # seconds between a stream's writes, since each takes a core from the model for a moment
 
 
 class PieceQueue:
