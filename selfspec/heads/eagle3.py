@@ -211,7 +211,7 @@ class Eagle3Head(Head):
         def attend(*parts: Tensor) -> Tensor:
             """A stored head may have more key heads than the model, and then fills several of the cache's layers."""
             shares = zip(*(part.chunk(self.cache_layers, 1) for part in parts), strict=True)
-            return torch.cat([tokens.attend(*share, spare=spare) for spare, share in enumerate(shares)], 1)
+            return torch.cat([tokens.attend(q, k, v, spare=spare) for spare, (q, k, v) in enumerate(shares)], 1)
 
         if tokens.parents_are_verified:
             before = self.module.fc(torch.cat([tokens.parent_state(tap) for tap in self.design.taps], -1))
