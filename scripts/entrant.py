@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecModel
 
@@ -88,7 +88,7 @@ def load_llama_cpp(name, job, extra):
     if Path(form).is_file():
         peer = LlamaCpp(Path(form), job["context"], stop_tokens(model))
     else:
-        (peer,) = open_llama_cpp(model, AutoTokenizer.from_pretrained(name), job["context"], [form]).values()
+        (peer,) = open_llama_cpp(model, job["context"], [form]).values()
 
     last_prompt = []
 

@@ -1,6 +1,5 @@
 """llama.cpp as a peer, on the same weights, tokens and threads: in 16 bits, and as its own quantiser rounds them."""
 
-import hashlib
 import importlib.util
 import logging
 import os
@@ -15,11 +14,13 @@ from typing import Any
 
 import numpy
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from selfspec.bench.variants import Variant
 from selfspec.errors import SelfSpecError
 from selfspec.generation.timing import Stopwatch, Timed
+from selfspec.loading.gguf import is_gguf
+from selfspec.loading.hub import locate
 from selfspec.models.parts import stop_tokens
 from selfspec.utils.machine import cache_folder, digest
 
@@ -82,17 +83,20 @@ def _free(library: Any, state: Any, weights: Any) -> None:
     library.llama_model_free(weights)
 
 
-def llama_cpp_variants(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, context: int) -> list[Variant]:
-    return [Variant(name, peer.time, name) for name, peer in open_llama_cpp(model, tokenizer, context).items()]
+def llama_cpp_variants(model: PreTrainedModel, context: int, **place: Any) -> list[Variant]:
+    return [Variant(name, peer.time, name) for name, peer in open_llama_cpp(model, context, **place).items()]
 
 
 def open_llama_cpp(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, context: int, forms: Sequence[str] = FORMS
+    model: PreTrainedModel, context: int, forms: Sequence[str] = FORMS, **place: Any
 ) -> dict[str, LlamaCpp]:
-    """A stock model in each form, for texts of up to `context` tokens."""
+    """A stock model's files in each form, for texts of up to `context` tokens. `place` is where it was loaded from."""
     import llama_cpp
 
-    if hasattr(model, "peft_config") or getattr(model, "is_quantized", False) or model.device.type != "cpu":
+    is_plain = not (
+        hasattr(model, "peft_config") or getattr(model, "is_quantized", False) or is_gguf(model.name_or_path)
+    )
+    if not is_plain or model.device.type != "cpu":
         raise SelfSpecError(
             "--llama-cpp needs plain weights on the CPU, so no peft fine-tune, GGUF file or quantised model. "
             "Leave it out, or merge the fine-tune with `selfspec export --merge`."
@@ -100,7 +104,7 @@ def open_llama_cpp(
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # or it prints a line for each tensor
     llama_cpp.llama_backend_init()
     try:
-        files = _converted(model, tokenizer, forms)
+        files = _converted(locate(model.name_or_path, **place).folder, forms)
     except OSError as error:
         raise SelfSpecError(
             f"Cannot keep the model's GGUF files ({error}). Free some space, or set SELFSPEC_CACHE to another folder."
@@ -108,24 +112,20 @@ def open_llama_cpp(
     return {f"llama.cpp {form}": LlamaCpp(file, context, stop_tokens(model)) for form, file in files.items()}
 
 
-def _converted(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, forms: Sequence[str]) -> dict[str, Path]:
-    """A file for each form. Their folder's name follows every weight, so a changed model is converted anew."""
+def _converted(source: Path, forms: Sequence[str]) -> dict[str, Path]:
+    """A file for each form. Their folder's name follows the model's files, so a changed model is converted anew."""
     import llama_cpp
 
-    weights = hashlib.sha256()
-    for weight in model.parameters():
-        weights.update(weight.detach().float().contiguous().numpy().data)
-    settings = model.config.to_dict() | dict.fromkeys(("architectures", "dtype"))  # which saving fills in
-    folder = cache_folder() / "gguf" / digest(llama_cpp.__version__, settings, weights.digest())
+    stamps = [(str(file.resolve()), file.stat().st_mtime_ns) for file in sorted(source.iterdir()) if file.is_file()]
+    folder = cache_folder() / "gguf" / digest(llama_cpp.__version__, stamps)
     files = {form: folder / f"{form}.gguf" for form in forms}
     if not (missing := [form for form, file in files.items() if not file.exists()]):
         return files
     folder.mkdir(parents=True, exist_ok=True)
     logger.warning("Converting the model for llama.cpp. The files stay in %s until you delete them.", folder)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        model.save_pretrained(scratch), tokenizer.save_pretrained(scratch)
         exact = Path(scratch, "exact.gguf")
-        _run("llama.cpp cannot convert this model", _converter(), scratch, "--outtype", "f32", "--outfile", exact)
+        _run("llama.cpp cannot convert this model", _converter(), source, "--outtype", "f32", "--outfile", exact)
         for form in missing:
             how = llama_cpp.llama_model_quantize_default_params()
             how.ftype, how.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{form.upper()}"), torch.get_num_threads()

@@ -58,7 +58,7 @@ def bench(
         entrants += variants.transformers_peers(stock, assistant)
     if llama_cpp:
         context = max(case.ids.numel() for case in cases) + max_new_tokens
-        entrants += llama_cpp_variants(stock[-1], ours.tokenizer, context)
+        entrants += llama_cpp_variants(stock[-1], context, **source_of(ours).arguments)
     entrants += variants.own_variants(ours)
 
     results = time_all(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfspec import SelfSpecError
 from selfspec.bench.llama_cpp import FORMS, open_llama_cpp
@@ -21,32 +21,35 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
 
 
+def save(folder, tokenizer, family, **changes):
+    tokenizer.save_pretrained(tiny.save_model(folder, family, **SIZES | changes))
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
 @torch.no_grad()
-def errors(model, tokenizer, forms=FORMS):
+def errors(model, forms=FORMS):
     ids = tiny.prompts(20)["input_ids"]
-    exact, peers = model(ids).logits[0, -1], open_llama_cpp(model, tokenizer, 32, forms).values()
+    exact, peers = model(ids).logits[0, -1], open_llama_cpp(model, 32, forms).values()
     return [float((torch.tensor(peer.read(ids[0].tolist())) - exact).norm() / exact.norm()) for peer in peers]
 
 
-def test_each_form_is_the_same_model_with_its_own_rounding(tokenizer, caplog):
-    model = tiny.make_model("qwen3", **SIZES | {"head_dim": 64})
-    half, brain, eight, four = errors(model, tokenizer)
+def test_each_form_is_the_same_model_with_its_own_rounding(tokenizer, tmp_path, caplog):
+    half, brain, eight, four = errors(model := save(tmp_path, tokenizer, "qwen3", head_dim=64))
     assert half < brain < eight < 0.05 < four < 0.5
-    assert errors(model, tokenizer, ["f16"]) == [half] and caplog.text.count("Converting") == 1
-    model.model.layers[2].mlp.up_proj.weight.data[5, 7] += 1
-    assert errors(model, tokenizer, ["f16"])[0] < 0.005 and caplog.text.count("Converting") == 2
+    assert errors(model, ["f16"]) == [half] and caplog.text.count("Converting") == 1
+    assert errors(save(tmp_path, tokenizer, "llama"), ["f16"])[0] < 0.005 and caplog.text.count("Converting") == 2
 
 
 def test_what_keeps_a_model_from_being_converted_is_named(tokenizer, tmp_path, monkeypatch):
+    model = save(tmp_path, tokenizer, "helium", head_dim=32)
     with pytest.raises(SelfSpecError, match=r"cannot convert.*not supported"):
-        open_llama_cpp(tiny.make_model("helium", head_dim=8), tokenizer, 32)
+        open_llama_cpp(model, 32)
     monkeypatch.setenv("LLAMA_CPP", str(tmp_path))
     with pytest.raises(SelfSpecError, match="LLAMA_CPP is"):
-        open_llama_cpp(tiny.make_model(), tokenizer, 32)
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path / "file"))
+        open_llama_cpp(model, 32)
+    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path / "config.json"))
     with pytest.raises(SelfSpecError, match="SELFSPEC_CACHE"):
-        open_llama_cpp(tiny.make_model(), tokenizer, 32)
+        open_llama_cpp(model, 32)
 
 
 def test_bench_has_a_row_for_each_form_with_how_many_texts_equal_stocks(cli, tokenizer, tmp_path, monkeypatch):
