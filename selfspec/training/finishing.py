@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 
 from selfspec.adapter.config import Speed
 from selfspec.adapter.files import Adapter
+from selfspec.backends.choosing import choose_backend
 from selfspec.distill.batches import Sample
 from selfspec.drafters.costs import best_plan, predict_speedup
 from selfspec.engine.backend import Backend, Options
@@ -24,6 +25,7 @@ from selfspec.generation.methods import choose
 from selfspec.generation.runtime import Runtime
 from selfspec.generation.timing import Timed, time_generation
 from selfspec.heads.base import HeadSpec
+from selfspec.models.packing import is_packed
 from selfspec.models.parts import stop_tokens
 from selfspec.training.student import Student, score_head
 from selfspec.training.trainer import Trainer
@@ -59,7 +61,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class Comparison:
-    """On the same prompts. N-gram lookup needs no head, so only the step from `no_head` is the head's own."""
+    """On the same prompts. Other drafts need no head, so only the step from `no_head` is the head's own."""
 
     head: Pace
     no_head: Pace
@@ -143,7 +145,10 @@ def try_adapter(
     backend: Backend, adapter: Adapter, prompts: list[Tensor], deadline: float
 ) -> tuple[Adapter, list[Forecast], Comparison | None]:
     """Returns the adapter with its best exit as the default, and with the measured speed."""
-    runtime = Runtime(backend, adapter, Options())
+    model = backend.parts.model
+    if is_packed(model):  # the teacher has no low-bit draft, which a load adds whether or not there is a head
+        backend = choose_backend(model, Options(low_bit_draft=None))
+    runtime = Runtime(backend, adapter, backend.options)
     costs = runtime.tuning.costs
     forecasts = [
         Forecast(
@@ -155,7 +160,6 @@ def try_adapter(
         for spec in adapter.config.exits
     ]
     # The model's own settings may ask for beams, stop strings or anything else that this is not about.
-    model = backend.parts.model
     own, stops = model.generation_config, sorted(stop_tokens(model))
     model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0)
     try:

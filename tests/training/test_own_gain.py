@@ -1,11 +1,14 @@
-"""What `train` claims for a head is what the head adds. Copied drafts are fast without one."""
+"""What `train` claims for a head is what the head adds. Other drafts are fast without one."""
 
 from unittest import mock
 
 import pytest
+import torch
 
 from selfspec.adapter.files import load_adapter
 from selfspec.generation.timing import Timed, time_generation
+from selfspec.model import SelfSpecModel, runtime_of
+from tests import tiny
 
 
 @pytest.mark.parametrize(
@@ -24,3 +27,12 @@ def test_the_gain_is_over_the_model_with_no_head(cli, model_folder, tmp_path, wi
     assert all(row.split() in rows for row in (f"with the head {with_head}.0", "with no head 40.0", "off 15.0"))
     speed = load_adapter(tmp_path / "head").config.speed
     assert (speed.over_no_head, speed.over_plain) == (round(with_head / 40, 2), round(with_head / 15, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_trial_has_the_low_bit_draft_where_a_load_has_it(tmp_path, dtype):
+    folder = tiny.save_model(tmp_path / "model", dtype=dtype)
+    with mock.patch("selfspec.training.finishing.time_generation", wraps=time_generation) as timed:
+        tiny.train_adapter(folder, tmp_path / "head", tokens=32)
+    tried = {bool(call.args[0].func.__self__.runtime.backend.low_bit) for call in timed.call_args_list}
+    assert tried == {bool(runtime_of(SelfSpecModel.from_pretrained(folder)).backend.low_bit)}
