@@ -1,5 +1,6 @@
 """selfspec train"""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -79,6 +80,8 @@ def train(
 ) -> None:
     """Train a draft head for a model. The same command resumes an interrupted run."""
     started = time.monotonic()
+    # Each step makes large tensors anew, and small pages are slow to fault in. torch reads this at its first tensor.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from selfspec.data import open_prompts
     from selfspec.distill.recipe import load_recipe
 
