@@ -185,9 +185,9 @@ class _Run:
         if self.initial and not job.init:
             self._try_own_head(self.initial, is_named=bool(named), say=say)
         self.kind = kind_to_train(recipe, depth, self._initial_specs, job.init)
-        self.specs = self.kind.specs_to_train(recipe, self.parts, self._initial_specs)
-        if self.resumed and self.resumed.exits[0].design:  # the usual design may have changed since the run began
-            self.specs = self.resumed.exits
+        # What is usual for a new head may have changed since a resumed run began.
+        begun = self.resumed.exits if self.resumed else self._initial_specs
+        self.specs = self.kind.specs_to_train(recipe, self.parts, begun)
         self.origin = self.initial.config.base.origin if self.initial else None
         self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
         revision = job.loader.get("revision")
