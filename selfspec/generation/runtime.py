@@ -174,7 +174,7 @@ class Runtime:
     def check(self, choice: Choice) -> None:
         if choice.method.needs_head and not self.heads:
             raise SelfSpecError(
-                f"speculation={choice.name!r} drafts with an exit head, and this model has none. "
+                f"speculation={choice.name!r} drafts with a head, and this model has none. "
                 "Make one with `selfspec train`, or use speculation='auto', which can draft by n-gram lookup."
             )
 

@@ -79,9 +79,7 @@ def load_base(
         raise SelfSpecError("Both device and device_map are given. Leave one out.")
     device = _main_device(arguments.get("device_map")) if device is None else check_device(device)
     if device.type == "mps":
-        logger.warning(
-            "selfspec has never been tested on MPS. If it fails or is slow, use --device cpu or device='cpu'."
-        )
+        logger.warning("selfspec has never been tested on MPS. If it fails or is slow, use device='cpu'.")
     on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and load_library() is not None
     _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
     if on_kernel:

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from selfspec.adapter.card import model_card
 from selfspec.adapter.files import load_adapter, save_adapter
-from selfspec.model import SelfSpecModel
+from selfspec.generation.call import GenerateCall
 from selfspec.utils.quoting import shell
 from tests.adapter.test_stored_formats import STORED
 
@@ -79,5 +79,5 @@ def test_bytes_that_are_no_text_are_refused(cli, model_folder, monkeypatch):
 
 def test_chat_says_that_it_was_interrupted(cli, model_folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
-    with mock.patch.object(SelfSpecModel, "generate", side_effect=KeyboardInterrupt):
+    with mock.patch.object(GenerateCall, "generate", side_effect=KeyboardInterrupt):
         assert "Interrupted. That turn is forgotten." in cli("chat", "--model", model_folder)[2]
