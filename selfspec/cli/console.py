@@ -21,7 +21,7 @@ FLAGS = {
     r"speculation='([\w-]*)'": r"--speculation \1",
     r"compile=True or pack=False|compile=True": "--compile",
     r"compile=False": "--no-compile",
-    r"device='cpu'": "--device cpu",
+    r"(device|dtype)='(\w+)'": r"--\1 \2",
     r"low_bit_draft=True": "--low-bit-draft",
     r"low_bit_draft=False": "--no-low-bit-draft",
     r"trust_remote_code=True": "--trust-remote-code",

@@ -24,7 +24,7 @@ class NotFiniteError(SelfSpecError, RuntimeError):
     def __init__(
         self,
         message: str = "The scores contain `inf` or `nan`: the model overflowed, or the processors left no token. "
-        "If it runs in float16, load it with dtype='bfloat16' or --dtype bfloat16.",
+        "If it runs in float16, load it with dtype='bfloat16'.",
     ) -> None:
         super().__init__(message)
 

@@ -58,15 +58,15 @@ def test_a_later_overflow_is_an_error_on_every_path(t4, tmp_path, wrap, caplog):
     model, sound, fatal = wrap(base), torch.tensor([[1, 2, 3]]), torch.tensor([[1, RARE, 3]])
     assert base.dtype == torch.float16
     for call in ({}, {"do_sample": True}, {"num_beams": 2}, {"do_sample": True, "no_repeat_ngram_size": 2}):
-        with pytest.raises(SelfSpecError, match="--dtype bfloat16"):
+        with pytest.raises(SelfSpecError, match="dtype='bfloat16'"):
             model.generate(fatal, max_new_tokens=4, **call)
-    with pytest.raises(SelfSpecError, match="--dtype bfloat16"):
+    with pytest.raises(SelfSpecError, match="dtype='bfloat16'"):
         model(fatal)
     # Here the prompt is sound, and the first round overflows.
     first = model.generate(sound, max_new_tokens=4, return_dict_in_generate=True)
     assert first.stats.new_tokens == 4 and "CUDA graphs cannot" not in caplog.text
     base.model.embed_tokens.weight.data[first.sequences[0, 3]] = torch.inf
-    with pytest.raises(SelfSpecError, match="--dtype bfloat16"):
+    with pytest.raises(SelfSpecError, match="dtype='bfloat16'"):
         model.generate(sound, max_new_tokens=2)
 
 
