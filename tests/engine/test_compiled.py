@@ -62,18 +62,19 @@ def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, ad
     assert graphs() == 4
     assert caplog.text.count("Compiling rounds") == 1
     assert "failed" not in caplog.text
-    (cache,) = model._runtime.backend.idle_caches.caches
-    assert 0 < largest_allocation_in_a_round(model) < cache.keys[0].nbytes / 2  # the generated code writes in place
+    assert 0 < largest_allocation_in_a_round(model) < 0.5  # the generated code writes in place
 
 
 def largest_allocation_in_a_round(model):
+    """As a share of one layer's keys."""
     sizes, run = [], Decoder.run
 
     def profiled(decoder):
         decoder.step()  # in which the head catches up with the prompt
         with torch.profiler.profile(profile_memory=True) as profile:
             run(decoder)
-        sizes.extend(event.nbytes() for event in profile.profiler.kineto_results.events())
+        keys = decoder.cache.keys[0].nbytes
+        sizes.extend(event.nbytes() / keys for event in profile.profiler.kineto_results.events())
 
     with mock.patch.object(Decoder, "run", profiled):
         model.generate(**tiny.prompts(9), **TREE, max_new_tokens=12, eos_token_id=None)
