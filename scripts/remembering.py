@@ -13,8 +13,8 @@ import torch
 from common import parser, print_markdown
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from selfspec.chat.rendering import encode_chat
 from selfspec.cli.options import DEFAULT_MODEL
-from selfspec.data.chat import encode_chat
 from selfspec.generation.timing import Stopwatch
 from selfspec.model import SelfSpecModel, runtime_of
 

@@ -23,7 +23,7 @@ from openai import OpenAI
 from server_process import llama_serving, serving
 
 from selfspec.bench.prompts import open_source, sample_tasks
-from selfspec.data.chat import encode_chat
+from selfspec.chat.rendering import encode_chat
 from selfspec.model import SelfSpecModel
 
 PARTS = ("four", "one", "beside", "crowd")

@@ -31,7 +31,7 @@ from types import SimpleNamespace
 
 from common import load_cases, parser, print_markdown
 
-from selfspec.data.chat import encode_chat
+from selfspec.chat.rendering import encode_chat
 from selfspec.loading.base import load_config, load_tokenizer
 
 ROOT = Path(__file__).parents[1]

@@ -11,7 +11,7 @@ from selfspec.heads import HEADS
 
 # A module imports only from its own folder and from later groups.
 GROUPS = """__init__ __main__ | cli | training bench server export | serving | model | generation | sampled | drafters
-| adapter | heads | distill backends | engine | loading | models | kernel | data | utils | errors"""
+| adapter | heads | distill backends | engine | loading | models | kernel | chat data | utils | errors"""
 ROOT = Path(selfspec.__file__).parent
 SOURCES = {path.relative_to(ROOT): path.read_text("utf-8") for path in ROOT.rglob("*.py")}
 # torch's, and those that accelerate and torch.compile leave on a model.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec.data.chat import encode_chat
+from selfspec.chat.rendering import encode_chat
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import run

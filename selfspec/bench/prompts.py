@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from selfspec.chat.rendering import INCOMPLETE, Refused, encode_chat, render_chat, shows_all
 from selfspec.data import Prompt, PromptSource, open_prompts
-from selfspec.data.chat import INCOMPLETE, Refused, encode_chat, render_chat, shows_all
 from selfspec.errors import SelfSpecError
 from selfspec.model import SelfSpecModel
 

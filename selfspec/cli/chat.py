@@ -17,8 +17,8 @@ def chat(
     show_drafts: options.ShowDrafts = False,
 ) -> None:
     """Talk with a model. Earlier turns stay in the cache."""
+    from selfspec.chat.rendering import encode_chat, opening_turns
     from selfspec.cli.conversation import read_turns, stream_answer
-    from selfspec.data.chat import encode_chat, opening_turns
 
     loaded = loading.load(model, adapter)
     settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}

@@ -11,8 +11,8 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from selfspec.chat.rendering import Detokenizer
 from selfspec.cli.console import console, progress_bar
-from selfspec.data.chat import Detokenizer
 from selfspec.engine.text import Source
 from selfspec.generation.call import GenerateCall
 from selfspec.generation.methods import choose

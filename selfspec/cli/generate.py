@@ -49,9 +49,9 @@ def generate(
         raise SelfSpecError(f"--prompts takes no {'--show-drafts' if show_drafts else 'other prompt'}. Leave it out.")
     else:
         output = _check_output(prompts, output)
+    from selfspec.chat.rendering import encode_chat, opening_turns
     from selfspec.cli.conversation import stream_answer
     from selfspec.data import open_prompts
-    from selfspec.data.chat import encode_chat, opening_turns
     from selfspec.generation.answer_files import Answerer, open_answers
     from selfspec.generation.methods import choose
     from selfspec.generation.scheduler import Scheduler

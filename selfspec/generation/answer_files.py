@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from selfspec.chat.rendering import encode_chat, opening_turns
 from selfspec.data import Prompt
-from selfspec.data.chat import encode_chat, opening_turns
 from selfspec.errors import SelfSpecError
 from selfspec.generation.scheduler import Scheduler
 from selfspec.generation.task import Task

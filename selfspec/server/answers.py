@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
+from selfspec.chat.reading import Piece
 from selfspec.generation.task import Logprob
 from selfspec.server.jobs import Job, PieceQueue
 from selfspec.server.logprobs import Speller
-from selfspec.server.reading import Piece
 from selfspec.server.worker import Worker
 
 AT_ONCE = 4  # of one request's answers, so that a long list of prompts keeps no other client waiting

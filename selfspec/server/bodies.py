@@ -161,7 +161,6 @@ class Body(Settings):
     """What a chat and a raw completion share."""
 
     neutral: ClassVar = {"best_of": 1}
-    stops_at_context: ClassVar = False  # rather than refuse a limit that the context has no room for
 
     n: int = Field(1, ge=1, le=MAX_ANSWERS)
     max_tokens: int | None = Field(None, ge=1)

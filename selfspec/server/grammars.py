@@ -8,10 +8,10 @@ from typing import Any
 import llguidance.hf
 from llguidance import LLMatcher
 
+from selfspec.chat.formats import GEMMA_QUOTE, Family, Reasoning
+from selfspec.chat.schemas import Schema, choices
 from selfspec.server.bodies import Function
 from selfspec.server.errors import ApiError
-from selfspec.server.formats import GEMMA_QUOTE, Family, Reasoning
-from selfspec.server.schemas import Schema, choices
 
 MAX_SCHEMA_CHARACTERS = 100_000
 STACK_BYTES = 256 << 20  # llguidance compiles by recursion, and a long chain of $refs would overflow a usual stack

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from selfspec.chat.reading import Piece, Reader
 from selfspec.errors import SelfSpecError
 from selfspec.generation.task import Cancelled, Stopped, Task
 from selfspec.server.errors import ApiError
 from selfspec.server.prompts import Transcript
-from selfspec.server.reading import Piece, Reader
 from selfspec.server.served_models import Served
 from selfspec.server.sharing import Client, Prompt
 

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from selfspec.chat.reading import Piece
 from selfspec.server import bodies
 from selfspec.server.answers import Answer, Answers
 from selfspec.server.bodies import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS, ChatBody, Effort, Named, Settings, Stop
 from selfspec.server.errors import ApiError
-from selfspec.server.reading import Piece
 from selfspec.server.replies import ERRORS, Reply, call_id, runs
 from selfspec.server.validation import Json, Part, by_type, from_text, validated
 
@@ -123,12 +123,6 @@ class Metadata(Part):
     user_id: str | None = None
 
 
-class Chat(ChatBody):
-    """Anthropic's clients must give a `max_tokens`, and most give one that suits a far larger model."""
-
-    stops_at_context: ClassVar = True
-
-
 class MessagesBody(Settings):
     neutral: ClassVar = {"speed": "standard"}
 
@@ -164,7 +158,7 @@ class MessagesBody(Settings):
         else:
             fields["reasoning_effort"] = (effort or "medium") if self.thinking.type == "enabled" else "none"
             fields["thinking_token_budget"] = self.thinking.budget_tokens
-        return validated(Chat, self.shared() | fields)
+        return validated(ChatBody, self.shared() | fields)
 
 
 class MessagesReply(Reply):

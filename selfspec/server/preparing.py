@@ -5,11 +5,12 @@ from typing import Any
 
 from transformers import LogitsProcessorList
 
+from selfspec.chat.formats import HERMES, ReplyFormat, special_tokens
+from selfspec.chat.reading import Reader, ReplyParser
 from selfspec.errors import SelfSpecError
 from selfspec.server.answers import Answer, Order
 from selfspec.server.bodies import MAX_ANSWERS, Body, ChatBody, CompletionBody, Function, NamedChoice, joined
 from selfspec.server.errors import ApiError
-from selfspec.server.formats import HERMES, ReplyFormat, special_tokens
 from selfspec.server.grammars import Grammar, Vocabulary, check_size
 from selfspec.server.jobs import Job, PieceQueue
 from selfspec.server.logprobs import Speller
@@ -22,7 +23,6 @@ from selfspec.server.processors import (
     sampling_arguments,
 )
 from selfspec.server.prompts import Encoder
-from selfspec.server.reading import Reader, ReplyParser
 from selfspec.server.served_models import Served, ServedModels
 from selfspec.server.sharing import Client, Prompt
 
@@ -146,10 +146,6 @@ class Preparer:
         limits = body.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
         if len(set(limits.values())) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
-        for name, limit in limits.items():
-            if limit > room and not body.stops_at_context:
-                counts = f"The context holds {self.context} tokens, and the prompt has {len(prompt)}."
-                raise ApiError(f"{counts} Lower {name} to {room}.", name, code="context_length_exceeded")
         return min(room, *limits.values() or [default])
 
     def _reply(self, body: ChatBody, prompt: str, tokens: list[int]) -> tuple[Reader, list[Constraint | None]]:
@@ -174,7 +170,8 @@ class Preparer:
         template = self.format.template(bool(functions), isinstance(constraint, WholeAnswer))
         spelled = str(template).replace("\\", "")
         markers = {token for token, text in self.special.items() if text in spelled and token not in self.ends}
-        parser = ReplyParser(template, prompt, functions, several)
+        schemas = {name: function.parameters for name, function in functions.items()}
+        parser = ReplyParser(template, prompt, schemas, several)
         before = tokens if body.continue_final_message else ()
         reader = Reader(self.tokenizer, self.special, body.stop, parser, markers, before)
         return reader, [self._budget(body, prompt), constraint]

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import LogitsProcessor
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from selfspec.chat.formats import Family, Reasoning
 from selfspec.server.bodies import Body
 from selfspec.server.errors import ApiError
-from selfspec.server.formats import Family, Reasoning
 from selfspec.server.grammars import Vocabulary, unenforceable
 
 COLDEST = 1e-5  # a lower temperature would overflow the scores

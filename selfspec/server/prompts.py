@@ -9,12 +9,12 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from selfspec.data.chat import Chat, Message, Refused, shows_all
+from selfspec.chat.formats import ReplyFormat
+from selfspec.chat.reading import Piece
+from selfspec.chat.rendering import Chat, Message, Refused, shows_all
 from selfspec.generation.prefix_cache import shared_length
 from selfspec.server.bodies import ChatBody
 from selfspec.server.errors import ApiError
-from selfspec.server.formats import ReplyFormat
-from selfspec.server.reading import Piece
 from selfspec.server.sharing import Prompt
 
 SWITCHES = ("enable_thinking", "thinking")  # the variables with which chat templates turn reasoning on and off

@@ -9,10 +9,10 @@ import uuid
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, ClassVar
 
+from selfspec.chat.reading import Piece
 from selfspec.server.answers import Answer, Answers
 from selfspec.server.bodies import ChatBody, CompletionBody, Settings
 from selfspec.server.errors import ApiError
-from selfspec.server.reading import Piece
 from selfspec.server.validation import Json
 
 ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

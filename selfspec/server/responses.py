@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from selfspec.chat.reading import Piece
 from selfspec.server.answers import Answer, Answers
 from selfspec.server.bodies import (
     MAX_MESSAGES,
@@ -20,7 +21,6 @@ from selfspec.server.bodies import (
     StreamOptions,
 )
 from selfspec.server.errors import ApiError
-from selfspec.server.reading import Piece
 from selfspec.server.replies import Reply, call_id, runs
 from selfspec.server.validation import Json, Part, by_type, from_text, validated
 

@@ -9,8 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from selfspec.chat.rendering import (
+    INCOMPLETE,
+    Refused,
+    encode_chat,
+    has_template,
+    opening_turns,
+    render_chat,
+    shows_all,
+)
 from selfspec.data import Prompt, PromptSource
-from selfspec.data.chat import INCOMPLETE, Refused, encode_chat, has_template, opening_turns, render_chat, shows_all
 from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from selfspec.data.chat import Detokenizer
-from selfspec.server.reading import StopStrings
+from selfspec.chat.reading import StopStrings
+from selfspec.chat.rendering import Detokenizer
 from tests import tiny
 from tests.server.running import HELLO, TOKENIZER, expected
 

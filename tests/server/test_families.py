@@ -11,8 +11,8 @@ import pydantic
 import pytest
 import torch
 
+from selfspec.chat import formats
 from selfspec.model import SelfSpecModel
-from selfspec.server import formats
 from selfspec.server.preparing import Preparer
 from tests import tiny
 from tests.server.running import HELLO, calls, reasoning, running

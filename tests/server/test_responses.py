@@ -95,7 +95,6 @@ def test_the_librarys_helpers_parse_a_typed_result_and_a_forced_call(roomy):
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
         ),
         ("tools[0]", "'web_search' is not supported", {"tools": [{"type": "web_search"}]}),
-        ("max_output_tokens", "Lower max_output_tokens to 500", {"max_output_tokens": 501}),
         ("text.format", "cannot be enforced", {"text": {"format": {"type": "json_schema", "schema": {"type": "a"}}}}),
         ("background", "set it to false", {"background": True}),
         ("tool_choice", '"required"', {"tool_choice": {"type": "mcp"}}),

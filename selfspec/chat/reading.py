@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from selfspec.data.chat import Detokenizer
-from selfspec.server.bodies import Function
-from selfspec.server.formats import Template, functions_in
-from selfspec.server.schemas import parameter_types
+from selfspec.chat.formats import Template, functions_in
+from selfspec.chat.rendering import Detokenizer
+from selfspec.chat.schemas import Schema, parameter_types
 
 REASONING = ("reasoning_content", "reasoning", "thinking")  # its names in response templates
 SELF_CLOSING = ("json", "python-call-list")  # these do not parse when cut short
@@ -61,12 +60,12 @@ class ReplyParser:
     From a faulty or unfinished call on, all is content, so that nothing is lost.
     """
 
-    def __init__(self, template: Template, prompt: str, functions: Mapping[str, Function], several: bool) -> None:
+    def __init__(self, template: Template, prompt: str, functions: Mapping[str, Schema], several: bool) -> None:
         self.functions, self.may_end_early = functions, bool(functions) and not several
         self.is_done = False  # the rest of the answer is not wanted
         self.markers: Sequence[str] = ()  # special tokens that the parser must see, and the client must not
         tools: list[Any] = [
-            {"name": name, "parameters": parameter_types(function.parameters)} for name, function in functions.items()
+            {"name": name, "parameters": parameter_types(parameters)} for name, parameters in functions.items()
         ]
         loaded = load_response_template(template)
         self._parser, self._fields = ResponseParser(loaded, prefix=prompt, tools=tools), loaded.fields
@@ -135,13 +134,14 @@ class ReplyParser:
 
     def _call(self, call: Any) -> list[Piece]:
         """Raises unless it is a sound call of an offered function."""
-        function = self.functions[call["name"]]
+        if call["name"] not in self.functions:
+            raise LookupError("No such function was offered.")
         arguments = call.get("arguments", call.get("parameters")) or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if not isinstance(arguments, dict):
             raise TypeError("The arguments are no object.")
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        return [Piece("name", function.name), Piece("arguments", text)]
+        return [Piece("name", call["name"]), Piece("arguments", text)]
 
 
 class Reader:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from transformers.utils.chat_parsing import parse_response
 
-from selfspec.data.chat import Message, Refused, has_template, render_chat
+from selfspec.chat.rendering import Message, Refused, has_template, render_chat
 
 Template = dict[str, Any]  # a response template, or one of its fields
 
