@@ -75,6 +75,8 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
     config = read_config(name, arguments)
     is_whole = is_wrapper(config) and not (is_text_only and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
     theirs = {key: value for key, value in arguments.items() if key not in OUR_ARGUMENTS}
+    # On a GPU transformers would download kernels from the Hub, and put them in place of the layers' own forward.
+    theirs.setdefault("use_kernels", theirs.get("kernel_config") is not None)
     if is_gguf(name) or "config" in theirs:  # transformers applies overrides only to a config that it reads itself
         config.update({key: theirs.pop(key) for key in list(theirs) if "dtype" not in key and hasattr(config, key)})
         theirs["config"] = config

@@ -191,3 +191,11 @@ def test_a_loaded_model_is_not_moved_in_silence(model_folder):
     assert model.to("cpu").eval() is model
     with pytest.raises(SelfSpecError, match="cannot be moved or cast"):
         model.half()
+
+
+@pytest.mark.parametrize("arguments", [{}, {"use_kernels": True}])
+def test_kernels_from_the_hub_are_used_only_on_request(model_folder, monkeypatch, arguments):
+    asked = []
+    monkeypatch.setattr("transformers.PreTrainedModel.set_use_kernels", lambda model, use, *_: asked.append(use))
+    SelfSpecModel.from_pretrained(model_folder, device="cpu", **arguments)
+    assert asked == [bool(arguments)]
