@@ -23,6 +23,7 @@ from selfspec.generation.methods import choose
 from selfspec.generation.runtime import Runtime
 from selfspec.loading.base import asks_for_bfloat16, load_base, load_config, load_tokenizer
 from selfspec.loading.checkpoints import SHARED_ARGUMENTS
+from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import is_fine_tune, unwrap
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, Snapshot, asking_once, pick
@@ -119,7 +120,7 @@ class SelfSpecModel(nn.Module):
         pack: bool = True,
         quantize: str | None = None,
         low_bit_draft: bool | None = None,
-        remember: bool = True,
+        remember: bool | None = None,
         **kwargs: Any,
     ) -> "SelfSpecModel":
         """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
@@ -127,8 +128,12 @@ class SelfSpecModel(nn.Module):
         `revision` belongs to `name`, and `base=` overrides an adapter's base. `pack=False` keeps a CPU model's
         stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit" or "4bit". `low_bit_draft`
         says whether a 4-bit copy of the weights drafts; by default it does where it costs next to no memory.
-        `remember=False` keeps nothing of one call for the next. Other keywords go to transformers. The kernel
-        computes in float32, except that `dtype=torch.bfloat16` lets it prefill prompts faster, in 16 bits.
+
+        By default a call reuses only a whole earlier call that it continues. `remember=True` reuses any earlier prompt
+        or answer, which is for callers who may see each other's texts. `remember=False` keeps nothing.
+
+        Other keywords go to transformers. The kernel computes in float32, except that `dtype=torch.bfloat16` lets it
+        prefill prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
         is_model = kwargs.get("subfolder") or is_gguf(name)
@@ -163,8 +168,8 @@ class SelfSpecModel(nn.Module):
     ) -> "SelfSpecModel":
         """Wraps a loaded model, which stays as it was.
 
-        Its weights are yours to change, so it keeps earlier answers as drafts, but no prefix cache. `remember=True`
-        keeps both, and `remember=False` neither.
+        Its weights are yours to change, so by default it keeps no prefix cache. `remember=True` reuses any earlier
+        prompt or answer, and `remember=False` keeps nothing.
         """
         return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile, remember=remember)
 
@@ -277,3 +282,11 @@ def runtime_of(model: SelfSpecModel) -> Runtime:
 
 def source_of(model: SelfSpecModel) -> Source:
     return model._source
+
+
+def ends_of(model: SelfSpecModel) -> tuple[int, ...]:
+    """Every token that its files name as an end. Its own `generate` stops only where transformers' does."""
+    source = model._source
+    name = source.name if model._runtime.tuned else None
+    with asking_once(source.snapshots):
+        return named_ends(model.base, model.tokenizer, name, **source.arguments)

@@ -11,17 +11,16 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from selfspec.adapter.config import check_architecture
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.hub import find_adapter, find_base, find_carried
 from selfspec.errors import SelfSpecError
 from selfspec.loading.base import load_config, load_tokenizer
+from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import fetch_fine_tune
-from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, explained, locate, pick
-from selfspec.model import SelfSpecModel, runtime_of, source_of
+from selfspec.model import SelfSpecModel, ends_of, runtime_of, source_of
 from selfspec.models.changes import Checksums
 from selfspec.models.packing import is_packed, is_quantized
 from selfspec.models.read_only import UNCHANGEABLE
@@ -70,8 +69,7 @@ class ServedModels:
         """`loras` has a folder or a Hub id for each further name. A model that `is_renamed` answers to no path."""
         self.model, self._tuned, self._source = model, runtime_of(model).tuned, source_of(model)
         self._active = self._tuned.active_adapter if self._tuned else None
-        own = _named_ends(self._source.name, self._source.arguments) if self._tuned else []
-        self.served = {name: self._served(name, model.tokenizer, self._active, own)}
+        self.served = {name: Served(name, model.tokenizer, self._active, ends_of(model))}
         self._unlisted: dict[str, Served] = {}
         if obstacle := self._obstacle_to_base():
             if loras:
@@ -82,10 +80,11 @@ class ServedModels:
         self._base_tokenizer, self._keys = tokenizer, (f"served_{number}" for number in itertools.count())
         if self._tuned:
             self.served[name] = replace(self.served[name], path=self._source.name, stamps=_stamps(self._source.name))
+        ends = named_ends(model.base, tokenizer)
         if not Path(self._base_name).exists():
-            self.served.setdefault(self._base_name, self._served(self._base_name, tokenizer, None))
+            self.served.setdefault(self._base_name, Served(self._base_name, tokenizer, None, ends))
         else:  # clients are not told where its files lie
-            base = self._served(BASE, tokenizer, None) if self._tuned else self.served[name]
+            base = Served(BASE, tokenizer, None, ends) if self._tuned else self.served[name]
             self.served.setdefault(base.name, base)
             self._unlisted = {} if is_renamed else {self._base_name: base}
         for lora, path in loras.items():
@@ -147,14 +146,6 @@ class ServedModels:
             self._tuned.set_adapter(lora, inference_mode=True)
         self._active = lora
 
-    def _served(self, name: str, tokenizer: Any, lora: str | None, own_ends: Any = ()) -> Served:
-        ends = [*_listed(self.model.generation_config.eos_token_id), *own_ends, *_listed(tokenizer.eos_token_id)]
-        ends += _listed(getattr(tokenizer, "eot_token_id", None))
-        # A config that names none has its class's default, which may be any word of this vocabulary.
-        configured = _listed(getattr(self.model.config.get_text_config(), "eos_token_id", None))
-        ends += [token for token in configured if token in tokenizer.added_tokens_decoder]
-        return Served(name, tokenizer, lora, tuple(ends))
-
     def _obstacle_to_base(self) -> str | None:
         if self._tuned is None:
             return "holds both weights and an adapter" if hasattr(self.model.base, "peft_config") else None
@@ -215,7 +206,7 @@ class ServedModels:
         has_tokenizer = snapshot.matching("tokenizer*", "chat_template.*")
         tokenizer = load_tokenizer(path, **arguments) if has_tokenizer else self._base_tokenizer
         key = next(self._keys)  # it becomes a module's name, so a user's name might not do
-        served = self._served(name, tokenizer, key, _named_ends(path, arguments))
+        served = Served(name, tokenizer, key, named_ends(self.model.base, tokenizer, path, **arguments))
         checksums = Checksums(self.model.base)
         with explained(path), _fitted(folder, tensors, self.model.base) as fitted:
             self._attach(key, fitted, path)
@@ -272,18 +263,6 @@ def _stamp(folder: Path) -> Stamp:
         with suppress(OSError):  # it is being replaced
             stamp.add((file, (status := file.stat()).st_ino, status.st_size, status.st_mtime_ns))
     return stamp
-
-
-def _listed(tokens: int | list[int] | None) -> list[int]:
-    return [tokens] if isinstance(tokens, int) else list(tokens or ())
-
-
-def _named_ends(fine_tune: str, arguments: dict[str, Any]) -> list[int]:
-    """In its own generation config, which peft does not read."""
-    if is_gguf(fine_tune) or not (snapshot := locate(fine_tune, **arguments)).has("generation_config.json"):
-        return []
-    with explained(fine_tune):
-        return _listed(GenerationConfig.from_pretrained(snapshot.fetch("generation_config.json")).eos_token_id)
 
 
 @contextmanager
