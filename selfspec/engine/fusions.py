@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfspec.models.changes import is_hooked
+from selfspec.models.changes import is_stock
 from selfspec.models.experts import PackedExperts, packed_type
 from selfspec.models.joining import share_matmuls
 from selfspec.utils.compat import apply_gate, calls_function, set_forward, with_functions
@@ -25,8 +25,8 @@ COPYING = 3  # a gathered expert is read, written and read again
 
 
 def fused(module: Any, is_recorded: bool) -> Any:
-    """A copy of `module` with the stand-ins that fit. Whatever is hooked, or wrapped by peft, stays as it is."""
-    if is_hooked(module) or hasattr(module, "active_adapters"):
+    """A copy of `module` with the stand-ins that fit. Hooks, kernels from the Hub and peft's layers stay."""
+    if not is_stock(module) or hasattr(module, "active_adapters"):
         return module
     clone = copy.copy(module)
     clone._modules = {name: part and fused(part, is_recorded) for name, part in module._modules.items()}

@@ -316,7 +316,7 @@ def _load_layer(parts: ModelParts, tensors: Tensors) -> nn.Module:
     config.update(dict.fromkeys(("bos_token_id", "eos_token_id")))
     ends = {"embed_tokens.weight": torch.zeros(1, config.hidden_size), "norm.weight": torch.zeros(config.hidden_size)}
     settings = {"config": config, "dtype": parts.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    model, report = type(parts.decoder).from_pretrained(None, state_dict=tensors | ends, **settings)
+    model, report = type(parts.decoder).from_pretrained(None, state_dict=tensors | ends, use_kernels=False, **settings)
     if faults := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
         raise SelfSpecError(f"The MTP head's {min(faults)} is missing, quantised or misshapen.")
     return model.layers[0]

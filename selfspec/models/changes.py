@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from selfspec.utils.compat import PEFT_SWITCHES
+from selfspec.utils.compat import PEFT_SWITCHES, has_hub_kernel
 
 TENSOR_TABLES = ("_parameters", "_buffers")
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
@@ -134,8 +134,13 @@ def _holds_hooks(own: Iterable[dict[int, Any]]) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether a call runs other Python code than the class's `forward`."""
-    return has_hooks(module) or "forward" in vars(module)
+    """Whether a call runs Python code that a replay would skip. A kernel from the Hub only computes, and does not."""
+    return has_hooks(module) or ("forward" in vars(module) and not has_hub_kernel(module))
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether a call runs the class's `forward` and nothing else. Only then may a stand-in take its place."""
+    return not has_hooks(module) and "forward" not in vars(module)
 
 
 class Checksums:

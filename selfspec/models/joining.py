@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfspec.models.changes import is_hooked
+from selfspec.models.changes import is_stock
 
 SIBLINGS = (("gate_proj", "up_proj"), ("q_proj", "k_proj", "v_proj"))
 MOST_WASTE = 0.05  # of the model's size, in gaps that the old weights leave in the allocator's memory
@@ -20,7 +20,7 @@ def sibling_groups(module: nn.Module) -> Iterator[dict[str, Any]]:
     """Those of its children that could share a matmul."""
     for names in SIBLINGS:
         group: dict[str, Any] = {name: module._modules.get(name) for name in names}
-        if all(type(part) is nn.Linear and not is_hooked(part) for part in group.values()):
+        if all(type(part) is nn.Linear and is_stock(part) for part in group.values()):
             forms = {(p.in_features, p.bias is None, p.weight.dtype, p.weight.device) for p in group.values()}
             if len(forms) == 1 and all(type(part.weight) is nn.Parameter for part in group.values()):
                 yield group

@@ -61,6 +61,11 @@ def with_functions(forward: Any, stand_ins: dict[str, Any]) -> Any:
     return copy
 
 
+def has_hub_kernel(module: Any) -> bool:
+    """Whether `kernels` has bound a forward from the Hub to it. The mark outlasts a wrapper that is put on later."""
+    return "_kernel_repo" in vars(module) and isinstance(vars(module).get("forward"), MethodType)
+
+
 def set_forward(clone: Any, forward: Callable[..., Any]) -> None:
     """On a shallow copy of a module. accelerate's hook, if it has one, would go on calling the original."""
     if "_old_forward" in vars(clone):
@@ -68,6 +73,8 @@ def set_forward(clone: Any, forward: Callable[..., Any]) -> None:
         clone._old_forward = MethodType(forward, clone)
     elif forward is not type(clone).forward:
         clone.forward = MethodType(forward, clone)
+    elif has_hub_kernel(clone):  # which is still bound to the original
+        clone.forward = MethodType(clone.forward.__func__, clone)
 
 
 def mark_peft_adapter(model: Any, is_loaded: bool = True) -> None:
