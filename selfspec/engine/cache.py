@@ -150,6 +150,7 @@ class KVCache:
         self._replace(longer)
         self.is_whole = True
 
+    @torch.inference_mode(False)  # a cache may grow inside it, and is written outside it too
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Mapped pages cost nothing until they are written, and go back to the system as soon as they are freed."""
         size = math.prod(shape) * dtype.itemsize
