@@ -5,15 +5,16 @@ once, and a hybrid's recurrent states at a few places in each.
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch import Tensor
 
-BLOCK = 64  # tokens; texts that part inside a block each hold their own copy of its start
+BLOCK = 64  # the most tokens in a block
 
 
 @dataclass(eq=False)
 class Block:
-    tokens: Sequence[Hashable]  # only a text's last block has fewer than BLOCK
+    tokens: Sequence[Hashable]
     tensors: list[Tensor]
     parent: Hashable  # a Block, or for the first one the layout
 
@@ -23,14 +24,15 @@ class Block:
 
 
 class BlockTrie:
-    """A text's `tensors` have a slot for each token on their last axis but one. `layout` says what they hold.
+    """A radix tree: a block ends where two texts part, so finding a text takes no longer among many others.
 
-    A text is a key for each token: the token itself, or the token with a salt.
+    A text is a key for each token: the token itself, or the token with a salt. Its `tensors` have a slot for each
+    token on their last axis but one, and `layout` says what they hold.
     """
 
     def __init__(self, budget: int) -> None:
         self.budget, self.size = budget, 0  # bytes
-        self._children: dict[Hashable, list[Block]] = {}
+        self._children: dict[Hashable, dict[Hashable, Block]] = {}  # by parent, and then by first token
         # Least recently used first. A block is used after its children, so the first is always a leaf.
         self._blocks: OrderedDict[Block, None] = OrderedDict()
 
@@ -42,10 +44,12 @@ class BlockTrie:
         path, known = self._find(text, layout)
         if known <= filled:
             return filled
-        for start, block in zip(range(0, known, BLOCK), path, strict=True):
-            count = min(BLOCK, known - start)
+        start = 0
+        for block in path:
+            count = min(len(block.tokens), known - start)
             for target, source in zip(tensors, block.tensors, strict=True):
                 target.narrow(-2, start, count).copy_(source.narrow(-2, 0, count))
+            start += count
         return known
 
     def store(self, text: Sequence[Hashable], tensors: list[Tensor], layout: Hashable) -> bool:
@@ -54,21 +58,21 @@ class BlockTrie:
         kept = text[: self.budget // token_size]
         path, known = self._find(kept, layout)
         if known < len(kept):
-            if known % BLOCK and len((last := path.pop()).tokens) == known % BLOCK:
-                self._drop(last)  # the text goes on from its end, so a longer block replaces it
+            if surplus := _length(path) - known:
+                path[-1] = self._split(path[-1], len(path[-1].tokens) - surplus)
             self._touch(path)
-            self.trim(self.budget - (len(kept) - BLOCK * len(path)) * token_size)
-            for start in range(BLOCK * len(path), len(kept), BLOCK):
+            self.trim(self.budget - (len(kept) - known) * token_size)
+            for start in range(known, len(kept), BLOCK):
                 tokens = kept[start : start + BLOCK]
-                copies = [tensor.narrow(-2, start, len(tokens)).clone() for tensor in tensors]
-                path.append(self._add(Block(tokens, copies, path[-1] if path else layout)))
+                parent = path[-1] if path else layout
+                path.append(self._add(Block(tokens, _copies(tensors, start, len(tokens)), parent)))
         self._touch(path)
         return len(kept) == len(text)
 
     def discard(self, text: Sequence[Hashable], layout: Hashable) -> None:
         """Drops the blocks that hold nothing but a part of `text`, and that no other text goes on from."""
         path, known = self._find(text, layout)
-        if path and BLOCK * (len(path) - 1) + len(path[-1].tokens) == known:
+        if _length(path) == known:
             while path and not self._children.get(path[-1]):
                 self._drop(path.pop())
 
@@ -80,32 +84,49 @@ class BlockTrie:
         """The blocks along `text`, and how many of its tokens they hold. The last may go on otherwise."""
         path: list[Block] = []
         known = 0
-        while known == BLOCK * len(path) and (children := self._children.get(path[-1] if path else layout)):
-            wanted = text[known : known + BLOCK]
-            count, best = max(
-                ((shared_length(child.tokens, wanted), child) for child in children), key=lambda pair: pair[0]
-            )
-            if not count:
-                break
-            path.append(best)
+        children = self._children.get(layout, {})
+        while known < len(text) and (block := children.get(text[known])):
+            path.append(block)
+            count = shared_length(block.tokens, text[known : known + BLOCK])
             known += count
+            if count < len(block.tokens):
+                break
+            children = self._children.get(block, {})
         return path, known
+
+    def _split(self, block: Block, count: int) -> Block:
+        """Moves its first `count` tokens into a new parent, and returns that."""
+        first = Block(block.tokens[:count], _copies(block.tensors, 0, count), block.parent)
+        block.tensors = _copies(block.tensors, count, len(block.tokens) - count)
+        block.tokens = block.tokens[count:]
+        block.parent = first
+        self._children[first] = {block.tokens[0]: block}
+        self.size -= first.size
+        return self._add(first)
 
     def _touch(self, path: list[Block]) -> None:
         for block in reversed(path):
             self._blocks.move_to_end(block)
 
     def _add(self, block: Block) -> Block:
-        self._children.setdefault(block.parent, []).append(block)
+        self._children.setdefault(block.parent, {})[block.tokens[0]] = block
         self._blocks[block] = None
         self.size += block.size
         return block
 
     def _drop(self, leaf: Block) -> None:
-        self._children[leaf.parent].remove(leaf)
+        del self._children[leaf.parent][leaf.tokens[0]]
         self._children.pop(leaf, None)
         del self._blocks[leaf]
         self.size -= leaf.size
+
+
+def _length(path: list[Block]) -> int:
+    return sum(len(block.tokens) for block in path)
+
+
+def _copies(tensors: list[Tensor], start: int, count: int) -> list[Tensor]:
+    return [tensor.narrow(-2, start, count).clone() for tensor in tensors]
 
 
 @dataclass(eq=False)
@@ -116,32 +137,45 @@ class Checkpoint:
     states: list[Tensor]
     layout: Hashable
 
+    @property
+    def size(self) -> int:
+        return sum(state.nbytes for state in self.states)
+
 
 class Checkpoints:
     """A recurrent state cannot be wound back, so a hybrid goes on only from a place where its states were kept."""
 
     def __init__(self, budget: int, least: int) -> None:
         """It keeps the `least` latest, whatever their size."""
-        self.budget, self.least = budget, least
-        self._kept: list[Checkpoint] = []  # least recently used first
-
-    @property
-    def size(self) -> int:
-        return sum(state.nbytes for checkpoint in self._kept for state in checkpoint.states)
+        self.budget = budget
+        self.least = least
+        self.size = 0
+        self._kept: OrderedDict[int, Checkpoint] = OrderedDict()  # by hash, least recently used first
 
     def find(self, text: list[Hashable], layout: Hashable) -> Checkpoint | None:
         """The last one along `text`."""
-        along = (one for one in self._kept if one.layout == layout and text[: len(one.text)] == one.text)
-        if found := max(along, key=lambda one: len(one.text), default=None):
-            self._kept.remove(found)
-            self._kept.append(found)
-        return found
+        for key in filter(self._kept.__contains__, reversed(_hashes_of_starts(text, layout))):
+            found = self._kept[key]
+            if found.layout == layout and found.text == text[: len(found.text)]:
+                self._kept.move_to_end(key)
+                return found
+        return None
 
     def store(self, text: list[Hashable], states: list[Tensor], layout: Hashable) -> None:
-        if not ((found := self.find(text, layout)) and len(found.text) == len(text)):
-            self._kept.append(Checkpoint(text.copy(), [state.clone() for state in states], layout))
-        while len(self._kept) > self.least and self.size > self.budget:
-            self._kept.pop(0)
+        self.find(text, layout)  # which counts as a use of the one that this goes on from
+        key = _hashes_of_starts(text, layout)[-1]
+        if key not in self._kept:
+            self._kept[key] = Checkpoint(text.copy(), [state.clone() for state in states], layout)
+            self.size += self._kept[key].size
+        self.trim(self.budget, self.least)
+
+    def trim(self, size: int, least: int = 0) -> None:
+        while len(self._kept) > least and self.size > size:
+            self.size -= self._kept.popitem(last=False)[1].size
+
+
+def _hashes_of_starts(text: list[Hashable], layout: Hashable) -> list[int]:
+    return list(accumulate(text, lambda before, key: hash((before, key)), initial=hash(layout)))
 
 
 def shared_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
