@@ -77,7 +77,10 @@ class SelfSpecModel(nn.Module):
             check_architecture(adapter.config.base, base.config)
         self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
-        self._runtime = Runtime.open(base, adapter, options, tuned, remember, self._source.arguments)
+        if source is None:  # the weights are the caller's to change, so a prefix cache must be asked for
+            remember = bool(remember)
+        place = self._source.arguments
+        self._runtime = Runtime.open(base, adapter, options, tuned, remember, place, lambda: self.tokenizer)
         self._report_head(is_given=adapter is not None, is_loaded=source is not None)
 
     def _report_head(self, is_given: bool, is_loaded: bool) -> None:
@@ -168,8 +171,8 @@ class SelfSpecModel(nn.Module):
     ) -> "SelfSpecModel":
         """Wraps a loaded model, which stays as it was.
 
-        Its weights are yours to change, so by default it keeps no prefix cache. `remember=True` reuses any earlier
-        prompt or answer, and `remember=False` keeps nothing.
+        Its weights are yours to change, so by default it keeps nothing of one call for the next. `remember=True`
+        reuses any earlier prompt or answer.
         """
         return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile, remember=remember)
 

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ from selfspec.engine.request import Request
 from selfspec.engine.text import Text
 from selfspec.generation.hf_cache import cached_length, extend_cache, load_cache
 from selfspec.generation.methods import Choice
-from selfspec.generation.prefix_cache import Lease, checkpoint_places, current_scope, turn_start
+from selfspec.generation.prefix_cache import Lease, Scope, checkpoint_places, turn_start
 from selfspec.generation.runtime import Runtime
 from selfspec.models.parts import ModelParts, cache_keyword
 from selfspec.utils.machine import upload
@@ -54,13 +54,14 @@ class Run:
         """It must be closed. N-gram lookup drafts from `drafts`, in the place of earlier answers."""
         backend, memory, request = runtime.backend, runtime.memory, text.request
         self.backend, self.text, self.notice = backend, text, runtime.notice
-        self._scope, self._answers = current_scope(), memory.answers
-        drafter, acceptor = runtime.prepare(choice, text, drafts)
+        self._memory = memory
+        self.scopes = list(map(memory.scope_of, text.texts))
+        drafter, acceptor = runtime.prepare(choice, text, drafts or memory.answers(self.scopes[0]))
         for notice in slowdowns(text, drafter, backend):
             self.notice(notice)
         # A caller's cache may hold anything, so nothing that follows from it is kept.
         self._prefixes = memory.prefixes if not cached_length(request.cache) and memory.may_reuse() else None
-        self._prompts = list(map(self._scope.keys, text.texts))
+        self._prompts = list(map(Scope.keys, self.scopes, text.texts))
         self._done = [0] * len(text.rows)  # tokens of each prompt that the cache holds
         self._checkpoints: list[set[int]] = [set() for _ in text.rows]
         # A call that uses no head still records the head's states, so that the next may use one.
@@ -137,15 +138,15 @@ class Run:
             finish_plainly(text, self.cache, parts)
         elif request.cache is not None:
             extend_cache(request, text.sequences, self.cache, parts)
-        if self._answers is not None:
-            for tokens, length in zip(text.texts, request.mask.sum(1).tolist(), strict=True):
-                self._answers.store(tokens[:length], tokens[length:])
+        ends = request.plain_stops[1]
+        for scope, tokens, length in zip(self.scopes, text.texts, request.mask.sum(1).tolist(), strict=True):
+            self._memory.record(scope, tokens[:length], _without_padding(tokens[length:], ends, text.pad), ends)
 
     def remember(self) -> None:
         """Between rounds: the prefix cache gets the answers so far, and not only their prompts."""
         if not self._prefixes:
             return
-        texts = [self._scope.keys(self.text.texts[row][:-1]) for row in self.text.rows]
+        texts = [self.scopes[row].keys(self.text.texts[row][:-1]) for row in self.text.rows]
         if len(self._prompts) > 1:
             self._prefixes.store(self._lease, texts)
         else:
@@ -163,6 +164,14 @@ class Run:
             self._prefixes.keep(self._lease)
         else:
             self._lease.close()
+
+
+def _without_padding(answer: list[int], ends: Collection[int], pad: int | None) -> list[int]:
+    """A row of a batch may be padded from its end on, until the others have finished."""
+    last = next((place for place, token in enumerate(answer) if token in ends), None)
+    if last is None:
+        last = max((place for place, token in enumerate(answer) if token != pad), default=0)
+    return answer[: last + 1]
 
 
 def finish_plainly(text: Text, ours: KVCache, parts: ModelParts) -> None:

@@ -26,7 +26,7 @@ Keys = list[Hashable]  # a text: each token, or the token with a salt
 
 @dataclass(frozen=True)
 class Scope:
-    """Whose texts a call may reuse. By default it shares everything with every other call that has the default.
+    """Whose texts a call may reuse. With no salts, it shares everything with its owner's other calls.
 
     A text is filed under its `keys`, and two texts share no state from the first key on in which they differ.
     """
@@ -59,8 +59,8 @@ class Scope:
 _CURRENT: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
-def current_scope() -> Scope:
-    return _CURRENT.get() or Scope()
+def current_scope() -> Scope | None:
+    return _CURRENT.get()
 
 
 class Lease:

@@ -1,6 +1,6 @@
 """A task inside the scheduler, from its admission to its end."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,6 @@ from selfspec.errors import SelfSpecError
 from selfspec.generation.call import GenerateCall, Obstacle
 from selfspec.generation.loop import Run
 from selfspec.generation.methods import choose
-from selfspec.generation.prefix_cache import Scope
 from selfspec.generation.runtime import Runtime
 from selfspec.generation.task import Task, score
 from selfspec.kernel.library import matmuls_in_order
@@ -66,8 +65,9 @@ class Row:
         if task.prediction:
             drafts = Answers(LEAD + len(task.prediction))
             drafts.store(task.ids, list(task.prediction))
-        with (task.scope or Scope()).applied():
+        with self._in_scope():
             self._run = Run(self.runtime, self._choice, self.text, drafts)
+        task.scope = self.run.scopes[0]  # under which it finds its own text after a pause
         self.run.decoder.acceptor = self._acceptor = self._acceptor or self.run.decoder.acceptor
         self.is_decoding = self._has_begun = False
         self.run.load()
@@ -138,8 +138,11 @@ class Row:
         task = self.task
         if self._wants_tokens:
             torch.seed() if task.seed is None else torch.manual_seed(task.seed)
-            with (task.scope or Scope()).applied(), suppress(_Enough):
+            with self._in_scope(), suppress(_Enough):
                 GenerateCall(self.runtime).generate(self._choice, **self._arguments, streamer=_Streamer(task))
+
+    def _in_scope(self) -> AbstractContextManager[None]:
+        return self.task.scope.applied() if self.task.scope else nullcontext()
 
     def _generator(self, device: torch.device) -> torch.Generator:
         generator = torch.Generator(device)

@@ -62,12 +62,14 @@ class Runtime:
         tuned: Any = None,
         remember: bool | None = False,
         shipped: HeadSet | None = None,
+        get_tokenizer: Callable[[], Any] | None = None,
     ) -> None:
         """`tuned` is the PeftModel around the backend's model, and `shipped` the head among the model's own files."""
         self.heads = adapter.head_set if adapter else shipped
         self.adapter, self.options, self.tuned, self.remember = adapter, options, tuned, remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self.watch_prefill: Callable[[int, int], None] | None = None  # is told the tokens done, and those in all
+        self._get_tokenizer = get_tokenizer
         self._own = (self.adapter, self.heads)
         self._noticed: set[str] = set()
         self._tunings: dict[str, Tuning] = {}
@@ -86,6 +88,7 @@ class Runtime:
         tuned: Any = None,
         remember: bool | None = False,
         place: dict[str, Any] | None = None,
+        get_tokenizer: Callable[[], Any] | None = None,
     ) -> "Runtime":
         """With no adapter given, a bundled one serves if it was made for this model or its base, or else the
         head that the model ships with. `place` has the arguments with which its files were found.
@@ -95,7 +98,7 @@ class Runtime:
             backend = choose_backend(model, options)
             adapter = adapter or find_bundled(backend.parts)
             shipped = None if adapter else find_shipped_head(backend.parts, place or {})
-            return cls(backend, adapter, options, tuned, remember, shipped)
+            return cls(backend, adapter, options, tuned, remember, shipped, get_tokenizer)
 
     @property
     def backend(self) -> Backend:
@@ -136,7 +139,7 @@ class Runtime:
 
     def forget(self) -> None:
         with self.lock:
-            self.memory = Memory(self.backend.parts, self.remember, self.notice)
+            self.memory = Memory(self.backend.parts, self.remember, self.notice, self._get_tokenizer)
 
     def _make_room(self, active: Hashable) -> None:
         for adapters, state in self._backends.items():
@@ -184,7 +187,7 @@ class Runtime:
         return self.loader.load([self.tuning.exit_layer]).taps if self.loader else []
 
     def prepare(self, choice: Choice, text: Text, answers: Answers | None = None) -> tuple[Drafter, Acceptor]:
-        """N-gram lookup drafts from `answers`, or else from those of earlier calls."""
+        """N-gram lookup drafts from the text, and from `answers`."""
         request, noise = text.request, text.noise
         state, acceptor, tuning = self._active, choice.method.acceptor(text, self.backend), self.tuning
         if request.generator:  # which nothing else draws from, so any call may draw ahead
@@ -197,7 +200,6 @@ class Runtime:
                 state.matching_costs[picker.kind] = measure_matching(self.backend, picker)
             tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*state.matching_costs[picker.kind])})
         corrections = state.corrections if self.backend.traits.same_bits_in_any_tree else None
-        answers = answers or self.memory.answers
         setup = Setup(self.backend, self.loader, tuning, corrections, text, choice.shape, answers)
         return choice.method.drafter(setup), acceptor
 

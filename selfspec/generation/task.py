@@ -1,15 +1,18 @@
 """What a caller hands to the scheduler, and what it gets back."""
 
+import math
 import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from selfspec.engine.text import Stats
 from selfspec.generation.prefix_cache import Scope
+from selfspec.loading.float16 import NotFiniteError
 
 
 class Cancelled(Exception):
@@ -33,6 +36,8 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logp
     logprobs = logits.log_softmax(-1)
     own = logprobs[range(len(tokens)), list(tokens)].tolist()
     values, best = (part.tolist() for part in logprobs.topk(min(alternatives, logprobs.shape[1])))
+    if not all(map(math.isfinite, chain(own, *values))):  # softmax spreads a NaN or an overflow over the whole row
+        raise NotFiniteError
     tops = (list(zip(*pair, strict=True)) for pair in zip(best, values, strict=True))
     return list(map(Logprob, tokens, own, tops))
 
@@ -45,7 +50,7 @@ class Task:
     arguments: dict[str, Any] = field(default_factory=dict)  # of `generate`; max_new_tokens may be 0
     seed: int | None = None
     variant: Hashable = None  # which of the model's fine-tunes answers; see `Scheduler.activate`
-    scope: Scope | None = None  # whose texts it may reuse
+    scope: Scope | None = None  # whose texts it may reuse; by default what the model's `remember` says
     logprobs: int | None = None  # the alternatives to report beside each token; None reports no logprobs
     echo: bool = False  # whether to report the prompt's logprobs too
     prediction: Sequence[int] = ()  # what the caller expects of the answer, which becomes a draft

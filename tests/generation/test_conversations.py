@@ -19,7 +19,7 @@ END, OPENER = [tiny.EOS], [tiny.BOS, 1, 2]
 
 def test_a_conversation_over_the_budget_is_kept_whole_and_once(adapter_folder, base, monkeypatch, caplog):
     monkeypatch.setattr("selfspec.generation.memory.HOST_BUDGET", 50_000)  # some fifty tokens
-    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=True)
     runtime, text = runtime_of(model), ask(model).sequences[0].tolist()
     size = runtime.backend.new_cache(1, 1, runtime.default_taps).token_size
     with mock.patch.object(runtime.backend, "new_cache", side_effect=AssertionError):
@@ -36,7 +36,7 @@ def test_a_conversation_over_the_budget_is_kept_whole_and_once(adapter_folder, b
 
 
 def test_conversations_that_take_turns_lie_once_each(model_folder):
-    model, texts = SelfSpecModel.from_pretrained(model_folder, device="cpu"), [PROMPT[:70], PROMPT[70:]]
+    model, texts = SelfSpecModel.from_pretrained(model_folder, device="cpu", remember=True), [PROMPT[:70], PROMPT[70:]]
     for turn in range(6):
         output = ask(model, [*texts[turn % 2], 5])
         assert output.stats.cached_tokens == (len(texts[turn % 2]) - 1 if turn > 1 else 0)
@@ -69,7 +69,7 @@ def test_a_growing_cache_is_never_held_twice(fused):
 )
 def hybrid(request, tmp_path_factory):
     (family, pack), folder = request.param, tmp_path_factory.mktemp("hybrid")
-    return save_small(folder, family), SelfSpecModel.from_pretrained(folder, device="cpu", pack=pack)
+    return save_small(folder, family), SelfSpecModel.from_pretrained(folder, device="cpu", pack=pack, remember=True)
 
 
 def test_a_hybrid_goes_on_from_the_end_of_an_answer_or_of_a_message(hybrid):
@@ -111,7 +111,7 @@ def test_a_hybrid_keeps_nothing_of_an_answer_that_was_cut_off(hybrid):
 
 
 def test_a_call_outside_inference_mode_may_follow_one_inside(model_folder):
-    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False)
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False, remember=True)
     with torch.inference_mode():
         text = ask(model).sequences[0].tolist()
     assert ask(model, text).stats.cached_tokens == len(text) - 1

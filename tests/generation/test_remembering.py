@@ -38,15 +38,15 @@ def graphed(folder, family):
 
 
 WAYS = {
-    "packed": lambda folder, family: SelfSpecModel.from_pretrained(folder, device="cpu"),
-    "unpacked": lambda folder, family: SelfSpecModel.from_pretrained(folder, device="cpu", pack=False),
+    "packed": lambda folder, family: SelfSpecModel.from_pretrained(folder, device="cpu", remember=True),
+    "unpacked": lambda folder, family: SelfSpecModel.from_pretrained(folder, device="cpu", pack=False, remember=True),
     "graphed": graphed,
 }
 
 
 @pytest.fixture
 def model(model_folder):
-    return SelfSpecModel.from_pretrained(model_folder, device="cpu")
+    return SelfSpecModel.from_pretrained(model_folder, device="cpu", remember=True)
 
 
 @pytest.mark.slow
@@ -81,7 +81,7 @@ def test_a_head_drafts_as_well_after_a_reused_prefix(adapter_folder, speculation
         torch.manual_seed(0)
         return ask(model, speculation=speculation, max_new_tokens=40, do_sample=speculation != "tree").stats
 
-    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=True)
     cold = stats(model)
     model.forget()
     ask(model, PROMPT[:100], speculation="off")
@@ -92,7 +92,7 @@ def test_a_head_drafts_as_well_after_a_reused_prefix(adapter_folder, speculation
 
 @pytest.mark.parametrize("pack", [True, False])
 def test_in_16_bits_a_repeat_starts_from_the_same_bits(model_folder, pack):
-    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", dtype=torch.bfloat16, pack=pack)
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", dtype=torch.bfloat16, pack=pack, remember=True)
     first, second = (ask(model, output_logits=True, speculation="off") for _ in range(2))
     assert second.stats.cached_tokens == len(PROMPT)
     assert torch.equal(torch.cat(first.logits), torch.cat(second.logits))
@@ -100,7 +100,7 @@ def test_in_16_bits_a_repeat_starts_from_the_same_bits(model_folder, pack):
 
 @pytest.mark.parametrize("with_head", [True, False])
 def test_a_repeat_is_drafted_from_its_last_answer(model_folder, adapter_folder, with_head):
-    model = SelfSpecModel.from_pretrained(adapter_folder if with_head else model_folder, device="cpu")
+    model = SelfSpecModel.from_pretrained(adapter_folder if with_head else model_folder, device="cpu", remember=True)
     call = {"inputs": tiny.prompts(9), "max_new_tokens": 60, "min_new_tokens": 60, "do_sample": True}
     paces = [assert_same(tiny.make_model(), model, **call).stats.tokens_per_round for _ in range(2)]
     assert paces[0] < 4 and paces[1] >= 5
@@ -109,9 +109,10 @@ def test_a_repeat_is_drafted_from_its_last_answer(model_folder, adapter_folder, 
 @pytest.mark.parametrize(
     ("how", "remember", "prompts", "answers"),
     [
-        ("from_pretrained", {}, True, True),
+        ("from_pretrained", {}, False, False),
+        ("from_pretrained", {"remember": True}, True, True),
         ("from_pretrained", {"remember": False}, False, False),
-        ("from_model", {}, False, True),
+        ("from_model", {}, False, False),
         ("from_model", {"remember": True}, True, True),
         ("from_model", {"remember": False}, False, False),
     ],
@@ -147,14 +148,14 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_model_reads_the_prompt_again(model_folder, change):
-    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False)
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False, remember=True)
     ask(model)
     CHANGES[change](model.base)
     assert not assert_same(model.base, model, batch(PROMPT), max_new_tokens=4, output_logits=True).stats.cached_tokens
 
 
 def test_what_a_hook_or_autocast_made_is_not_kept(model_folder, caplog):
-    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False)
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False, remember=True)
     with CHANGES["a hook"](model.base):
         ask(model)
     with torch.autocast("cpu"):
@@ -173,7 +174,8 @@ def test_what_follows_from_a_callers_cache_is_not_kept(model):
 def test_a_rope_that_a_long_call_stretched_leaves_nothing_wrong(tmp_path):
     settings = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}
     settings["max_position_embeddings"] = 64
-    model = SelfSpecModel.from_pretrained(tiny.save_model(tmp_path, **copy.deepcopy(settings)), device="cpu")
+    folder = tiny.save_model(tmp_path, **copy.deepcopy(settings))
+    model = SelfSpecModel.from_pretrained(folder, device="cpu", remember=True)
     stock = tiny.make_model(**settings)
     for length in (40, 50, 150, 55, 58):
         output = assert_same(stock, model, batch(PROMPT[:length]), max_new_tokens=4, output_logits=True)
@@ -207,9 +209,9 @@ def test_no_memory_to_store_in_does_not_cost_the_answer(model, caplog):
 
 def test_the_environment_sets_the_budget(model_folder, monkeypatch, caplog):
     monkeypatch.setenv("SELFSPEC_PREFIX_CACHE_MB", "1")
-    model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", remember=True)
     assert 1000 < [ask(model, PROMPT * 12).stats.cached_tokens for _ in range(2)][1] < 1800
     assert caplog.text.count("outgrew the prefix cache's 1 MB") == 1
     monkeypatch.setenv("SELFSPEC_PREFIX_CACHE_MB", "1GB")
     with pytest.raises(SelfSpecError, match="whole number of megabytes"):
-        SelfSpecModel.from_pretrained(model_folder, device="cpu")
+        SelfSpecModel.from_pretrained(model_folder, device="cpu", remember=True)

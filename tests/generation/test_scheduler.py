@@ -63,10 +63,15 @@ def trickle(scheduler, tasks):
     return tasks
 
 
+@pytest.fixture(scope="module")
+def trusting(adapter_folder):
+    return SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=True)
+
+
 @pytest.fixture
-def scheduler(fused):
-    fused.forget()
-    return Scheduler(runtime_of(fused))
+def scheduler(trusting):
+    trusting.forget()
+    return Scheduler(runtime_of(trusting))
 
 
 def test_tasks_that_come_and_go_get_stocks_answers(model, base):
@@ -81,7 +86,7 @@ def test_the_kernel_gives_the_same_bits_in_any_company_piece_and_prefix(family, 
         return [task(*each, logprobs=2, echo=True) for each in arguments]
 
     save_small(tmp_path, family, torch.bfloat16)
-    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu", remember=True)
     runtime, alone = runtime_of(model), []
     if not runtime.backend.traits.same_bits_in_any_tree:
         pytest.skip("there is no kernel")
@@ -111,11 +116,23 @@ def test_logprobs_are_the_models_own(scheduler, base):
     assert (scored.tokens, len(scored.prompt_logprobs), scored.errors) == ([], 149, (None,))
 
 
-def test_a_prediction_is_a_draft_and_a_wrong_one_does_no_harm(scheduler, fused, base):
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("length", [0, 3])
+def test_a_logprob_that_is_no_number_is_an_error(scheduler, value, length):
+    def overflowing(states):
+        return real(states).index_fill(-1, torch.tensor(PROMPT[3:4]), value)
+
+    real = scheduler.runtime.backend.logits
+    with mock.patch.object(scheduler.runtime.backend, "logits", overflowing):
+        (one,) = finish(scheduler, task(length=length, logprobs=0, echo=True))
+    assert isinstance(one.errors[0], SelfSpecError) and "overflowed" in str(one.errors[0])
+
+
+def test_a_prediction_is_a_draft_and_a_wrong_one_does_no_harm(scheduler, trusting, base):
     right = stocks(base, task(length=60, seed=3))
     paces = []
     for prediction in (right, right[::-1]):
-        fused.forget()
+        trusting.forget()
         (one,) = finish(scheduler, task(length=60, seed=3, prediction=prediction))
         paces.append(one.stats.tokens_per_round)
         assert one.tokens == right
@@ -139,7 +156,7 @@ def test_tasks_with_one_prompt_prefill_it_once(scheduler):
     assert [one.stats.cached_tokens for one in tasks] == [0, 100, 100]
 
 
-@pytest.mark.parametrize("remember", [True, False])
+@pytest.mark.parametrize("remember", [True, None, False])
 def test_tasks_wait_or_pause_for_memory_and_all_end_right(adapter_folder, base, remember):
     runtime = runtime_of(SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=remember))
     size = runtime.backend.new_cache(1, 1, runtime.default_taps).token_size
