@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,9 +73,9 @@ class Runtime:
         self._own = (self.adapter, self.heads)
         self._noticed: set[str] = set()
         self._tunings: dict[str, Tuning] = {}
-        self._backends: dict[Hashable, TunedBackend]  # by the adapters and the heads, least recently used first
+        self._backends: dict[Hashable, TunedBackend]  # by model, adapters and heads, least recently used first
         self._active: TunedBackend
-        self._snapshot: Snapshot
+        self._snapshots: dict[Any, Snapshot]  # by the model
         self._spared: float
         self._start(backend)
 
@@ -94,7 +94,7 @@ class Runtime:
         head that the model ships with. `place` has the arguments with which its files were found.
         """
         fit_threads()
-        with tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext():
+        with _as_a_backend_runs(tuned):
             backend = choose_backend(model, options)
             adapter = adapter or find_bundled(backend.parts)
             shipped = None if adapter else find_shipped_head(backend.parts, place or {})
@@ -122,14 +122,30 @@ class Runtime:
 
     def follow_model(self) -> None:
         """Starts afresh if the user has changed the model since the last call. A switch of adapters loses nothing."""
-        model = self.backend.parts.model
-        if self._snapshot.is_stale():
+        self._follow(self.backend.parts.model)
+
+    def switch_model(self, model: Any, tuned: Any) -> None:
+        """To one that shares the first one's weights, under the PeftModel `tuned` or none. A switch loses nothing."""
+        with _as_a_backend_runs(tuned):
+            self._follow(model)
+        self.tuned = tuned
+
+    def drop_model(self, model: Any) -> None:
+        """Lets go of one that was switched to, and is not the present one."""
+        self._snapshots.pop(model, None)
+        self._backends = {key: kept for key, kept in self._backends.items() if kept.backend.parts.model is not model}
+        self.forget()
+
+    def _follow(self, model: Any) -> None:
+        if model not in self._snapshots:
+            self._add(self._tune(choose_backend(model, self.options)))
+        elif self._snapshots[model].is_stale():
             if self.adapter:
                 check_architecture(self.adapter.config.base, model.config)
             self._start(choose_backend(model, self.options))
         elif self.memory.is_stale():
             self.forget()
-        adapters = self._snapshot.active_adapters()
+        adapters = (model, self._snapshots[model].active_adapters())
         active = (adapters, id(self.adapter))  # which an entry's loader keeps alive
         if self._backends.get(active) is not self._active:
             self._make_room(active)
@@ -150,11 +166,19 @@ class Runtime:
                 state.loader = HeadLoader(state.backend, state.loader.heads) if state.loader else None
 
     def _start(self, backend: Backend) -> None:
-        self._active, parts = self._tune(backend), backend.parts
+        first = self._tune(backend)
+        self._backends = {}
+        self._snapshots = {}
+        self._add(first)
         self.forget()
-        self._spared = SPARED * free_memory(parts.device)
-        snapshot = Snapshot(parts.model, parts.layers if backend.traits.calls_every_module else None)
-        self._backends, self._snapshot = {(snapshot.active_adapters(), id(self.adapter)): self._active}, snapshot
+        self._spared = SPARED * free_memory(backend.parts.device)
+
+    def _add(self, state: TunedBackend) -> None:
+        parts = state.backend.parts
+        self._active = state
+        snapshot = Snapshot(parts.model, parts.layers if state.backend.traits.calls_every_module else None)
+        self._snapshots[parts.model] = snapshot
+        self._backends[(parts.model, snapshot.active_adapters()), id(self.adapter)] = state
 
     def _tune(self, backend: Backend) -> TunedBackend:
         if self.adapter:
@@ -207,3 +231,8 @@ class Runtime:
         if message not in self._noticed:
             self._noticed.add(message)
             logger.warning(message)
+
+
+def _as_a_backend_runs(tuned: Any) -> AbstractContextManager[Any]:
+    """Without a method that only peft's own `generate` applies."""
+    return tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext()
