@@ -14,7 +14,7 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
 from selfspec.engine.request import Request
 from selfspec.engine.text import Stats
 from selfspec.errors import SelfSpecError
-from selfspec.generation.hf_cache import cached_length, is_plain_cache
+from selfspec.generation.hf_cache import cached_length, check_origin, is_plain_cache
 from selfspec.generation.loop import generate
 from selfspec.generation.methods import Choice
 from selfspec.generation.runtime import Runtime
@@ -24,8 +24,9 @@ from selfspec.utils.compat import dropped_mask_length, is_callers_cache, stock_l
 
 # Arguments that only transformers' own loops understand.
 STOCK_ONLY = ("inputs_embeds", "assistant_model", "assistant_tokenizer", "custom_generate", "synced_gpus")
+CACHE_KEYWORDS = ("cache", "past_key_values")
 # Model arguments that the round handles itself.
-UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", "cache", "past_key_values")
+UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", *CACHE_KEYWORDS)
 MEDIA = {"pixel_values": "images", "pixel_values_videos": "videos", "input_features": "audio"}
 SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 STOCK_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
@@ -60,7 +61,7 @@ class GenerateCall:
         self.cache_keyword = cache_keyword(self.model)
 
     def generate(self, choice: Choice, /, **arguments: Any) -> Any:
-        with self.runtime.lock, torch.no_grad(), _ending_on_failure(arguments.get("streamer")):
+        with self._guarded(arguments.get("streamer")), torch.no_grad():
             if isinstance(prepared := self.prepare(choice, arguments), Obstacle):
                 return self._fall_back(prepared, arguments)
             if prepared.streamer is not None:
@@ -76,8 +77,8 @@ class GenerateCall:
     ) -> Any:
         """For a call that transformers has prepared already, and whose streamer has had the prompt."""
         streamer = prepared.pop("streamer", None) or self._streamer_of_the_call()
-        with self.runtime.lock, _ending_on_failure(streamer):
-            self._check_prompt({"input_ids": input_ids})
+        with self._guarded(streamer):
+            self._check_prompt(prepared | {"input_ids": input_ids})
             choice = choose()
             request = self._obstacle_in_model(choice) or self._request(input_ids, streamer, **prepared)
             if not isinstance(request, Obstacle):
@@ -89,6 +90,17 @@ class GenerateCall:
             if mode not in SERVED_MODES:
                 raise SelfSpecError(f"custom_generate cannot run {request.cause}. Leave one of the two out.")
             return stock_loop(self.model, beams=False)(input_ids, streamer=streamer, **prepared)
+
+    @contextmanager
+    def _guarded(self, streamer: Any) -> Iterator[None]:
+        with self.runtime.lock:
+            try:
+                with self.runtime.surviving_exhaustion():
+                    yield
+            except BaseException:
+                if streamer is not None:
+                    streamer.end()  # or a reader on another thread would wait forever
+                raise
 
     def _streamer_of_the_call(self) -> Any:
         """transformers gives it the prompt but does not pass it on, and its reader would wait forever."""
@@ -208,8 +220,10 @@ class GenerateCall:
         return None
 
     def _check_prompt(self, arguments: dict[str, Any]) -> None:
-        ids = _prompt(arguments)
+        ids, parts = _prompt(arguments), self.runtime.backend.parts
         if ids is None:
+            if arguments.get("inputs_embeds") is None:  # then transformers starts from the BOS token
+                check_tokens(torch.as_tensor(self._setting("bos_token_id", arguments) or 0), parts.config.vocab_size)
             return
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or ids.is_floating_point():
             raise SelfSpecError(
@@ -221,7 +235,9 @@ class GenerateCall:
                 "The prompt is empty. Give at least one token, or no prompt to start from the BOS token."
             )
         if not _media(arguments):  # whose placeholders may lie outside the vocabulary
-            check_tokens(ids, self.runtime.backend.parts.config.vocab_size)
+            check_tokens(ids, parts.config.vocab_size)
+        for keyword in CACHE_KEYWORDS:
+            check_origin(arguments.get(keyword), ids, arguments.get("attention_mask"))
 
     def _check_lengths(self, config: Any, mask: torch.Tensor, cache: Any) -> None:
         parts, longest = self.runtime.backend.parts, int(mask.sum(1).max())
@@ -247,17 +263,6 @@ class GenerateCall:
             steps = output.sequences.shape[1] - (0 if ids is None else ids.shape[1])
             output.stats = Stats(new_tokens=steps * len(output.sequences), rounds=steps)
         return output
-
-
-@contextmanager
-def _ending_on_failure(streamer: Any) -> Iterator[None]:
-    """Or a reader on another thread would wait forever."""
-    try:
-        yield
-    except BaseException:
-        if streamer is not None:
-            streamer.end()
-        raise
 
 
 def _prompt(arguments: dict[str, Any]) -> Any:

@@ -1,8 +1,8 @@
 """Carries a conversation between our cache and the transformers Cache that callers hold."""
 
 import copy
-import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from selfspec.backends.hybrid_cache import HybridCache
 from selfspec.engine.cache import KVCache
 from selfspec.engine.request import Request
+from selfspec.errors import SelfSpecError
 from selfspec.models.parts import ModelParts
 
 PLAIN_LAYERS = {  # by name, since older versions of transformers lack some
@@ -21,14 +22,38 @@ PLAIN_LAYERS = {  # by name, since older versions of transformers lack some
 
 
 @dataclass(frozen=True)
+class Marks:
+    """A number from each of a late layer's last columns. It depends on the whole text up to its column."""
+
+    layer: int
+    numbers: Tensor  # [rows, columns]
+    end: int  # the cache's length
+
+    @classmethod
+    def of(cls, cache: DynamicCache, layer: int) -> "Marks":
+        return cls(layer, cache.layers[layer].values[:, 0, :, 0].clone(), cached_length(cache))
+
+    def are_in(self, cache: DynamicCache, column: int) -> bool:
+        """Whether nobody has since cropped the cache and filled it anew, up to this column."""
+        then = self._at(column)
+        now = Marks.of(cache, self.layer)._at(column)
+        return bool(then) and then == now
+
+    def _at(self, column: int) -> list[float]:
+        is_held = self.end - column <= self.numbers.shape[1]  # a sliding layer holds only its window
+        return self.numbers[:, column - self.end].tolist() if is_held else []
+
+
+@dataclass(frozen=True)
 class History:
-    """What the head needs of the cached tokens. It rides on the Cache, and is dropped if that no longer fits it."""
+    """The cached tokens, and what the head needs of them. It rides on the Cache, which may change without it."""
 
     input_ids: Tensor
     mask: Tensor
     taps: list[int]
     states: list[Tensor]
     first: list[int]
+    marks: Marks
 
 
 def is_plain_cache(cache: object, parts: ModelParts) -> bool:
@@ -72,19 +97,31 @@ def load_cache(request: Request, ours: KVCache, parts: ModelParts) -> list[int]:
 
 def _history(request: Request, past: int) -> History | None:
     """If it covers all that the caller's cache holds."""
-    history, mask = getattr(request.cache, "selfspec_history", None), request.mask
-    if not isinstance(history, History) or len(history.mask) != len(mask):
+    history = getattr(request.cache, "selfspec_history", None)
+    if not isinstance(history, History):
         return None
-    known = min(past, history.mask.shape[1])  # stock `generate` may have added to the cache since
-    same_mask = torch.equal(history.mask[:, :known], mask[:, :known])
-    if not (same_mask and torch.equal(history.input_ids[:, :known], request.input_ids[:, :known].cpu())):
-        warnings.warn(
-            "The cache was filled from other tokens than this prompt starts with, so the answer follows a mix of "
-            "the two. Pass a new cache, or crop this one to where they agree.",
-            stacklevel=2,
+    same_mask = torch.equal(history.mask[:, :past], request.mask[:, :past])
+    same_tokens = torch.equal(history.input_ids[:, :past], request.input_ids[:, :past].cpu())
+    return history if same_mask and same_tokens else None
+
+
+def check_origin(cache: Any, input_ids: Tensor, mask: Tensor | None) -> None:
+    """Refuses a cache that an earlier call of ours filled from other tokens. Of any other, nothing is known."""
+    history = getattr(cache, "selfspec_history", None)
+    is_whole_text = mask is None or mask.shape == input_ids.shape
+    if not (isinstance(history, History) and is_whole_text and len(history.mask) == len(input_ids)):
+        return
+    known = min(cached_length(cache), history.mask.shape[1], input_ids.shape[1])  # it may be cropped, or extended
+    differs = history.input_ids[:, :known] != input_ids[:, :known].cpu()
+    if mask is not None:
+        differs = (differs | ~history.mask[:, :known]) & mask[:, :known].bool().cpu()
+    if differs.any() and history.marks.are_in(cache, known - 1):
+        agreeing = int(differs.any(0).nonzero()[0])
+        raise SelfSpecError(
+            f"The cache was filled from another text, which parts from this prompt after {agreeing} tokens. "
+            "Pass a new cache, or crop this one to that length. An answer that is decoded and tokenised again can "
+            "come back as other tokens."
         )
-        return None
-    return history if known == past else None
 
 
 def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: ModelParts) -> None:
@@ -103,7 +140,9 @@ def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: Mode
         rows, columns = ours.rows.to(keys.device), slots.to(keys.device)
         extended.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
     states = [state[..., : int(slots.max()) + 1, :].clone() for state in ours.states]
-    extended.selfspec_history = History(sequences[:, :end].to("cpu", copy=True), mask, ours.taps, states, ours.first)
+    tokens = sequences[:, :end].to("cpu", copy=True)
+    marks = Marks.of(extended, parts.keyed[-1])
+    extended.selfspec_history = History(tokens, mask, ours.taps, states, ours.first, marks)
     vars(cache).update(vars(extended))
 
 

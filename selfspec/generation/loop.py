@@ -19,6 +19,7 @@ from selfspec.engine.decoder import Decoder, Drafter
 from selfspec.engine.matching import Emitter, HostMatching, walk
 from selfspec.engine.request import Request
 from selfspec.engine.text import Text
+from selfspec.errors import SelfSpecError
 from selfspec.generation.hf_cache import cached_length, extend_cache, load_cache
 from selfspec.generation.methods import Choice
 from selfspec.generation.prefix_cache import Lease, Scope, checkpoint_places, turn_start
@@ -31,6 +32,7 @@ WATCHED_PIECE = 192  # tokens of a prompt between two reports of progress, on a 
 
 def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
     text = Text(request, runtime.backend.parts.device, pause=runtime.backend.parts.rope_threshold)
+    _check_padding(text, runtime.backend.parts.vocabulary_size)
     run, watch = Run(runtime, choice, text), runtime.watch_prefill
     try:
         run.load()
@@ -66,11 +68,12 @@ class Run:
         self._checkpoints: list[set[int]] = [set() for _ in text.rows]
         # A call that uses no head still records the head's states, so that the next may use one.
         taps = tuple(drafter.taps or (runtime.default_taps if self._prefixes else ()))
-        slots = max(map(len, text.texts)) + min(text.room + 1, GROWTH) + drafter.max_nodes
+        slots = [len(tokens) + min(text.room + 1, GROWTH) + drafter.max_nodes for tokens in text.texts]
         kind = (backend, memory.adapters, taps, drafter.has_few_shapes, torch.is_inference_mode_enabled())
         lease = self._prefixes.take_latest(self._prompts, kind) if self._prefixes else None
         if not lease:
-            sizes = (len(text.rows), slots, taps)
+            runtime.require_room(slots, taps)
+            sizes = (len(slots), max(slots), taps)
             lent = backend.lend_cache(*sizes) if drafter.has_few_shapes else nullcontext(backend.new_cache(*sizes))
             lease = Lease(lent, kind, memory.adapters)
         self._lease, self.cache = lease, lease.cache
@@ -164,6 +167,18 @@ class Run:
             self._prefixes.keep(self._lease)
         else:
             self._lease.close()
+
+
+def _check_padding(text: Text, vocabulary_size: int) -> None:
+    """A row that ends before the others runs on with the pad token."""
+    if text.fillers is None or text.pad is None or 0 <= text.pad < vocabulary_size:
+        return
+    length, ends = text.request.plain_stops
+    if not length or any(end < vocabulary_size for end in ends):
+        raise SelfSpecError(
+            f"The pad token {text.pad} lies outside the model's ids, 0..{vocabulary_size - 1}. "
+            "Give generate a pad_token_id among them, such as the EOS token's."
+        )
 
 
 def _without_padding(answer: list[int], ends: Collection[int], pad: int | None) -> list[int]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from selfspec.backends.hybrid_cache import HybridCache
 from selfspec.engine.cache import KVCache
+from selfspec.generation.room import is_out_of_memory
 from selfspec.generation.stores import BLOCK, BlockTrie, Checkpoints
 from selfspec.generation.stores import shared_length as shared_length
 
@@ -125,6 +126,14 @@ class PrefixCache:
             finally:
                 latest.close()
 
+    def clear(self) -> None:
+        """Frees all but the caches of the calls that are under way."""
+        self._blocks.trim(0)
+        self._checkpoints.trim(0)
+        if latest := self._latest:
+            self._latest = None
+            latest.close()
+
     @torch.inference_mode()
     def load(self, lease: Lease, texts: list[Keys]) -> list[int]:
         """Fills in the longest known start of each row. Returns how many tokens' keys and values each then has."""
@@ -198,7 +207,7 @@ class PrefixCache:
             yield
         except BaseException as error:
             self._blocks = BlockTrie(self._blocks.budget)  # it was left half changed
-            if not isinstance(error, torch.OutOfMemoryError):  # which is not worth a finished answer
+            if not is_out_of_memory(error):  # which is not worth a finished answer
                 raise
             self.notice(f"The prefix cache ran out of memory, and was emptied. Lower {BUDGET_VARIABLE}.")
 

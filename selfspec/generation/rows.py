@@ -36,7 +36,12 @@ class Row:
     def prepare(self) -> None:
         """Lets transformers check the task's arguments."""
         task, parts = self.task, self.runtime.backend.parts
-        ids = torch.tensor([task.ids], device=parts.device)
+        context = getattr(parts.config, "max_position_embeddings", None)
+        if context and len(task.ids) > context and not parts.rope_threshold:  # such a rope stretches
+            raise SelfSpecError(
+                f"The prompt is too long: it has {len(task.ids)} tokens, and the context holds {context}. Shorten it."
+            )
+        ids = torch.tensor([task.ids], dtype=torch.long, device=parts.device)
         self._arguments: dict[str, Any] = task.arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         self._choice = choose(self._arguments.pop("speculation", "auto"))
         self._wants_tokens = task.arguments.get("max_new_tokens") != 0
@@ -63,8 +68,9 @@ class Row:
         if self._acceptor:  # another variant may have been prepared during the pause
             self.runtime.follow_model()
         if task.prediction:
+            known = range(self.runtime.backend.parts.vocabulary_size)  # the model cannot write any other
             drafts = Answers(LEAD + len(task.prediction))
-            drafts.store(task.ids, list(task.prediction))
+            drafts.store(task.ids, [token for token in task.prediction if token in known])
         with self._in_scope():
             self._run = Run(self.runtime, self._choice, self.text, drafts)
         task.scope = self.run.scopes[0]  # under which it finds its own text after a pause

@@ -1,9 +1,10 @@
 """What lasts from one call of `generate` to the next: the backend, the heads, and their costs on this machine."""
 
 import logging
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +19,10 @@ from selfspec.drafters.planner import Corrections
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.decoder import Acceptor, Drafter
 from selfspec.engine.text import Noise, Text
-from selfspec.errors import SelfSpecError
+from selfspec.errors import SelfSpecError, first_line
 from selfspec.generation.memory import Memory
 from selfspec.generation.methods import Choice
+from selfspec.generation.room import CacheSize, NoMemoryError, is_out_of_memory
 from selfspec.generation.tuning import (
     find_tuning,
     keep_costs,
@@ -39,6 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 SPARED = 0.5  # of the memory that was free at the start, which idle backends must leave free
+SMALL_CACHE = 16_000_000  # bytes; for a smaller one it is not worth asking how much memory is free
 
 
 @dataclass
@@ -51,6 +54,7 @@ class TunedBackend:
     tuning: Tuning
     corrections: defaultdict[int, Corrections] = field(default_factory=lambda: defaultdict(Corrections))
     matching_costs: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
+    cache_sizes: dict[tuple[int, ...], CacheSize] = field(default_factory=dict)  # by the taps
 
 
 class Runtime:
@@ -156,6 +160,41 @@ class Runtime:
     def forget(self) -> None:
         with self.lock:
             self.memory = Memory(self.backend.parts, self.remember, self.notice, self._get_tokenizer)
+
+    def cache_size(self, taps: Sequence[int]) -> CacheSize:
+        sizes = self._active.cache_sizes
+        if tuple(taps) not in sizes:
+            sizes[tuple(taps)] = CacheSize.measure(self.backend, taps)
+        return sizes[tuple(taps)]
+
+    def require_room(self, lengths: list[int], taps: Sequence[int]) -> None:
+        """For a cache with such rows. A system grants more pages than it has, and kills the process that uses them."""
+        device = self.backend.parts.device
+        if device.type != "cpu" or (size := self.cache_size(taps).of(lengths)) < SMALL_CACHE:
+            return
+        free = free_memory(device)
+        if size > free + self.memory.prefixes.size:
+            raise NoMemoryError.because(f"its cache takes {size / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free")
+        if size > free:
+            self._drop_caches()
+
+    @contextmanager
+    def surviving_exhaustion(self) -> Iterator[None]:
+        """Turns any allocator's failure into a NoMemoryError, and frees what it can for the next call."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, NoMemoryError) or not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # or whoever holds the error would hold the cache
+            self._drop_caches()
+            raise NoMemoryError.because(first_line(error)) from error
+
+    def _drop_caches(self) -> None:
+        """Those that no call is using."""
+        self.memory.prefixes.clear()
+        for state in self._backends.values():
+            state.backend.idle_caches.clear()
 
     def _make_room(self, active: Hashable) -> None:
         for adapters, state in self._backends.items():

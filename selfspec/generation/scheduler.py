@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from selfspec.backends.hybrid_cache import HybridCache
 from selfspec.engine.cache import GROWTH
 from selfspec.errors import SelfSpecError
 from selfspec.generation.rows import Row
@@ -42,9 +41,7 @@ class Scheduler:
         """`memory` is for the caches of the running tasks, in bytes. By default it is half of what is free."""
         self.runtime, self.max_running = runtime, max_running
         self.memory = free_memory(runtime.backend.parts.device) // 2 if memory is None else memory
-        probe = runtime.backend.new_cache(1, 1, runtime.default_taps)
-        states = probe.recurrences.values() if isinstance(probe, HybridCache) else ()
-        self._token_size, self._row_size = probe.token_size, 2 * sum(state.value.nbytes for state in states)
+        self._cache_size = runtime.cache_size(runtime.default_taps)
         self._waiting: deque[Row] = deque()
         self._running: list[Row] = []  # oldest first
         self._actions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -137,10 +134,14 @@ class Scheduler:
     @contextmanager
     def _failing_alone(self, row: Row) -> Iterator[None]:
         try:
-            yield
+            with self.runtime.surviving_exhaustion():
+                try:
+                    yield
+                except Exception:
+                    with _logging_failure():
+                        self._leave(row)  # first, so that its cache can be freed
+                    raise
         except Exception as error:
-            with _logging_failure():
-                self._leave(row)
             with _logging_failure():
                 row.task.end(error)
 
@@ -177,7 +178,7 @@ class Scheduler:
 
     def _size(self, rows: list[Row], ahead: int = 0) -> int:
         """The bytes of their caches, after `ahead` more tokens each."""
-        return sum(self._row_size + self._token_size * (row.length + min(ahead, row.room)) for row in rows)
+        return self._cache_size.of([row.length + min(ahead, row.room) for row in rows])
 
     def _pause_youngest(self) -> None:
         """Answers have outgrown the memory. The oldest always goes on, so that none starves."""

@@ -1,5 +1,6 @@
 """What surrounds a call: its cache, its streamer and its token ids."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,11 +18,39 @@ from tests.harness import Recorder
 CALL = tiny.prompts(9) | {"max_new_tokens": 5}
 
 
-def test_a_cache_from_another_prompt_gets_a_warning(base, model):
-    cache = {cache_keyword(base): DynamicCache()}
-    model.generate(**CALL, **cache)
-    with pytest.warns(UserWarning, match="filled from other tokens"):
-        model.generate(**tiny.prompts(30, seed=1), max_new_tokens=2, **cache)
+@pytest.mark.parametrize("route", ["generate", "custom_generate", "stock"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_a_cache_from_another_prompt_is_refused_and_stays_as_it_was(family, route):
+    base = tiny.make_model(family)
+    model, cache = SelfSpecModel.from_model(base), {cache_keyword(base): DynamicCache(config=base.config)}
+    text = torch.cat([model.generate(**CALL, **cache), torch.tensor([[5, 6]])], 1)
+    generate = partial(base.generate, custom_generate=model.custom_generate) if "custom" in route else model.generate
+    other = text.index_fill(1, torch.tensor([3]), 259)
+    with pytest.raises(SelfSpecError, match="parts from this prompt after 3 tokens"):
+        generate(other, max_new_tokens=2, output_hidden_states=route == "stock", **cache)
+    assert torch.equal(generate(text, max_new_tokens=5, **cache), base.generate(text, max_new_tokens=5))
+
+
+@pytest.mark.parametrize("refilled", [False, True])
+def test_a_cache_that_was_cropped_to_where_the_prompts_agree_serves(base, model, refilled):
+    cache = DynamicCache()
+    model.generate(**CALL, **{cache_keyword(base): cache})
+    cache.crop(-10)
+    other = torch.cat([CALL["input_ids"][:, :3], tiny.prompts(20, seed=1)["input_ids"]], 1)
+    if refilled:
+        base(other[:, 3:18], **{cache_keyword(base): cache})
+    ours = model.generate(other, max_new_tokens=5, **{cache_keyword(base): cache})
+    assert torch.equal(ours, base.generate(other, max_new_tokens=5))
+
+
+def test_a_later_call_may_mask_what_a_cache_holds(base, model):
+    def second_turn(generate):
+        cache = {cache_keyword(base): DynamicCache()}
+        text = generate(**CALL, **cache)
+        mask = torch.ones_like(text).index_fill(1, torch.tensor([11, 12]), 0)
+        return generate(text, attention_mask=mask, max_new_tokens=5, **cache)
+
+    assert torch.equal(second_turn(model.generate), second_turn(base.generate))
 
 
 def test_an_interrupt_while_the_cache_is_extended_leaves_it_as_it_was(base, model):
@@ -47,6 +76,13 @@ def test_an_unknown_token_is_an_error_on_every_route(model, token):
         model.base.generate(ids, custom_generate=model.custom_generate, max_new_tokens=2)
     with pytest.raises((SelfSpecError, IndexError)):
         model(ids)
+
+
+def test_an_unknown_first_token_or_pad_token_is_an_error_too(model):
+    with pytest.raises(SelfSpecError, match=r"outside 0\.\.259"):
+        model.generate(bos_token_id=tiny.VOCABULARY, max_new_tokens=2)
+    with pytest.raises(SelfSpecError, match="pad token 260"):
+        model.generate(**tiny.prompts(4, 4), pad_token_id=260, max_new_tokens=2, return_dict_in_generate=True)
 
 
 def test_custom_generate_streams_from_behind_a_lambda(base, native):

@@ -11,6 +11,7 @@ import torch
 from selfspec import SelfSpecError
 from selfspec.adapter.hub import open_adapter
 from selfspec.generation import scheduler as module
+from selfspec.generation.room import NoMemoryError
 from selfspec.generation.scheduler import Scheduler
 from selfspec.generation.task import Cancelled, Stopped, Task
 from selfspec.model import SelfSpecModel, runtime_of
@@ -131,7 +132,7 @@ def test_a_logprob_that_is_no_number_is_an_error(scheduler, value, length):
 def test_a_prediction_is_a_draft_and_a_wrong_one_does_no_harm(scheduler, trusting, base):
     right = stocks(base, task(length=60, seed=3))
     paces = []
-    for prediction in (right, right[::-1]):
+    for prediction in (right, [*right[:3], 999, *right[::-1]]):
         trusting.forget()
         (one,) = finish(scheduler, task(length=60, seed=3, prediction=prediction))
         paces.append(one.stats.tokens_per_round)
@@ -207,9 +208,19 @@ def test_a_failure_ends_only_its_own_task(scheduler, base):
     with mock.patch.object(backend, "verify_each", verify_each):
         finish(scheduler, *bad, rude, good)
     assert [type(error) for one in bad for error in one.errors] == [
-        *(ZeroDivisionError, SelfSpecError, OSError, MemoryError)
+        *(ZeroDivisionError, SelfSpecError, OSError, NoMemoryError)
     ]
     assert good.tokens == stocks(base, good)
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"), [([3, 260], "outside 0..259"), ([-1], "outside 0..259"), ([], "empty"), (PROMPT * 2, "too long")]
+)
+@pytest.mark.parametrize("arguments", [{}, {"num_beams": 2}])
+def test_a_fault_in_a_prompt_is_named_and_spares_the_others(scheduler, base, ids, cause, arguments):
+    before, bad, after = finish(scheduler, task(seed=1), task(ids, arguments=arguments), task())
+    assert isinstance(bad.errors[0], SelfSpecError) and cause in str(bad.errors[0])
+    assert [before.tokens, after.tokens] == [stocks(base, before), stocks(base, after)]
 
 
 def test_what_speculation_cannot_serve_is_answered_whole(scheduler, base):

@@ -1,12 +1,14 @@
 """The two stores, against plain lists of all that they were given."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 from selfspec.drafters.ngram import LONGEST_MATCH, Answers, Ngram, NgramLookup
-from selfspec.generation.stores import BLOCK, BlockTrie
+from selfspec.generation import stores
+from selfspec.generation.stores import BLOCK, BlockTrie, Checkpoints
 
 TOKEN_SIZE = 8
 
@@ -59,6 +61,27 @@ def test_a_growing_conversation_lies_once():
     for length in range(10, 300, 17):
         store(cache, list(range(length)))
         assert cache.size == length * TOKEN_SIZE
+
+
+def test_finding_a_text_takes_no_more_comparisons_among_many():
+    def comparisons(count):
+        cache, opening = BlockTrie(10**9), [7] * 30
+        for number in range(count):
+            store(cache, [*opening, number, 1, 2])
+        with mock.patch.object(stores, "shared_length", wraps=stores.shared_length) as compare:
+            assert load(cache, [*opening, 5, 1, 3]) == 32
+        return compare.call_count
+
+    assert comparisons(10) == comparisons(300)
+
+
+def test_the_last_checkpoint_along_a_text_is_found_and_the_least_used_goes():
+    checkpoints = Checkpoints(3 * TOKEN_SIZE, least=0)
+    for text in ([1], [2], [1, 2, 3], [1, 2, 3], [1, 4]):
+        checkpoints.store(text, [states(text)[:, -1]], "a")
+    found = [checkpoints.find(text, "a") for text in ([1, 2], [1, 2, 3, 4], [1, 4], [2])]
+    assert [one and one.text for one in found] == [[1], [1, 2, 3], [1, 4], None]
+    assert checkpoints.size == 3 * TOKEN_SIZE and not checkpoints.find([1], "b")
 
 
 def test_the_oldest_answers_go_with_their_index():
