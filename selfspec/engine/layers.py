@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from selfspec.engine.cache import KVCache
 from selfspec.engine.tree import PassLayout
-from selfspec.models.attention import additive_mask, private_config
+from selfspec.models.attention import CausalMask, additive_mask, private_config
 from selfspec.models.kinds import LayerKind
 from selfspec.models.parts import ModelParts, layer_output
 from selfspec.utils.compat import set_forward
@@ -85,15 +85,16 @@ class ModuleStack:
 def visible(layout: PassLayout, window: int | None, is_chunked: bool = False) -> Tensor:
     """Which slots each token sees, [batch, tokens, extent]."""
     slots = torch.arange(layout.extent, device=layout.slots.device)
-    node = slots - layout.prefix[..., None]
-    sees = node < 0
+    sees = slots < layout.prefix[..., None]
     if layout.branch is not None:
+        node = slots - layout.prefix[..., None]
         nodes = layout.branch.shape[-1]
         sees = sees | (layout.branch.gather(-1, node.clamp(0, nodes - 1)) & (node < nodes))
     if window is not None:
         # The window counts positions, and a token's n-th visible slot holds position n.
         positions = layout.positions[..., None]
-        sees = sees & (sees.cumsum(-1) > (positions - positions % window if is_chunked else positions + 1 - window))
+        ranks = slots + 1 if layout.branch is None else sees.cumsum(-1)
+        sees = sees & (ranks > (positions - positions % window if is_chunked else positions + 1 - window))
     if layout.first is not None:
         sees = sees & (slots >= torch.minimum(layout.first[:, None], layout.slots)[..., None])
     return sees
@@ -101,10 +102,15 @@ def visible(layout: PassLayout, window: int | None, is_chunked: bool = False) ->
 
 def _mask(layout: PassLayout, kind: LayerKind, like: Tensor) -> Tensor:
     """A merely causal mask says so. A family that alters its mask makes a new tensor, which does not."""
-    mask = additive_mask(visible(layout, kind.window, kind.is_chunked), like)
-    if layout.ends_the_text and layout.extent <= (kind.window or layout.extent):
-        vars(mask)["is_causal"] = True
-    return mask
+    is_causal = layout.ends_the_text and layout.extent <= (kind.window or layout.extent)
+
+    def build() -> Tensor:
+        mask = additive_mask(visible(layout, kind.window, kind.is_chunked), like)
+        if is_causal:
+            vars(mask)["is_causal"] = True
+        return mask
+
+    return CausalMask.of(build) if is_causal and like.is_cuda else build()
 
 
 def with_clones(module: Any, is_wanted: Callable[[nn.Module], bool], change: Callable[[nn.Module], None]) -> nn.Module:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface
 
 from selfspec.errors import first_line
@@ -35,6 +37,24 @@ def additive_mask(sees: Tensor, like: Tensor) -> Tensor:
     """Eager attention silently misreads a boolean mask."""
     mask = torch.full_like(sees, torch.finfo(like.dtype).min, dtype=like.dtype).masked_fill_(sees, 0)
     return mask[:, None].to(like.device)
+
+
+class CausalMask(Tensor):
+    """Flash attention never reads a merely causal mask, so this is built only when an operation first takes it."""
+
+    is_causal = True
+    build: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, build: Callable[[], Tensor]) -> "CausalMask":
+        mask = torch.empty(0, device="meta").as_subclass(cls)
+        mask.build = functools.cache(build)
+        return mask
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda mask: mask.build(), (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 def private_config(parts: ModelParts) -> Any:
@@ -66,7 +86,7 @@ def grouped_attention(
             mixed = F.scaled_dot_product_attention(query, key, value, causal, scale=scaling, enable_gqa=True)
         return mixed.transpose(1, 2).contiguous(), None
     stacked = query.reshape(batch, key.shape[1], -1, size)
-    chunks = count_chunks(stacked, key) if query.is_cuda and not query.requires_grad else 1
+    chunks = count_chunks(stacked, key) if _suits_splitting(query, key, value) else 1
     if chunks > 1 and not can_split(query.device, query.dtype, size, value.shape[3]):
         chunks = 1
     mask = _mask_for(stacked, attention_mask, chunks)
@@ -81,6 +101,12 @@ def grouped_attention(
 def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
     cuda = torch.backends.cuda
     return query.is_cuda and cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True))
+
+
+def _suits_splitting(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """The private kernel is not autocast, and reads all three in the query's dtype. Its log-sums have no gradient."""
+    learns = query.requires_grad or key.requires_grad or value.requires_grad
+    return query.is_cuda and query.dtype == key.dtype == value.dtype and not learns
 
 
 def count_chunks(stacked: Tensor, key: Tensor) -> int:
