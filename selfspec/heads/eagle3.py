@@ -28,6 +28,8 @@ from selfspec.distill.recipe import Recipe
 from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
+from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
+from selfspec.models.attention import additive_mask, grouped_attention
 from selfspec.models.gguf_writing import gguf_writer, interleave_rotary, token_settings
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import head_like, row_reader
@@ -52,7 +54,6 @@ STEPS = {
 OWN_SCORE = 10.0  # that a token gives itself at the start; the others get about 0
 
 WIDER = 2  # an engine cannot add the context's tokens to the draft vocabulary, so it gets more of the common ones
-ENGINE_DRAFTS = 3
 TAPPED_EVERYWHERE = "llama mistral qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text gemma4_text gpt_oss"
 VLLM_THROUGH_TRANSFORMERS = "qwen2 phi3 smollm3"
 # Each engine's format, the further families whose layers it taps, and those that it cannot tap.
@@ -327,11 +328,12 @@ class Eagle3Head(Head):
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             if self.attention_loss:
                 self.attention_loss.see(queries, keys)
-            mask = unrolled_mask(slots, len(cached), None)
-            mask[:, : len(slots)] &= has_entry
+            sees = unrolled_mask(slots, len(cached), None)
+            sees[:, : len(slots)] &= has_entry
             cached.append((keys, values))
             keys, values = (torch.cat(parts, 2) for parts in zip(*cached, strict=True))
-            return F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+            mixed, _ = grouped_attention(None, queries, keys, values, additive_mask(sees[None], queries))
+            return mixed.transpose(1, 2)
 
         with self.autocast():
             before = self.module.fc(torch.cat(taps, -1)).float()
@@ -454,9 +456,7 @@ class Eagle3Head(Head):
         through = " --model-impl transformers" * (family in VLLM_THROUGH_TRANSFORMERS.split())
         commands = {
             "vLLM": f"vllm serve {shell(model)}{through} --speculative-config {shlex.quote(vllm)}",
-            "SGLang": f"python -m sglang.launch_server --model-path {shell(model)} --speculative-algorithm EAGLE3 "
-            f"--speculative-draft-model-path {shell(export)} --speculative-num-steps {ENGINE_DRAFTS} "
-            f"--speculative-eagle-topk 1 --speculative-num-draft-tokens {ENGINE_DRAFTS + 1}",
+            "SGLang": f"{sglang_command(model, 'EAGLE3')} --speculative-draft-model-path {shell(export)}",
             "llama.cpp": f"llama-server -m MODEL.gguf -md {shell(export)} --spec-type draft-eagle3 "
             f"--spec-draft-n-max {ENGINE_DRAFTS}",
         }

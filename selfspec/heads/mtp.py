@@ -26,6 +26,7 @@ from selfspec.distill.optimizer import Learned
 from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
+from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
 from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts
 from selfspec.models.weights import copy_norm, head_like, linear_names, plain_linear
@@ -59,7 +60,7 @@ DEFAULT_RANK = 64
 LORA_STEP = 2.0  # less than an exit head's, since this one starts near its goal
 LORA_A, LORA_B = ".lora_A", ".lora_B"  # after a weight's name, in a checkpoint
 
-SHARD, ENGINE_DRAFTS = "model-mtp.safetensors", 3
+SHARD = "model-mtp.safetensors"
 DROPPED_BY_LLAMA_CPP = ("deepseek_v3",)  # read from the source of f5e6915c2
 
 
@@ -257,9 +258,7 @@ class MtpHead(Head):
             "# vLLM",
             f"vllm serve {shell(export)} --speculative-config {shlex.quote(vllm)}",
             "# SGLang",
-            f"python -m sglang.launch_server --model-path {shell(export)} --speculative-algorithm EAGLE "
-            f"--speculative-num-steps {ENGINE_DRAFTS} --speculative-eagle-topk 1 "
-            f"--speculative-num-draft-tokens {ENGINE_DRAFTS + 1}",
+            sglang_command(export, "EAGLE"),
         ]
         if family in DROPPED_BY_LLAMA_CPP:
             return "\n".join([*lines, f"# llama.cpp's converter leaves out the MTP head of {family}."])

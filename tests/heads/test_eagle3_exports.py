@@ -72,6 +72,7 @@ def test_the_folders_tensors_and_config(folder, model_folder):
     }
     card = (folder / "README.md").read_text()
     assert "vllm serve" in card and "sglang.launch_server" in card and str(model_folder) not in card
+    assert "--dtype bfloat16" in card.partition("sglang.launch_server")[2].splitlines()[0]
 
 
 def as_an_engine_drafts(folder, base, text, root):

@@ -230,6 +230,7 @@ def test_what_is_published_names_no_local_path(base, head):
 def test_an_export_has_the_bases_tensors_with_the_fine_tunes_copies(base, lost, head, tmp_path):
     commands = export_head(out := tmp_path / "out", "mtp", str(head), None)
     assert all(words in commands for words in (f"vllm serve {out} ", "sglang", "--spec-type draft-mtp"))
+    assert f"--model-path {out} --dtype bfloat16" in commands
     exported, tuned = all_tensors(out), all_tensors(lost)
     assert exported.keys() == all_tensors(base).keys()
     assert exported.keys() == json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].keys()
