@@ -104,7 +104,7 @@ class Scan(State):
     ) -> Tensor:
         tokens, nodes = sees.shape[1:]
         keys, decays = self._extended(0, key, sees), self._extended(1, decay, sees)
-        total = sees[:, None].float() @ decays  # the decay on the way to each token
+        total = _matmul(sees[:, None].float(), decays)  # the decay on the way to each token
         totals = self._extended(2, total, sees)
         fading = _exp_where(sees[:, None, :, :, None], total[..., None, :] - totals[..., None, :, :])
 
@@ -119,19 +119,24 @@ class Scan(State):
         if beta is not None:  # each update depends on those of its ancestors
             errors, by_key = value - from_state[:, :, tokens:], overlaps(key)
             if start := nodes - tokens:
-                errors = errors - by_key[..., :start] @ self.log[3][:, :, :start]
+                errors = errors - _matmul(by_key[..., :start], self.log[3][:, :, :start])
             value = beta * errors
             if tokens > 1:
                 coupling = beta * by_key[..., start:]
                 value = torch.linalg.solve_triangular(coupling, value, upper=False, unitriangular=True)
-        return from_state[:, :, :tokens] + overlaps(query) @ self._extended(3, value, sees)
+        return from_state[:, :, :tokens] + _matmul(overlaps(query), self._extended(3, value, sees))
 
     def commit(self, kept: Tensor) -> None:
         keys, decays, totals, updates = self.log.values()
-        total = kept[:, None, None].float() @ decays
+        total = _matmul(kept[:, None, None].float(), decays)
         faded = keys * _exp_where(kept[:, None, :, None], total - totals)
         matrices = self.as_matrices(self.value).mul_(total.exp().mT)
         matrices.view(-1, *matrices.shape[2:]).baddbmm_(faded.flatten(0, 1).mT, updates.flatten(0, 1))
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Over nodes, of which there may be just one. torch gives that case to Triton on CUDA, which needs a compiler."""
+    return left * right if left.shape[-1] == 1 else left @ right
 
 
 def _exp_where(mask: Tensor, exponents: Tensor) -> Tensor:

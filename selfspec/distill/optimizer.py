@@ -57,12 +57,13 @@ class Muon:
 @contextmanager
 def _tensor_float_32() -> Iterator[None]:
     """For the whiteners alone: rotary angles are a float32 matmul too, and need every bit."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision  # the older getter raises once anyone has set this
+    matmul.fp32_precision = "tf32"
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        matmul.fp32_precision = before
 
 
 def whiten(squares: Tensor, count: float) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from selfspec.errors import first_line
 from selfspec.models.changes import is_hooked
+from selfspec.utils.compat import release_voided_capture
 from selfspec.utils.locks import Lock
 
 logger = logging.getLogger(__name__)
@@ -113,9 +114,8 @@ class Recorder:
     def _abandon(self, graph: torch.cuda.CUDAGraph, pool: "torch.cuda._POOL_HANDLE") -> None:
         try:
             graph.capture_end()
-        except RuntimeError:  # CUDA has voided the capture, and torch would go on allocating for it
-            with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self.device.index, pool)
+        except RuntimeError:
+            release_voided_capture(graph, self.device, pool)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -29,6 +30,18 @@ def efficient_attention(
 ) -> tuple[Tensor, Tensor]:
     """CUDA's memory-efficient attention, with each query's log-sum-exp, which no public function gives."""
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, scale=scale)[:2]
+
+
+def release_voided_capture(graph: Any, device: torch.device, pool: Any) -> None:
+    """Before 2.14, torch never lets go of the memory pool of a capture that CUDA has voided."""
+    if torch.__version__ >= "2.14.dev0":
+        return
+    try:
+        graph.pool()  # only a capture that has ended has one, and then its graph releases it
+    except RuntimeError:
+        with suppress(RuntimeError):  # some versions have stopped allocating from it already
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
 
 
 def mark_constant(function: Any) -> None:

@@ -1,9 +1,11 @@
 """What this machine is, how much of it this process may use, and where selfspec keeps what holds for it alone."""
 
 import hashlib
+import logging
 import math
 import os
 import platform
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
 
 UNLIMITED = (OSError, ValueError)  # no such file, or "max"
 # Each limit and its use, in version 2 and then in version 1. Past `memory.high` a process is stalled.
@@ -66,7 +70,37 @@ def emulates_bfloat16(device: torch.device) -> bool:
 
 def best_device() -> torch.device:
     """Never MPS, which has no graphs, and would forgo the CPU kernel and its low-bit draft."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if obstacle := gpu_obstacle(device):
+        _warn_once(f"{obstacle} Until then, models run on the CPU.")
+        return torch.device("cpu")
+    return device
+
+
+def gpu_obstacle(device: torch.device) -> str | None:
+    """Why torch cannot compute on a GPU that it finds. PyPI's build has no code for a V100 or a GTX 10xx."""
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # none under ROCm
+    # Machine code runs on the later GPUs of its own generation, and PTX on all later ones.
+    fits = (
+        (int(first), int(second)) <= (major, minor) and (form == "compute" or int(first) == major)
+        for form, first, second in built
+    )
+    if not built or any(fits):
+        return None
+    return (
+        f"This build of torch has no code for this GPU ({describe(device)}, compute capability {major}.{minor}). "
+        "Install one that has, from https://pytorch.org/get-started/locally."
+    )
+
+
+@cache
+def _warn_once(notice: str) -> None:
+    logger.warning(notice)
 
 
 def describe(device: torch.device) -> str:
