@@ -1,7 +1,6 @@
 """Compares selfspec with stock `generate` on this device, on small random models loaded as a real one would be."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,9 +10,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from selfspec.bench.random_models import LLAMA, QWEN, build, untrained_head
+from selfspec.bench.random_models import LLAMA, QWEN, build, saved, untrained_head
 from selfspec.loading.base import load_base
-from selfspec.model import SelfSpecModel
+from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.utils.machine import emulates_bfloat16
 
 VOCABULARY = 16  # so few that even an untrained head's tree often holds the right token
@@ -39,6 +38,19 @@ WORST_ROUNDING = 2.0  # times stock's own error in 16 bits
 
 class WrongResult(Exception):
     pass
+
+
+class NoGraphs(Exception):
+    pass
+
+
+def require_graphs(model: SelfSpecModel) -> None:
+    """On CUDA, eager rounds give the right text, so nothing else would show that most of the speed is lost."""
+    backend = runtime_of(model).backend
+    if backend.parts.device.type != "cuda" or backend.options.compile is False:
+        return
+    if backend.recorder is None or backend.recorder.failures:
+        raise NoGraphs("some rounds are not replayed as CUDA graphs, and a notice above says why")
 
 
 @dataclass(frozen=True)
@@ -86,8 +98,7 @@ def _load_pair(
     family: str, device: torch.device, dtype: torch.dtype, compile: bool | None, pack: bool
 ) -> tuple[PreTrainedModel, SelfSpecModel]:
     stock = build(family, SMALL | FAMILIES[family], torch.device("cpu"), dtype)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        stock.save_pretrained(folder)
+    with saved(lambda: stock) as folder:
         base = load_base(folder, device=device, dtype=dtype, pack=pack)
     return stock.to(device), SelfSpecModel(base, untrained_head(base), compile, remember=False)
 
@@ -111,6 +122,7 @@ def _compare_tokens(
         output = model.generate(**call, **ours)
         if not torch.equal(output.sequences, expected):
             raise WrongResult("the tokens differ from stock's")
+    require_graphs(model)
     return f"stock's tokens, {output.stats.accepted} of {output.stats.new_tokens} drafted"
 
 
@@ -124,4 +136,5 @@ def _compare_logits(device: torch.device, dtype: torch.dtype, compile: bool | No
     ratio = float((torch.cat(output.logits) - exact).norm() / (rounded - exact).norm())
     if not ratio <= WORST_ROUNDING:
         raise WrongResult(f"{ratio:.1f} times stock's rounding error")
+    require_graphs(model)
     return f"{ratio:.2f} times stock's rounding error"

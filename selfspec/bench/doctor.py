@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,13 +14,13 @@ from typing import Any
 
 import torch
 
-from selfspec.bench.checks import list_checks
+from selfspec.bench.checks import list_checks, require_graphs
 from selfspec.bench.limits import read_bandwidth, streamed_bytes
-from selfspec.bench.random_models import random_model, untrained_head
+from selfspec.bench.random_models import random_model, saved, untrained_head
 from selfspec.errors import first_line
 from selfspec.generation.timing import time_generation
 from selfspec.kernel.library import load_library
-from selfspec.loading.base import take_weights
+from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.models.packing import is_packed, is_quantized
 from selfspec.utils.machine import allows_kernels, best_device, cache_folder, describe, free_memory
@@ -28,7 +29,9 @@ LIBRARIES = ("selfspec", "torch", "transformers", "peft", "accelerate", "bitsand
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
 OFF, TREE = {"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}
 CPU_TREE = {"speculation": "tree", "draft_length": 3, "draft_size": 7}
+CPU_CONTEXTS, GPU_CONTEXTS = (128, 1000), (500, 32000)
 ROOM_FOR_8B = 28e9  # bytes: its weights, and a cache of 32,000 tokens
+DISK_FOR_8B = 20e9  # its files, in the temporary folder
 PATH_OR_TOKEN = re.compile(r"\S*[/\\]\S*|\bhf_\w+")
 
 
@@ -104,6 +107,8 @@ def _why(device: torch.device) -> str:
         return "--device chose it"
     if device.type == "cuda":
         return "it is the current CUDA device"
+    if torch.cuda.is_available():
+        return "this build of torch has no code for the GPU"
     if torch.backends.mps.is_available():
         return "MPS has no graphs and no kernel, so it is used only with --device mps"
     return "torch finds no CUDA device" if torch.backends.cuda.is_built() else "this build of torch has no CUDA"
@@ -124,6 +129,8 @@ def report_path(report: Report, model: SelfSpecModel) -> None:
     report.line("rounds", "compiled, " * bool(backend.compiler) + rounds)
     sources = {"a head": runtime.heads, "a 4-bit copy": backend.low_bit, "n-gram lookup": True}
     report.line("drafts come from", ", ".join(name for name, is_used in sources.items() if is_used))
+    with report.attempt("graphs"):
+        require_graphs(model)
 
 
 def report_checks(report: Report, device: torch.device, compile: bool | None) -> None:
@@ -136,20 +143,21 @@ def report_checks(report: Report, device: torch.device, compile: bool | None) ->
 def usual_shape(device: torch.device) -> str:
     if device.type != "cuda":
         return "SmolLM2-135M"
-    return "Llama-3.1-8B" if free_memory(device) > ROOM_FOR_8B else "Qwen2.5-1.5B"
+    has_room = free_memory(device) > ROOM_FOR_8B and shutil.disk_usage(tempfile.gettempdir()).free > DISK_FOR_8B
+    return "Llama-3.1-8B" if has_room else "Qwen2.5-1.5B"
 
 
 def report_speed(report: Report, shape: str, device: torch.device, compile: bool | None) -> None:
     """Random weights say nothing about acceptance, so these are costs, not a speed-up."""
     report.heading(f"Path and costs, on random weights in the shape of {shape}")
     bandwidth, on_cpu = read_bandwidth(device), device.type == "cpu"
-    stock = base = random_model(shape, device)
-    if not compile:
-        stock = random_model(shape, device, torch.float32) if on_cpu else base  # packing would change it too
-        take_weights(base)
+    with saved(lambda: random_model(shape, device)) as folder:
+        base = load_base(folder, device=device, pack=not compile)
+    stock = random_model(shape, device, torch.float32) if is_packed(base) else base
     model = SelfSpecModel(base, untrained_head(base), compile, remember=False)
     report_path(report, model)
-    (short, long), tree = ((128, 1000), CPU_TREE) if on_cpu else ((500, 32000), TREE)
+    short, long = CPU_CONTEXTS if on_cpu else GPU_CONTEXTS
+    tree = CPU_TREE if on_cpu else TREE
 
     def timed(name: str, model: Any, context: int, **arguments: Any) -> float:
         seconds = _time_round(model, context, 12 if on_cpu else 32, arguments)
@@ -167,6 +175,7 @@ def report_speed(report: Report, shape: str, device: torch.device, compile: bool
     report.line("with nothing to draft", f"{theirs / auto:.1f} times as fast as stock")
     report.line("a round costs", f"{round / step:.2f} plain steps")
     report.line(f"after {long:,} tokens it costs", f"{late / round:.2f} times as much as after {short}")
+    require_graphs(model)
 
 
 def _time_round(model: Any, context: int, new_tokens: int, arguments: dict[str, Any]) -> float:

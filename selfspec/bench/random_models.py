@@ -1,5 +1,9 @@
 """Models and heads with random weights, for checking and timing a device with no download."""
 
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,6 +40,15 @@ def random_model(shape: str, device: torch.device, dtype: torch.dtype | None = N
     model = build(family, dict(zip(SIZES, sizes, strict=True)) | settings, device, dtype or usual)
     model.generation_config = GenerationConfig(do_sample=True, pad_token_id=0, **sampling)
     return model
+
+
+@contextmanager
+def saved(make: Callable[[], PreTrainedModel]) -> Iterator[str]:
+    """A temporary folder with the model's files, so that it can be loaded as a user's is."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        make().save_pretrained(folder, max_shard_size="2GB")  # a shard passes through the host's memory whole
+        gc.collect()  # the model need not fit twice
+        yield folder
 
 
 def build(family: str, settings: dict[str, Any], device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
