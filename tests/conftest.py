@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ from selfspec.generation.tuning import measure_costs
 from selfspec.model import SelfSpecModel
 from tests import replay, tiny
 
+GPU_TESTS = Path(__file__).parent / "gpu"
 STEADY_COSTS = Costs(tokens=[1, 8, 16], passes=[2e-3, 2.1e-3, 4e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
 
 
@@ -27,8 +29,8 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` must run on a machine that lacks what the other tests import."""
-    is_other = collection_path.is_file() and "gpu" not in collection_path.parts[-2:]
-    return (config.option.markexpr == "gpu" and is_other) or None
+    is_on_the_way = collection_path.is_relative_to(GPU_TESTS) or GPU_TESTS.is_relative_to(collection_path)
+    return (config.option.markexpr == "gpu" and not is_on_the_way) or None
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks

@@ -1,11 +1,12 @@
 """Makes CPU tensors report another device, and refuses what a real one would."""
 
 import contextlib
-import functools
 import gc
+from functools import cache, partial
 from unittest import mock
 
 import torch
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -21,7 +22,9 @@ MAY_MIX = (*COPIES, "view_as", "expand_as", "__set__", "_has_compatible_shallow_
 
 
 def tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
+    """Those that hold values. A `CausalBias` is only two lengths."""
+    found = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return [tensor for tensor in found if not (isinstance(tensor, CausalBias) or tensor.is_meta)]
 
 
 def is_far(tensor):
@@ -42,11 +45,15 @@ class Pretend(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if any(isinstance(leaf, attention.CausalMask) for leaf in tree_leaves((args, kwargs))):
+            return NotImplemented  # it builds itself, and the call comes here again
         inputs = tensors((args, kwargs))
         far = any(map(is_far, inputs))
         if name == "__get__" and far and function.__self__.__name__ in ("device", "is_cuda", "is_mps", "is_cpu"):
             asked = function.__self__.__name__
             return self.device if asked == "device" else asked == f"is_{self.device.type}"
+        if name == "__get__" and far and function.__self__.__name__ == "grad":
+            return mark(function(*args))
         if name in ("device", "_parse_to", "untyped_storage", "__get__"):
             return function(*args, **kwargs)
         if self.is_capturing:
@@ -58,6 +65,9 @@ class Pretend(TorchFunctionMode):
             assert is_far(args[0]) or not far, f"{name} mixes devices"
         elif far and name not in MAY_MIX:
             assert all(is_far(tensor) or not tensor.ndim for tensor in inputs), f"{name} mixes devices"
+        if far and name in ("matmul", "bmm") and self.device == CUDA:
+            is_outer = min(part.ndim for part in args) > 2 and args[0].shape[-1] == 1
+            assert not is_outer, "torch gives a batch of outer products to Triton, which needs a C compiler"
         self.reads += far and name in READS
         if kwargs.get("device") is not None:
             far = self.is_named(kwargs["device"])
@@ -105,7 +115,8 @@ class Graph:
 
 def efficient_attention(query, key, value, mask, scale):
     """With the demands and habits of CUDA's kernel, as torch's `mem_eff_attention/kernel_forward.h` has them."""
-    assert mask.shape == (*query.shape[:3], key.shape[2]) and mask.dtype == query.dtype
+    assert mask.shape == (*query.shape[:3], key.shape[2])
+    assert query.dtype == key.dtype == value.dtype == mask.dtype, "the kernel reads all in the query's dtype"
     for part in (query, key, value, mask):
         strides = [stride for stride, size in zip(part.stride()[:3], part.shape, strict=False) if size > 1]
         assert part.stride(3) == 1 and not any(step % 8 for step in (*strides, part.storage_offset()))
@@ -114,6 +125,29 @@ def efficient_attention(query, key, value, mask, scale):
     mixed = (scores.softmax(-1).nan_to_num() @ value.float()).to(query.dtype)
     padded = torch.nn.functional.pad(log_sums, (0, -query.shape[2] % 32), value=torch.inf)
     return mixed.transpose(1, 2).contiguous().transpose(1, 2), padded
+
+
+def can_use_flash_attention(capability, call):
+    dtypes = {call.query.dtype, call.key.dtype, call.value.dtype}
+    return capability >= (8, 0) and dtypes in ({torch.float16}, {torch.bfloat16})
+
+
+@contextlib.contextmanager
+def autocast_on_the_cpu():
+    """torch picks the operators to autocast by a tensor's true device."""
+    begin, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+
+    def true_type(kind):
+        return "cpu" if kind == "cuda" else kind
+
+    def init(self, device_type, *arguments, **settings):
+        begin(self, true_type(device_type), *arguments, **settings)
+
+    with (
+        mock.patch.object(torch.autocast, "__init__", init),
+        mock.patch("torch.is_autocast_enabled", lambda kind="cuda": is_enabled(true_type(kind))),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -127,9 +161,9 @@ def pretend(model, device=CUDA, capability=(8, 0)):
     cuda = {
         "CUDAGraph": lambda: Graph(mode),
         "default_generators": [mock.Mock()],
-        "get_device_name": lambda device: "a pretend GPU",
-        "get_device_capability": lambda device: capability,
-        "is_bf16_supported": lambda including_emulation: capability >= (8, 0),
+        "get_device_name": lambda device=None: "a pretend GPU",
+        "get_device_capability": lambda device=None: capability,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or capability >= (8, 0),
         "mem_get_info": lambda device: (10**9, 10**9),
         **{name: lambda device: 0 for name in ("memory_reserved", "memory_allocated")},
         **{name: lambda _: contextlib.nullcontext() for name in ("device", "stream")},
@@ -139,11 +173,12 @@ def pretend(model, device=CUDA, capability=(8, 0)):
         mock.patch.multiple(torch.cuda, **cuda, **generator),
         mock.patch.multiple(torch.mps, **generator),
         mock.patch("torch.accelerator.synchronize"),
+        mock.patch("torch.backends.cuda.can_use_flash_attention", partial(can_use_flash_attention, capability)),
         mock.patch.object(base, "_links", base._links.__wrapped__),  # a real device must not find these cached
-        mock.patch("selfspec.models.attention._suits_flash_attention", return_value=False),
         mock.patch.object(attention, "efficient_attention", efficient_attention),
-        mock.patch.object(attention, "_try_splitting", functools.cache(attention._try_splitting.__wrapped__)),
+        mock.patch.object(attention, "_try_splitting", cache(attention._try_splitting.__wrapped__)),
         mock.patch("transformers.integrations.moe.get_best_experts_implementation", return_value="batched_mm"),
+        autocast_on_the_cpu(),
         mode,
     ):
         yield mode

@@ -48,6 +48,18 @@ def test_split_attention_equals_the_unsplit(gpu, lengths, parents, window, dtype
     assert NOTICE not in caplog.text
 
 
+@pytest.mark.parametrize("narrow", ["query", "key", "value"])
+def test_mixed_dtypes_under_autocast_are_not_split(gpu, narrow):
+    shapes = {"query": (1, 4, 1, 16), "key": (1, 2, 512, 16), "value": (1, 2, 512, 16)}
+    inputs = {name: torch.randn(shape).to(gpu) for name, shape in shapes.items()}
+    expected = F.scaled_dot_product_attention(**inputs, enable_gqa=True)
+    inputs[narrow] = inputs[narrow].half()
+    mask = additive_mask(torch.ones(1, 1, 512, dtype=torch.bool, device=gpu), expected)
+    with torch.autocast("cuda", torch.float16):
+        found, _ = grouped_attention(None, *inputs.values(), mask)
+    assert float((found.transpose(1, 2) - expected).abs().max()) < 0.01
+
+
 def test_an_extent_that_no_chunks_divide_is_not_split(gpu):
     assert error(gpu, [1000], extent=1007) < 1e-4
 

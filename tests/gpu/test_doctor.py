@@ -1,11 +1,14 @@
 import logging
+import os
 import re
 from unittest import mock
 
 import pytest
+import torch
 
 from selfspec.bench import checks, doctor
 from selfspec.engine.cache import KVCache
+from tests.gpu.pretending import pretend
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +39,32 @@ def test_a_planted_fault_fails_its_check_and_the_command(cli):
     assert status == 1 and report.endswith("Failures: 1.\n")
     assert re.search("plain steps +ok", report)
     assert re.search("stock modules +FAILED: WrongResult: the tokens differ", report)
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "failures"),
+    [("hooks", [], 2), ("hooks", ["--no-compile"], 0), ("a replay that differs", [], 2)],
+)
+def test_a_cuda_model_without_graphs_fails_the_command(cli, model_folder, fault, options, failures):
+    def first_check(*arguments):
+        return [next(checks.list_checks(*arguments))]
+
+    planted = {
+        "hooks": mock.patch("selfspec.engine.graphs.is_hooked", return_value=True),
+        "a replay that differs": mock.patch("selfspec.engine.graphs._agree", return_value=False),
+    }
+    with (
+        pretend(torch.nn.Identity()),
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # the pretence covers one thread
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
+        planted[fault],
+        mock.patch("selfspec.generation.tuning.GPU_TRIAL", (20, 8)),
+        mock.patch("selfspec.generation.tuning.SLOW_PASS", 0),
+        mock.patch("selfspec.generation.runtime.find_tuning", return_value=None),
+        mock.patch.multiple(doctor, list_checks=first_check, report_speed=mock.DEFAULT),
+    ):
+        status, report, _ = cli("doctor", "--device", "cuda:0", "--model", model_folder, *options)
+    assert status == bool(failures) and report.count("FAILED: NoGraphs") == failures, report
 
 
 def test_notices_and_errors_lose_their_paths_and_tokens(monkeypatch):

@@ -1,23 +1,35 @@
 """With tensors that report `cuda`, the default path is the one taken, and no devices are mixed."""
 
 import gc
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.torch_version import TorchVersion
 
 from selfspec.adapter.files import load_adapter
+from selfspec.backends.choosing import choose_backend
+from selfspec.backends.hybrid_cache import Scan
 from selfspec.bench.random_models import untrained_head
+from selfspec.distill.batches import Sample, collate
 from selfspec.distill.optimizer import Learned, Muon, orthogonalize
+from selfspec.distill.recipe import Recipe
 from selfspec.engine.decoder import Decoder
+from selfspec.engine.graphs import Recorder
+from selfspec.engine.layers import visible
 from selfspec.engine.matching import DeviceMatching
 from selfspec.generation.methods import METHODS
+from selfspec.heads import HEADS
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.models import attention
+from selfspec.models.parts import ModelParts
+from selfspec.utils.machine import best_device
 from tests import tiny
 from tests.conftest import STEADY_COSTS
 from tests.gpu.pretending import CUDA, MPS, pretend
+from tests.gpu.rehearsing import BUILT_FOR
 from tests.gpu.test_generating import LLAMA_31, NOTICE, QWEN_25, TREE
 from tests.harness import run
 from tests.shrinking import small_model
@@ -119,11 +131,52 @@ def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
     assert seen == [(True, False)] * 3 + [(False, False)] * 2
 
 
-def test_whitening_uses_tensor_float_32_and_nothing_else_does():
-    seen = []
+@pytest.mark.parametrize(("family", "built"), [("llama", 0), ("doge", 3), ("gemma2", 6)])
+def test_a_prompts_mask_is_built_only_for_a_layer_that_reads_it(family, built):
+    """In three passes. Doge alters its mask, and Gemma 2 attends eagerly, with two kinds of layer."""
+    base = tiny.make_model(family)
+    text = tiny.prompts(20)["input_ids"]
+    expected = base(text).logits[:, -1:]
+    with pretend(base):
+        backend = choose_backend(base)
+        with (
+            mock.patch("selfspec.engine.backend.GPU_CHUNK", 8),
+            mock.patch("selfspec.models.attention._suits_flash_attention", return_value=True),
+            mock.patch("selfspec.engine.layers.visible", wraps=visible) as building,
+            torch.no_grad(),
+        ):
+            found = backend.logits(backend.prefill(text.tolist(), [0], backend.new_cache(1, 20))).cpu()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert building.call_count == built
+
+
+@pytest.mark.parametrize("head", ["exit", "eagle3"])
+def test_no_head_learns_with_cudnns_attention(head):
+    base, seen, attend = tiny.make_model(), set(), F.scaled_dot_product_attention
+
+    def watched(*arguments, **settings):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **settings)
+
+    with pretend(base):
+        parts, kind = ModelParts(base), HEADS[head]
+        learner = kind(parts, kind.specs_to_train(Recipe(), parts, [])[0])
+        learner.start_training(None)
+        tokens, top = torch.arange(6), torch.zeros(6, 2)
+        sample = Sample(tokens, torch.randn(5, 6, 32), torch.ones(5, 6), tokens, top, top, prompt_length=2)
+        with mock.patch.object(F, "scaled_dot_product_attention", watched):
+            list(learner.unroll(collate([sample], CUDA), steps=2))
+    assert seen == {False}
+
+
+@pytest.mark.parametrize("users", ["none", "ieee", "tf32"])
+def test_whitening_uses_tensor_float_32_and_leaves_the_users_setting(users, request):
+    seen, matmul = [], torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = users
 
     def watched(*arguments):
-        seen.append(torch.get_float32_matmul_precision())
+        seen.append(matmul.fp32_precision)
         return orthogonalize(*arguments)
 
     with pretend(torch.nn.Identity()), mock.patch("selfspec.distill.optimizer.orthogonalize", watched):
@@ -131,7 +184,64 @@ def test_whitening_uses_tensor_float_32_and_nothing_else_does():
             Learned(torch.eye(4, device=CUDA), 1.0, whitener) for whitener in (torch.eye(4, device=CUDA), None)
         ]
         Muon(matrices, torch.float32).step([torch.eye(4, device=CUDA)] * 2, 0.1)
-    assert seen == ["high", "highest"]
+    assert seen == ["tf32", users]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("beta", [None, 0.5], ids=["gated", "delta rule"])
+def test_a_scan_over_single_nodes_needs_no_compiler(nodes, beta):
+    """The pretence refuses the matmuls that torch would give to Triton."""
+    parts = [torch.rand(1, 2, nodes, size) for size in (4, 4, 3, 1)]
+
+    def scan(device, step):
+        state, outputs = Scan(torch.ones(1, 2, 4, 3, device=device)), []
+        state.as_matrices = torch.Tensor.contiguous
+        chain = torch.ones(1, nodes, nodes, dtype=torch.bool, device=device).tril()
+        for start in range(0, nodes, step):
+            inputs = [part[:, :, start : start + step].to(device) for part in parts]
+            betas = beta and torch.full_like(inputs[3], beta)
+            outputs.append(state.run(*inputs, betas, chain[:, start : start + step, : start + step]))
+        state.commit(chain[:, -1])
+        return torch.cat(outputs, 2).cpu(), state.value.cpu()
+
+    with pretend(torch.nn.Identity()):
+        found = scan(CUDA, 1)
+    torch.testing.assert_close(found, scan("cpu", nodes))
+
+
+@pytest.mark.parametrize(
+    ("version", "has_ended", "releases"), [("2.11.0", False, 1), ("2.13.0", True, 0), ("2.14.0a0", False, 0)]
+)
+def test_a_failed_capture_releases_its_pool_unless_torch_will(version, has_ended, releases):
+    graph = mock.Mock(**{"capture_end.side_effect": RuntimeError("the capture is void")})
+    graph.pool.side_effect = None if has_ended else RuntimeError
+    allocator = {"_cuda_endAllocateToPool": mock.Mock(side_effect=RuntimeError), "_cuda_releasePool": mock.Mock()}
+    with (
+        pretend(torch.nn.Identity()),
+        mock.patch("torch.cuda.CUDAGraph", return_value=graph),
+        mock.patch("torch.__version__", TorchVersion(version)),
+        mock.patch.multiple(torch._C, **allocator, create=True),
+        pytest.raises(RuntimeError, match="void"),
+    ):
+        Recorder(CUDA).record(lambda: None)
+    assert [function.call_count for function in allocator.values()] == [releases, releases]
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "is_chosen"),
+    [
+        *((capability, BUILT_FOR, True) for capability in [(7, 5), (8, 9), (10, 3), (12, 1)]),
+        *((capability, BUILT_FOR, False) for capability in [(6, 1), (7, 0), (11, 0)]),
+        ((13, 0), ["sm_120", "compute_120"], True),
+        ((7, 0), ["sm_120", "compute_120"], False),
+        ((9, 0), ["sm_90a"], True),
+        ((9, 4), ["gfx90a", "gfx942"], True),
+    ],
+)
+def test_a_gpu_is_chosen_only_if_torch_has_code_for_it(capability, built, is_chosen):
+    found = {"is_available": lambda: True, "current_device": lambda: 0, "get_arch_list": lambda: built}
+    with pretend(torch.nn.Identity(), capability=capability), mock.patch.multiple(torch.cuda, **found):
+        assert best_device().type == ("cuda" if is_chosen else "cpu")
 
 
 @pytest.mark.slow
