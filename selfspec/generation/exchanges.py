@@ -97,7 +97,7 @@ class Exchanges:
 
     def _decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         spelled = [token for token in tokens if token < self._spelled]
-        return self._tokenizer.decode(spelled, skip_special_tokens=skip_special_tokens)
+        return self._tokenizer.decode(spelled, skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def _add(self, key: tuple[Hashable, bytes], exchange: Exchange) -> None:
         if key in self._kept:
