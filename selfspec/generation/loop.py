@@ -68,12 +68,13 @@ class Run:
         self._checkpoints: list[set[int]] = [set() for _ in text.rows]
         # A call that uses no head still records the head's states, so that the next may use one.
         taps = tuple(drafter.taps or (runtime.default_taps if self._prefixes else ()))
-        slots = [len(tokens) + min(text.room + 1, GROWTH) + drafter.max_nodes for tokens in text.texts]
+        slots = max(map(len, text.texts)) + min(text.room + 1, GROWTH) + drafter.max_nodes
         kind = (backend, memory.adapters, taps, drafter.has_few_shapes, torch.is_inference_mode_enabled())
         lease = self._prefixes.take_latest(self._prompts, kind) if self._prefixes else None
         if not lease:
-            runtime.require_room(slots, taps)
-            sizes = (len(slots), max(slots), taps)
+            copied = 0 if request.cache is None else slots - cached_length(request.cache)  # to the caller's at the end
+            runtime.require_room([slots + copied] * len(text.rows), taps)
+            sizes = (len(text.rows), slots, taps)
             lent = backend.lend_cache(*sizes) if drafter.has_few_shapes else nullcontext(backend.new_cache(*sizes))
             lease = Lease(lent, kind, memory.adapters)
         self._lease, self.cache = lease, lease.cache
