@@ -17,7 +17,7 @@ from torch import Tensor
 
 from selfspec.models.kinds import LayerShape
 from selfspec.models.parts import ModelParts
-from selfspec.utils.machine import upload
+from selfspec.utils.machine import free_memory, upload
 
 GROWTH = 256  # slots
 MAPPED = 1 << 20  # bytes; a larger tensor on a CPU gets pages of its own
@@ -146,6 +146,9 @@ class KVCache:
                 _free_start(old, (layer + 1) * old[layer].nbytes)
             return new
 
+        added = (capacity - self.capacity) * len(self.rows) * self.token_size
+        if self.rows.is_cpu and added > free_memory(self.rows.device):  # it would be granted, and the process killed
+            raise MemoryError(f"The cache must grow by {added / 1e6:.0f} MB.")
         self.is_whole = False
         self._replace(longer)
         self.is_whole = True

@@ -77,7 +77,7 @@ def call_settings() -> tuple[int, int]:
 
 @cache
 def load_library() -> Any:
-    """The kernel, or None where it is switched off or cannot be built."""
+    """The kernel, or None where it is switched off, cannot be built or computes wrongly."""
     if not allows_kernels():
         return None
     if sys.platform == "win32":
@@ -87,7 +87,7 @@ def load_library() -> Any:
         )
         return None
     try:
-        return build_library()
+        library = build_library()
     except FAILURES as error:
         logger.warning(
             "The CPU kernel could not be built, so slower PyTorch kernels are used.\n%s\n"
@@ -96,6 +96,16 @@ def load_library() -> Any:
             error,
         )
         return None
+    from selfspec.kernel.arithmetic import find_wrong_matmul  # which needs this module
+
+    if fault := find_wrong_matmul(library):
+        logger.warning(
+            "The CPU kernel computes wrongly on this machine (%s), so slower PyTorch kernels are used. "
+            "Name another compiler in CC, and please report this.",
+            fault,
+        )
+        return None
+    return library
 
 
 def build_library(*extra_flags: str) -> Any:

@@ -1,8 +1,9 @@
 """Notices what a user does to the base model, since runners and recorded graphs hold its modules and addresses."""
 
+import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -20,7 +21,7 @@ SMALL = 1 << 16  # bytes; up to here a copy is quicker than sums
 
 
 class Snapshot:
-    """Every attribute of every module, and where each tensor lies.
+    """Every attribute of every module, the code that it runs, and where each tensor lies.
 
     That covers any call that loads, merges, moves or hooks. New values in an old tensor are no change, since every
     pass reads the tensor itself. Nor is a switch among peft's adapters, which `active_adapters` tells.
@@ -40,6 +41,7 @@ class Snapshot:
         self._views += [table.values() for table in (*inner, *GLOBAL_HOOKS) if isinstance(table, dict)]
         self._views += [value for value in inner if isinstance(value, list | set)]
         self._tensor_views = [vars(module)[name].values() for module in modules for name in TENSOR_TABLES]
+        self._functions = list(chain.from_iterable(map(_functions_of, set(map(type, modules)))))
         self._values, self._places = self._read()
 
     def is_stale(self) -> bool:
@@ -54,8 +56,21 @@ class Snapshot:
         tensors = (tensor for tensor in chain.from_iterable(self._tensor_views) if tensor is not None)
         places = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
         code = [type(module).forward for module in self._modules]
+        code += [table.get(name) for table, name in self._functions]
         tuners = [value for layer in self._tuners for name, value in vars(layer).items() if name not in PEFT_SWITCHES]
         return [*chain.from_iterable(self._views), *tuners, *code], places
+
+
+def _functions_of(kind: type) -> list[tuple[Mapping[str, Any], str]]:
+    """Where the methods of a family's class lie, and the functions beside it, which people patch too."""
+    if issubclass(kind, PreTrainedModel) or not kind.__module__.startswith("transformers"):
+        return []
+    tables = (vars(kind), getattr(inspect.getmodule(kind), "__dict__", {}))
+    return [(table, name) for table in tables for name, value in table.items() if _is_function(value)]
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
 
 
 def _is_tuner(owner: object) -> bool:

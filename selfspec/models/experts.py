@@ -11,12 +11,14 @@ from selfspec.kernel.matrices import Matrix, pack
 from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.utils.compat import apply_gate
 
+LAYOUT = ("is_transposed", "has_gate", "has_bias", "has_post_expert_norm", "num_experts")  # which packing has read
+
 
 class PackedExperts(nn.Module):
     """Takes the place of a module that holds its experts' weights stacked, by transformers' common interface.
 
     An empty parameter stands for each stack, so that peft finds its targets. Whoever asks for one by its name, to
-    wrap it or to change it, gets the stock module back.
+    wrap it or to change it, gets the stock module back. Its other attributes are those of the stock module.
     """
 
     def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
@@ -59,7 +61,7 @@ class PackedExperts(nn.Module):
     @torch.inference_mode(False)  # later calls may be outside it
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_parameters", ()):
-            return super().__getattr__(name)
+            return getattr(self.stock, name) if self._is_stocks(name) else super().__getattr__(name)
         stacks, stock = self._stacks(), self.stock
         hooks = {key: value for key, value in vars(self).items() if "hook" in key}
         self.__class__, self.__dict__ = type(stock), vars(stock) | hooks
@@ -67,9 +69,17 @@ class PackedExperts(nn.Module):
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._parameters:
+        if name in self._parameters or (name in LAYOUT and "stock" in self._modules):
             raise SelfSpecError(UNCHANGEABLE)
-        super().__setattr__(name, value)
+        if self._is_stocks(name):
+            setattr(self.stock, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_stocks(self, name: str) -> bool:
+        stock = vars(self).get("_modules", {}).get("stock")
+        is_own = name in vars(self) or hasattr(type(self), name)
+        return stock is not None and not is_own and not name.startswith("__") and hasattr(stock, name)
 
     def _stacks(self) -> dict[str, Tensor]:
         """Copies of the weights, as the stock module held them."""
@@ -124,9 +134,16 @@ def packed_type(module: nn.Module) -> type[PackedExperts] | None:
     names = {name.replace("proj_bias", "proj") for name, _ in weights}
     if names != set(_weight_names(module)) or getattr(module, "has_post_expert_norm", False):
         return None
+    if not has_known_forward(module):
+        return None
     if hasattr(module, "is_transposed"):
         return PackedExperts
     return PackedLlama4Experts if type(module).__name__ == "Llama4TextExperts" else None
+
+
+def has_known_forward(stock: nn.Module) -> bool:
+    """Whether its class still has transformers' own `forward`, which is what packed experts compute."""
+    return getattr(type(stock).forward, "__globals__", {}).get("__name__", "").startswith("transformers.")
 
 
 def _weight_names(stock: nn.Module) -> tuple[str, str]:

@@ -53,11 +53,7 @@ class LayerKind:
     shape: LayerShape | None = None  # if it stores its own
     conv_states: dict[int, Tensor] = field(default_factory=dict)  # of one row, shaped as transformers holds them
     recurrent_state: Tensor | None = None
-
-    @property
-    def is_chunked(self) -> bool:
-        """Then the window does not slide: it starts anew at every multiple of its size."""
-        return self.name == "chunked_attention"
+    is_chunked: bool = False  # then the window does not slide: it starts anew at every multiple of its size
 
     @property
     def states(self) -> list[Tensor]:
@@ -65,7 +61,7 @@ class LayerKind:
 
 
 def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> list[LayerKind]:
-    """From a transformers cache that the model's own forward has filled."""
+    """From a transformers cache that the model's own forward has filled. The windows are those that the cache keeps."""
     names = getattr(config, "layer_types", None) or [None] * len(layers)
     kinds: list[LayerKind] = []
     for index, (name, layer) in enumerate(zip(names, layers, strict=False)):

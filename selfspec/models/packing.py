@@ -17,7 +17,7 @@ from selfspec.kernel.arena import Arena
 from selfspec.kernel.formats import FLOATS, GroupPanels
 from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
-from selfspec.models.experts import PackedExperts, packed_type
+from selfspec.models.experts import PackedExperts, has_known_forward, packed_type
 from selfspec.models.kinds import is_mixer
 from selfspec.models.parts import check_tokens
 from selfspec.models.read_only import UNCHANGEABLE, ReadOnly
@@ -30,6 +30,7 @@ class Packed(nn.Module):
     """What a packed module adds to its stock class. It stays of that class, so that peft can still wrap it."""
 
     matrix: Matrix
+    fixed = ("weight", "bias")  # attributes whose new values it could not follow
 
     @classmethod
     def convert(cls, module: nn.Module, matrix: Matrix) -> None:
@@ -48,7 +49,7 @@ class Packed(nn.Module):
         return self.matrix.bias
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias"):
+        if name in self.fixed:
             raise SelfSpecError(UNCHANGEABLE)
         super().__setattr__(name, value)
 
@@ -80,13 +81,14 @@ class PackedConv1D(Packed, Conv1D):
 
 class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     bias = None  # a tied LM head may have one
+    fixed = (*Packed.fixed, "max_norm")
 
     def forward(self, tokens: Tensor) -> Tensor:
         check_tokens(tokens, self.num_embeddings)
         return self.scaled(self.matrix.rows(tokens).float())
 
     def scaled(self, rows: Tensor) -> Tensor:
-        return rows if (scale := getattr(self, "scalar_embed_scale", None)) is None else rows * scale
+        return rows * self.embed_scale if "scalar_embed_scale" in vars(self) else rows
 
 
 def packed_modules(model: nn.Module) -> Iterator[Packed]:
@@ -159,6 +161,13 @@ def check_fine_tunes(model: PreTrainedModel) -> None:
             raise SelfSpecError(f"The fine-tune's target_parameters name the weights of {name}. {UNCHANGEABLE}")
 
 
+def check_experts(model: PreTrainedModel) -> None:
+    """Packed experts never call their stock class's `forward`, and so would pass over a new one in silence."""
+    for module in model.modules():
+        if isinstance(module, PackedExperts) and not has_known_forward(module.stock):
+            raise SelfSpecError(f"{type(module.stock).__name__} has been given another forward. {UNCHANGEABLE}")
+
+
 def is_packable(model: PreTrainedModel) -> bool:
     return all(weight.is_cpu for weight in model.parameters()) and not packing_obstacle(model) and can_pack()
 
@@ -181,14 +190,11 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
             _release(weight)
 
     head = getattr(getattr(lm_head, "base_layer", lm_head), "matrix", None)
-    for table in filter(None, (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))):
-        is_plain = type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)
+    tables = (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))
+    for table in filter(_is_plain_table, tables):
         # transformers asks the first parameter for the device, and a model whose norms have no weights has no other.
-        if (
-            is_plain
-            and isinstance(head, KernelMatrix)
-            and any(part is not table.weight for part in model.parameters())
-        ):
+        has_other_weights = any(part is not table.weight for part in model.parameters())
+        if isinstance(head, KernelMatrix) and has_other_weights:
             weight = table.weight
             matrix = head if tied and table is embedding else pack(weight, None, arena, end_bits)
             assert matrix is not None
@@ -203,6 +209,13 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     for matrix in {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}:
         if isinstance(panels := getattr(matrix, "panels", None), GroupPanels):
             panels.check_finite()
+
+
+def _is_plain_table(table: Any) -> bool:
+    """Whether it is an embedding that only looks its rows up, and perhaps scales them as Gemma's does."""
+    if not isinstance(table, nn.Embedding) or isinstance(table, Packed) or table.max_norm is not None:
+        return False
+    return type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)
 
 
 def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:

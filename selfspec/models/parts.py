@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 import sys
 from typing import Any
 
@@ -10,10 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from selfspec.errors import SelfSpecError, first_line
+from selfspec.errors import SelfSpecError
 from selfspec.models.changes import has_hooks
 from selfspec.models.kinds import REMEDY, LayerKind, check_supported, read_kinds
-from selfspec.utils.compat import calls_function, is_stateful
+from selfspec.models.rehearsal import Rehearsal
+from selfspec.models.rope import rope_threshold
+from selfspec.models.sample import PROMPT, STEPS, Sample, own_forward, sample_text, take_sample
+from selfspec.models.sample import cache_keyword as cache_keyword
+from selfspec.models.scales import apply_scales
+from selfspec.utils.compat import is_stateful
 
 NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "embedding_norm")
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -40,64 +44,60 @@ class ModelParts:
         self._rotary_by_type = bool(self.rotary and "layer_type" in inspect.signature(self.rotary.forward).parameters)
         marks = PLACEHOLDERS if model.config.model_type in HIDE_PLACEHOLDERS else ()
         self._placeholders = [token for name in marks if (token := getattr(model.config, name, None))]
-        self.embedding_multiplier = getattr(self.decoder, "embedding_multiplier", None)
-        self.logit_cap = getattr(self.config, "final_logit_softcapping", None)
-        self._logit_scale = getattr(self.config, "logit_scale", None) or getattr(
-            self.config, "lm_head_multiplier", None
-        )
-        self._logit_divisor = getattr(self.config, "logits_scaling", None)
         self.has_layer_inputs = bool(getattr(self.decoder, "hidden_size_per_layer_input", 0))
         # From this column on, Llama 4 scales its queries by a count that includes padding.
         self.column_threshold = self.config.floor_scale if getattr(self.config, "attn_temperature_tuning", 0) else None
 
         self.cache_keyword = cache_keyword(self.layers[0])
-        self.rope_threshold = self._rope_threshold()
+        self._layer_takes = inspect.signature(type(self.layers[0]).forward).parameters
+        self.depth, self.vocabulary_size = len(self.layers), int(self.config.vocab_size)
+        # Offloaded weights sit on the meta device; their hooks know where they run.
+        device = getattr(getattr(self.embedding, "_hf_hook", None), "execution_device", None)
+        self.input_device = model.device if device is None else device
+
         table = getattr(self.rotary, "embed_positions", None)  # GPT-J looks its rotations up
         self._positions_end = (
             self.position_table.num_embeddings if self.position_table else None if table is None else len(table)
         )
+        self.rope_threshold = rope_threshold(self.rotary) if self.rotary and table is None else None
         self.position_limit = self._positions_end or self.rope_threshold
-        self.depth, self.vocabulary_size = len(self.layers), int(self.config.vocab_size)
-        # What the model's own forward makes of a short text. A backend must make the same of it.
-        self.sample_text = [(position * 397 + 11) % self.vocabulary_size for position in range(5)]
-        self.sample_logits, cache = self._run_sample(self.sample_text)
-        self.kinds = read_kinds(self.config, self.layers, cache)
+        # Stock prefills a whole prompt unmasked, however long, if only its cache knows the window.
+        self.prompt_limit: int | None = None
+        self._learn_from_the_model()
+
+    def _learn_from_the_model(self) -> None:
+        """Its own forward shows what each layer stores and sees, and what is done around the layers."""
+        self.sample = self.take_sample()
+        self.sample_logits = self.sample.logits[:, :5][:, -1].float()  # checkpoints know their model by these
+        self.kinds = read_kinds(self.config, self.layers, self.sample.cache)
         self.is_hybrid = any(kind.states for kind in self.kinds)
-        if is_stateful(model) and not self.is_hybrid:
-            raise SelfSpecError(f"{type(model).__name__} has recurrent state that cannot be rolled back. {REMEDY}")
+        if is_stateful(self.model) and not self.is_hybrid:
+            raise self.refusal("has recurrent state that cannot be rolled back")
         self.keyed = [index for index, kind in enumerate(self.kinds) if kind.shape]  # layers with their own keys
         self.shapes = [kind.shape for kind in self.kinds if kind.shape]
-        self.windows = [kind.window for kind in self.kinds]
         self.device, self.dtype = self.shapes[0].device, self.shapes[-1].dtype
-        self._layer_takes = inspect.signature(type(self.layers[0]).forward).parameters
+        rehearsal = Rehearsal(self)
+        self._embedding_scales = rehearsal.embedding_scales
+        self._logit_scales = rehearsal.logit_scales
+        self.kinds, self.prompt_limit = rehearsal.read_windows()
+        self.windows = [kind.window for kind in self.kinds]
+        if self.prompt_limit and self.prompt_limit < len(self.sample.prompt):
+            self.sample = self.take_sample()
 
-    @torch.no_grad()
-    def _run_sample(self, text: list[int], padding: int = 0) -> tuple[Tensor, DynamicCache]:
-        model = self.model
-        # Offloaded weights sit on the meta device; their hooks know where they run.
-        device = getattr(getattr(self.embedding, "_hf_hook", None), "execution_device", None)
-        tokens = torch.tensor([text], device=model.device if device is None else device)
-        mask = (torch.arange(len(text), device=tokens.device)[None] >= padding).long() if padding else None
-        # transformers would call a hybrid's reference code slow, which a round never runs.
-        (advice := logging.getLogger("transformers.integrations.hub_kernels")).addFilter(drop := lambda _: False)
-        try:
-            cache = DynamicCache(config=self.config)
-            output = model(tokens, attention_mask=mask, use_cache=True, **{cache_keyword(model): cache})
-        except torch.OutOfMemoryError:
-            raise
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
-            raise SelfSpecError(
-                f"{type(model).__name__} fails in its own forward over a DynamicCache ({first_line(failure)}). "
-                "Undo the last change to it, or use transformers' own generate."
-            ) from failure
-        finally:
-            advice.removeFilter(drop)
-        return output.logits[:, -1].float(), cache
+    def take_sample(self, number: int = 0) -> Sample:
+        """Each `number` gives another text, which stays within the model's limits."""
+        length = min(PROMPT, self.prompt_limit or PROMPT) + STEPS
+        length = min(length, self.position_limit or length)
+        return take_sample(self, sample_text(self.vocabulary_size, length, number))
+
+    def refusal(self, cause: str) -> SelfSpecError:
+        return SelfSpecError(f"{type(self.model).__name__} {cause}. {REMEDY}")
 
     @functools.cached_property
     def minds_padding(self) -> bool:
         """Whether left padding gets into a hybrid's states in stock `generate`, as it does through a bias."""
-        _, cache = self._run_sample(self.sample_text[:3], padding=2)
+        cache = DynamicCache(config=self.config)
+        own_forward(self, self.sample.text[:3], cache, padding=2)
         kinds = read_kinds(self.config, self.layers, cache)
         return any(state[..., :-1].any() for kind in kinds for state in kind.conv_states.values())
 
@@ -113,24 +113,7 @@ class ModelParts:
         for name in names:
             if isinstance(part := getattr(self.decoder, name, None), nn.Module):
                 return part
-        raise SelfSpecError(f"{type(self.model).__name__} has no {what} where selfspec looks for one. {REMEDY}")
-
-    @functools.cached_property
-    def prompt_limit(self) -> int | None:
-        """Stock prefills a whole prompt unmasked if only the cache knows the window, and not the family's forward."""
-        forward, windows = type(self.decoder).forward, [kind.window for kind in self.kinds if kind.name is None]
-        is_masked = calls_function(forward, "create_sliding_window_causal_mask")
-        return windows[0] if windows and calls_function(forward, "create_causal_mask") and not is_masked else None
-
-    def _rope_threshold(self) -> int | None:
-        """The length past which rotary frequencies depend on how many tokens a call holds."""
-        parameters = getattr(self.config, "rope_parameters", None) or {}
-        for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
-            if rope.get("rope_type") == "longrope":
-                return int(rope["original_max_position_embeddings"])
-            if rope.get("rope_type") == "dynamic":
-                return int(self.config.max_position_embeddings)
-        return None
+        raise self.refusal(f"has no {what} where selfspec looks for one")
 
     @property
     def is_bypassed(self) -> bool:
@@ -152,7 +135,7 @@ class ModelParts:
         hidden = self.embedding(self._without_placeholders(tokens))
         if self.position_table:
             hidden = hidden + self.position_table(self.clamp(positions)).to(hidden.device)
-        return hidden if self.embedding_multiplier is None else hidden * self.embedding_multiplier
+        return apply_scales(self._embedding_scales, hidden)
 
     def _without_placeholders(self, tokens: Tensor) -> Tensor:
         for placeholder in self._placeholders:
@@ -190,11 +173,7 @@ class ModelParts:
 
     def shape_logits(self, logits: Tensor) -> Tensor:
         """What some families do to the LM head's output."""
-        if cap := self.logit_cap:
-            logits = torch.tanh(logits / cap) * cap
-        if self._logit_scale:
-            logits = logits * self._logit_scale
-        return logits / self._logit_divisor if self._logit_divisor else logits
+        return apply_scales(self._logit_scales, logits)
 
 
 def layer_output(output: Any) -> Tensor:
@@ -212,14 +191,3 @@ def check_tokens(tokens: Tensor, vocabulary_size: int) -> None:
         raise SelfSpecError(
             f"The prompt holds token ids outside 0..{vocabulary_size - 1}. Use the model's own tokenizer."
         )
-
-
-def cache_keyword(module: nn.Module) -> str:
-    """What a layer or model calls its cache. transformers has renamed it, and swallows unknown keywords."""
-    return _cache_keyword(type(module).forward)
-
-
-@functools.cache
-def _cache_keyword(forward: Any) -> str:
-    parameters = inspect.signature(forward).parameters
-    return next((name for name in ("cache", "past_key_values", "layer_past") if name in parameters), "cache")

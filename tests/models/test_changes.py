@@ -125,7 +125,8 @@ def test_any_write_through_data_is_seen(write, dtype):
 
 
 def test_the_prefix_cache_gives_no_answer_of_old_weights(model_folder):
-    model, inputs = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False), tiny.prompts(20)
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False, remember=True)
+    inputs = tiny.prompts(20)
     model.generate(**inputs, max_new_tokens=4)
     model.base.get_input_embeddings().weight.data[inputs["input_ids"][0, 3], 1] = 5.0
     assert not assert_same(model.base, model, inputs, max_new_tokens=4, output_logits=True).stats.cached_tokens

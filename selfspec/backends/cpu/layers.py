@@ -25,7 +25,7 @@ from selfspec.kernel.library import ENUMS, ffi, pointer
 from selfspec.kernel.matrices import KernelMatrix
 from selfspec.kernel.programs import NotUnderstood, Operation
 from selfspec.kernel.tracing import Tracer
-from selfspec.models.changes import is_hooked
+from selfspec.models.changes import is_stock
 from selfspec.models.experts import PackedExperts
 from selfspec.models.kinds import is_mixer
 from selfspec.models.packing import PackedEmbedding
@@ -57,7 +57,7 @@ class TracedToken:
     def traceable(self, module: nn.Module) -> Any:
         """A shallow copy with the stand-ins in place."""
         for part in module.modules():
-            if is_hooked(part):
+            if not is_stock(part):
                 raise NotUnderstood("has a hook. Remove it for full speed", part)
             if not type(part).forward.__module__.startswith(KNOWN_CODE):
                 raise NotUnderstood("runs code that is not transformers' own", part)
