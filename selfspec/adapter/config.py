@@ -42,12 +42,22 @@ class Fingerprint(Record):
     linear_weights: list[float] | None  # None for a quantised model
 
 
+class Lineage(Record):
+    """What is known of a peft fine-tune even where its files are not."""
+
+    name: str  # its Hub id, or the last part of its path
+    base: str | None  # what it lay on in training: a Hub id or a folder
+    is_on_a_copy: bool = False  # whether the user named that in place of its own
+    untuned_weights: list[float] | None = None  # the fingerprint's `linear_weights`, without the fine-tune
+
+
 class Base(Record):
     name: str | None  # a Hub id or a folder
     revision: str | None = None
     commit: str | None = None  # that the head was trained on; loading follows `revision`
     license: str | None = None
     is_fine_tune: bool = False  # of peft, which lies apart from its own base
+    fine_tune: Lineage | None = None
     relative: str | None = None  # a local base's path from the adapter's folder
     stamp: int | None = None  # a CRC-32 of samples of a local base's files
     origin: str | None = None  # the model with which the head came, if it was only tuned
@@ -117,13 +127,20 @@ def architecture(config: PreTrainedConfig) -> dict[str, object]:
 
 @torch.no_grad()
 def take_fingerprint(parts: ModelParts) -> Fingerprint:
-    like = head_like(parts)
     plain = [_embedding(parts, parts.config.vocab_size), *copy_norm(parts).parameters()]
-    linear = None
-    if not is_quantized(parts.model):
-        layer = parts.layers[parts.depth // 2]
-        linear = _sample([read_weight(layer.get_submodule(name), like)[0] for name in linear_names(layer)[:3]])
+    linear = sample_linears(parts)
     return Fingerprint(architecture=architecture(parts.config), plain_weights=_sample(plain), linear_weights=linear)
+
+
+def sample_linears(parts: ModelParts, is_untuned: bool = False) -> list[float] | None:
+    """The first weights of three matrices in the middle layer. None for a quantised model."""
+    if is_quantized(parts.model):
+        return None
+    layer = parts.layers[parts.depth // 2]
+    linears = [layer.get_submodule(name) for name in linear_names(layer)[:3]]
+    if is_untuned:
+        linears = [getattr(linear, "base_layer", linear) for linear in linears]
+    return _sample([read_weight(linear, head_like(parts))[0] for linear in linears])
 
 
 def _embedding(parts: ModelParts, vocabulary_size: int) -> torch.Tensor:

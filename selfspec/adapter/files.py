@@ -14,6 +14,7 @@ from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
 from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Base, is_path, present_name, seen_from
+from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError, describe_invalid
 from selfspec.heads.base import Head, HeadSpec, Tensors
 from selfspec.heads.drafting import HeadSet
@@ -30,7 +31,7 @@ RESTORE = "Download or copy the adapter again, or make a new one with `selfspec 
 class Adapter:
     config: AdapterConfig
     heads: dict[int, Tensors]  # by each head's layer
-    token_counts: Tensor  # [vocabulary size]: how often each token occurred in the training text
+    token_counts: Tensor  # [vocabulary size]: how often each token occurred in training, or once stored, its tier
     card: bytes | None = None  # if a person wrote or edited it
     moved_from: str | None = None  # where its local base lay before the two were moved
 
@@ -60,6 +61,8 @@ class Adapter:
         base = self.config.base
         paths = ["name", "relative", "stamp"] * base.is_local + ["origin"] * is_path(base.origin)
         base = base.model_copy(update=dict.fromkeys(paths))
+        if base.fine_tune and is_path(base.fine_tune.base):
+            base = base.model_copy(update={"fine_tune": base.fine_tune.model_copy(update={"base": None})})
         return replace(self.with_base(base), moved_from=None)
 
     def with_base(self, base: Base) -> "Adapter":
@@ -79,7 +82,7 @@ def adapter_files(adapter: Adapter) -> dict[str, bytes]:
     """Every file by its relative path. The config comes last, since it marks a folder as a finished adapter."""
     kind, specs = adapter.config.kind, adapter.config.exits
     tensors = {kind.tensor_file(spec): adapter.heads[spec.layer] for spec in specs}
-    tensors[VOCABULARY_FILE] = {"token_counts": adapter.token_counts}
+    tensors[VOCABULARY_FILE] = {"token_counts": _tiers(adapter)}
     files = {name: save(content, {"format": "pt"}) for name, content in tensors.items()}
     for spec in specs:
         described = kind.json_files(spec, adapter.heads[spec.layer], adapter.config.base.name)
@@ -87,6 +90,16 @@ def adapter_files(adapter: Adapter) -> dict[str, bytes]:
     checksums = {name: {key: checksum(t) for key, t in sorted(content.items())} for name, content in tensors.items()}
     config = adapter.config.model_dump() | {"checksums": checksums, "format_version": kind.format_version}
     return files | {CONFIG_FILE: json_bytes(config)}
+
+
+def _tiers(adapter: Adapter) -> Tensor:
+    """Counts would tell of users' texts. This says only which tokens are drafted, and `commonest` finds those."""
+    kind, size = adapter.config.kind, adapter.config.vocabulary
+    is_exported_alone = kind.export_formats and not kind.is_shipped
+    tiers = torch.zeros(len(adapter.token_counts), dtype=torch.int32)
+    for drafted in (size, 2 * size) if is_exported_alone else (size,):
+        tiers[commonest(adapter.token_counts, drafted)] += 1
+    return tiers
 
 
 def save_adapter(adapter: Adapter, folder: Path) -> None:

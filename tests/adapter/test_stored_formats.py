@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from selfspec.adapter import files
 from selfspec.adapter.files import load_adapter, save_adapter
 from selfspec.heads.exit import FUSE
 from selfspec.model import SelfSpecModel
@@ -16,6 +17,14 @@ from tests.heads.test_mtp import save_with_head
 from tests.shrinking import small_model
 
 STORED = Path(__file__).with_name("stored")
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """How many tokens a run had counted at each save. Its files do not say."""
+    sums, tiers = [], files._tiers
+    monkeypatch.setattr(files, "_tiers", lambda adapter: sums.append(adapter.token_counts.sum()) or tiers(adapter))
+    return sums
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -45,12 +54,13 @@ def test_a_stored_mtp_head_drafts():
     torch.testing.assert_close(load_adapter(STORED / "adapter-4").heads[0], stored, atol=0, rtol=0)
 
 
-def test_a_stored_checkpoint_of_an_mtp_head_resumes(tmp_path, capsys):
+def test_a_stored_checkpoint_of_an_mtp_head_resumes(tmp_path, capsys, counted):
     output = Path(shutil.copytree(STORED / "checkpoint-4", tmp_path / "run"))
     start = {name: t.clone() for name, t in read_checkpoint(output)[1].items() if name.endswith(("weight", "bias"))}
     save_with_head(tmp_path / "model", "glm4_moe", lambda head: head.update({n[2:]: t for n, t in start.items()}))
     run = {"tokens": 96, "buffer_tokens": 48, "rank": 2, "answer_tokens": 12, "teacher_rows": 4}
-    assert load_adapter(tiny.train_adapter(tmp_path / "model", output, **run)).token_counts.sum() == 2 * 96
+    tiny.train_adapter(tmp_path / "model", output, **run)
+    assert counted[-1] == 2 * 96
     assert "Resuming after 48 tokens" in capsys.readouterr().out
 
 
@@ -63,7 +73,9 @@ def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_in_format_3
 
 
 @pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7), (3, 0.7)])
-def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(model_folder, tmp_path, version, default_share):
+def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(
+    model_folder, tmp_path, version, default_share, counted
+):
     output = Path(shutil.copytree(STORED / f"checkpoint-{version}", tmp_path / "run"))
     progress, read = read_checkpoint(output)
     assert progress.tokens == 300
@@ -71,5 +83,5 @@ def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(model_folder, 
         assert torch.equal(read[name][tuple(map(slice, stored.shape))], stored)
         assert read[name].count_nonzero() == stored.count_nonzero()
     finished = load_adapter(tiny.train_adapter(model_folder, output, tokens=600, buffer_tokens=300, rank=2))
-    assert finished.token_counts.sum() == 2 * 600
+    assert counted[-1] == 2 * 600
     assert finished.config.training.recipe["sampled_share"] == default_share
