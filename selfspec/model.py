@@ -13,21 +13,24 @@ import torch
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from selfspec.adapter.bases import find_base
 from selfspec.adapter.config import check_architecture, same_weights, take_fingerprint
 from selfspec.adapter.files import Adapter, save_adapter
-from selfspec.adapter.hub import find_adapter, find_base, find_carried, open_adapter, push_adapter
+from selfspec.adapter.hub import find_adapter, find_carried, open_adapter, push_adapter
 from selfspec.engine.backend import Options
 from selfspec.errors import SelfSpecError
 from selfspec.generation.call import GenerateCall
 from selfspec.generation.methods import choose
 from selfspec.generation.runtime import Runtime
 from selfspec.loading.base import asks_for_bfloat16, load_base, load_config, load_tokenizer
-from selfspec.loading.checkpoints import SHARED_ARGUMENTS
+from selfspec.loading.checkpoints import BASE_ARGUMENTS, SHARED_ARGUMENTS
 from selfspec.loading.ends import named_ends
+from selfspec.loading.false_alarms import drop_false_alarms
 from selfspec.loading.fine_tunes import is_fine_tune, unwrap
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, Snapshot, asking_once, pick
 from selfspec.models.packing import is_packed
+from selfspec.models.sizes import count_packed, packed_bytes
 from selfspec.utils.quoting import shell
 
 logger = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ class SelfSpecModel(nn.Module):
     ) -> None:
         """Use `from_pretrained` or `from_model`."""
         super().__init__()
+        drop_false_alarms()
         base, tuned = unwrap(base)
         if not isinstance(base, PreTrainedModel):
             raise SelfSpecError(
@@ -95,7 +99,14 @@ class SelfSpecModel(nn.Module):
             return
         theirs = adapter.config.base
         is_same = same_weights(theirs.fingerprint, take_fingerprint(self._runtime.backend.parts))
-        if is_given and not is_same:
+        if is_given and not is_same and theirs.is_fine_tune and not has_peft:
+            fine_tune = theirs.fine_tune.name if theirs.fine_tune else theirs.name or "with no name"
+            warnings.warn(
+                f"The adapter was trained for the fine-tune {fine_tune}, which {name} does not hold. "
+                "For the fine-tune's text, load that as the model.",
+                stacklevel=4,
+            )
+        elif is_given and not is_same:
             warnings.warn(
                 f"The adapter was trained on other weights ({theirs.name or 'an unnamed model'}"
                 f"{f', at revision {theirs.commit}' if theirs.commit else ''}). The output stays right, but drafts "
@@ -126,11 +137,13 @@ class SelfSpecModel(nn.Module):
         remember: bool | None = None,
         **kwargs: Any,
     ) -> "SelfSpecModel":
-        """Loads a folder or Hub id: an adapter, whose config names its base, or a base model.
+        """Loads a folder or Hub id: a model, a peft fine-tune, or an adapter, whose config names its base.
 
-        `revision` belongs to `name`, and `base=` overrides an adapter's base. `pack=False` keeps a CPU model's
-        stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit" or "4bit". `low_bit_draft`
-        says whether a 4-bit copy of the weights drafts; by default it does where it costs next to no memory.
+        `revision` belongs to `name`. `base=` puts a fine-tune or an adapter on another copy of its base.
+
+        `pack=False` keeps a CPU model's stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit"
+        or "4bit". `low_bit_draft` says whether a 4-bit copy of the weights drafts; by default it does where it costs
+        next to no memory.
 
         By default a call reuses only a whole earlier call that it continues. `remember=True` reuses any earlier prompt
         or answer, which is for callers who may see each other's texts. `remember=False` keeps nothing.
@@ -139,18 +152,19 @@ class SelfSpecModel(nn.Module):
         prefill prompts faster, in 16 bits.
         """
         name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
+        base = None if base is None else os.fspath(base)
         is_model = kwargs.get("subfolder") or is_gguf(name)
         if loaded := None if is_model else find_adapter(name, kwargs.get("revision"), **hub):
             if adapter is not None or adapter_revision is not None:
                 raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
-            name, place = find_base(loaded, name) if base is None else (os.fspath(base), {})
-            kwargs |= place | {"revision": base_revision or place.get("revision")}
-        elif base is not None or base_revision is not None:
-            raise SelfSpecError(f"base= and base_revision= are for adapters, and {name} is not one. Use adapter=.")
-        elif adapter is not None:
-            loaded = open_adapter(os.fspath(adapter), adapter_revision, **hub)
-        elif adapter_revision is not None:
-            raise SelfSpecError("adapter_revision= needs adapter=.")
+            name, place = find_base(loaded, name, base, base_revision, **hub)
+            kwargs |= {"revision": None} | place
+        else:
+            kwargs |= pick({"base": base, "base_revision": base_revision}, BASE_ARGUMENTS)
+            if adapter is not None:
+                loaded = open_adapter(os.fspath(adapter), adapter_revision, **hub)
+            elif adapter_revision is not None:
+                raise SelfSpecError("adapter_revision= needs adapter=.")
         if kwargs.get("revision") is None:
             kwargs.pop("revision", None)
         if (file := kwargs.pop("gguf_file", None)) and not is_gguf(name):
@@ -211,6 +225,20 @@ class SelfSpecModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return (self._runtime.tuned or self.base)(*args, **kwargs)
+
+    def tie_weights(self, *args: Any, **kwargs: Any) -> None:
+        """Packed ends are tied for good. Tying a fine-tune's would undo what it has changed in one of them."""
+        if not (is_packed(self.base) or hasattr(self.base, "peft_config")):
+            self.base.tie_weights(*args, **kwargs)
+
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Packed weights count too, as frozen ones."""
+        packed = 0 if only_trainable else count_packed(self.base, exclude_embeddings)
+        return self.base.num_parameters(only_trainable, exclude_embeddings) + packed
+
+    def get_memory_footprint(self, return_buffers: bool = True) -> int:
+        """In bytes, without a 4-bit copy for drafting."""
+        return self.base.get_memory_footprint(return_buffers) + packed_bytes(self.base)
 
     @property
     def tokenizer(self) -> Any:

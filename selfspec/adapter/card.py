@@ -5,7 +5,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from selfspec.adapter.config import AdapterConfig
+from selfspec.adapter.config import AdapterConfig, is_path
 from selfspec.utils.quoting import markdown, printable, shell
 
 CARD_FILE = "README.md"
@@ -35,7 +35,8 @@ def fallbacks(card: bytes) -> list[bytes]:
 
 def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str:
     base = _base(config)
-    arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/base/model"'
+    missing = "fine-tune" if config.base.fine_tune else "base/model"
+    arguments = f'"{name}"' if base else f'"{name}", base="path/to/the/{missing}"'
     usage = config.kind.summary
     if config.kind.export_formats:
         model = _base_for_a_shell(config)
@@ -46,7 +47,7 @@ def model_card(config: AdapterConfig, name: str = "path/to/this/adapter") -> str
     return f"""{_header(config)}
 {MARK}
 
-# selfspec {config.kind.title} for {markdown(base or "a local model")}
+# selfspec {config.kind.title} for {markdown(_title(config))}
 
 {usage}
 
@@ -68,7 +69,7 @@ def export_card(config: AdapterConfig, format: str) -> str:
     commands = merging + config.kind.engine_commands(format, _family(config), model, folder)
     return f"""{_header(config, library=None)}
 
-# {config.kind.title} for {markdown(_base(config) or "a local model")}
+# {config.kind.title} for {markdown(_title(config))}
 
 Trained and exported by selfspec. The figures below come from selfspec's own decoding.
 
@@ -98,6 +99,13 @@ def _base(config: AdapterConfig) -> str | None:
     return None if config.base.is_local else config.base.name
 
 
+def _title(config: AdapterConfig) -> str:
+    if not (fine_tune := config.base.fine_tune):
+        return _base(config) or "a local model"
+    is_public = fine_tune.base and not is_path(fine_tune.base)
+    return f"{fine_tune.name}, a fine-tune of {fine_tune.base if is_public else 'a local model'}"
+
+
 def _base_for_a_shell(config: AdapterConfig) -> str:
     """On one line, so that it cannot close a block of code."""
     return printable(" ".join((_base(config) or "path/to/the/base/model").split()))
@@ -125,7 +133,8 @@ def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
 def _facts(config: AdapterConfig) -> str:
     training, speed = config.training, config.speed
     facts = {
-        "Base model": _base(config) or "not published",
+        "Base model": _base(config)
+        or (f"{_title(config)}; not published" if config.base.fine_tune else "not published"),
         "Licence of the base model": config.base.license or "not stated; see the base model",
         "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
     }

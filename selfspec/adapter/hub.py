@@ -15,6 +15,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, constants, get
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
+from selfspec.adapter.bases import find_base as find_base
 from selfspec.adapter.card import CARD_FILE, fallbacks, model_card
 from selfspec.adapter.config import Base, is_related
 from selfspec.adapter.files import (
@@ -37,7 +38,6 @@ from selfspec.loading.hub import (
     fail,
     is_outage,
     locate,
-    pick,
 )
 from selfspec.models.parts import ModelParts
 from selfspec.utils.quoting import shell
@@ -77,17 +77,6 @@ def _adapter_in(snapshot: Snapshot) -> Adapter | None:
     return load_adapter(snapshot.folder)
 
 
-def find_base(adapter: Adapter, name: str | Path) -> tuple[str, dict[str, Any]]:
-    """The model that the adapter `name` was made for, and the arguments with which its files are found."""
-    base = adapter.config.base
-    if base.name is None or (base.is_local and not Path(base.name).exists()):
-        raise SelfSpecError(
-            f"The base of {name} was a local model, which is not here. Name it: "
-            f"from_pretrained({str(name)!r}, base=...), or --model BASE --adapter {shell(name)}."
-        )
-    return base.name, pick({"revision": base.revision, "moved_from": adapter.moved_from}, ("revision", "moved_from"))
-
-
 @asking_once()
 def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> Adapter:
     """A base's name, with or without its owner, stands for its bundled adapter."""
@@ -101,6 +90,11 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
     if not Path(name).is_file() and (obstacle := locate(name, revision=revision, **hub).obstacle):
         with explained(str(name)):
             raise obstacle
+    if not Path(name).is_file() and locate(name, revision=revision, **hub).has("adapter_config.json"):
+        raise NotAnAdapter(
+            f"{name} is a peft fine-tune, and selfspec's adapters are draft heads. Load it as the model: "
+            f"--model {shell(name)}. To put it on another copy of its base, name that with base=."
+        )
     raise NotAnAdapter(
         f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}. `selfspec train` makes adapters, "
         f"and these names stand for bundled ones: {', '.join(str(base.name) for base in bases.values())}."

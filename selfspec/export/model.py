@@ -57,7 +57,8 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             loader = _for_merging(loader)
         elif merges:  # quantised only after the merge, or rounding would undo a small change
             merged = staged.with_name("merged")
-            plain = _for_merging({key: loader[key] for key in ("dtype", "trust_remote_code") if key in loader})
+            plain = _for_merging(pick(loader, ("dtype", "trust_remote_code", "base")))
+            loader.pop("base", None)
             _check(merged, _write(merged, name, adapter, True, plain), plain)
             name, adapter, merges = str(merged), None, False
             later.enter_context(_no_notices("selfspec.model"))  # they were given, and would now name a scratch folder

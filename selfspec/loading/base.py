@@ -10,11 +10,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTra
 
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.kernel.library import load_library
-from selfspec.loading.checkpoints import is_wrapper, read_config, read_model, read_tokenizer
-from selfspec.loading.fine_tunes import fine_tune_config, load_fine_tune, of_base, tokenizer_of, unwrap
+from selfspec.loading.attaching import load_fine_tune
+from selfspec.loading.checkpoints import BASE_ARGUMENTS, is_wrapper, read_config, read_model, read_tokenizer
+from selfspec.loading.false_alarms import drop_false_alarms
+from selfspec.loading.fine_tunes import fine_tune_config, of_base, tokenizer_of, unwrap
 from selfspec.loading.float16 import load_in_float16, suits_float16
 from selfspec.loading.gguf import is_gguf
-from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate
+from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate, pick
 from selfspec.models.joining import join_weights
 from selfspec.models.kinds import check_supported
 from selfspec.models.packing import is_packable, pack_model, packing_obstacle
@@ -36,12 +38,23 @@ def load_config(name: str, **arguments: Any) -> PreTrainedConfig:
     if not (is_gguf(name) or arguments.get("config")):
         _check_holds_model(name, arguments)
     if fine_tune := fine_tune_config(name, arguments):
-        name, arguments = of_base(fine_tune, arguments)
-    config = read_config(name, arguments)
+        config = _config_of_base(name, fine_tune, arguments)
+        name = fine_tune.base_model_name_or_path
+    elif pick(arguments, BASE_ARGUMENTS):
+        raise SelfSpecError(f"base= is for a LoRA or a head, and {name} is a whole model. Leave it out.")
+    else:
+        config = read_config(name, arguments)
     check_supported(config)
     if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_wrapper(config) or getattr(config, "auto_map", None)):
         raise SelfSpecError(f"{name} is a {config.model_type} model, not a causal language model.")
     return config
+
+
+def _config_of_base(name: str, fine_tune: Any, arguments: dict[str, Any]) -> PreTrainedConfig:
+    try:
+        return read_config(*of_base(fine_tune, arguments))
+    except SelfSpecError as error:
+        raise SelfSpecError(f"{error} To put {name} on your own copy of its base, name that with base=.") from error
 
 
 def _check_holds_model(name: str, arguments: dict[str, Any]) -> None:
@@ -74,6 +87,7 @@ def load_base(
     `low_bit_draft` is only checked here, before the weights are read.
     """
     fit_threads()
+    drop_false_alarms()
     device = arguments.pop("device", None)
     if device is not None and arguments.get("device_map") is not None:
         raise SelfSpecError("Both device and device_map are given. Leave one out.")

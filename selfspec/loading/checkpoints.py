@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from transformers import (
@@ -18,8 +19,10 @@ from transformers import (
 from selfspec.errors import SelfSpecError
 from selfspec.loading.gguf import check_all_used, gguf_config, gguf_place, is_gguf, restore_scalars, unmark
 from selfspec.loading.hub import FILE_ARGUMENTS, Snapshot, explained, locate, pick
+from selfspec.loading.unread import check_all_read
 
-OUR_ARGUMENTS = (*FILE_ARGUMENTS, "moved_from")  # which transformers never sees
+BASE_ARGUMENTS = ("base", "base_revision")  # which put a fine-tune on another copy of its base
+OUR_ARGUMENTS = (*FILE_ARGUMENTS, *BASE_ARGUMENTS, "moved_from")  # which transformers never sees
 SHARED_ARGUMENTS = (*OUR_ARGUMENTS, "trust_remote_code")
 TOKENIZER_FILES = (
     *("*token*.json", "*tokenizer*.model*", "*.model", "*.tiktoken", "tekken.json", "*vocab*.json", "*vocab*.txt"),
@@ -102,6 +105,8 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
         if is_gguf(name):
             check_all_used(name, arguments, model)
             unmark(model)
+        else:
+            check_all_read(name, Path(folder), model, report["unexpected_keys"])
     _spare_odd_layers(model)
     model.name_or_path = model.config.name_or_path = name
     return model

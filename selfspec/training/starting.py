@@ -10,8 +10,17 @@ from huggingface_hub import ModelCard
 from transformers import PreTrainedConfig
 from yaml import YAMLError
 
+from selfspec.adapter.bases import Place
 from selfspec.adapter.card import CARD_FILE
-from selfspec.adapter.config import AdapterConfig, Base, Fingerprint, architecture, check_architecture
+from selfspec.adapter.config import (
+    AdapterConfig,
+    Base,
+    Fingerprint,
+    Lineage,
+    architecture,
+    check_architecture,
+    sample_linears,
+)
 from selfspec.adapter.files import Adapter, checksum
 from selfspec.adapter.hub import NotAnAdapter
 from selfspec.distill.recipe import Recipe, usual_vocabulary
@@ -22,13 +31,12 @@ from selfspec.loading.base import load_config
 from selfspec.loading.fine_tunes import fine_tune_config, is_fine_tune, of_base
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, MODEL_CONFIGS, explained, locate, pick
+from selfspec.models.parts import ModelParts
 from selfspec.training.checkpoint import open_initial
 
 INDEX_FILE = "model.safetensors.index.json"
 MAX_ANCESTORS = 4  # cards may name each other
 BASE_KEYS = "_name_or_path model_name"  # under which some trainers record the base in config.json
-
-Place = tuple[str, dict[str, Any]]  # a model's name, and the arguments with which its files are found
 
 
 def open_start(name: str, loader: dict[str, Any]) -> Adapter:
@@ -71,6 +79,18 @@ def find_start(
 def recorded_name(model: str) -> str:
     """An absolute path is found from any folder, and is never mistaken for a Hub id."""
     return str(Path(model).resolve()) if Path(model).exists() else model
+
+
+def describe_fine_tune(model: str, loader: dict[str, Any], parts: ModelParts) -> Lineage | None:
+    """What a head records if `model` is a peft fine-tune."""
+    if not (config := fine_tune_config(model, loader)):
+        return None
+    return Lineage(
+        name=Path(model).resolve().name if Path(model).exists() else model,
+        base=recorded_name(config.base_model_name_or_path),
+        is_on_a_copy=bool(loader.get("base")),
+        untuned_weights=sample_linears(parts, is_untuned=True),
+    )
 
 
 def _inherited_head(kind: type[Head], model: str, loader: dict[str, Any]) -> Adapter | None:

@@ -1,3 +1,4 @@
+import logging
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, pipeline
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import Recorder
+from tests.loading.fine_tunes import KINDS
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +38,33 @@ def test_the_text_generation_pipeline(base, adapter_folder, prompt, caplog):
         texts.append(pipe(prompt, max_new_tokens=12, do_sample=prompt == "Hello", **extra))
     assert texts[0] == texts[1]
     assert "cannot serve" not in caplog.text
+
+
+def test_other_libraries_raise_no_false_alarms(model_folder, caplog, monkeypatch):
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    pipeline("text-generation", model=model, tokenizer=model.tokenizer, device="cpu")
+    logging.getLogger("bitsandbytes.backends.cpu.ops").warning("Failed to load CPU gemm_4bit_forward: %s", "trust")
+    logging.getLogger("transformers.pipelines.base").error("Another error")
+    assert {record.message for record in caplog.records if not record.name.startswith("selfspec")} == {"Another error"}
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3_moe", "gpt2"])
+def test_packed_weights_are_counted(family, tmp_path):
+    stock = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, family))
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    assert model.num_parameters() == stock.num_parameters()
+    assert model.num_parameters(exclude_embeddings=True) == stock.num_parameters(exclude_embeddings=True)
+    assert model.get_memory_footprint() == pytest.approx(stock.get_memory_footprint(), rel=0.1)
+
+
+@pytest.mark.parametrize("loaded", ["base", "my tune"])
+def test_tying_the_weights_as_lm_eval_does_changes_nothing(loaded, tmp_path):
+    KINDS["saved ends, tied"].save(tmp_path)
+    model, ids = SelfSpecModel.from_pretrained(tmp_path / loaded, device="cpu"), tiny.prompts(9)["input_ids"]
+    before = model(ids).logits
+    model.eval().tie_weights()
+    assert torch.equal(model(ids).logits, before)
 
 
 def test_as_custom_generate(base, adapter_folder):

@@ -1,6 +1,5 @@
 """Whatever peft's AutoPeftModelForCausalLM loads, selfspec loads and trains, with the same tokens."""
 
-import functools
 import shutil
 from dataclasses import replace
 
@@ -13,20 +12,9 @@ from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter, save_adapter
 from selfspec.model import SelfSpecModel
 from tests import tiny
+from tests.loading.fine_tunes import KINDS, lora, save_trained
 
 INPUTS = tiny.prompts(9) | {"max_new_tokens": 12}
-lora = functools.partial(peft.LoraConfig, task_type="CAUSAL_LM", target_modules="all-linear")
-KINDS = {
-    "added tokens": ("llama", lora),
-    "added tokens, tied": ("llama3", lora),
-    "saved ends, tied": ("llama3", lambda: lora(modules_to_save=["embed_tokens", "lm_head"])),
-    "saved norms and MLPs": ("gemma3", lambda: lora(target_modules=["q_proj"], modules_to_save=["norm", "mlp"])),
-    "LoRA on the ends": ("llama3", lambda: lora(target_modules=["embed_tokens", "lm_head"])),
-    "trainable tokens": ("llama3", lambda: lora(trainable_token_indices=[1, 5, 9])),
-    "DoRA": ("llama", lambda: lora(use_dora=True)),
-    "repeated layers": ("llama", lambda: lora(layer_replication=[(0, 3), (1, 4)])),
-    "IA3": ("llama", lambda: peft.IA3Config(task_type="CAUSAL_LM")),
-}
 ONLY_IN_PEFT = {
     "aLoRA": lambda: lora(alora_invocation_tokens=INPUTS["input_ids"][0, 4:6].tolist()),
     "adaption prompt": lambda: peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_layers=2, adapter_len=3),
@@ -34,33 +22,30 @@ ONLY_IN_PEFT = {
 }
 
 
-def save_fine_tune(folder, config, family="llama", adds_tokens=False):
-    base, tuned = AutoModelForCausalLM.from_pretrained(tiny.save_model(folder / "base", family)), folder / "my tune"
-    if adds_tokens:
-        tokenizer = tiny.make_tokenizer()
-        tokenizer.add_tokens(["<new>"])
-        tokenizer.save_pretrained(tuned)
-        base.resize_token_embeddings(len(tokenizer))
-    model = peft.get_peft_model(base, config)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(tuned)
-    return tuned
+def save_fine_tune(folder, config, adds_tokens=False):
+    return save_trained(folder, config, size=tiny.VOCABULARY + 2 if adds_tokens else None)[0]
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_fine_tune_loads_and_trains(kind, tmp_path):
-    family, config = KINDS[kind]
-    folder = save_fine_tune(tmp_path, config(), family, adds_tokens=kind.startswith("added"))
-    expected = peft.AutoPeftModelForCausalLM.from_pretrained(folder).generate(**INPUTS)
-    assert not torch.equal(expected, tiny.make_model(family).generate(**INPUTS))
+    folder, trained = KINDS[kind].save(tmp_path)
+    expected = trained.generate(**INPUTS)
+    assert not torch.equal(expected, AutoModelForCausalLM.from_pretrained(tmp_path / "base").generate(**INPUTS))
     assert torch.equal(SelfSpecModel.from_pretrained(folder, device="cpu").generate(**INPUTS), expected)
     model = SelfSpecModel.from_pretrained(tiny.train_adapter(folder, tmp_path / "head", 64), device="cpu")
     assert torch.equal(model.generate(**INPUTS, speculation="tree"), expected)
-    assert len(model.tokenizer) == model.config.vocab_size
+    assert model.config.vocab_size == trained.config.vocab_size
+
+
+@pytest.mark.parametrize("kind", ["experts", "DoRA"])
+def test_off_the_kernel_a_fine_tune_of_a_16_bit_base_runs_in_float32(kind, tmp_path):
+    folder, trained = KINDS[kind].save(tmp_path, torch.bfloat16)
+    ids = INPUTS["input_ids"]
+    model = SelfSpecModel.from_pretrained(folder, device="cpu")
+    torch.testing.assert_close(model(ids).logits, trained(ids).logits)
+    assert SelfSpecModel.from_pretrained(folder, device="cpu", dtype=torch.bfloat16).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("kind", ONLY_IN_PEFT)
@@ -77,15 +62,27 @@ def test_a_method_that_needs_peft_runs_there_with_a_notice(kind, tmp_path, caplo
 def test_init_takes_the_head_of_a_smaller_vocabulary(adapter_folder, tmp_path):
     folder = save_fine_tune(tmp_path, lora(), adds_tokens=True)
     adapter = load_adapter(tiny.train_adapter(folder, tmp_path / "head", 64, {"init": str(adapter_folder)}))
-    assert (len(adapter.token_counts), adapter.config.training.tokens) == (tiny.VOCABULARY + 1, 6064)
+    assert (len(adapter.token_counts), adapter.config.training.tokens) == (tiny.VOCABULARY + 2, 6064)
 
 
-def test_added_tokens_without_their_tokenizer_are_explained(tmp_path):
-    folder = save_fine_tune(tmp_path, lora(), adds_tokens=True)
+def test_the_tensors_give_the_size_of_the_vocabulary(tmp_path):
+    folder, trained = KINDS["added tokens, saved ends, padded"].save(tmp_path)
     for path in folder.glob("tokenizer*"):
         path.unlink()
-    with pytest.raises(SelfSpecError, match="save its tokenizer beside it"):
-        SelfSpecModel.from_pretrained(folder)
+    assert torch.equal(
+        SelfSpecModel.from_pretrained(folder, device="cpu").generate(**INPUTS), trained.generate(**INPUTS)
+    )
+
+
+@pytest.mark.parametrize("is_the_bases_too", [False, True])
+def test_a_tokenizer_resizes_only_for_tokens_of_its_own(tmp_path, is_the_bases_too):
+    folder, tokenizer = save_fine_tune(tmp_path, lora()), tiny.make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(folder)
+    if is_the_bases_too:
+        tokenizer.save_pretrained(tmp_path / "base")
+    size = tiny.VOCABULARY if is_the_bases_too else tiny.VOCABULARY + 1
+    assert SelfSpecModel.from_pretrained(folder, device="cpu").config.vocab_size == size
 
 
 def test_the_hint_names_what_the_user_loaded(tmp_path, caplog):
@@ -152,9 +149,8 @@ def test_init_takes_the_name_of_a_base(bundled, model_folder, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"repeated layers"}))
 def test_export_merges_a_fine_tune(cli, kind, tmp_path):
-    family, config = KINDS[kind]
-    folder = save_fine_tune(tmp_path, config(), family, adds_tokens=kind.startswith("added"))
-    expected = peft.AutoPeftModelForCausalLM.from_pretrained(folder).generate(**INPUTS)
+    folder, trained = KINDS[kind].save(tmp_path)
+    expected = trained.generate(**INPUTS)
     status, _, messages = cli("export", tmp_path / "served", "--model", folder, "--merge", "--device", "cpu")
     assert status == 0 and "Merged" in messages and "16 bits" not in messages and "slower" not in messages
     (tmp_path / "base").rename(tmp_path / "gone")
@@ -174,7 +170,7 @@ def test_export_quantises_after_it_merges(cli, tmp_path):
     assert len({(tmp_path / output / "model.safetensors").read_bytes() for output in ("direct", "in steps")}) == 1
 
 
-@pytest.mark.parametrize("config", [KINDS["repeated layers"][1], ONLY_IN_PEFT["aLoRA"]])
+@pytest.mark.parametrize("config", [lambda: lora(**KINDS["repeated layers"].settings), ONLY_IN_PEFT["aLoRA"]])
 def test_export_explains_what_cannot_be_merged(cli, config, tmp_path):
     status, _, messages = cli("export", tmp_path / "served", "--merge", "--model", save_fine_tune(tmp_path, config()))
     assert status == 1 and "cannot be merged" in messages and not (tmp_path / "served").exists()

@@ -176,7 +176,7 @@ def test_arguments_that_contradict_are_refused(model_folder, adapter_folder):
     for name, arguments, message in [
         (adapter_folder, {"adapter": adapter_folder}, "an adapter itself"),
         (adapter_folder, {"revision": "v1"}, "no revision"),
-        (model_folder, {"base": model_folder}, "for adapters"),
+        (model_folder, {"base": model_folder}, "is a whole model"),
         (model_folder, {"adapter": model_folder}, "not a selfspec adapter"),
         (model_folder, {"adapter_revision": "v1"}, "needs adapter="),
         (model_folder, {"device": "cpu", "device_map": "auto"}, "Leave one out"),

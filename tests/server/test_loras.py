@@ -1,6 +1,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -9,9 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from selfspec import SelfSpecError
+from selfspec.loading.sharing import NeedsStockWeights
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.models.packing import packed_matrices
 from selfspec.server.served_models import ServedModels
 from tests import tiny
+from tests.loading.fine_tunes import KINDS, lora, save_trained
 from tests.server.running import expected, held, running, wait_until
 
 
@@ -29,6 +33,83 @@ def test_the_requests_model_chooses_the_lora(first, loras, model_folder, stock, 
             assert (answer.model, answer.choices[0].message.content) == (name, answers[name])
         assert served.text(model=None) == answers["tiny"]
     assert "cannot serve" not in caplog.text
+
+
+QUICK = ("added tokens, saved ends, padded", "saved biases", "IA3")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in KINDS]
+)
+def test_any_fine_tune_gives_its_own_tokens_beside_its_base(kind, tmp_path):
+    folder, trained = KINDS[kind].save(tmp_path, torch.bfloat16)
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    model = SelfSpecModel.from_pretrained(tmp_path / "base", device="cpu")
+    if not KINDS[kind].is_on_kernel:
+        with pytest.raises(NeedsStockWeights):
+            ServedModels(model, "tiny", {"own": str(folder)})
+        model = SelfSpecModel.from_pretrained(tmp_path / "base", device="cpu", pack=False, dtype=torch.float32)
+    prompt = [5, 9, trained.config.vocab_size - 1]
+    with running(model, {"own": str(folder)}) as served, ThreadPoolExecutor() as pool:
+        names = served.server.models.served
+        cases = [("own", trained, prompt), ("tiny", stock, prompt[:2])] * 2
+        answers = list(pool.map(lambda case: complete(served, case[0], case[2]), cases))
+        for (name, reference, ids), answer in zip(cases, answers, strict=True):
+            tokens = reference.generate(input_ids=torch.tensor([ids]), max_new_tokens=12)[0, len(ids) :]
+            assert answer == names[name].tokenizer.decode(tokens, skip_special_tokens=True)
+    shared = [matrices(names[name].model) for name in ("own", "tiny")]
+    assert shared[0] & shared[1]
+
+
+def complete(served, name, ids):
+    body = {"model": name, "prompt": ids, "max_tokens": 12, "temperature": 0}
+    return served.client.post("/completions", body=body, cast_to=object)["choices"][0]["text"]
+
+
+def matrices(model):
+    return {*packed_matrices(model), *(weight.data_ptr() for weight in model.parameters() if weight.ndim == 2)}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(name, marks=() if name == "added tokens, tied" else pytest.mark.slow)
+        for name, kind in KINDS.items()
+        if kind.is_on_kernel
+    ],
+)
+def test_a_quantised_base_gives_a_lora_the_logits_that_it_has_alone(kind, tmp_path):
+    folder, ids = KINDS[kind].save(tmp_path)[0], tiny.prompts(9)["input_ids"]
+    base, alone = (SelfSpecModel.from_pretrained(name, quantize="4bit") for name in (tmp_path / "base", folder))
+    before = base(ids).logits
+    beside = ServedModels(base, "tiny", {"own": str(folder)}).served["own"].model
+    torch.testing.assert_close(beside(ids).logits, alone(ids).logits)
+    assert torch.equal(base(ids).logits, before)
+
+
+@pytest.mark.parametrize("theirs", ["a copy", "a rounded copy", "a fine-tune", "gone"])
+def test_a_lora_is_served_only_on_the_weights_that_it_was_trained_on(theirs, model_folder, tmp_path, caplog):
+    folder, trained = save_trained(tmp_path, lora(), dtype=torch.bfloat16 if "rounded" in theirs else torch.float32)
+    if theirs == "a fine-tune":
+        trained.merge_and_unload().save_pretrained(tmp_path / "base")
+    if theirs == "gone":
+        shutil.rmtree(tmp_path / "base")
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
+    with pytest.raises(SelfSpecError, match="whose weights are not") if theirs == "a fine-tune" else nullcontext():
+        ServedModels(model, "tiny", {"own": str(folder)})
+    assert ("could not be compared" in caplog.text) == (theirs == "gone")
+
+
+def test_loras_are_served_on_the_copy_that_base_names(model_folder, stock, tmp_path, caplog):
+    folder, trained = save_trained(tmp_path, lora())
+    shutil.rmtree(tmp_path / "base")
+    model = SelfSpecModel.from_pretrained(folder, base=model_folder, device="cpu")
+    with running(model, {"again": str(folder)}) as served:
+        texts = [served.text(model=name) for name in ("tiny", "again", "base")]
+    assert texts == [expected(trained), expected(trained), expected(stock)]
+    assert "could not be compared" not in caplog.text
 
 
 def test_a_lora_brings_its_own_chat_template(loras, model_folder, tmp_path):
@@ -49,7 +130,7 @@ def test_a_lora_that_cannot_share_the_base_is_refused_at_the_start(loras, model_
     config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"}))
     (shutil.copytree(loras["tickets"], tmp_path / "bare") / "adapter_model.safetensors").unlink()
     for name, path, words in [
-        ("a", tmp_path / "wide", "cannot be added"),
+        ("a", tmp_path / "wide", "whose weights are not those of"),
         ("a", tmp_path / "pissa", "changes its base's weights"),
         ("a", tmp_path / "bare", "adapter_model.safetensors"),
         ("a", model_folder, "is not a LoRA"),
@@ -99,8 +180,8 @@ def test_a_wrapper_takes_loras_of_either_class(first, tmp_path):
     tiny.make_tokenizer().save_pretrained(tmp_path / "base")
     answers = {}
     for name, kind in (("text", AutoModelForCausalLM), ("whole", AutoModelForImageTextToText)):
-        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
-        (tuned := peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora)).save_pretrained(tmp_path / name)
+        tuned = peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora(init_lora_weights=False))
+        tuned.save_pretrained(tmp_path / name)
         answers[name] = expected(tuned, length=8)
     model = SelfSpecModel.from_pretrained(tmp_path / first, device="cpu")
     with running(model, {name: str(tmp_path / name) for name in answers}) as served:
@@ -146,7 +227,8 @@ def test_a_changed_lora_is_loaded_again_with_no_request_lost(name, loras, model_
                 answer,
                 expected(stock),
             )
-        assert len({key.split(".")[-2] for key, _ in model.base.named_parameters() if ".lora_" in key}) == 1
+        kept = {state.backend.parts.model for state in runtime_of(model)._backends.values()}
+        assert kept <= {one.model for one in served.server.models.served.values()}
 
 
 @pytest.mark.parametrize("pack", [True, False])
