@@ -61,7 +61,7 @@ class LayerKind:
 
 
 def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> list[LayerKind]:
-    """From a transformers cache that the model's own forward has filled. The windows are those that the cache keeps."""
+    """From a transformers cache that the model's own forward has filled. The windows are the cache's."""
     names = getattr(config, "layer_types", None) or [None] * len(layers)
     kinds: list[LayerKind] = []
     for index, (name, layer) in enumerate(zip(names, layers, strict=False)):

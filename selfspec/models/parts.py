@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import sys
 from typing import Any
 
@@ -100,6 +101,12 @@ class ModelParts:
         own_forward(self, self.sample.text[:3], cache, padding=2)
         kinds = read_kinds(self.config, self.layers, cache)
         return any(state[..., :-1].any() for kind in kinds for state in kind.conv_states.values())
+
+    @functools.cached_property
+    def limits_prompt_steps(self) -> bool:
+        """Stock limits Mamba-2's time steps in a prompt alone, so an answer's states are not those of a prompt."""
+        limits = (getattr(part, "time_step_limit", None) for part in self.layers.modules())
+        return any(limit and (limit[0] > 0 or limit[1] < math.inf) for limit in limits)
 
     def check_position(self, position: int) -> None:
         """A table of positions simply ends. Stock fails at the same token, with an IndexError."""

@@ -67,7 +67,7 @@ class Rehearsal:
         self.logit_scales = self._watcher.scales_of(logits)
 
     def read_windows(self) -> tuple[list[LayerKind], int | None]:
-        """The layers' kinds with the windows that they have in stock `generate`, and the longest prompt that has them too.
+        """The layers' kinds with the windows of stock `generate`, and the longest prompt for which those hold.
 
         A prompt gets the mask's window. A later token gets the cache's, where that is smaller.
         """

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 from unittest import mock
 
 import numpy
@@ -185,3 +186,24 @@ def test_generating_is_no_change(kind, model_folder, tmp_path):
         for generate in (model.generate, model.base.generate, model.generate):
             generate(**tiny.prompts(9), max_new_tokens=4)
     assert not choose.called
+
+
+def test_a_packed_model_follows_a_patched_function(model_folder, monkeypatch):
+    model, base = SelfSpecModel.from_pretrained(model_folder, device="cpu"), tiny.make_model()
+    assert_same(base, model, tiny.prompts(9), max_new_tokens=4)
+    monkeypatch.setattr(sys.modules[type(base).__module__], "rotate_half", lambda x: x)
+    assert_same(base, model, tiny.prompts(9), max_new_tokens=4, output_logits=True)
+
+
+def test_a_packed_embedding_follows_its_scale_and_refuses_a_norm(tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, "gemma3"))
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    for change in (
+        lambda table: setattr(table, "embed_scale", torch.tensor(2.0)),
+        lambda table: table.embed_scale.neg_(),
+    ):
+        change(base.get_input_embeddings())
+        change(model.get_input_embeddings())
+        assert_same(base, model, tiny.prompts(9), max_new_tokens=4, output_logits=True)
+    with pytest.raises(SelfSpecError, match="pack=False"):
+        model.get_input_embeddings().max_norm = 1.0

@@ -41,3 +41,43 @@ def test_a_gradient_passes_through_packed_experts(tmp_path):
         for experts in (packed, experts_of(base))
     )
     torch.testing.assert_close(ours, stocks, atol=1e-4, rtol=1e-3)
+
+
+def clamped_gate(gate_and_up):
+    gate, up = gate_and_up.chunk(2, -1)
+    return gate.clamp(-0.2, 0.2) * up
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        ("qwen3_moe", "act_fn", torch.nn.ReLU()),
+        ("qwen3_moe", "_apply_gate", clamped_gate),
+        ("gpt_oss", "limit", 0.2),
+        ("llama4_text", "act_fn", torch.nn.Tanh()),
+    ],
+)
+def test_packed_experts_follow_a_new_attribute(family, name, value, tmp_path):
+    base = save_small(tmp_path, family)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    call = {"max_new_tokens": 4, "output_logits": True}
+    before = assert_same(base, model, tiny.prompts(9), **call)
+    for changed in (base, model):
+        setattr(experts_of(changed), name, value)
+    after = assert_same(base, model, tiny.prompts(9), **call)
+    assert not torch.allclose(after.logits[0], before.logits[0], atol=0.01)
+    assert isinstance(experts_of(model), PackedExperts)
+    assert getattr(experts_of(model), name) is value
+
+
+def test_what_packed_experts_cannot_follow_is_refused(tmp_path, monkeypatch):
+    base = save_small(tmp_path, "qwen3_moe")
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    with pytest.raises(SelfSpecError, match="pack=False"):
+        experts_of(model).is_transposed = True
+    kind = type(experts_of(base))
+    monkeypatch.setattr(kind, "forward", lambda *arguments, stock=kind.forward: -stock(*arguments))
+    with pytest.raises(SelfSpecError, match="another forward"):
+        model.generate(**tiny.prompts(9), max_new_tokens=2)
+    anew = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    assert_same(base, anew, tiny.prompts(9), max_new_tokens=4, output_logits=True)
