@@ -2,8 +2,9 @@
 
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from selfspec.server.served_models import ServedModels
 
 EXTRA = ("fastapi", "uvicorn", "llguidance", "prometheus_client")
+REPORT_SECONDS = 20
 
 
 @options.with_loading
@@ -33,8 +35,9 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="SELFSPEC_API_KEY", help="Refuse requests that lack it.")] = None,
+    metrics: Annotated[bool, Option("--metrics", help="Opens /metrics to every program on this machine.")] = False,
     metrics_key: Annotated[
-        str | None, Option(envvar="SELFSPEC_METRICS_KEY", help="Opens /metrics to other machines that send it.")
+        str | None, Option(envvar="SELFSPEC_METRICS_KEY", help="Opens /metrics to whoever sends it.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, Option(metavar="URL", help="A site whose pages may call the server. Repeatable.")
@@ -73,11 +76,12 @@ def serve(
     from selfspec.server.transport import is_loopback, listen, url
 
     with listen(host, port) as listener:
-        hosts = [host, *(allow_host or ())] if is_loopback(listener) else None
-        access = Access(api_key, metrics_key, hosts, allow_origin or ())
+        hosts = [host] if is_loopback(listener) else None
+        access = Access(api_key, metrics_key, hosts, allow_origin or (), allow_host or (), metrics)
         from selfspec.server.lifecycle import Server
 
-        models = _load(loading, model, adapter, name, loras, remember is not False)
+        with _reporting(f"Loading {options.names(model, adapter)[0]}"):
+            models = _load(loading, model, adapter, name, loras, remember is not False)
         server = Server(
             models,
             access,
@@ -99,6 +103,25 @@ def serve(
             server.run(listener)
 
 
+@contextmanager
+def _reporting(work: str) -> Iterator[None]:
+    """A log gets none of the libraries' progress bars, so it is told now and then that the work goes on."""
+    start = time.monotonic()
+    done = threading.Event()
+
+    def report() -> None:
+        while not done.wait(REPORT_SECONDS):
+            console.print(f"{work}: {time.monotonic() - start:.0f} s so far.")
+
+    console.print(f"{work}.")
+    if not console.is_terminal:
+        threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
 def _on_signal(name: str, action: Callable[..., None], *arguments: Any) -> None:
     """The handler runs on the model's thread, which must not wait. Windows has no SIGHUP."""
     if number := getattr(signal, name, None):
@@ -115,7 +138,8 @@ def _load(
 ) -> "ServedModels":
     import torch
 
-    from selfspec.server.served_models import NeedsStockWeights, ServedModels
+    from selfspec.loading.sharing import NeedsStockWeights
+    from selfspec.server.served_models import ServedModels
 
     def load(**changes: Any) -> ServedModels:
         loaded = loading.load(model, adapter, remember=remember, **changes)
@@ -124,7 +148,7 @@ def _load(
     with suppress(NeedsStockWeights):
         return load()
     console.print(
-        "A --lora needs the base's own weights, as a DoRA or one that replaces whole layers does. "
+        "A --lora computes with the base's own weights, as a DoRA does. "
         "So the model loads again without the CPU kernel, and runs slower."
     )
     return load(pack=False, dtype=torch.float32)  # in which the kernel computes too

@@ -12,7 +12,8 @@ from selfspec.errors import SelfSpecError
 from selfspec.server.errors import ApiError
 
 LOCAL_NAMES = ("localhost", "host.docker.internal")
-RELAYED = ("origin", "forwarded", "via", "x-forwarded-for", "x-real-ip")  # headers that a browser or a proxy adds
+# How the names of the headers begin that proxies add.
+FORWARDING = ("forwarded", "via", "x-forwarded-", "x-real-ip", "cf-connecting-ip", "true-client-ip", "x-envoy-")
 
 
 class Access:
@@ -22,14 +23,29 @@ class Access:
         metrics_key: str | None = None,
         hosts: Sequence[str] | None = (),
         origins: Sequence[str] = (),
+        proxies: Sequence[str] = (),
+        has_metrics: bool = False,
     ) -> None:
-        """`hosts` are the names that a server on loopback answers to, beside its usual ones. None allows any."""
+        """A server on loopback answers to its usual names, to `hosts`, and to the names of `proxies`.
+
+        With None for `hosts` it answers to any.
+        """
         self.api_key, self.metrics_key = api_key, metrics_key
-        self.hosts = None if hosts is None else {*LOCAL_NAMES, *map(_without_port, hosts)}
+        self.has_metrics = has_metrics or metrics_key is not None
+        self.proxies = set(map(_without_port, proxies))
+        self.hosts = None if hosts is None else {*LOCAL_NAMES, *map(_without_port, hosts), *self.proxies}
         self.origins = [origin.lower().removesuffix("/") for origin in origins]
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s]+", origin):
                 raise SelfSpecError(f"--allow-origin takes a site such as http://localhost:3000, not {origin!r}.")
+
+    def is_forwarded(self, request: Request) -> bool:
+        """By default nginx adds no header, but it speaks HTTP/1.0, which no client does."""
+        return (
+            any(name.startswith(FORWARDING) for name in request.headers)
+            or request.scope["http_version"] == "1.0"
+            or _without_port(request.headers.get("host", "")) in self.proxies
+        )
 
     async def check_host(self, request: Request) -> None:
         """Any web page can point a name of its own at loopback, and then call the server. A key stops that too."""
@@ -45,8 +61,11 @@ class Access:
 
     async def check_operator(self, request: Request) -> None:
         """Two readings of the metrics give away the length and the timing of the request between them."""
+        if not self.has_metrics:
+            message = "The metrics are off. Start the server with --metrics or --metrics-key."
+            raise ApiError(message, status=404, code="metrics_off")
         peer = _address(request.client.host if request.client else "")
-        is_local = peer and peer.is_loopback and not any(name in request.headers for name in RELAYED)
+        is_local = peer and peer.is_loopback and not self.is_forwarded(request) and "origin" not in request.headers
         if self.metrics_key is None and not is_local:
             message = "Only this machine can read the metrics. Start the server with --metrics-key."
             raise ApiError(message, status=403, code="metrics_not_allowed")

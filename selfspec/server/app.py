@@ -19,6 +19,7 @@ from selfspec.server.answers import Answers, Order
 from selfspec.server.bodies import Settings
 from selfspec.server.errors import ApiError, renaming
 from selfspec.server.grammars import STACK_BYTES
+from selfspec.server.logprobs import within_limit
 from selfspec.server.messages import MessagesBody, MessagesReply
 from selfspec.server.monitoring import Monitor
 from selfspec.server.preparing import Preparer
@@ -26,7 +27,7 @@ from selfspec.server.replies import ChatReply, CompletionReply, Reply
 from selfspec.server.responses import ResponsesReply
 from selfspec.server.served_models import Served
 from selfspec.server.sharing import Client
-from selfspec.server.transport import EventStream, UntilHangUp, Uploads, error_response, json_response
+from selfspec.server.transport import EventStream, UntilHangUp, Uploads, WholeReply, error_response, json_response
 from selfspec.server.validation import Json, read_body
 from selfspec.server.worker import Worker
 
@@ -120,20 +121,27 @@ class Api:
             try:
                 await stack.enter_async_context(self._place())
                 asked = await self._off_loop(read_body, kind.REQUEST, raw)
+                request.state.record.passed_over = asked.hosted_tools
                 with renaming(kind.NAMES):
                     answers = Answers(await self._off_loop(self._prepare, asked, request), self.worker, self._off_loop)
                     stack.callback(answers.abandon)
                     await answers.begin()
                     request.state.record.answers, reply = answers, kind(asked, answers)
-                    response = EventStream(request, reply) if asked.stream else json_response(await reply.whole())
+                    response = EventStream(request, reply) if asked.stream else WholeReply(await reply.whole())
             except Exception as error:
                 response = error_response(request, error, kind)
             yield response
 
     def _prepare(self, asked: Settings, request: Request) -> Order:
-        body = asked.as_body()
-        address = request.client.host if request.client else None
-        client = Client(repr(keys_in(request)), address, body.cache_salt, body.user, body.safety_identifier)
+        body = within_limit(asked.as_body(), self.context)
+        client = Client(
+            api_key=repr(keys_in(request)),
+            address=request.client.host if request.client else None,
+            cache_salt=body.cache_salt,
+            user=body.user,
+            safety_identifier=body.safety_identifier,
+            is_forwarded=self.access.is_forwarded(request),
+        )
         return self._preparer(body).prepare(body, client)
 
     def _preparer(self, body: Settings) -> Preparer:
@@ -157,7 +165,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = ", ".join(f"POST /v1{path}" for path in (*REPLIES, "/messages/count_tokens"))
         message = f"There is no {request.method} {request.scope['path']:.200}. The routes are {routes}"
-        error = ApiError(f"{message}, GET /v1/models, GET /health and GET /metrics.", status=error.status_code)
+        error = ApiError(f"{message}, GET /v1/models and GET /health.", status=error.status_code)
     return error_response(request, error, _reply_to(request))
 
 

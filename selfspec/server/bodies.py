@@ -1,17 +1,21 @@
 """OpenAI's two requests, for a chat and for a raw completion. Every other protocol is translated to the first."""
 
 import inspect
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, ValidationError, field_validator, model_validator
 from transformers import PreTrainedTokenizerBase
 
+from selfspec.server import extras
+from selfspec.server.history import Message, TextPart, check_question
+from selfspec.server.history import joined as joined
 from selfspec.server.validation import Json, Part, from_text
 
 MAX_MESSAGES, MAX_TOOLS, MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 4096, 128, 16, 256, 1024
 MAX_ANSWERS, MAX_TOP_LOGPROBS = 128, 20
+UNLIMITED = -1  # as max_tokens, to llama.cpp, Ollama and LM Studio
 # These are the server's to set: they would replace the conversation or the template, or change how it is encoded.
 RESERVED_VARIABLES = frozenset(
     {"messages", "conversations", "custom_tools", "available_tools", "raise_exception", "strftime_now", "namespace"}
@@ -20,71 +24,21 @@ RESERVED_VARIABLES = frozenset(
 )
 
 
-class TextPart(Part):
-    type: Literal["text"]
-    text: str
-
-
-Texts = Annotated[list[TextPart], Field(fail_fast=True), from_text(type="text")]
-
-
-def joined(parts: Sequence[TextPart]) -> str:
-    return "\n".join(part.text for part in parts)
-
-
-Arguments = Annotated[Json, BeforeValidator(lambda text: from_json(text or "{}") if isinstance(text, str) else text)]
-
-
-class CalledFunction(Part):
-    idle: ClassVar = {"parsed_arguments"}
-
-    name: str
-    arguments: Arguments
-
-
-class ToolCall(Part):
-    idle: ClassVar = Part.idle | {"index"}
-
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(Part):
-    neutral: ClassVar = {"annotations": [], "tool_calls": []}
-    idle: ClassVar = Part.idle | {"parsed"}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Texts = []
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _check_role(self) -> "Message":
-        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
-            raise ValueError("Only an assistant's message can have tool_calls or reasoning_content")
-        if self.role != "assistant" and not self.content:
-            raise ValueError(f"A {self.role} message needs content")
-        return self
-
-    def for_template(self) -> Json:
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role, "content": joined(self.content)}
-
-
 class Named(Part):
     name: str = Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")
 
 
 class Function(Named):
+    idle: ClassVar = Part.idle | {"defer_loading", "allowed_callers", "output_schema", "eager_input_streaming"}
+
     description: str | None = None
     parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool = Field(False, exclude=True)
 
 
 class Tool(Part):
+    idle: ClassVar = Function.idle
+
     type: Literal["function"]
     function: Function
 
@@ -117,7 +71,7 @@ class ResponseFormat(Part):
 
 
 class StreamOptions(Part):
-    neutral: ClassVar = {"include_obfuscation": False}
+    idle: ClassVar = {"include_obfuscation", "reasoning_summary_delivery"}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -125,7 +79,7 @@ class StreamOptions(Part):
 
 class Prediction(Part):
     type: Literal["content"]
-    content: Texts
+    content: Annotated[list[TextPart], Field(fail_fast=True), from_text(type="text")]
 
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -133,10 +87,26 @@ Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
+class Reasoning(Part):
+    """OpenRouter's way to give `reasoning_effort` and `thinking_token_budget`."""
+
+    idle: ClassVar = {"summary", "exclude"}  # the reasoning always comes apart from the answer
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
+
+
+class OllamaOptions(Part):
+    idle: ClassVar = extras.IDLE
+    neutral: ClassVar = extras.NEUTRAL
+
+
 class Settings(Part):
     """The fields that every protocol takes under the same names."""
 
-    idle: ClassVar = Part.idle | {"store", "service_tier", "prompt_cache_key", "prompt_cache_retention"}
+    idle: ClassVar = Part.idle | extras.IDLE
+    neutral: ClassVar = extras.NEUTRAL
 
     model: str | None = None
     stream: bool = False
@@ -150,6 +120,11 @@ class Settings(Part):
     min_tokens: int = Field(0, ge=0)
     cache_salt: str | None = Field(None, min_length=1)
 
+    @property
+    def hosted_tools(self) -> list[str]:
+        """The types of those that only a provider could run. The model is not shown them."""
+        return []
+
     def as_body(self) -> "Body":
         raise NotImplementedError
 
@@ -160,7 +135,7 @@ class Settings(Part):
 class Body(Settings):
     """What a chat and a raw completion share."""
 
-    neutral: ClassVar = {"best_of": 1}
+    idle: ClassVar = Settings.idle | {"metadata"}
 
     n: int = Field(1, ge=1, le=MAX_ANSWERS)
     max_tokens: int | None = Field(None, ge=1)
@@ -173,7 +148,7 @@ class Body(Settings):
     prediction: Prediction | None = None
     user: str | None = None
     safety_identifier: str | None = None
-    metadata: dict[str, str] | None = None  # labels, which ask for nothing
+    options: OllamaOptions | None = None
 
     @property
     def alternatives(self) -> int | None:
@@ -190,7 +165,15 @@ class Body(Settings):
 
 
 class ChatBody(Body):
-    neutral: ClassVar = Body.neutral | {"echo": False, "modalities": ["text"], "verbosity": "medium"}
+    neutral: ClassVar = Body.neutral | {
+        "echo": False,
+        "modalities": ["text"],
+        "add_special_tokens": False,
+        "function_call": "none",
+        "reasoning_format": "auto",
+        "max_tokens": UNLIMITED,
+        "max_completion_tokens": UNLIMITED,
+    }
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -201,13 +184,41 @@ class ChatBody(Body):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     reasoning_effort: Effort | None = None
     thinking_token_budget: int | None = Field(None, ge=0)
+    reasoning: Reasoning | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # vLLM's clients send it beside continue_final_message
     chat_template_kwargs: Json = {}
+    _described: frozenset[str] = frozenset()
 
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    def describing(self, names: Iterable[str]) -> "ChatBody":
+        """Notes that the messages describe these tools themselves."""
+        self._described = frozenset(names)
+        return self
+
+    def tools_for_template(self) -> list[Json]:
+        """A tool that was loaded on the way is left out, or the whole conversation would have to be read anew."""
+        if self.tool_choice == "none":
+            return []
+        opening = [tool for tool in self.tools if tool.function.name not in self._described]
+        return [tool.model_dump(exclude_none=True) for tool in opening or self.tools]
+
+    @model_validator(mode="after")
+    def _check_question(self) -> "ChatBody":
+        check_question(self.messages)
+        return self
+
+    @model_validator(mode="after")
+    def _take_reasoning(self) -> "ChatBody":
+        if wanted := self.reasoning:
+            switched: dict[bool | None, Effort] = {True: "medium", False: "none"}
+            self.reasoning_effort = self.reasoning_effort or wanted.effort or switched.get(wanted.enabled)
+            if self.thinking_token_budget is None:
+                self.thinking_token_budget = wanted.max_tokens
+        return self
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -227,7 +238,7 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
-    neutral: ClassVar = Body.neutral | {"suffix": ""}
+    neutral: ClassVar = Body.neutral | {"suffix": "", "add_special_tokens": True}
 
     prompt: list[str | Annotated[list[int], Field(fail_fast=True)]] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(None, ge=0)
@@ -237,6 +248,11 @@ class CompletionBody(Body):
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    @field_validator("max_tokens", mode="before")
+    @classmethod
+    def _lift_the_default(cls, tokens: Any) -> Any:
+        return sys.maxsize if tokens == UNLIMITED else tokens
 
     @field_validator("prompt", mode="wrap")
     @classmethod

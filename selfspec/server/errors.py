@@ -17,9 +17,12 @@ class ApiError(Exception):
 
     @classmethod
     def too_long(cls, param: str, context: int, tokens: int | None = None) -> "ApiError":
-        """Agents shorten a chat when they meet this code, or the words "prompt is too long"."""
-        message = f"The prompt is too long: the context holds {context} tokens, and it has {tokens or 'more'}."
-        return cls(f"{message} Shorten {param}.", param, code="context_length_exceeded")
+        """Agents shorten a chat when they meet this code, or these very words, which are Anthropic's."""
+        if tokens is None:
+            excess = f"the context holds {context} tokens"
+        else:
+            excess = f"{tokens} tokens > {min(context, tokens - 1)} maximum"  # an answer needs a token too
+        return cls(f"prompt is too long: {excess}. Shorten {param}.", param, code="context_length_exceeded")
 
     @classmethod
     def shutting_down(cls) -> "ApiError":

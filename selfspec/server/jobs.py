@@ -10,6 +10,7 @@ from typing import Any
 
 from selfspec.chat.reading import Piece, Reader
 from selfspec.errors import SelfSpecError
+from selfspec.generation.room import NoMemoryError
 from selfspec.generation.task import Cancelled, Stopped, Task
 from selfspec.server.errors import ApiError
 from selfspec.server.prompts import Transcript
@@ -83,12 +84,12 @@ class Job(Task):
         self.pieces: list[Piece] = []
 
     @property
-    def drafted(self) -> int:
-        return self.stats.accepted
+    def ends(self) -> list[int]:
+        return self.arguments["eos_token_id"] or []
 
     @property
     def has_ended(self) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in (self.arguments["eos_token_id"] or ())
+        return bool(self.tokens) and self.tokens[-1] in self.ends
 
     @property
     def ran_out(self) -> bool:
@@ -101,6 +102,8 @@ class Job(Task):
     def on_end(self, error: BaseException | None) -> None:
         if isinstance(error, Stopped | Cancelled):
             error = ApiError.shutting_down()  # which a client that has hung up never reads
+        elif isinstance(error, NoMemoryError):  # which other requests may have taken
+            error = ApiError("The server is short of memory. Try again later.", status=503, code="out_of_memory")
         elif isinstance(error, SelfSpecError):  # the request's own fault, such as a prompt too long for the memory
             error = ApiError(str(error), code="context_length_exceeded" if "too long" in str(error) else None)
         elif error is not None and not isinstance(error, ApiError):

@@ -4,10 +4,27 @@ import codecs
 from collections.abc import Sequence, Set
 
 from selfspec.generation.task import Logprob
+from selfspec.server.bodies import Body, ChatBody, CompletionBody
+from selfspec.server.errors import ApiError
 from selfspec.server.grammars import Vocabulary
 from selfspec.server.validation import Json
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
+MAX_LOGPROBS = 250_000  # of a request's answers, with their alternatives; each takes some 500 bytes until it is sent
+
+
+def within_limit(body: Body, context: int) -> Body:
+    """Refuses a request for too many logprobs. A chat that names no length gets the longest that is allowed."""
+    if body.alternatives is None:
+        return body
+    answers = body.n * len(body.prompt) if isinstance(body, CompletionBody) else body.n
+    longest = MAX_LOGPROBS // (answers * (1 + body.alternatives))
+    limits = body.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
+    for param, tokens in limits.items():
+        if min(tokens, context) > longest:
+            message = f"A request can report {MAX_LOGPROBS} logprobs, with their alternatives."
+            raise ApiError(f"{message} Lower {param} to {longest}, or ask for fewer answers or alternatives.", param)
+    return body.model_copy(update={"max_tokens": longest}) if isinstance(body, ChatBody) and not limits else body
 
 
 class Speller:

@@ -1,92 +1,151 @@
 """Anthropic's Messages API, as a translation to and from a chat."""
 
 import json
-from collections.abc import Iterable, Iterator
-from typing import Annotated, ClassVar, Literal
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from selfspec.chat.reading import Piece
-from selfspec.server import bodies
 from selfspec.server.answers import Answer, Answers
-from selfspec.server.bodies import MAX_MESSAGES, MAX_STOPS, MAX_TOOLS, ChatBody, Effort, Named, Settings, Stop
+from selfspec.server.bodies import (
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TOOLS,
+    UNLIMITED,
+    ChatBody,
+    Effort,
+    Function,
+    Named,
+    Settings,
+    Stop,
+)
 from selfspec.server.errors import ApiError
+from selfspec.server.history import Arguments, Foreign, TextPart, as_result, joined
 from selfspec.server.replies import ERRORS, Reply, call_id, runs
-from selfspec.server.validation import Json, Part, by_type, from_text, validated
+from selfspec.server.tools import Hosted
+from selfspec.server.validation import Copied, Json, Part, by_type, from_text, validated
 
 SIGNATURE = "unsigned"  # clients send a thinking block back only if it has one
-
-
-class Text(bodies.TextPart):
-    neutral: ClassVar = {"citations": []}
-    idle: ClassVar = Part.idle | {"parsed_output"}
-
-
-Texts = Annotated[list[Annotated[Text, by_type(Text)]], Field(fail_fast=True), from_text(type="text")]
-
-
-class Thinking(Part):
-    idle: ClassVar = Part.idle | {"signature"}
-
-    type: Literal["thinking"]
-    thinking: str
-
-
-class ToolUse(Part):
-    neutral: ClassVar = {"caller": {"type": "direct"}}
-
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResult(Part):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Texts = []
-    is_error: bool = False
-
-
-Block = Annotated[Part, by_type(Text, Thinking, ToolUse, ToolResult)]
-
-
-class Message(Part):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], Field(fail_fast=True), from_text(type="text")]
-
-    def as_chat(self) -> Iterator[Json]:
-        """Each result is a message of its own, before the text that comes with it."""
-        message: Json = {"role": self.role, "content": [], "tool_calls": []}
-        results = [block for block in self.content if isinstance(block, ToolResult)]
-        for result in results:
-            text = "Error: " * result.is_error + bodies.joined(result.content)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        for block in self.content:
-            if isinstance(block, Text):
-                message["content"].append({"type": "text", "text": block.text})
-            elif isinstance(block, Thinking):
-                message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
-            elif isinstance(block, ToolUse):
-                message["tool_calls"].append(
-                    {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-                )
-        if not results or len(results) < len(self.content):
-            yield message
+# Claude Code's first line is for Anthropic's accounts. It can change with each request, so nothing would be reused.
+BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class Tool(Named):
-    neutral: ClassVar = {"defer_loading": False}
-    idle: ClassVar = Part.idle | {"eager_input_streaming"}
+    idle: ClassVar = Function.idle - {"defer_loading"}
 
     type: Literal["custom"] = "custom"
     description: str | None = None
     input_schema: Json
+    input_examples: list[Json] = Field([], fail_fast=True)
     strict: bool = False
+    defer_loading: bool = False
+
+    @property
+    def function(self) -> Json:
+        description = self.description
+        if self.input_examples:
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            description = f"{description or ''}\nExamples of its input: {examples}".lstrip()
+        return {"name": self.name, "description": description, "parameters": self.input_schema}
 
     def as_chat(self) -> Json:
-        function = self.model_dump(include={"name", "description", "strict"}) | {"parameters": self.input_schema}
-        return {"type": "function", "function": function}
+        return {"type": "function", "function": self.function | {"strict": self.strict}}
+
+
+class Thinking(Copied):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Copied):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Arguments = {}
+
+
+class Reference(Copied):
+    """It loads a deferred tool, in the result of a search for tools."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+class AddedTool(Copied):
+    name: str = ""
+    definition: Annotated[Tool | Foreign, by_type(Tool, otherwise=Foreign)] | None = None
+
+
+class Addition(Copied):
+    """It loads a tool in a system message, by its name or with its definition."""
+
+    type: Literal["tool_addition"]
+    tool: AddedTool
+
+    @property
+    def tool_name(self) -> str:
+        return self.tool.definition.name if isinstance(self.tool.definition, Tool) else self.tool.name
+
+
+class ToolResult(Copied):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[
+        list[Annotated[Part, by_type(TextPart, Reference, otherwise=Foreign)]],
+        Field(fail_fast=True),
+        from_text(type="text"),
+        BeforeValidator(as_result),
+    ] = []
+    is_error: bool = False
+
+
+Block = Annotated[Part, by_type(TextPart, Thinking, ToolUse, ToolResult, Addition, otherwise=Foreign)]
+
+
+class Message(Copied):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], Field(fail_fast=True), from_text(type="text")] = []
+
+    @property
+    def results(self) -> list[ToolResult]:
+        return [block for block in self.content if isinstance(block, ToolResult)]
+
+    @property
+    def loaded_tools(self) -> set[str]:
+        blocks = [*self.content, *(part for result in self.results for part in result.content)]
+        return {block.tool_name for block in blocks if isinstance(block, Reference | Addition)}
+
+    def as_chat(self, tools: Mapping[str, Tool]) -> Iterator[Json]:
+        """Each result is a message of its own, before the text that comes with it."""
+        for result in self.results:
+            text = "\n".join(_part(block, tools).text for block in result.content)
+            text = f"Error: {text}" if result.is_error else text
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+        others = [block for block in self.content if not isinstance(block, ToolResult)]
+        message: Json = {"role": self.role, "content": [], "tool_calls": []}
+        for block in others:
+            if isinstance(block, Thinking):
+                if block.thinking:
+                    message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+            elif isinstance(block, ToolUse):
+                function = {"name": block.name, "arguments": block.input}
+                message["tool_calls"].append({"id": block.id, "function": function})
+            else:
+                message["content"].append(_part(block, tools).as_chat())
+        if others or (self.role != "system" and not self.content):
+            yield message
+
+
+def _part(block: Any, tools: Mapping[str, Tool]) -> TextPart | Foreign:
+    """A tool is described in the place where it is loaded."""
+    if not isinstance(block, Reference | Addition):
+        return block
+    tool = tools.get(block.tool_name)
+    if tool is None:
+        return TextPart(type="text", text=f"The tool {block.tool_name} is not available.")
+    return TextPart(type="text", text=f"You can now call this tool: {json.dumps(tool.function, ensure_ascii=False)}")
 
 
 class ToolChoice(Part):
@@ -103,9 +162,9 @@ class ToolChoice(Part):
 
 
 class ThinkingOptions(Part):
-    neutral: ClassVar = {"display": "summarized"}
+    idle: ClassVar = {"display", "block_binding"}  # the thinking is always sent, so that it can come back
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
 
 
@@ -115,35 +174,47 @@ class Format(Part):
 
 
 class OutputOptions(Part):
+    idle: ClassVar = {"task_budget"}  # advice to the model, which Anthropic does not enforce either
+
     effort: Effort | None = None
     format: Format | None = None
 
 
-class Metadata(Part):
+class Metadata(Copied):
     user_id: str | None = None
 
 
+AnyTool = Annotated[Tool | Hosted, by_type(Tool, otherwise=Hosted)]
+
+
 class MessagesBody(Settings):
-    neutral: ClassVar = {"speed": "standard"}
+    neutral: ClassVar = Settings.neutral | {"max_tokens": UNLIMITED}
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Texts = []
+    system: Annotated[list[TextPart], Field(fail_fast=True), from_text(type="text")] = []
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
-    tools: list[Annotated[Tool, by_type(Tool)]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingOptions = ThinkingOptions(type="disabled")
     output_config: OutputOptions = OutputOptions()
     metadata: Metadata = Metadata()
 
+    @property
+    def hosted_tools(self) -> list[str]:
+        return [tool.type for tool in self.tools if isinstance(tool, Hosted)]
+
     def as_body(self) -> ChatBody:
-        system = [{"role": "system", "content": text}] if (text := bodies.joined(self.system)) else []
+        instructions = BILLING.sub("", joined(self.system))
+        system = [{"role": "system", "content": instructions}] if instructions else []
+        tools = self._own_tools()
+        named = {tool.name: tool for tool in tools}
         fields: Json = {
-            "messages": [*system, *(turn for message in self.messages for turn in message.as_chat())],
+            "messages": [*system, *(turn for message in self.messages for turn in message.as_chat(named))],
             "continue_final_message": self.messages[-1].role == "assistant",
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
-            "tools": [tool.as_chat() for tool in self.tools],
+            "tools": [tool.as_chat() for tool in tools],
             "tool_choice": self.tool_choice.as_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "user": self.metadata.user_id,
@@ -151,14 +222,24 @@ class MessagesBody(Settings):
         if form := self.output_config.format:
             fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
         effort = self.output_config.effort
-        if self.thinking.type == "adaptive":  # which leaves it to the model, even one that cannot reason
+        if self.thinking.type in ("adaptive", "between_tools"):  # the model decides, even one that cannot reason
             fields["chat_template_kwargs"] = {"enable_thinking": True} | (
                 {"reasoning_effort": effort} if effort else {}
             )
         else:
             fields["reasoning_effort"] = (effort or "medium") if self.thinking.type == "enabled" else "none"
             fields["thinking_token_budget"] = self.thinking.budget_tokens
-        return validated(ChatBody, self.shared() | fields)
+        loaded = (name for message in self.messages for name in message.loaded_tools)
+        deferred = {tool.name for tool in tools if tool.defer_loading}
+        return validated(ChatBody, self.shared() | fields).describing(deferred.intersection(loaded))
+
+    def _own_tools(self) -> list[Tool]:
+        """A definition in a message replaces an earlier one of that name."""
+        blocks = (block for message in self.messages for block in message.content)
+        definitions = (block.tool.definition for block in blocks if isinstance(block, Addition))
+        added = {tool.name: tool for tool in definitions if isinstance(tool, Tool)}
+        listed = [tool for tool in self.tools if isinstance(tool, Tool) and tool.name not in added]
+        return listed + [tool.model_copy(update={"defer_loading": True}) for tool in added.values()]
 
 
 class MessagesReply(Reply):
@@ -195,6 +276,9 @@ class MessagesReply(Reply):
 
     def opening(self) -> Iterable[Json]:
         return [{"type": "message_start", "message": self._message() | {"usage": self._usage(0)}}]
+
+    def ping(self) -> Iterable[Json]:
+        return [{"type": "ping"}]
 
     def add(self, answer: Answer, pieces: list[Piece]) -> Iterator[Json]:
         for kind, text in pieces:

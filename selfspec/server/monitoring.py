@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from urllib.parse import quote
@@ -32,6 +32,7 @@ class Record:
     status: int = HUNG_UP  # until its response is complete
     cause: str = ""  # of its failure
     answers: Answers | None = None
+    passed_over: Sequence[str] = ()  # the types of hosted tools
 
     def note(self, error: ApiError) -> None:
         """Its message may quote the client's text."""
@@ -60,7 +61,8 @@ class Monitor:
         self._requests = counter("requests", "Requests that have ended.", "status")
         self._read = counter("prompt_tokens", "Tokens of prompts.")
         self._written = counter("generated_tokens", "Tokens of answers.")
-        self._drafted = counter("drafted_tokens", "Tokens of answers that were accepted drafts.")
+        self._drafted = counter("drafted_tokens", "Tokens that were drafted, and verified.")
+        self._accepted = counter("accepted_tokens", "Drafted tokens that were accepted.")
         self._wait = histogram("wait_seconds", "From a request's arrival until it leaves the queue.", SECONDS)
         self._first = histogram("first_token_seconds", "From a request's arrival to its first token.", SECONDS)
         self._rate = histogram("tokens_per_second", "An answer's speed after its first token.", RATES)
@@ -109,7 +111,8 @@ class Monitor:
         for job in (answer.job for answer in answers.begun if answer.job.started):
             self._read.labels(model).inc(len(job.prompt.tokens))
             self._written.labels(model).inc(len(job.tokens))
-            self._drafted.labels(model).inc(job.drafted)
+            self._drafted.labels(model).inc(job.stats.drafted)
+            self._accepted.labels(model).inc(job.stats.accepted)
             if len(job.tokens) > 1 and job.first_token and job.ended:
                 self._rate.labels(model).observe((len(job.tokens) - 1) / (job.ended - job.first_token))
                 self._length.labels(model).observe(job.stats.tokens_per_round)
@@ -117,8 +120,10 @@ class Monitor:
 
 def _line(scope: Scope, record: Record) -> str:
     total, parts = time.perf_counter() - record.arrived, [record.cause]
+    if record.passed_over:
+        parts.append(f"passed over {quote(' '.join(dict.fromkeys(record.passed_over)), ' '):.200}")
     if answers := record.answers:
-        drafted = sum(answer.job.drafted for answer in answers.begun)
+        drafted = sum(answer.job.stats.accepted for answer in answers.begun)
         counts = f"{answers.order.prompt_tokens} tokens in, {answers.written_tokens} out, {drafted} of them drafted"
         wait, first = record.since_arrival("started"), record.since_arrival("first_token")
         parts += [f"{answers.order.model}: {counts}", f"waited {total if wait is None else wait:.2f} s"]

@@ -1,5 +1,6 @@
 """What every protocol's reply does, and the replies of OpenAI's chat and completion routes."""
 
+import asyncio
 import itertools
 import json
 import secrets
@@ -35,17 +36,26 @@ class Reply:
         kind = "server_error" if error.status >= 500 else ERRORS.get(error.status, "invalid_request_error")
         return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
-    async def whole(self) -> Json:
+    async def whole(self) -> bytes:
+        """It is written on another thread, since a large one would stall every other request."""
         async for _ in self.answers.updates(streams=False):
             pass
-        return self.result(sorted(self.answers.begun, key=lambda answer: answer.index))
+        answers = sorted(self.answers.begun, key=lambda answer: answer.index)
+        return await asyncio.to_thread(lambda: to_json(self.result(answers)).encode())
 
     async def stream(self) -> AsyncIterator[str]:
         """Events that are ready together go out in one write."""
         yield self._framed(self.opening())
         async for answer, pieces in self.answers.updates(streams=True):
-            yield self._framed(self.finish(answer) if pieces is None else self.add(answer, runs(pieces)))
+            if answer.speller:  # one chunk may hold a whole prompt's logprobs
+                yield await asyncio.to_thread(self._update, answer, pieces)
+            else:
+                yield self._update(answer, pieces)
         yield self._framed(self.closing()) + self.DONE
+
+    def still_working(self) -> str:
+        """Some clients count only an event as a sign of life, and not a comment."""
+        return self._framed(self.ping()) or ": ping\n\n"
 
     def broken_off(self, error: ApiError) -> str:
         """The end of a stream that has failed, when it is too late for a status."""
@@ -55,6 +65,10 @@ class Reply:
         raise NotImplementedError
 
     def opening(self) -> Iterable[Json]:
+        return ()
+
+    def ping(self) -> Iterable[Json]:
+        """Events that add nothing."""
         return ()
 
     def add(self, answer: Answer, pieces: list[Piece]) -> Iterable[Json]:
@@ -69,9 +83,12 @@ class Reply:
     def failure(self, error: ApiError) -> Iterable[Json]:
         return [self.refusal(error)]
 
+    def _update(self, answer: Answer, pieces: list[Piece] | None) -> str:
+        return self._framed(self.finish(answer) if pieces is None else self.add(answer, runs(pieces)))
+
     def _framed(self, events: Iterable[Json]) -> str:
         return "".join(
-            (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+            (f"event: {event['type']}\n" if "type" in event else "") + f"data: {to_json(event)}\n\n"
             for event in events
         )
 
@@ -137,6 +154,11 @@ class ChatReply(CompletionReply):
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk({"index": index} | choice) for index in range(self.order.count)]
 
+    def ping(self) -> Iterable[Json]:
+        indexes = [answer.index for answer in self.answers.begun if answer.job.ended is None]
+        choice: Json = {"delta": {}, "logprobs": None, "finish_reason": None}
+        return [self._chunk({"index": index} | choice) for index in indexes[:1]]
+
     def _message(self, answer: Answer, pieces: list[Piece]) -> Json:
         message: Json = {"role": "assistant", "content": None if any(kind == "name" for kind, _ in pieces) else ""}
         for kind, text in pieces:
@@ -159,6 +181,11 @@ class ChatReply(CompletionReply):
 
     def _logprobs(self, answer: Answer) -> Json | None:
         return answer.speller.for_chat(answer.new_logprobs()) if answer.speller else None
+
+
+def to_json(value: Any) -> str:
+    """In ASCII, since a model can spell a lone surrogate, which UTF-8 cannot hold."""
+    return json.dumps(value, allow_nan=False)
 
 
 def runs(pieces: list[Piece]) -> list[Piece]:

@@ -9,70 +9,77 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from selfspec.chat.reading import Piece
 from selfspec.server.answers import Answer, Answers
-from selfspec.server.bodies import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Arguments,
-    ChatBody,
-    Effort,
-    Function,
-    Named,
-    Settings,
-    StreamOptions,
-)
+from selfspec.server.bodies import MAX_MESSAGES, MAX_TOOLS, UNLIMITED, ChatBody, Effort, Named, Settings, StreamOptions
 from selfspec.server.errors import ApiError
+from selfspec.server.history import Arguments, Foreign, TextPart, as_result, joined
 from selfspec.server.replies import Reply, call_id, runs
-from selfspec.server.validation import Json, Part, by_type, from_text, validated
+from selfspec.server.tools import AnyTool, CustomTool, Flattened, Hosted, flat_name, flattened, text_input
+from selfspec.server.validation import Copied, Json, Part, by_type, from_text, validated
+
+# Items that ask for something, where any other only tells what has happened.
+REFUSED_ITEMS = {
+    "item_reference": "This server stores no items. Have the client send them whole, by setting store to false",
+    "compaction_trigger": "The type 'compaction_trigger' is not supported. Ask the model for a summary instead",
+    "configuration_update": "The type 'configuration_update' is not supported. Give its settings in the request",
+}
 
 
-class Text(Part):
-    idle: ClassVar = Part.idle | {"annotations", "logprobs", "parsed"}
-
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+class Text(TextPart):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]  # type: ignore[assignment]
 
 
-Texts = Annotated[list[Text], Field(fail_fast=True), from_text(type="input_text")]
+Content = Annotated[
+    list[Annotated[Text | Foreign, by_type(Text, otherwise=Foreign)]],
+    Field(fail_fast=True),
+    from_text(type="input_text"),
+]
 
 
-class Item(Part):
-    idle: ClassVar = Part.idle | {"id", "status", "phase", "encrypted_content", "parsed_arguments"}
-
-
-class MessageItem(Item):
+class MessageItem(Copied):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
+    content: Content
 
 
-class ReasoningItem(Item):
+class ReasoningItem(Copied):
     type: Literal["reasoning"]
-    content: Texts = []
-    summary: Texts = []
+    content: Content = []
+    summary: Content = []
 
 
-class CallItem(Item):
-    type: Literal["function_call"]
+class CallItem(Copied):
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
-    arguments: Arguments
+    namespace: str | None = None
+    arguments: Arguments = {}
+    input: str = ""  # a custom tool's
+
+    def as_chat(self) -> Json:
+        arguments = self.arguments if self.type == "function_call" else {"input": self.input}
+        return {"id": self.call_id, "function": {"name": flat_name(self.namespace, self.name), "arguments": arguments}}
 
 
-class ResultItem(Item):
-    type: Literal["function_call_output"]
+class ResultItem(Copied):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
     name: str | None = None
-    output: Texts
+    namespace: str | None = None
+    output: Annotated[Content, BeforeValidator(as_result)] = []
+
+    def as_chat(self) -> Json:
+        name = self.name and flat_name(self.namespace, self.name)
+        return {"role": "tool", "tool_call_id": self.call_id, "name": name, "content": joined(self.output)}
 
 
-class Tool(Function):
-    neutral: ClassVar = {"defer_loading": False}
-
-    type: Literal["function"]
+class ToolsItem(Copied):
+    type: Literal["additional_tools", "tool_search_output"]
+    tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
 
 class NamedChoice(Named):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
+    namespace: str | None = Field(None, exclude=True)
 
 
 class Format(Part):
@@ -84,39 +91,39 @@ class Format(Part):
 
 
 class TextOptions(Part):
-    neutral: ClassVar = {"verbosity": "medium"}
+    idle: ClassVar = {"verbosity"}
 
     format: Format = Format(type="text")
 
 
 class ReasoningOptions(Part):
+    neutral: ClassVar = {"mode": "standard"}
     idle: ClassVar = {"summary", "generate_summary", "context"}  # the reasoning itself is sent
 
     effort: Effort | None = None
 
 
-AnyItem = Annotated[Item, by_type(MessageItem, ReasoningItem, CallItem, ResultItem)]
+AnyItem = Annotated[Part, by_type(MessageItem, ReasoningItem, CallItem, ResultItem, ToolsItem, otherwise=Foreign)]
 OneMessage = BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value)
 
 
 class ResponsesBody(Settings):
-    neutral: ClassVar = {"background": False, "truncation": "disabled", "top_logprobs": 0}
-    idle: ClassVar = Settings.idle | {"client_metadata"}
+    neutral: ClassVar = Settings.neutral | {"top_logprobs": 0, "max_output_tokens": UNLIMITED}
 
     input: Annotated[list[AnyItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), OneMessage]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[Annotated[Tool, by_type(Tool)]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[Literal["reasoning.encrypted_content"]] = Field([], fail_fast=True)  # it is sent in the clear
+    include: list[str] = Field([], fail_fast=True)
     stream_options: StreamOptions = StreamOptions()
     chat_template_kwargs: Json = {}
     user: str | None = None
     safety_identifier: str | None = None
-    metadata: dict[str, str] = {}
+    metadata: Json = {}
     previous_response_id: None = None
     conversation: None = None
 
@@ -127,12 +134,19 @@ class ResponsesBody(Settings):
 
     @field_validator("input", mode="before")
     @classmethod
-    def _refuse_references(cls, items: Any) -> Any:
-        if isinstance(items, list) and any(
-            isinstance(it, dict) and it.get("type") == "item_reference" for it in items
-        ):
-            raise ValueError("This server stores no items. Have the client send them whole, by setting store to false")
+    def _refuse_requests(cls, items: Any) -> Any:
+        for item in items if isinstance(items, list) else ():
+            if isinstance(item, dict) and (refusal := REFUSED_ITEMS.get(str(item.get("type")))):
+                raise ValueError(refusal)
         return items
+
+    @field_validator("include")
+    @classmethod
+    def _refuse_logprobs(cls, wanted: list[str]) -> list[str]:
+        """All else is about hosted tools, images, or the reasoning, which is sent in the clear."""
+        if "message.output_text.logprobs" in wanted:
+            raise ValueError("Responses have no logprobs. Ask /v1/chat/completions for them")
+        return wanted
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -142,51 +156,63 @@ class ResponsesBody(Settings):
         except ValueError:
             raise ValueError('Give "none", "auto", "required" or {"type": "function", "name": ...}') from None
 
+    @property
+    def hosted_tools(self) -> list[str]:
+        return [tool.type for tool in (*self.tools, *self._added_tools()) if isinstance(tool, Hosted)]
+
+    def functions(self) -> list[Flattened]:
+        """A tool among the items replaces an earlier one of that name."""
+        added = {function.name: function for function in flattened(self._added_tools())}
+        return [function for function in flattened(self.tools) if function.name not in added] + list(added.values())
+
     def as_body(self) -> ChatBody:
-        choice, form = self.tool_choice, self.text.format
+        form = self.text.format
         schema = form.model_dump(by_alias=True, exclude={"type"}) if form.type == "json_schema" else None
-        functions = [tool.model_dump(exclude={"type"}) | {"strict": tool.strict} for tool in self.tools]
         fields = self.model_dump(include={"parallel_tool_calls", "chat_template_kwargs", "user", "safety_identifier"})
         fields |= {
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": function} for function in functions],
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else {"type": "function", "function": {"name": choice.name}},
+            "tools": [function.as_chat() for function in self.functions()],
+            "tool_choice": self._choice(),
             "response_format": {"type": form.type, "json_schema": schema},
             "reasoning_effort": self.reasoning.effort,
         }
         return validated(ChatBody, self.shared() | fields)
+
+    def _added_tools(self) -> list[AnyTool]:
+        return [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
+
+    def _choice(self) -> str | Json:
+        if isinstance(choice := self.tool_choice, str):
+            return choice
+        return {"type": "function", "function": {"name": flat_name(choice.namespace, choice.name)}}
 
     def _messages(self) -> list[Json]:
         """A run of the assistant's items is one message: its reasoning, its text and its calls."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
             if isinstance(item, ResultItem):
-                result = {"tool_call_id": item.call_id, "name": item.name, "content": _joined(item.output)}
-                messages.append({"role": "tool"} | result)
+                messages.append(item.as_chat())
             elif isinstance(item, MessageItem) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _joined(item.content)})
-            else:
+                messages.append({"role": item.role, "content": [part.as_chat() for part in item.content]})
+            elif isinstance(item, Foreign) and not item.type.endswith("_call"):
+                messages.append({"role": "user", "content": item.text})
+            elif not isinstance(item, ToolsItem):
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": [], "tool_calls": []})
                 _extend(messages[-1], item)
         return messages
 
 
-def _extend(message: Json, item: Item) -> None:
+def _extend(message: Json, item: Part) -> None:
     if isinstance(item, CallItem):
-        function = {"name": item.name, "arguments": item.arguments}
-        message["tool_calls"].append({"id": item.call_id, "function": function})
+        message["tool_calls"].append(item.as_chat())
     elif isinstance(item, MessageItem):
-        message["content"].append({"type": "text", "text": _joined(item.content)})
-    elif isinstance(item, ReasoningItem) and (text := _joined(item.content or item.summary)):
+        message["content"].append({"type": "text", "text": joined(item.content)})
+    elif isinstance(item, Foreign):
+        message["content"].append({"type": "text", "text": item.text})
+    elif isinstance(item, ReasoningItem) and (text := joined(item.content or item.summary)):
         message["reasoning_content"] = message.get("reasoning_content", "") + text
-
-
-def _joined(parts: list[Text]) -> str:
-    return "\n".join(part.text for part in parts)
 
 
 class ResponsesReply(Reply):
@@ -206,6 +232,7 @@ class ResponsesReply(Reply):
         self._open: Json | None = None  # the item that is being written, as it began
         self._kind, self._text = "", ""  # of that item
         self._numbers = itertools.count()
+        self._functions = {function.name: function for function in request.functions()}
 
     def result(self, answers: list[Answer]) -> Json:
         *_, last = *self.add(answers[0], runs(answers[0].job.pieces)), *self.finish(answers[0])
@@ -214,12 +241,16 @@ class ResponsesReply(Reply):
     def opening(self) -> Iterable[Json]:
         return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
 
+    def ping(self) -> Iterable[Json]:
+        return [self._event("in_progress", response=self._response("in_progress"))]
+
     def add(self, answer: Answer, pieces: list[Piece]) -> Iterator[Json]:
         for kind, text in pieces:
             if kind == "name" or kind not in ("arguments", self._kind):
                 yield from self._close("completed")
                 yield from self._begin(kind, text)
             if kind != "name":
+                text = text_input(text) if self._is_custom else text  # a call's arguments come whole
                 self._text += text
                 yield self._progress("delta", delta=text)
 
@@ -247,13 +278,27 @@ class ResponsesReply(Reply):
             self._event("failed", response=self._response("failed") | {"error": fault}),
         ]
 
+    @property
+    def _is_custom(self) -> bool:
+        return self._open is not None and self._open["type"] == "custom_tool_call"
+
+    def _call(self, name: str) -> tuple[str, Json]:
+        """The prefix of its id, and its item, which names the tool as the client does."""
+        call = {"call_id": call_id(), "name": name}
+        if function := self._functions.get(name):
+            call["name"] = function.tool.name
+            if function.namespace:
+                call["namespace"] = function.namespace.name
+            if isinstance(function.tool, CustomTool):
+                return "ctc", {"type": "custom_tool_call", **call, "input": ""}
+        return "fc", {"type": "function_call", **call, "arguments": ""}
+
     def _begin(self, kind: str, name: str) -> Iterator[Json]:
         items: dict[str, tuple[str, Json]] = {
-            "name": ("fc", {"type": "function_call", "call_id": call_id(), "name": name, "arguments": ""}),
             "content": ("msg", {"type": "message", "role": "assistant", "content": []}),
             "reasoning_content": ("rs", {"type": "reasoning", "summary": [], "content": []}),
         }
-        prefix, item = items[kind]
+        prefix, item = self._call(name) if kind == "name" else items[kind]
         self._open = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **item}
         self._kind, self._text = kind, ""
         yield self._event("output_item.added", output_index=len(self._output), item=self._open)
@@ -263,7 +308,10 @@ class ResponsesReply(Reply):
     def _close(self, status: str) -> Iterator[Json]:
         if self._open is None:
             return
-        if self._kind == "name":
+        if self._is_custom:
+            item = self._open | {"input": self._text}
+            yield self._progress("done", input=self._text)
+        elif self._kind == "name":
             item = self._open | {"arguments": self._text}
             yield self._progress("done", arguments=self._text, name=item["name"])
         else:
@@ -275,7 +323,8 @@ class ResponsesReply(Reply):
         self._output, self._open = [*self._output, item], None
 
     def _progress(self, step: str, **fields: Any) -> Json:
-        name = {"name": "function_call_arguments", "content": "output_text"}.get(self._kind, "reasoning_text")
+        call = "custom_tool_call_input" if self._is_custom else "function_call_arguments"
+        name = {"name": call, "content": "output_text"}.get(self._kind, "reasoning_text")
         fields |= {"logprobs": []} if self._kind == "content" else {}
         return self._event(f"{name}.{step}", **self._place(), **fields)
 
@@ -301,7 +350,7 @@ class ResponsesReply(Reply):
             "model": self.order.model,
             "status": status,
             "output": self._output,
-            "tools": [tool.model_dump() | {"strict": tool.strict} for tool in self.request.tools],
+            "tools": [tool.model_dump() for tool in self.request.tools if not isinstance(tool, Hosted)],
             "store": False,
             **dict.fromkeys(("error", "incomplete_details", "usage")),
         }

@@ -2,10 +2,11 @@
 
 import asyncio
 import ipaddress
-import json
 import logging
 import os
+import re
 import socket
+import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
@@ -14,21 +15,24 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from selfspec.errors import SelfSpecError
 from selfspec.server.errors import ApiError, renaming
-from selfspec.server.replies import Reply
+from selfspec.server.replies import Reply, to_json
 
 logger = logging.getLogger(__name__)
 
 
-MAX_BODY_BYTES = 4 << 20
-MAX_UPLOAD_BYTES = 32 << 20  # of all the bodies that are still arriving
+MAX_BODY_BYTES = 32 << 20
+MAX_TEXT_BYTES = 4 << 20  # of a body without the data of its images and files
+MAX_UPLOAD_BYTES = 64 << 20  # of all the bodies that are still arriving
 MAX_UPLOAD_SECONDS, MAX_HEADER_SECONDS = 30, 10
+MAX_STALL_SECONDS = 25  # for which a client may read nothing of what waits for it
 PING_SECONDS = 10  # proxies and clients give up on a stream that is silent for longer
 SMALL_BODY = 64 << 10  # bytes; a connection's own buffer is as large, and stalled uploads must not lock these out
+MEDIA_DATA = re.compile(rb'("(?:data|file_data|url|image_url)": ?")(?:data:[^,"]{0,99},)?[A-Za-z0-9+/=]{4096,}')
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
@@ -57,12 +61,14 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 class Connection(H11Protocol):
-    """uvicorn's own timer starts only after a response, and any byte ends it, so headers could take for ever."""
+    """uvicorn would wait for ever for headers that trickle in, and for a client that has stopped reading."""
 
-    _timer: asyncio.TimerHandle | None = None
+    _header_timer: asyncio.TimerHandle | None = None
+    _stall_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that `pause_writing` hears of every byte that has to wait
         self._expect_headers()
 
     def on_response_complete(self) -> None:
@@ -70,20 +76,40 @@ class Connection(H11Protocol):
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        _cancel(self._header_timer)
+        _cancel(self._stall_timer)
         super().connection_lost(exc)
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading()
+
+    def resume_writing(self) -> None:
+        _cancel(self._stall_timer)
+        super().resume_writing()
+
+    def _expect_reading(self) -> None:
+        waiting = self.transport.get_write_buffer_size()
+        self._stall_timer = self.loop.call_later(MAX_STALL_SECONDS, self._drop_if_stalled, waiting)
+
+    def _drop_if_stalled(self, waiting: int) -> None:
+        if self.transport.get_write_buffer_size() < waiting:
+            self._expect_reading()
+        else:
+            self.transport.abort()  # `close` would wait until all is read
+
     def _expect_headers(self) -> None:
-        self._stop_timer()
-        self._timer = self.loop.call_later(MAX_HEADER_SECONDS, self._close_if_still, self.cycle)
+        _cancel(self._header_timer)
+        self._header_timer = self.loop.call_later(MAX_HEADER_SECONDS, self._close_if_still, self.cycle)
 
     def _close_if_still(self, last_request: object) -> None:
         if self.cycle is last_request:
             self.transport.close()
 
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()
 
 
 class Uploads:
@@ -99,7 +125,7 @@ class Uploads:
         body = bytearray()
         try:
             await asyncio.wait_for(self._fill(body, request), MAX_UPLOAD_SECONDS)
-            return bytes(body)
+            return bytes(body) if len(body) <= MAX_TEXT_BYTES else await asyncio.to_thread(_text_of, body, request)
         except asyncio.TimeoutError:
             message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send the request again."
             raise ApiError(message, status=408) from None
@@ -114,16 +140,27 @@ class Uploads:
             body += chunk
             self.size += len(chunk)
             if len(body) > MAX_BODY_BYTES:
-                param = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(request.scope["path"], "messages")
-                raise ApiError(f"The body exceeds {MAX_BODY_BYTES >> 20} MiB. Shorten {param}.", param, 413)
+                raise _too_large(request, "The body", MAX_BODY_BYTES)
             if len(body) > SMALL_BODY and self.size > MAX_UPLOAD_BYTES:
                 message = f"Uploads that are under way fill their {MAX_UPLOAD_BYTES >> 20} MiB. Try again later."
                 raise ApiError(message, status=429, code="uploads_full")
 
 
+def _text_of(body: bytearray, request: Request) -> bytes:
+    """An agent's screenshots stay in its history. The model never sees them, so they must not fill the body."""
+    text = MEDIA_DATA.sub(rb"\1", body)
+    if len(text) > MAX_TEXT_BYTES:
+        raise _too_large(request, "The body's text", MAX_TEXT_BYTES)
+    return bytes(text)
+
+
+def _too_large(request: Request, what: str, limit: int) -> ApiError:
+    param = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(request.scope["path"], "messages")
+    return ApiError(f"{what} exceeds {limit >> 20} MiB. Shorten {param}.", param, 413)
+
+
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a model can spell a lone surrogate, which UTF-8 cannot hold."""
-    return Response(json.dumps(body), status, headers, "application/json")
+    return Response(to_json(body), status, headers, "application/json")
 
 
 def refusal(request: Request, error: Exception) -> ApiError:
@@ -140,15 +177,30 @@ def error_response(request: Request, error: Exception, reply: type[Reply]) -> Re
     return json_response(reply.refusal(error), error.status, HEADERS.get(error.status))
 
 
+class WholeReply(Response):
+    """It goes out as the client reads it, so that a large one holds its place for as long as it holds memory."""
+
+    media_type = "application/json"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        for start in range(0, len(self.body), SMALL_BODY):
+            end = start + SMALL_BODY
+            await send({"type": "http.response.body", "body": self.body[start:end], "more_body": end < len(self.body)})
+
+
 class EventStream(StreamingResponse):
     def __init__(self, request: Request, reply: Reply) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._events(request, reply), headers=headers, media_type="text/event-stream")
+        self.reply = reply
+        self._last_sent = time.monotonic()
 
     async def _events(self, request: Request, reply: Reply) -> AsyncIterator[str]:
         try:
             with renaming(reply.NAMES):
                 async for events in reply.stream():
+                    self._last_sent = time.monotonic()
                     yield events
         except Exception as error:
             yield reply.broken_off(refusal(request, error))
@@ -158,8 +210,11 @@ class EventStream(StreamingResponse):
 
         async def ping() -> None:
             while True:
-                await asyncio.sleep(PING_SECONDS)
-                await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
+                await asyncio.sleep(self._last_sent + PING_SECONDS - time.monotonic())
+                if time.monotonic() >= self._last_sent + PING_SECONDS:
+                    body = self.reply.still_working().encode()
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    self._last_sent = time.monotonic()
 
         pinging = asyncio.create_task(ping())
         try:
@@ -176,9 +231,14 @@ class UntilHangUp(Response):
         self.making = making
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_if_heard(message: Message) -> None:
+            if listening.done():  # uvicorn would drop it without a word, and the response would count as sent
+                raise asyncio.CancelledError
+            await send(message)
+
         async def respond() -> None:
             async with self.making() as response:
-                await response(scope, receive, send)
+                await response(scope, receive, send_if_heard)
 
         responding = asyncio.create_task(respond())
         listening = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect

@@ -1,6 +1,8 @@
 """From a body's bytes to checked fields, or to an error that names the faulty one."""
 
 import json
+import math
+import re
 from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -9,6 +11,7 @@ from pydantic_core import from_json
 from selfspec.server.errors import ApiError
 
 MAX_VALUES = 100_000  # in a body's JSON, since each costs time to check, and each faulty one costs memory
+ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f]..)|\\)", re.IGNORECASE)
 Json = dict[str, Any]
 
 
@@ -23,7 +26,7 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_neutral_fields(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
+        if not isinstance(fields, dict) or cls.model_config["extra"] == "allow":
             return fields
         known = {field.alias or name for name, field in cls.model_fields.items()}
         fields = {name: value for name, value in fields.items() if not cls._is_neutral(name, value)}
@@ -35,15 +38,22 @@ class Part(BaseModel):
         return value is None or name in cls.idle or value == cls.neutral.get(name)
 
 
-def by_type(*kinds: type[Part]) -> BeforeValidator:
+class Copied(Part):
+    """What a client copies from any provider's earlier reply, with fields that mean nothing here."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def by_type(*kinds: type[Part], otherwise: type[Part] | None = None) -> BeforeValidator:
     """Checks an object as the kind that its `type` names, the first by default. A union would report on every kind."""
     named = {name: kind for kind in kinds for name in get_args(kind.model_fields["type"].annotation)}
 
     def check(value: Any) -> Part:
         name = value.get("type") if isinstance(value, dict) else None
-        if name is not None and str(name) not in named:
+        kind = kinds[0] if name is None else named.get(str(name), otherwise)
+        if kind is None:
             raise ValueError(f"The type {name!r:.50} is not supported. Give one of: {', '.join(named)}")
-        return (named[name] if name else kinds[0]).model_validate(value)
+        return kind.model_validate(value)
 
     return BeforeValidator(check)
 
@@ -58,12 +68,12 @@ AnyPart = TypeVar("AnyPart", bound=Part)
 
 def read_body(kind: type[AnyPart], raw: bytes) -> AnyPart:
     try:
-        fields = from_json(raw, allow_inf_nan=False)
+        fields = from_json(_without_lone_surrogates(raw), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
         raise ApiError("The body must be a JSON object.")
-    _check_count(fields)
+    _check_values(fields)
     return validated(kind, fields)
 
 
@@ -74,7 +84,14 @@ def validated(kind: type[AnyPart], fields: Json) -> AnyPart:
         raise _explain(kind, error.errors(include_url=False)[0]) from None
 
 
-def _check_count(fields: Json) -> None:
+def _without_lone_surrogates(raw: bytes) -> bytes:
+    """A client in JavaScript leaves one when it cuts a tool's output in the middle of a character."""
+    if b"\\ud" not in raw.lower():
+        return raw
+    return ESCAPE.sub(lambda found: rb"\ufffd" if found["lone"] else found[0], raw)
+
+
+def _check_values(fields: Json) -> None:
     """A prompt's token ids are left to the limit of the context."""
     count = 0
     for name, value in fields.items():
@@ -83,6 +100,8 @@ def _check_count(fields: Json) -> None:
             value = waiting.pop()
             if (count := count + 1) + len(waiting) > MAX_VALUES:
                 raise ApiError(f"The body holds more than {MAX_VALUES} values. Shorten {name:.200}.", name[:200])
+            if isinstance(value, float) and math.isinf(value):
+                raise ApiError(f"{name:.200} holds a number that is too large. Give a smaller one.", name[:200])
             if isinstance(value, dict | list):
                 waiting += value.values() if isinstance(value, dict) else value
 

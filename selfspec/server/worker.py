@@ -32,8 +32,7 @@ class Worker(Scheduler):
             raise ApiError.shutting_down() from None
 
     def activate(self, variant: Hashable) -> None:
-        self.models.activate(served := cast(Served, variant))
-        self.runtime.draft_with(served.head)
+        self.models.activate(cast(Served, variant))
 
     def start(self, task: Task) -> None:
         """The choices of one request have the very same prompt. They share a scope, and so its prefill."""
@@ -46,7 +45,6 @@ class Worker(Scheduler):
     def finish(self, task: Task) -> None:
         job = cast(Job, task)
         job.flush()
-        answer = job.tokens[:-1] if job.has_ended and len(job.tokens) > 1 else job.tokens
         messages = job.transcript.with_reply(job.pieces) if job.transcript else None
-        self.sharing.record(cast(Scope, job.scope), job.ids + answer, len(job.ids) + len(job.tokens) - 1, messages)
+        self.sharing.record(cast(Scope, job.scope), job.ids, job.tokens, job.ends, messages)
         super().finish(job)

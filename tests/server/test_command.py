@@ -13,11 +13,12 @@ import peft
 import pytest
 from transformers import AutoModelForCausalLM
 
+from selfspec.errors import SelfSpecError
 from selfspec.model import runtime_of
-from selfspec.server import bodies, grammars, preparing, transport, validation
+from selfspec.server import bodies, grammars, logprobs, preparing, transport, validation
 from selfspec.server.lifecycle import Server
 from selfspec.server.transport import listen
-from tests.server.running import expected, serving
+from tests.server.running import expected, serving, wait_until
 
 ROOT = Path(__file__).parents[2]
 PAGE, WALK = ((ROOT / "docs" / name).read_text() for name in ("serving.md", "lora.md"))
@@ -55,7 +56,22 @@ def test_by_default_it_listens_on_loopback_and_trusts_no_client(serve, model_fol
     assert f"{model_folder} runs on the CPU kernel, and drafts with n-gram lookup." in messages
     assert (status, server.api.access.api_key, runtime_of(server.worker.models.model).remember) == (0, None, True)
     assert not server.worker.sharing.trusts_clients
+    assert not server.api.access.has_metrics
     assert serve("--remember")[2].worker.sharing.trusts_clients
+
+
+def test_a_log_hears_of_a_long_load(serve, model_folder):
+    printed = []
+
+    def load(*arguments):
+        wait_until(lambda: len(printed) > 1)
+        raise SelfSpecError("Enough.")
+
+    with mock.patch.multiple("selfspec.cli.serve", REPORT_SECONDS=0.01, _load=load):  # noqa: SIM117
+        with mock.patch("selfspec.cli.serve.console", mock.Mock(is_terminal=False, print=printed.append)):
+            serve()
+    assert printed[0] == f"Loading {model_folder}."
+    assert re.fullmatch(r"Loading .*: \d+ s so far.", printed[1])
 
 
 def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
@@ -63,6 +79,7 @@ def test_the_flags_reach_the_server(serve, loras, model_folder, monkeypatch):
     _, _, server = serve("--no-remember", "--name=a", f"--lora=b={loras['tickets']}", "--max-model-len=99")
     assert list(server.api.models.served) == ["a", "b"]
     assert (server.api.access.api_key, server.api.context) == ("sesame", 99)
+    assert serve("--metrics")[2].api.access.has_metrics
     assert not runtime_of(server.worker.models.model).remember
 
 
@@ -143,7 +160,7 @@ def test_a_missing_extra(serve, monkeypatch):
 
 
 def test_the_page_states_each_limit():
-    modules = (bodies, grammars, preparing, transport, validation)
+    modules = (bodies, grammars, logprobs, preparing, transport, validation)
     limits = {name: value for module in modules for name, value in vars(module).items()}
     stated = re.findall(r"\d[\d,]*(?: MiB)?", PAGE.partition("## Limits")[2].partition("\n## ")[0])
     for name, value in limits.items():

@@ -1,5 +1,7 @@
 """What an operator relies on: the log, the metrics, who is let in, and a gentle stop."""
 
+import itertools
+import json
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +52,7 @@ def test_every_request_has_a_line_and_none_holds_a_clients_text(served):
 
 
 def test_the_metrics_show_the_queue_at_once_and_a_request_only_at_its_end(model):
-    with running(model, max_running=1) as served, ThreadPoolExecutor() as pool:
+    with running(model, access=Access(has_metrics=True), max_running=1) as served, ThreadPoolExecutor() as pool:
         with held(served) as (_, steps):
             answers = [pool.submit(served.chat, user="secret") for _ in range(2)]
             wait_until(lambda: 5 in steps and served.server.worker.waiting)
@@ -70,10 +72,24 @@ def test_the_metrics_show_the_queue_at_once_and_a_request_only_at_its_end(model)
     assert "secret" not in str(found)
 
 
-def test_a_client_cannot_read_the_metrics(model):
+def test_the_metrics_give_the_rate_of_acceptance(model):
+    with running(model, access=Access(has_metrics=True)) as served, served.saying("abcabcabxabcabcaby"):
+        with mock.patch.object(served.server.worker, "abandon") as ended:
+            served.chat()
+            wait_until(lambda: served.log)
+        found = metrics(served)
+    stats = ended.call_args.args[0].stats
+    assert found["selfspec_drafted_tokens_total", "tiny"] == stats.drafted
+    assert found["selfspec_accepted_tokens_total", "tiny"] == stats.accepted
+    assert stats.accepted < stats.drafted
+
+
+def test_a_client_cannot_read_the_metrics(served, model):
+    refusal = get(served, "metrics")
+    assert (refusal.status_code, "--metrics" in refusal.text) == (404, True)
     key, own = {"Authorization": "Bearer a"}, {"Authorization": "Bearer b"}
     relayed = {"X-Forwarded-For": "192.0.2.1"}
-    with running(model, access=Access("a")) as served:
+    with running(model, access=Access("a", has_metrics=True)) as served:
         assert [get(served, "metrics", **headers).status_code for headers in ({}, key, key | relayed)] == [
             401,
             200,
@@ -89,7 +105,7 @@ def test_on_loopback_only_known_hosts_and_sites_are_served(served, model):
     hosts = {"localhost:1": 200, "[::1]:1": 200, "app.localhost": 200, "a.example": 403, "127.0.0.1.example": 403}
     assert {host: get(served, "v1/models", Host=host).status_code for host in hosts} == hosts
     assert "access-control-allow-origin" not in get(served, "v1/models", Origin="http://a.example").headers
-    with running(model, access=Access(hosts=["A.example"], origins=["http://a.example/"])) as lenient:
+    with running(model, access=Access(proxies=["A.example"], origins=["http://a.example/"])) as lenient:
         assert get(lenient, "health", Host="a.example:8443").status_code == 200
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key,content-type"}
         for site, status in (("http://a.example", 200), ("http://b.example", 400)):
@@ -99,13 +115,31 @@ def test_on_loopback_only_known_hosts_and_sites_are_served(served, model):
         assert refusal.headers["access-control-allow-origin"] == "http://a.example"
 
 
-def test_a_silent_stream_is_pinged(served):
-    create = served.client.chat.completions.with_streaming_response.create
-    with mock.patch("selfspec.server.transport.PING_SECONDS", 0.01), held(served) as (gate, _):  # noqa: SIM117
-        with create(model="tiny", messages=HELLO, max_tokens=9, stream=True) as response:
-            assert ": ping" in (lines := response.iter_lines())
-            gate.set()
-            assert "data: [DONE]" in list(lines)
+@pytest.mark.parametrize(
+    ("path", "fields", "ping"),
+    [
+        ("completions", {"prompt": "Hello"}, ": ping"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "max_tokens": 9},
+            '"delta": {}, "logprobs": null, "finish_reason": null',
+        ),
+        ("responses", {"input": "Hello", "max_output_tokens": 9}, "event: response.in_progress"),
+        ("messages", {"messages": HELLO, "max_tokens": 9}, "event: ping"),
+    ],
+)
+def test_a_silent_stream_is_pinged_with_its_protocols_own_event(served, path, fields, ping):
+    asking = served.client._client.stream("POST", f"{served.root}v1/{path}", json=fields | {"stream": True})
+    with mock.patch("selfspec.server.transport.PING_SECONDS", 0.01), held(served) as (gate, _), asking as response:
+        lines = []
+        for line in itertools.islice(response.iter_lines(), 20_000):
+            lines.append(line)
+            if ping in line and sum(ping in earlier for earlier in lines) == 3:
+                gate.set()
+        assert gate.is_set()
+    events = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+    numbers = [event["sequence_number"] for event in events if "sequence_number" in event]
+    assert numbers == list(range(len(numbers)))
 
 
 @pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"])

@@ -1,11 +1,14 @@
 """What a request reuses is what its timing can show, so these count the tokens that were not read again."""
 
+import json
+import socket
 from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 
 from selfspec.model import SelfSpecModel
+from selfspec.server.access import Access
 from selfspec.server.worker import Worker
 from tests import tiny
 from tests.server.running import expected, running, wait_until
@@ -89,6 +92,30 @@ def test_clients_that_differ_share_nothing(served, salt):
     with mock.patch("starlette.requests.Request.client", mock.Mock(host="192.0.2.1")):
         assert reused(served, SYSTEM, user("Hi"), extra_body=salt) == 0
     assert reused(served, SYSTEM, user("Hi"), extra_body=salt, prompt_cache_key="b") >= OPENING
+
+
+@pytest.mark.parametrize(
+    "header", ["X-Forwarded-For", "X-Forwarded-Proto", "Forwarded", "Via", "X-Real-IP", "CF-Connecting-IP"]
+)
+def test_behind_a_proxy_a_client_with_no_name_reuses_only_its_own_conversation(served, header):
+    proxy = {"extra_headers": {header: "192.0.2.1"}}
+    first = served.chat(messages=[SYSTEM, user("Hi")], logit_bias=PLAIN, **proxy)
+    assert [reused(served, SYSTEM, user(text), **proxy) for text in ("Hi", "Ho")] == [0, 0]
+    assert reused(served, SYSTEM, user("Ho"), user="", **proxy) == reused(served, SYSTEM, user("Ho")) == 0
+    chat = [SYSTEM, user("Hi"), first.choices[0].message, user("More")]
+    assert reused(served, *chat, **proxy) == first.usage.total_tokens - 1
+    assert [reused(served, SYSTEM, user(text), user="a", **proxy) for text in ("Hi", "Ho")] == [0, OPENING]
+
+
+def test_a_proxy_that_adds_no_header_is_known_by_its_name_or_its_protocol(model_folder):
+    body = json.dumps({"messages": [SYSTEM, user("Hi")], "max_tokens": 1})
+    with watched(model_folder, access=Access(proxies=["a.example"])) as served:
+        for version, host in [("1.0", "localhost"), ("1.1", "a.example"), ("1.1", "localhost")] * 2:
+            headers = f"Host: {host}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+            with socket.create_connection(("127.0.0.1", served.client.base_url.port)) as connection:
+                connection.sendall(f"POST /v1/chat/completions HTTP/{version}\r\n{headers}\r\n\r\n{body}".encode())
+                assert connection.recv(12) == b"HTTP/1.1 200"
+    assert served.reused == [0, 0, 0, 0, 0, OPENING]
 
 
 def test_the_other_protocols_keep_clients_apart_too(served):

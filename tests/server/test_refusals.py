@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+from selfspec.generation.room import NoMemoryError
 from selfspec.model import SelfSpecModel
 from selfspec.server.access import Access
 from tests.server.running import HELLO, expected, running, wait_until
@@ -23,7 +24,6 @@ def user(content):
 
 
 TOOL = {"type": "function", "function": {"name": "tide"}}
-CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": "{oops"}}
 RESERVED = ["messages", "tools", "chat_template", "sanitize_control_tokens", "add_generation_prompt", "bos_token"]
 BAD_CHATS = [
     ("n", {"n": 129}),
@@ -41,7 +41,12 @@ BAD_CHATS = [
     ("top_p", {"top_p": 1.5}),
     ("seed", {"seed": 2**64}),
     ("max_tokens", {"max_tokens": 0}),
-    ("max_tokens", {"max_tokens": 501}),
+    ("max_tokens", {"max_tokens": -2}),
+    ("max_tokens", {"max_tokens": 100, "n": 128, "top_logprobs": 20}),
+    ("typical_p", {"typical_p": 0.5}),
+    ("grammar", {"grammar": 'root ::= "a"'}),
+    ("options.temperature", {"options": {"num_ctx": 8192, "temperature": 1}}),
+    ("web_search_options", {"web_search_options": {}}),
     ("max_tokens", {"max_completion_tokens": 5}),
     ("stop[0]", {"stop": [""]}),
     ("stop[0]", {"stop": "a" * 257}),
@@ -58,7 +63,8 @@ BAD_CHATS = [
     ("messages[0]", user(None)),
     ("messages[0].content[0].type", user([{"type": "image_url", "image_url": {"url": "data:,"}}])),
     ("messages[0].role", {"messages": [{"role": "narrator", "content": "Hi"}]}),
-    ("messages[0].tool_calls[0].function.arguments", {"messages": [{"role": "assistant", "tool_calls": [CALL]}]}),
+    ("messages[0].images", {"messages": [{"role": "user", "content": "Hi", "images": ["AAAA"]}]}),
+    ("messages[1].prefix", {"messages": [*HELLO, {"role": "assistant", "content": "It", "prefix": True}]}),
     ("response_format", {"response_format": {"type": "json_schema"}}),
     ("response_format", schema({"type": "tide"})),
     ("response_format", schema({"$ref": "#/$defs/missing"})),
@@ -101,10 +107,10 @@ def test_what_is_no_request_at_all(served, stock):
         ((chat, b"\xff"), 400, "not valid JSON"),
         ((chat, b"[" * 10_000), 400, "not valid JSON"),
         ((chat, b'{"temperature": NaN}'), 400, "not valid JSON"),
-        ((chat, json.dumps(user("\ud83c")).encode()), 400, "not valid JSON"),
+        ((chat, b'{"metadata": {"a": 1e999}}'), 400, "metadata holds a number that is too large"),
         ((chat, b"[]"), 400, "JSON object"),
         ((chat, b"{}", "text/plain"), 415, "Content-Type"),
-        ((chat, json.dumps(user("a" * (4 << 20))).encode()), 413, "messages"),
+        ((chat, json.dumps(user("a" * (4 << 20))).encode()), 413, "text exceeds 4 MiB. Shorten messages"),
         ((chat,), 405, "POST /v1/chat/completions"),
         (("/v1/embeddings", b"{}"), 404, "POST /v1/chat/completions"),
     ]:
@@ -133,6 +139,15 @@ def test_a_prompt_too_long_for_the_memory_is_a_400(served):
     assert caught.value.code == "context_length_exceeded"
 
 
+def test_a_lack_of_memory_that_may_pass_is_a_503(served):
+    def exhaust(step, scores):
+        raise NoMemoryError.because("a cache cannot grow")
+
+    with served.steered(exhaust), pytest.raises(openai.InternalServerError, match="short of memory") as caught:
+        served.chat()
+    assert caught.value.status_code == 503
+
+
 def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
     model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
     model.tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
@@ -154,7 +169,7 @@ def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
 def test_a_long_text_is_refused_before_it_is_tokenised(served, role):
     text, kind = "tide " * 700_000, type(served.tokenizer)
     with mock.patch.object(kind, "encode", autospec=True, side_effect=kind.encode) as encode:  # noqa: SIM117
-        with pytest.raises(openai.BadRequestError, match="prompt is too long: the context holds 512 tokens"):
+        with pytest.raises(openai.BadRequestError, match="prompt is too long: .* 512 "):
             if role == "prompt":
                 served.client.completions.create(model="tiny", prompt=text)
             served.chat(messages=[*HELLO, {"role": role, "content": text}, *HELLO])

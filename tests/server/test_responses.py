@@ -17,11 +17,13 @@ def respond(served, **fields):
 
 
 def summary(response):
-    items = [
-        (item.name, item.arguments) if item.type == "function_call" else (item.type, item.content[0].text)
-        for item in response.output
-    ]
-    return items, response.status, response.usage
+    return [gist(item) for item in response.output], response.status, response.usage
+
+
+def gist(item):
+    if item.type == "custom_tool_call":
+        return item.name, item.input
+    return (item.name, item.arguments) if item.type == "function_call" else (item.type, item.content[0].text)
 
 
 def both_ways(served, **fields):
@@ -89,12 +91,10 @@ def test_the_librarys_helpers_parse_a_typed_result_and_a_forced_call(roomy):
         ("input", "store to false", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
         ("input", "prompt is too long", {"input": "a" * 600}),
         ("input", "at most 4096", {"input": HELLO * 4097}),
-        (
-            "input[0].content[0].type",
-            "input_text",
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-        ),
-        ("tools[0]", "'web_search' is not supported", {"tools": [{"type": "web_search"}]}),
+        ("input", "'input_image' is not", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}),
+        ("input", "'compaction_trigger' is not", {"input": [*HELLO, {"type": "compaction_trigger"}]}),
+        ("include", "no logprobs", {"include": ["message.output_text.logprobs"]}),
+        ("tools[0]", "'local_shell' is not supported", {"tools": [{"type": "local_shell"}]}),
         ("text.format", "cannot be enforced", {"text": {"format": {"type": "json_schema", "schema": {"type": "a"}}}}),
         ("background", "set it to false", {"background": True}),
         ("tool_choice", '"required"', {"tool_choice": {"type": "mcp"}}),
