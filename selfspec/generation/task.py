@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -36,7 +35,7 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logp
     logprobs = logits.log_softmax(-1)
     own = logprobs[range(len(tokens)), list(tokens)].tolist()
     values, best = (part.tolist() for part in logprobs.topk(min(alternatives, logprobs.shape[1])))
-    if not all(map(math.isfinite, chain(own, *values))):  # softmax spreads a NaN or an overflow over the whole row
+    if any(map(math.isnan, own)):  # softmax spreads a NaN or an overflow over the whole row
         raise NotFiniteError
     tops = (list(zip(*pair, strict=True)) for pair in zip(best, values, strict=True))
     return list(map(Logprob, tokens, own, tops))
