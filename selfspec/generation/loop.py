@@ -148,7 +148,7 @@ class Run:
 
     def remember(self) -> None:
         """Between rounds: the prefix cache gets the answers so far, and not only their prompts."""
-        if not self._prefixes:
+        if not self._prefixes or self.backend.parts.limits_prompt_steps:  # as a prompt, an answer gets other states
             return
         texts = [self.scopes[row].keys(self.text.texts[row][:-1]) for row in self.text.rows]
         if len(self._prompts) > 1:

@@ -100,6 +100,11 @@ class Row:
         return NEVER if most is None else most - len(self.task.tokens)
 
     @property
+    def can_pause(self) -> bool:
+        """Not if its answer so far would get other states when it is prefilled."""
+        return not (self.task.tokens and self.run.backend.parts.limits_prompt_steps)
+
+    @property
     def is_done(self) -> bool:
         return not self.run.text.is_active(0)
 

@@ -182,9 +182,12 @@ class Scheduler:
 
     def _pause_youngest(self) -> None:
         """Answers have outgrown the memory. The oldest always goes on, so that none starves."""
-        while len(self._running) > 1 and self._size(self._running) > self.memory:
+        for row in reversed([row for row in self._running[1:] if row.can_pause]):
+            if self._size(self._running) <= self.memory:
+                return
             with self._changed:
-                self._waiting.appendleft(row := self._running.pop())
+                self._running.remove(row)
+                self._waiting.appendleft(row)
             with _logging_failure():
                 row.close()
 

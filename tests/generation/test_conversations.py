@@ -110,6 +110,14 @@ def test_a_hybrid_keeps_nothing_of_an_answer_that_was_cut_off(hybrid):
     assert assert_same(*hybrid, batch(PROMPT), max_new_tokens=4, output_logits=True).stats.cached_tokens == len(PROMPT)
 
 
+def test_an_answer_is_read_again_where_a_prompt_gets_other_states(tmp_path):
+    stock = save_small(tmp_path, "bamba", time_step_limit=(0.1, 0.12))
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    text = assert_same(stock, model, batch(PROMPT[:25]), max_new_tokens=20).sequences[0].tolist()
+    turn = assert_same(stock, model, batch([*text, 1, 2, 3]), max_new_tokens=4, output_logits=True)
+    assert turn.stats.cached_tokens == 25
+
+
 def test_a_call_outside_inference_mode_may_follow_one_inside(model_folder):
     model = SelfSpecModel.from_pretrained(model_folder, device="cpu", pack=False, remember=True)
     with torch.inference_mode():

@@ -81,6 +81,16 @@ def test_a_cache_that_cannot_grow_in_the_middle_of_an_answer(base, request, way,
     assert_same(base, model, inputs, max_new_tokens=20)
 
 
+def test_an_answer_that_would_outgrow_the_machine_ends_before_it_does(base, fused):
+    fused.forget()
+    with (
+        mock.patch("selfspec.generation.loop.GROWTH", 8),
+        mock.patch("selfspec.engine.cache.free_memory", return_value=1000),
+    ):
+        assert len(assert_refused(fused, tiny.prompts(9), max_new_tokens=60, min_new_tokens=60)) > 8
+    assert_same(base, fused, tiny.prompts(9), max_new_tokens=60)
+
+
 def test_a_batch_that_the_machine_cannot_hold_is_refused_before_it_is_touched(base, fused):
     ask(fused)
     with mock.patch.object(runtime, "free_memory", return_value=20_000_000):

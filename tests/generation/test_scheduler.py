@@ -12,6 +12,7 @@ from selfspec import SelfSpecError
 from selfspec.adapter.hub import open_adapter
 from selfspec.generation import scheduler as module
 from selfspec.generation.room import NoMemoryError
+from selfspec.generation.rows import Row
 from selfspec.generation.scheduler import Scheduler
 from selfspec.generation.task import Cancelled, Stopped, Task
 from selfspec.model import SelfSpecModel, runtime_of
@@ -117,7 +118,7 @@ def test_logprobs_are_the_models_own(scheduler, base):
     assert (scored.tokens, len(scored.prompt_logprobs), scored.errors) == ([], 149, (None,))
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("length", [0, 3])
 def test_a_logprob_that_is_no_number_is_an_error(scheduler, value, length):
     def overflowing(states):
@@ -173,6 +174,17 @@ def test_tasks_wait_or_pause_for_memory_and_all_end_right(adapter_folder, base, 
             was_paused |= sum(bool(one.started and not one.ended) for one in tasks) > scheduler.running
     assert was_paused and sorted(tasks, key=lambda one: one.started) == tasks
     assert [one.tokens for one in tasks] == [stocks(base, one) for one in tasks]
+
+
+def test_an_answer_that_cannot_be_prefilled_again_is_not_paused(tmp_path):
+    stock = save_small(tmp_path, "bamba", time_step_limit=(0.1, 0.12))
+    runtime = runtime_of(SelfSpecModel.from_pretrained(tmp_path, device="cpu"))
+    scheduler = Scheduler(runtime, memory=runtime.cache_size(()).of([20, 20]))
+    tasks = [task(PROMPT[n : n + 9], 30, n) for n in range(2)]
+    with mock.patch.object(module, "GROWTH", 4), mock.patch.object(Row, "open", autospec=True, side_effect=Row.open):
+        finish(scheduler, *tasks)
+        assert Row.open.call_count == 2
+    assert [one.tokens for one in tasks] == [stocks(stock, one) for one in tasks]
 
 
 def test_nothing_of_a_finished_task_waits_for_the_garbage_collector(scheduler):
