@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfspec.kernel.arena import Arena
-from selfspec.kernel.library import load_library, pointer
+from selfspec.kernel.interface import pointer
+from selfspec.kernel.library import load_library
 from selfspec.kernel.matrices import KernelMatrix, pack
 from selfspec.models.packing import is_packed
 from selfspec.models.parts import ModelParts

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from selfspec.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, TwelvePanels
-from selfspec.kernel.library import ENUMS, check, count_threads, pointer
+from selfspec.kernel.interface import ENUMS, check, count_threads, pointer
 
 OUTPUTS, INPUTS = 72, 96  # several panels and a part of one, in a width that AMX takes
 ROWS = (1, 5, 13, 41)  # a step, two trees, and a prompt that overflows a tile of AMX

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.arena import Arena, allocate
-from selfspec.kernel.library import check, count_threads, ffi, pointer
+from selfspec.kernel.interface import check, count_threads, ffi, pointer
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)  # in the order of the kernel's enum
 MOST_CORRECTIONS = 1 / 128  # of a panel's weights; each takes 64 bits

@@ -1,45 +1,21 @@
-"""Loads the kernel on first use, and passes tensors to it."""
+"""Loads the kernel on first use, and sets how exactly its matmuls compute."""
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from types import SimpleNamespace
 from typing import Any
 
-import torch
-from cffi import FFI
-from torch import Tensor
-
-from selfspec.kernel.building import FAILURES, SOURCES, open_kernel
-from selfspec.utils.machine import allows_kernels, usable_cores
+from selfspec.kernel.arithmetic import find_wrong_matmul
+from selfspec.kernel.building import FAILURES, open_kernel
+from selfspec.kernel.interface import ENUMS, count_threads, ffi
+from selfspec.utils.machine import allows_kernels
 
 logger = logging.getLogger(__name__)
 
-ffi = FFI()
-ffi.cdef((SOURCES / "interface.h").read_text())
-_POINTER = ffi.typeof("void *")
-_ENUM_TYPES = ("Precision", "Outcome", "Kind", "Header", "Space", "Size")
-ENUMS = SimpleNamespace(**{name: value for kind in _ENUM_TYPES for name, value in ffi.typeof(kind).relements.items()})
 _precision = ContextVar("precision", default=ENUMS.ANY_ORDER)
-
-
-def pointer(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Any:
-    """Every tensor reaches C through here. C would read one of any other kind in silence, and past its end."""
-    if tensor is None:
-        return ffi.NULL
-    if not (tensor.dtype is dtype and tensor.shape == shape and tensor.is_cpu and tensor.is_contiguous()):
-        raise RuntimeError(f"The CPU kernel needs dense {dtype} {tuple(shape)}, not {tensor.dtype} {tensor.shape}.")
-    return ffi.cast(_POINTER, tensor.data_ptr())
-
-
-def check(outcome: int) -> None:
-    if outcome == ENUMS.NO_MEMORY:
-        raise MemoryError("No memory left for the CPU kernel's activations.")
-    if outcome == ENUMS.UNKNOWN_TOKEN:
-        raise IndexError("A token lies outside the model's vocabulary. Check pad_token_id and the prompt.")
 
 
 @contextmanager
@@ -64,10 +40,6 @@ def matmuls_in_order() -> Any:
 def unrounded_matmuls() -> Any:
     """Keeps the inputs of this thread's quantised matmuls in float32, as the model's own forward does."""
     return _with_precision(ENUMS.UNROUNDED)
-
-
-def count_threads() -> int:
-    return min(torch.get_num_threads(), usable_cores())
 
 
 def call_settings() -> tuple[int, int]:
@@ -96,8 +68,6 @@ def load_library() -> Any:
             error,
         )
         return None
-    from selfspec.kernel.arithmetic import find_wrong_matmul  # which needs this module
-
     if fault := find_wrong_matmul(library):
         logger.warning(
             "The CPU kernel computes wrongly on this machine (%s), so slower PyTorch kernels are used. "

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from selfspec.kernel.arena import Arena
 from selfspec.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, exact_panels
-from selfspec.kernel.library import ENUMS, call_settings, check, load_library, pointer
+from selfspec.kernel.interface import ENUMS, check, pointer
+from selfspec.kernel.library import call_settings, load_library
 
 _drafting = ContextVar("drafting", default=False)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from selfspec.kernel.library import ENUMS, ffi
+from selfspec.kernel.interface import ENUMS, ffi
 from selfspec.kernel.matrices import is_drafting
 
 LINE = 16  # floats in a cache line

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from selfspec.kernel.library import ENUMS
+from selfspec.kernel.interface import ENUMS
 from selfspec.kernel.programs import Builder, NotUnderstood, Number, Operation
 
 DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)  # whose values a float32 holds

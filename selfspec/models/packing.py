@@ -30,7 +30,7 @@ class Packed(nn.Module):
     """What a packed module adds to its stock class. It stays of that class, so that peft can still wrap it."""
 
     matrix: Matrix
-    fixed = ("weight", "bias")  # attributes whose new values it could not follow
+    fixed: tuple[str, ...] = ("weight", "bias")  # attributes whose new values it could not follow
 
     @classmethod
     def convert(cls, module: nn.Module, matrix: Matrix) -> None:
@@ -82,6 +82,7 @@ class PackedConv1D(Packed, Conv1D):
 class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
     bias = None  # a tied LM head may have one
     fixed = (*Packed.fixed, "max_norm")
+    embed_scale: Tensor  # only Gemma's has one
 
     def forward(self, tokens: Tensor) -> Tensor:
         check_tokens(tokens, self.num_embeddings)
@@ -190,7 +191,7 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
             _release(weight)
 
     head = getattr(getattr(lm_head, "base_layer", lm_head), "matrix", None)
-    tables = (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))
+    tables: tuple[Any, ...] = (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))
     for table in filter(_is_plain_table, tables):
         # transformers asks the first parameter for the device, and a model whose norms have no weights has no other.
         has_other_weights = any(part is not table.weight for part in model.parameters())

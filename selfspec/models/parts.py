@@ -1,4 +1,4 @@
-"""Where a model keeps its parts. Every difference between model families lives here."""
+"""How a model's parts are called one by one, in every family."""
 
 import functools
 import inspect
@@ -7,39 +7,29 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from selfspec.errors import SelfSpecError
+from selfspec.errors import SelfSpecError, first_line
 from selfspec.models.changes import has_hooks
-from selfspec.models.kinds import REMEDY, LayerKind, check_supported, read_kinds
-from selfspec.models.rehearsal import Rehearsal
+from selfspec.models.kinds import LayerKind, read_kinds
+from selfspec.models.rehearsal import PAST, Rehearsal
 from selfspec.models.rope import rope_threshold
-from selfspec.models.sample import PROMPT, STEPS, Sample, own_forward, sample_text, take_sample
-from selfspec.models.sample import cache_keyword as cache_keyword
+from selfspec.models.sample import FAILURES, PROMPT, STEPS, Sample, own_forward, sample_text, take_sample
 from selfspec.models.scales import apply_scales
+from selfspec.models.skeleton import Skeleton
+from selfspec.models.skeleton import cache_keyword as cache_keyword
 from selfspec.utils.compat import is_stateful
 
-NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "embedding_norm")
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 HIDE_PLACEHOLDERS = ("gemma4", "gemma4_unified")  # wrappers that embed an image's token as padding, image or not
 
 
-class ModelParts:
+class ModelParts(Skeleton):
     """A causal language model taken apart: embed, then the layers, then `norm`, then the LM head."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        check_supported(model.config)
-        self.model = model
-        self.config = model.config.get_text_config(decoder=True)
-        decoder = model.get_decoder()  # which for Llama 4 is a whole causal model
-        self.decoder = decoder if hasattr(decoder, "layers") else getattr(decoder, "model", decoder)
-        self.layers = self._part("list of layers", ("layers", "h"))
-        self.norm = self._part("final norm", NORMS)
-        self.embedding = model.get_input_embeddings()
-        self.lm_head = model.get_output_embeddings()
-        if self.lm_head is None:
-            raise SelfSpecError(f"{type(model).__name__} has no LM head. Load it with AutoModelForCausalLM.")
+        super().__init__(model)
         self.position_table = getattr(self.decoder, "wpe", None)
         self.rotary: Any = getattr(self.decoder, "rotary_emb", None)
         self._rotary_by_type = bool(self.rotary and "layer_type" in inspect.signature(self.rotary.forward).parameters)
@@ -52,15 +42,15 @@ class ModelParts:
         self.cache_keyword = cache_keyword(self.layers[0])
         self._layer_takes = inspect.signature(type(self.layers[0]).forward).parameters
         self.depth, self.vocabulary_size = len(self.layers), int(self.config.vocab_size)
-        # Offloaded weights sit on the meta device; their hooks know where they run.
-        device = getattr(getattr(self.embedding, "_hf_hook", None), "execution_device", None)
-        self.input_device = model.device if device is None else device
 
         table = getattr(self.rotary, "embed_positions", None)  # GPT-J looks its rotations up
         self._positions_end = (
             self.position_table.num_embeddings if self.position_table else None if table is None else len(table)
         )
-        self.rope_threshold = rope_threshold(self.rotary) if self.rotary and table is None else None
+        try:
+            self.rope_threshold = rope_threshold(self.rotary) if self.rotary else None
+        except FAILURES as failure:
+            raise self.refusal(f"has a rope that cannot be called on its own ({first_line(failure)})") from failure
         self.position_limit = self._positions_end or self.rope_threshold
         # Stock prefills a whole prompt unmasked, however long, if only its cache knows the window.
         self.prompt_limit: int | None = None
@@ -77,10 +67,16 @@ class ModelParts:
         self.keyed = [index for index, kind in enumerate(self.kinds) if kind.shape]  # layers with their own keys
         self.shapes = [kind.shape for kind in self.kinds if kind.shape]
         self.device, self.dtype = self.shapes[0].device, self.shapes[-1].dtype
-        rehearsal = Rehearsal(self)
+        end = min(PAST, getattr(self.config, "max_position_embeddings", None) or PAST)
+        positions = self.clamp(torch.arange(end - 2, end, device=self.input_device)[None])
+        rehearsal = Rehearsal(self, self.sample, positions)
+        for index, kind in enumerate(self.kinds):
+            if kind.keys_of is not None:
+                rotations = self.rotations(rehearsal.embedded, positions, index)
+                rehearsal.check_arguments(index, self.layer_arguments(positions, rotations))
         self._embedding_scales = rehearsal.embedding_scales
         self._logit_scales = rehearsal.logit_scales
-        self.kinds, self.prompt_limit = rehearsal.read_windows()
+        self.kinds, self.prompt_limit = rehearsal.read_windows(self.kinds)
         self.windows = [kind.window for kind in self.kinds]
         if self.prompt_limit and self.prompt_limit < len(self.sample.prompt):
             self.sample = self.take_sample()
@@ -90,9 +86,6 @@ class ModelParts:
         length = min(PROMPT, self.prompt_limit or PROMPT) + STEPS
         length = min(length, self.position_limit or length)
         return take_sample(self, sample_text(self.vocabulary_size, length, number))
-
-    def refusal(self, cause: str) -> SelfSpecError:
-        return SelfSpecError(f"{type(self.model).__name__} {cause}. {REMEDY}")
 
     @functools.cached_property
     def minds_padding(self) -> bool:
@@ -115,12 +108,6 @@ class ModelParts:
                 f"The text has outgrown the model's {self._positions_end} positions. "
                 "Shorten the prompt or lower max_new_tokens."
             )
-
-    def _part(self, what: str, names: tuple[str, ...]) -> Any:
-        for name in names:
-            if isinstance(part := getattr(self.decoder, name, None), nn.Module):
-                return part
-        raise self.refusal(f"has no {what} where selfspec looks for one")
 
     @property
     def is_bypassed(self) -> bool:

@@ -9,7 +9,7 @@ import inspect
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +18,14 @@ from transformers import DynamicCache, PreTrainedConfig
 from selfspec.errors import first_line
 from selfspec.models.changes import HOOK_TABLES
 from selfspec.models.kinds import LayerKind
-from selfspec.models.sample import FAILURES, cache_keyword
+from selfspec.models.sample import FAILURES, Sample
 from selfspec.models.scales import ScaleWatcher
+from selfspec.models.skeleton import Skeleton, cache_keyword
 from selfspec.utils.compat import set_attention_name
-
-if TYPE_CHECKING:
-    from selfspec.models.parts import ModelParts
 
 PAST = 300_006  # tokens; one less than a prime, so that no chunk ends between the next two
 HIDDEN = -1e4  # a mask that adds this much or less hides a token
-OWN_ARGUMENTS = {"self", "hidden_states", "attention_mask", "per_layer_input"}  # which are checked in other ways
+OWN_ARGUMENTS = {"hidden_states", "attention_mask", "per_layer_input"}  # which are checked in other ways
 
 
 class LongCache(DynamicCache):
@@ -44,36 +42,41 @@ class Rehearsal:
     """It refuses a model whose forward gives a layer anything that a backend would not."""
 
     @torch.no_grad()
-    def __init__(self, parts: "ModelParts") -> None:
+    def __init__(self, parts: Skeleton, sample: Sample, positions: Tensor) -> None:
+        """`positions` are the two tokens', [1, 2]. They had best lie where no sample reaches."""
         self._parts = parts
+        self._sample = sample
         self._watcher = ScaleWatcher()
         self._configs: dict[int, Any] = {}  # copies, by their originals' ids
         self._calls: list[dict[str, Any]] = []  # each layer's arguments
         self._last_state = torch.empty(0)
-        end = min(PAST, getattr(parts.config, "max_position_embeddings", None) or PAST)
-        self._positions = parts.clamp(torch.arange(end - 2, end, device=parts.input_device)[None])
-        tokens = self._positions.new_tensor([parts.sample.text[:2]])
-        arguments = {cache_keyword(parts.model): LongCache(config=parts.config), "position_ids": self._positions}
+        tokens = positions.new_tensor([sample.text[:2]])
+        arguments = {cache_keyword(parts.model): LongCache(config=parts.config), "position_ids": positions}
         try:
             with self._watcher:
                 logits = self._stand_in(parts.model)(tokens, use_cache=True, **arguments).logits
         except FAILURES as failure:
-            raise parts.refusal(
-                f"has a forward that cannot run without its layers ({first_line(failure)})"
-            ) from failure
+            raise parts.refusal(f"cannot run without its layers ({first_line(failure)})") from failure
+        self.embedded = self._calls[0]["hidden_states"]
         self._check_states()
-        self._check_arguments()
-        self.embedding_scales = self._watcher.scales_of(self._calls[0]["hidden_states"])
+        self.embedding_scales = self._watcher.scales_of(self.embedded)
         self.logit_scales = self._watcher.scales_of(logits)
 
-    def read_windows(self) -> tuple[list[LayerKind], int | None]:
+    def check_arguments(self, index: int, given: dict[str, Any]) -> None:
+        """Holds what a backend gives layer `index`, such as its rotations, to what the model gave it."""
+        for name, value in self._calls[index].items():
+            if name not in OWN_ARGUMENTS and not _is_covered(value, given.get(name)):
+                raise self._parts.refusal(f"gives its layers `{name}` that selfspec cannot reproduce")
+
+    def read_windows(self, cached: list[LayerKind]) -> tuple[list[LayerKind], int | None]:
         """The layers' kinds with the windows of stock `generate`, and the longest prompt for which those hold.
 
         A prompt gets the mask's window. A later token gets the cache's, where that is smaller.
         """
-        kinds, limits = [], []
+        kinds = []
+        limits = []
         windows: dict[int, tuple[int | None, bool]] = {}  # by the mask's id, since layers share it
-        for kind, call in zip(self._parts.kinds, self._calls, strict=True):
+        for kind, call in zip(cached, self._calls, strict=True):
             if kind.keys_of is not None:
                 mask = call.get("attention_mask")
                 if id(mask) not in windows:
@@ -108,23 +111,9 @@ class Rehearsal:
         return chunk, True
 
     def _check_states(self) -> None:
-        first, *others = [call["hidden_states"] for call in self._calls]
-        if not all(torch.equal(state.to(first), first) for state in (*others, self._last_state)):
+        states = [*(call["hidden_states"] for call in self._calls), self._last_state]
+        if not all(torch.equal(state.to(self.embedded), self.embedded) for state in states):
             raise self._parts.refusal("changes its hidden states between its layers")
-
-    def _check_arguments(self) -> None:
-        """Rotations and their like, at a position that no sample reaches."""
-        parts = self._parts
-        ours: dict[str | None, dict[str, Any]] = {}
-        for index, (kind, call) in enumerate(zip(parts.kinds, self._calls, strict=True)):
-            if kind.keys_of is None:
-                continue
-            if kind.name not in ours:
-                rotations = parts.rotations(call["hidden_states"], self._positions, index)
-                ours[kind.name] = parts.layer_arguments(self._positions, rotations)
-            for name in call.keys() - OWN_ARGUMENTS:
-                if not _is_covered(call[name], ours[kind.name].get(name)):
-                    raise parts.refusal(f"gives its layers `{name}` that selfspec cannot reproduce")
 
     def _stand_in(self, module: Any) -> Any:
         """A shallow copy, without hooks, of each module that leads to the layers or the LM head."""
@@ -150,7 +139,7 @@ class Rehearsal:
         call = dict(zip(["hidden_states", *names], args, strict=False)) | kwargs
         self._calls.append(call)
         hidden = call["hidden_states"].clone()
-        extra = self._parts.sample.extra_outputs.get(layer)
+        extra = self._sample.extra_outputs.get(layer)
         return hidden if extra is None else (hidden, *[None] * extra)
 
     def _normalize(self, hidden: Tensor) -> Tensor:
@@ -173,10 +162,10 @@ def _with_forward(module: nn.Module, forward: Any) -> Any:
     return clone
 
 
-def _is_covered(theirs: Any, ours: Any) -> bool:
+def _is_covered(wanted: Any, given: Any) -> bool:
     """Whether we give a layer all the floats that its model does."""
-    if isinstance(theirs, tuple):
-        return all(map(_is_covered, theirs, ours if isinstance(ours, tuple) else [None] * len(theirs)))
-    if not isinstance(theirs, Tensor) or not (theirs.is_floating_point() or theirs.is_complex()):
+    if isinstance(wanted, tuple):
+        return all(map(_is_covered, wanted, given if isinstance(given, tuple) else [None] * len(wanted)))
+    if not isinstance(wanted, Tensor) or not (wanted.is_floating_point() or wanted.is_complex()):
         return True
-    return isinstance(ours, Tensor) and torch.equal(ours.to(theirs), theirs)
+    return isinstance(given, Tensor) and torch.equal(given.to(wanted), wanted)

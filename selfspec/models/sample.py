@@ -1,14 +1,13 @@
 """What the model's own forward makes of a short text, layer by layer. A backend must make the same of it."""
 
 import functools
-import inspect
 import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +15,7 @@ from transformers import DynamicCache
 
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.kernel.library import matmuls_in_order
-
-if TYPE_CHECKING:
-    from selfspec.models.parts import ModelParts
+from selfspec.models.skeleton import Skeleton, cache_keyword
 
 PROMPT = 17  # tokens; from so many on, the CPU kernel's matmuls take their widest form
 STEPS = 3  # tokens after the prompt, each in a pass of its own
@@ -45,7 +42,7 @@ def sample_text(vocabulary_size: int, length: int, number: int = 0) -> list[int]
     return [(place * 397 + 11) % vocabulary_size for place in range(number * length, (number + 1) * length)]
 
 
-def take_sample(parts: "ModelParts", text: list[int], inputs: Sequence[Tensor] = ()) -> Sample:
+def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ()) -> Sample:
     """With `inputs`, each layer runs on its own of those, and not on what it was given."""
     modules = [*parts.layers, parts.norm]
     given: list[list[Tensor]] = [[] for _ in modules]
@@ -75,9 +72,7 @@ def take_sample(parts: "ModelParts", text: list[int], inputs: Sequence[Tensor] =
 
 
 @torch.no_grad()
-def own_forward(
-    parts: "ModelParts", tokens: list[int], cache: DynamicCache, start: int = 0, padding: int = 0
-) -> Tensor:
+def own_forward(parts: Skeleton, tokens: list[int], cache: DynamicCache, start: int = 0, padding: int = 0) -> Tensor:
     """The logits after each token."""
     model = parts.model
     places = torch.arange(start, start + len(tokens), device=parts.input_device)[None]
@@ -126,14 +121,3 @@ def passing_inputs(modules: Sequence[nn.Module], change: Callable[[int, Tensor],
             own = functools.partial(hook, index)
             hooks.enter_context(module.register_forward_pre_hook(own, prepend=True, with_kwargs=True))
         yield
-
-
-def cache_keyword(module: nn.Module) -> str:
-    """What a layer or model calls its cache. transformers has renamed it, and swallows unknown keywords."""
-    return _cache_keyword(type(module).forward)
-
-
-@functools.cache
-def _cache_keyword(forward: Any) -> str:
-    parameters = inspect.signature(forward).parameters
-    return next((name for name in ("cache", "past_key_values", "layer_past") if name in parameters), "cache")

@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Scales = tuple[tuple[Callable[..., Tensor], tuple[float, ...]], ...]  # functions in order, each with its numbers
-FUNCTIONS = {"mul": torch.mul, "rmul": torch.mul, "div": torch.div, "truediv": torch.div, "tanh": torch.tanh}
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "mul": torch.mul,
+    "rmul": torch.mul,
+    "div": torch.div,
+    "truediv": torch.div,
+    "tanh": torch.tanh,
+}
 
 
 def apply_scales(scales: Scales, x: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """A model gives its own tokens, or is refused, in every dtype. A sound one is never refused for its rounding."""
 
+import random
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,14 +14,16 @@ from selfspec.backends.choosing import choose_backend
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.engine.backend import Options
 from selfspec.kernel import library
-from selfspec.kernel.library import ENUMS, load_library
+from selfspec.kernel.interface import ENUMS, ffi
+from selfspec.kernel.library import load_library
+from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.models import attention
 from selfspec.models.sample import PROMPT, STEPS, passing_inputs
 from tests import tiny
 from tests.harness import assert_same
 from tests.replay import TapeRecorder
-from tests.shrinking import save_small, small_model
+from tests.shrinking import save_small, small_config, small_model
 
 needs_kernel = pytest.mark.skipif(not load_library(), reason="no kernel")
 LOADINGS = {
@@ -58,6 +62,25 @@ def test_an_option_that_only_the_models_forward_shows(family, changes, tmp_path)
     call = {"max_new_tokens": 24, "eos_token_id": None, "output_logits": True}
     for model in (SelfSpecModel.from_model(base), SelfSpecModel.from_pretrained(tmp_path, device="cpu")):
         assert assert_same(base, model, tiny.prompts(25), "middling", **call).stats.accepted
+
+
+def perturbed(family, seed):
+    """Flips or scales about half of the family's own options."""
+    rng = random.Random(seed)
+    changes = {}
+    for name, value in vars(small_config(family)).items():
+        is_option = not (name.startswith(("_", "is_", "output_", "return_", "use_cache", "add_")) or "drop" in name)
+        if is_option and isinstance(value, bool | float) and rng.random() < 0.5:
+            changes[name] = not value if isinstance(value, bool) else value * rng.choice([0.6, 1.03])
+    return changes
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("family", ["afmoe", "cohere", "falcon_h1", "gpt2", "granite"])
+def test_any_options_give_stocks_tokens(family, seed, tmp_path):
+    base = save_small(tmp_path, family, **perturbed(family, seed))
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu")
+    assert_same(base, model, tiny.prompts(7), "middling", max_new_tokens=8, output_logits=True)
 
 
 @pytest.mark.parametrize("window", [1000, 4096, 131072])
@@ -169,6 +192,16 @@ def test_a_layer_that_makes_much_of_a_last_bit_is_no_fault():
         assert checking.measure_errors(backend, backend.parts.sample).max() > checking.ROUNDED_TOLERANCE
 
 
+@pytest.mark.real
+@pytest.mark.parametrize("loading", ["bfloat16", "8bit", "4bit"])
+def test_a_real_model_passes_at_its_first_text(loading):
+    with mock.patch.object(checking, "measure_errors", wraps=checking.measure_errors) as measure:
+        choose_backend(
+            load_base("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", **{"pack": True} | LOADINGS[loading])
+        )
+    assert measure.call_count == 1
+
+
 def test_the_check_leaves_other_threads_alone_and_no_hook_behind():
     base, seen = tiny.make_model(), []
     with passing_inputs(base.model.layers, lambda index, hidden: seen.append(index) or hidden):
@@ -197,13 +230,10 @@ def test_a_kernel_with_a_wrong_matmul_is_not_used(rows, precision, caplog):
     def linear(y, x, count, matrix, threads, own_precision):
         outcome = kernel.linear(y, x, count, matrix, threads, own_precision)
         if (count, own_precision) == (rows, getattr(ENUMS, precision)):
-            library.ffi.cast("float *", y)[count * matrix.outputs - 1] += 0.01
+            ffi.cast("float *", y)[count * matrix.outputs - 1] += 0.01
         return outcome
 
-    with mock.patch.object(library, "build_library", return_value=mock.Mock(**vars_of(kernel) | {"linear": linear})):
+    faulty = SimpleNamespace(**{name: getattr(kernel, name) for name in dir(kernel)} | {"linear": linear})
+    with mock.patch.object(library, "build_library", return_value=faulty):
         assert load_library.__wrapped__() is None
     assert f"a matmul of {rows} rows" in caplog.text
-
-
-def vars_of(kernel):
-    return {name: getattr(kernel, name) for name in dir(kernel)}

@@ -11,7 +11,8 @@ from selfspec.backends.cpu import backend as cpu
 from selfspec.backends.cpu.cache import RECENT, VIEW_FROM
 from selfspec.engine import low_bit
 from selfspec.engine.tree import Tree
-from selfspec.kernel.library import ENUMS, load_library
+from selfspec.kernel.interface import ENUMS
+from selfspec.kernel.library import load_library
 from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same

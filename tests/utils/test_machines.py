@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.kernel import library
+from selfspec.kernel import interface, library
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same, run
@@ -84,7 +84,7 @@ def test_torchs_default_dtype_changes_nothing(model_folder, adapter_folder, tmp_
 )
 def test_no_other_tensor_reaches_c(tensor):
     with pytest.raises(RuntimeError, match="needs dense"):
-        library.pointer(tensor, (4,))
+        interface.pointer(tensor, (4,))
 
 
 @pytest.mark.slow

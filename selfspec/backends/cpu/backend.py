@@ -16,7 +16,8 @@ from selfspec.backends.cpu.rotations import Rotations
 from selfspec.engine.backend import Backend, Options
 from selfspec.engine.cache import FINAL, KVCache
 from selfspec.engine.tree import PassLayout, Tree
-from selfspec.kernel.library import ENUMS, call_settings, check, ffi, load_library, pointer
+from selfspec.kernel.interface import ENUMS, check, ffi, pointer
+from selfspec.kernel.library import call_settings, load_library
 from selfspec.kernel.programs import Program
 from selfspec.kernel.tracing import Tracer
 from selfspec.models.packing import is_packed

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from selfspec.backends.hybrid_cache import HybridCache
 from selfspec.engine.cache import KVCache
-from selfspec.kernel.library import ENUMS, check, count_threads, ffi, load_library, pointer
+from selfspec.kernel.interface import ENUMS, check, count_threads, ffi, pointer
+from selfspec.kernel.library import load_library
 from selfspec.kernel.programs import Program
 from selfspec.models.parts import ModelParts
 from selfspec.utils.compat import calls_function

@@ -21,7 +21,7 @@ from selfspec.backends.cpu.cache import VIEW_FROM
 from selfspec.backends.cpu.linears import describe_matrices, describe_matrix, kernel_matrix
 from selfspec.backends.cpu.rotations import Rotations
 from selfspec.engine.layers import with_clones
-from selfspec.kernel.library import ENUMS, ffi, pointer
+from selfspec.kernel.interface import ENUMS, ffi, pointer
 from selfspec.kernel.matrices import KernelMatrix
 from selfspec.kernel.programs import NotUnderstood, Operation
 from selfspec.kernel.tracing import Tracer

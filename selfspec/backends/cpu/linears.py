@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfspec.kernel.library import ffi, pointer
+from selfspec.kernel.interface import ffi, pointer
 from selfspec.kernel.matrices import KernelMatrix
 
 
