@@ -69,22 +69,28 @@ class Pretend(TorchFunctionMode):
             is_outer = min(part.ndim for part in args) > 2 and args[0].shape[-1] == 1
             assert not is_outer, "torch gives a batch of outer products to Triton, which needs a C compiler"
         self.reads += far and name in READS
+        if kwargs.get("pin_memory"):  # which needs the driver
+            kwargs = kwargs | {"pin_memory": False}
         if kwargs.get("device") is not None:
             far = self.is_named(kwargs["device"])
             kwargs = kwargs | {"device": "cpu"} if far else kwargs
+        if far and name == "histc":  # only CUDA's takes integers
+            return mark(function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
         result = function(*args, **kwargs)
         if far and self.device == MPS:
             assert all(tensor.dtype != torch.float64 for tensor in tensors(result)), "MPS has no float64"
         return mark(result) if far and name not in COPIES else result
 
     def is_named(self, value):
+        if type(value) is int:  # a GPU's index
+            return True
         return isinstance(value, str | torch.device) and str(value).startswith(self.device.type)
 
     def move(self, function, name, args, kwargs):
         source, *rest = args
         far = name != "cpu" and is_far(source)
         for place in (*rest, kwargs.get("device")):
-            if isinstance(place, str | torch.device | torch.Tensor):
+            if self.is_named(place) or isinstance(place, str | torch.device | torch.Tensor):
                 far = is_far(place) if isinstance(place, torch.Tensor) else self.is_named(place)
         rest, kwargs = tree_map(lambda part: "cpu" if self.is_named(part) else part, (rest, kwargs))
         result = function(source, *rest, **kwargs)
