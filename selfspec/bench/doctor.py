@@ -129,7 +129,9 @@ def report_path(report: Report, model: SelfSpecModel) -> None:
     report.line("rounds", "compiled, " * bool(backend.compiler) + rounds)
     sources = {"a head": runtime.heads, "a 4-bit copy": backend.low_bit, "n-gram lookup": True}
     report.line("drafts come from", ", ".join(name for name, is_used in sources.items() if is_used))
-    with report.attempt("graphs"):
+    with report.attempt("a first call"):  # only a recording shows that a model's layers can be recorded
+        prompt = torch.ones(1, 4, dtype=torch.long, device=model.device)
+        model.generate(prompt, attention_mask=prompt, max_new_tokens=4, eos_token_id=None, **GREEDY)
         require_graphs(model)
 
 

@@ -4,10 +4,11 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from selfspec.adapter.bases import find_base
 from selfspec.adapter.card import CARD_FILE, export_card, serving_commands
 from selfspec.adapter.config import check_architecture
 from selfspec.adapter.files import Adapter
-from selfspec.adapter.hub import find_adapter, find_base, open_adapter
+from selfspec.adapter.hub import find_adapter, open_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError
 from selfspec.export.model import write_with_head
@@ -33,9 +34,10 @@ def export_head(output: Path, format: str, name: str, adapter: str | None, merge
         raise SelfSpecError(f"--format {format} writes plain weights, for engines to quantise. Leave out --quantize.")
     fit_threads()
     head = _open_head(name, adapter, format)
-    base, place = (name, {}) if adapter else find_base(head, name)
+    options = {"--model": name, "--adapter": adapter, "--base": loader.get("base")}
+    source = " ".join(f"{flag} {shell(value)}" for flag, value in options.items() if value)
+    base, place = (name, {}) if adapter else find_base(head, name, loader.pop("base", None))
     loader |= place
-    source = f"--model {shell(name)}" + (f" --adapter {shell(adapter)}" if adapter else "")
     if kind.is_shipped:
         with staging(output) as staged:
             write_with_head(staged, format, base, head, merges, loader)

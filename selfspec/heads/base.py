@@ -104,6 +104,7 @@ class Head(ABC):
     is_shipped: ClassVar[bool] = False  # it comes with a model, so a run only tunes it, and an export puts it back
     settings: ClassVar[tuple[str, ...]] = ()  # the fields of a recipe that only this kind takes
     export_formats: ClassVar[Mapping[str, str]] = {}  # each `--format`, and a usual name for what it writes
+    export_width: ClassVar[int] = 1  # how many times its draft vocabulary an export holds
     can_be_prefix_only: ClassVar[bool] = False  # whether it can draft from the text alone, without the last layer
     sees_first_token: ClassVar[bool] = True  # not if its keys mean nothing without a token before
 

@@ -53,7 +53,6 @@ STEPS = {
 }
 OWN_SCORE = 10.0  # that a token gives itself at the start; the others get about 0
 
-WIDER = 2  # an engine cannot add the context's tokens to the draft vocabulary, so it gets more of the common ones
 TAPPED_EVERYWHERE = "llama mistral qwen3 qwen3_moe qwen3_next qwen3_5_text qwen3_5_moe_text gemma4_text gpt_oss"
 VLLM_THROUGH_TRANSFORMERS = "qwen2 phi3 smollm3"
 # Each engine's format, the further families whose layers it taps, and those that it cannot tap.
@@ -184,6 +183,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Eagle3Head(Head):
     kind, title, tags, settings = "eagle3", "EAGLE-3 head", ("eagle3",), ("taps",)
     export_formats: ClassVar = {"eagle3": "eagle3-head", "gguf": "eagle3-head.gguf"}
+    export_width = 2  # an engine cannot add the context's tokens to the vocabulary, so it gets more of the common ones
     sees_first_token = False
     module: Eagle3Module
 
@@ -358,7 +358,8 @@ class Eagle3Head(Head):
     @torch.no_grad()
     def export(self, format: str, path: Path, source: ExportSource) -> None:
         """With an LM head of its own. It has no embedding, since the engines take the model's."""
-        like, tokens = head_like(self.parts), commonest(source.token_counts, WIDER * source.vocabulary).sort().values
+        like = head_like(self.parts)
+        tokens = commonest(source.token_counts, self.export_width * source.vocabulary).sort().values
         tensors = source.tensors | {"lm_head.weight": row_reader(self.parts.lm_head, like)(tokens.to(like.device))}
         tensors = {name: tensor.to("cpu", torch.bfloat16).contiguous() for name, tensor in tensors.items()}
         if format == "gguf":

@@ -58,6 +58,8 @@ class Pretend(TorchFunctionMode):
             return function(*args, **kwargs)
         if self.is_capturing:
             assert all(map(is_far, inputs)), f"{name} would fix a value of the host in a graph"
+            if name in (*READS, "cpu"):
+                raise RuntimeError(f"{name} is not permitted in a capture")
         if name in ("to", "cpu"):
             return self.move(function, name, args, kwargs)
         assert not (far and name == "numpy"), "numpy cannot read a device"
@@ -69,6 +71,8 @@ class Pretend(TorchFunctionMode):
             is_outer = min(part.ndim for part in args) > 2 and args[0].shape[-1] == 1
             assert not is_outer, "torch gives a batch of outer products to Triton, which needs a C compiler"
         self.reads += far and name in READS
+        if far and name == "sort" and len(args) == 1:  # CUDA's leaves ties in their order
+            kwargs = kwargs | {"stable": True}
         if kwargs.get("pin_memory"):  # which needs the driver
             kwargs = kwargs | {"pin_memory": False}
         if kwargs.get("device") is not None:
@@ -161,7 +165,7 @@ def pretend(model, device=CUDA, capability=(8, 0)):
     mark([*model.parameters(), *model.buffers()])
     mode = Pretend(device)
     generator = {
-        "get_rng_state": lambda device: torch.get_rng_state(),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device: torch.set_rng_state(state),
     }
     cuda = {
@@ -171,7 +175,7 @@ def pretend(model, device=CUDA, capability=(8, 0)):
         "get_device_capability": lambda device=None: capability,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or capability >= (8, 0),
         "mem_get_info": lambda device: (10**9, 10**9),
-        **{name: lambda device: 0 for name in ("memory_reserved", "memory_allocated")},
+        **{name: lambda device=None: 0 for name in ("memory_reserved", "memory_allocated")},
         **{name: lambda _: contextlib.nullcontext() for name in ("device", "stream")},
         **{name: lambda: None for name in ("Stream", "empty_cache", "graph_pool_handle")},
     }

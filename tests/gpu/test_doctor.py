@@ -60,7 +60,6 @@ def test_a_cuda_model_without_graphs_fails_the_command(cli, model_folder, fault,
         planted[fault],
         mock.patch("selfspec.generation.tuning.GPU_TRIAL", (20, 8)),
         mock.patch("selfspec.generation.tuning.SLOW_PASS", 0),
-        mock.patch("selfspec.generation.runtime.find_tuning", return_value=None),
         mock.patch.multiple(doctor, list_checks=first_check, report_speed=mock.DEFAULT),
     ):
         status, report, _ = cli("doctor", "--device", "cuda:0", "--model", model_folder, *options)

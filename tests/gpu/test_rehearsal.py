@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
+from tests.shrinking import save_small
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +75,13 @@ def test_generate_writes_stocks_text_and_passes_over_a_gpu_that_torch_cannot_use
     _, log = finish(process, graphs=gpu == H100)
     assert answer_of_stock(model_folder) in json.loads((tmp_path / "answers.jsonl").read_bytes()).values()
     assert log.count("has no code for this GPU") == (gpu == V100)
+
+
+def test_generate_with_a_lora_of_a_hybrid_mixture(start, tmp_path):
+    save_small(base := tmp_path / "base", "qwen3_5_moe_text", torch.bfloat16)
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "out_proj"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "lora")
+    finish(start(H100, "generate", "Hello", "--model", tmp_path / "lora", "--temperature", 1, "--max-new-tokens", 8))
 
 
 def test_serve(start, model_folder, adapter_folder):

@@ -150,7 +150,7 @@ def test_the_gguf_file_holds_the_same_head(cli, folder, eagle3_folder, tmp_path)
 
 
 def test_a_whole_vocabulary_needs_no_map(eagle3_folder, tmp_path):
-    with mock.patch("selfspec.heads.eagle3.WIDER", 3):
+    with mock.patch("selfspec.heads.eagle3.Eagle3Head.export_width", 3):
         export_head(tmp_path, "eagle3", str(eagle3_folder), None)
     assert load_file(tmp_path / "model.safetensors").keys() == SHAPES.keys() - {"d2t", "t2d"}
     assert json.loads((tmp_path / "config.json").read_text())["draft_vocab_size"] == 260
