@@ -31,8 +31,13 @@ def test_a_planted_fault_fails_its_check_and_the_command(cli):
     def some_checks(*arguments):
         return [check for check in checks.list_checks(*arguments) if check.name.startswith(("plain", "eager"))]
 
+    def faulty(*arguments, compare=checks._compare_tokens):
+        """After the load, whose own check would find the fault first."""
+        with mock.patch.object(KVCache, "keep"):  # the accepted path stays where it was drafted
+            return compare(*arguments)
+
     with (
-        mock.patch.object(KVCache, "keep"),  # the accepted path stays where it was drafted
+        mock.patch.object(checks, "_compare_tokens", faulty),
         mock.patch.multiple(doctor, list_checks=some_checks, report_speed=mock.DEFAULT),
     ):
         status, report, _ = cli("doctor", "--device", "cpu")
