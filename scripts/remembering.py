@@ -13,7 +13,7 @@ import torch
 from common import parser, print_markdown
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from selfspec.chat.rendering import encode_chat
+from selfspec.chat.templates import ChatTemplate
 from selfspec.cli.options import DEFAULT_MODEL
 from selfspec.generation.timing import Stopwatch
 from selfspec.model import SelfSpecModel, runtime_of
@@ -43,7 +43,7 @@ def tiny_hybrid(folder: str) -> str:
 def turn(chat: list[dict], question: str) -> tuple[int, float]:
     """Adds the question and its answer. Returns the prompt's length, and the seconds to the first token."""
     chat.append({"role": "user", "content": question})
-    ids, watch = torch.tensor([encode_chat(model.tokenizer, chat)], device=model.device), Stopwatch()
+    ids, watch = torch.tensor([ChatTemplate(model.tokenizer).render(chat).tokens()], device=model.device), Stopwatch()
     settings = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False, "streamer": watch}
     answer = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, ids.shape[1] :]
     chat.append({"role": "assistant", "content": model.tokenizer.decode(answer, skip_special_tokens=True)})

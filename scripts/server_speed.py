@@ -23,7 +23,7 @@ from openai import OpenAI
 from server_process import llama_serving, serving
 
 from selfspec.bench.prompts import open_source, sample_tasks
-from selfspec.chat.rendering import encode_chat
+from selfspec.chat.templates import ChatTemplate
 from selfspec.model import SelfSpecModel
 
 PARTS = ("four", "one", "beside", "crowd")
@@ -89,7 +89,7 @@ def four(ours: OpenAI) -> None:
 
 def one(client: OpenAI) -> None:
     def in_process(chat: list) -> str:
-        ids = torch.tensor([encode_chat(model.tokenizer, chat)], device=model.device)
+        ids = torch.tensor([ChatTemplate(model.tokenizer).render(chat).tokens()], device=model.device)
         limits = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **limits)
         return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)

@@ -31,7 +31,7 @@ from types import SimpleNamespace
 
 from common import load_cases, parser, print_markdown
 
-from selfspec.chat.rendering import encode_chat
+from selfspec.chat.templates import ChatTemplate
 from selfspec.loading.base import load_config, load_tokenizer
 
 ROOT = Path(__file__).parents[1]
@@ -123,7 +123,7 @@ def lengthened(model, length):
 
     def lengthen(prompt):
         *earlier, question = prompt.messages
-        room = length - len(encode_chat(model.tokenizer, prompt.messages))
+        room = length - len(ChatTemplate(model.tokenizer).render(prompt.messages).tokens())
         text = model.tokenizer.decode(document[: max(room, 0)], skip_special_tokens=True)
         return replace(prompt, messages=(*earlier, question | {"content": f"{text}\n\n{question['content']}"}))
 

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from selfspec.bench.limits import peak_resident, streamed_bytes
 from selfspec.bench.random_models import SHAPES, random_model
+from selfspec.chat.templates import ChatTemplate
 from selfspec.distill.batches import collate, group
 from selfspec.distill.optimizer import fast_matmuls
 from selfspec.distill.recipe import Recipe, load_recipe
@@ -98,7 +99,7 @@ def throughput() -> None:
     square = torch.randn(2048, 2048, dtype=student.head.training_dtype, device=device)
     machine = 2 * 2048**3 / best_time(lambda: square @ square, device, 10)
 
-    plans = TextPlanner(model.tokenizer, Recipe(), None, False, 2048).training(0, 1, 0)
+    plans = TextPlanner(ChatTemplate(model.tokenizer), Recipe(), None, False, 2048).training(0, 1, 0)
     teacher = Teacher(backend, [2], {model.tokenizer.eos_token_id}, longest=2048)
     writing = best_time(lambda: samples.extend(teacher.write(plans, tokens, 48, torch.Generator())), device)
 

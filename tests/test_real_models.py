@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec.chat.rendering import encode_chat
+from selfspec.chat.templates import ChatTemplate
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import run
@@ -16,7 +16,7 @@ QUESTIONS = ["Explain tides to a child.", "Write a Python function that reverses
 
 def compare(name, model, question, **arguments):
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = torch.tensor([encode_chat(model.tokenizer, [{"role": "user", "content": question}])])
+    ids = torch.tensor([ChatTemplate(model.tokenizer).render([{"role": "user", "content": question}]).tokens()])
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     expected, expected_stream, expected_next = run(base, inputs, **arguments)
     for speculation in ("off", "auto", "tree"):

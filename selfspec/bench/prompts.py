@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from selfspec.chat.rendering import INCOMPLETE, Refused, encode_chat, render_chat, shows_all
+from selfspec.chat.rendering import Refused
+from selfspec.chat.templates import ChatTemplate
 from selfspec.data import Prompt, PromptSource, open_prompts
 from selfspec.errors import SelfSpecError
 from selfspec.model import SelfSpecModel
@@ -51,22 +52,20 @@ class Case:
 
 def encode_cases(tasks: dict[str, list[Prompt]], model: SelfSpecModel, new_tokens: int) -> list[Case]:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    encoded, refusals, incomplete = [], [], 0
+    template = ChatTemplate.of(model, model.tokenizer, ())
+    encoded = []
+    refusals = []
     for task, prompt in ((name, prompt) for name in tasks for prompt in tasks[name]):
         try:
-            text = render_chat(model.tokenizer, prompt.messages, prompt.tools)
-            tokens = encode_chat(model.tokenizer, prompt.messages, prompt.tools)
+            tokens = template.encode(template.render(prompt.messages, prompt.tools))
         except Refused as refusal:
             refusals.append(refusal)
         else:
             encoded.append((task, tokens))
-            incomplete += not shows_all(text, prompt.messages, prompt.tools)
     if not encoded:
         raise refusals[0]
     if refusals:
         logger.warning("Skipping %d prompts. %s", len(refusals), refusals[0])
-    if incomplete:
-        logger.warning("%d %s.", incomplete, INCOMPLETE)
     fitting = [(task, tokens) for task, tokens in encoded if not context or len(tokens) + new_tokens <= context]
     limit = f"with {new_tokens} new tokens in the model's context of {context}"
     if not fitting:

@@ -1,18 +1,22 @@
-"""From an answer's tokens to what the client gets: whole characters, no stop string, and each part in its place."""
+"""From an answer's tokens to what its reader gets: whole characters, no stop string, and each part in its place."""
 
+import ast
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from selfspec.chat.formats import Template, functions_in
-from selfspec.chat.rendering import Detokenizer
+from selfspec.chat.families import Family, Template, functions_in
+from selfspec.chat.reasoning import Reasoning
 from selfspec.chat.schemas import Schema, parameter_types
 
 REASONING = ("reasoning_content", "reasoning", "thinking")  # its names in response templates
 SELF_CLOSING = ("json", "python-call-list")  # these do not parse when cut short
+BROKEN = "\ufffd"  # what the first bytes of a character decode to
 Kind = Literal["content", "reasoning_content", "name", "arguments"]
 
 
@@ -23,12 +27,88 @@ class Piece(NamedTuple):
     text: str
 
 
+def response_template(family: Family, reasoning: Reasoning, has_calls: bool) -> Template:
+    """Returns what transformers' parser needs to read a reply."""
+    fields = {"reasoning_content": reasoning.field, "content": {}}
+    if family.headers:
+        fields["content"] = {"close_pattern": family.headers}
+    if has_calls:
+        fields["tool_calls"] = {"repeats": True, "content": "json"} | family.calls
+    # Of the prompt, only the start of reasoning at its very end belongs to the reply.
+    opened = rf"{re.escape(reasoning.open)}\s*"
+    return {"start_anchor_pattern": rf"(?={opened}\Z)|\Z(?<!{opened})", "fields": fields}
+
+
+def _arguments_of(call: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = call.get("arguments", call.get("parameters")) or {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise TypeError("The arguments are no object.")
+    return arguments
+
+
+def _with_python_values(arguments: dict[str, Any], types: Schema) -> dict[str, Any]:
+    """Some templates print a list or an object as Python does, and so their models do too."""
+    cast = dict(arguments)
+    for name, value in arguments.items():
+        with suppress(LookupError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+            if isinstance(value, str) and "string" not in types["properties"][name]["type"]:
+                cast[name] = json.loads(json.dumps(ast.literal_eval(value.strip()), allow_nan=False))
+    return cast
+
+
+class Detokenizer:
+    """Decodes only the newest tokens, so that each costs the same in an answer of any length.
+
+    tokenizers' DecodeStream would serve only some tokenizers, and cannot give up a last incomplete character.
+    """
+
+    def __init__(self, tokenizer: Any, hidden: Set[int], before: Sequence[int] = ()) -> None:
+        """`before` is the text that the answer continues: a token's spacing depends on the one before it."""
+        self.tokenizer, self.hidden = tokenizer, hidden
+        shown = [token for token in before[-4:] if token not in hidden]  # a character has at most four bytes
+        tails = (shown[-count:] for count in range(1, 5))
+        self._sent = next((tail for tail in tails if not self._decode(tail).endswith(BROKEN)), [])
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        if token in self.hidden:
+            return ""
+        self._waiting.append(token)
+        if not (text := self.rest()) or text.endswith(BROKEN):
+            return ""
+        self._sent, self._waiting = self._waiting, []
+        return text
+
+    def rest(self) -> str:
+        return self._decode(self._sent + self._waiting)[len(self._decode(self._sent)) :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def text_of(pieces: Sequence[Piece], kind: Kind) -> str:
+    return "".join(piece.text for piece in pieces if piece.kind == kind)
+
+
+def functions_of(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
+    """Returns the name and the arguments of each call."""
+    names = [piece.text for piece in pieces if piece.kind == "name"]
+    arguments = [json.loads(piece.text) for piece in pieces if piece.kind == "arguments"]
+    return [{"name": name, "arguments": own} for name, own in zip(names, arguments, strict=True)]
+
+
 class StopStrings:
     """Holds text back for as long as it may be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stops, self.found = stops, ""
-        self._starts = {stop[:length] for stop in stops for length in range(1, len(stop))}
+    def __init__(self, stops: Sequence[str], ends: Sequence[str] = ()) -> None:
+        """`ends` are ends of turn that the model has no token for. They stop it too, but never count as `found`."""
+        self.stops = [*stops, *ends]
+        self.found = ""
+        self.has_stopped = False
+        self._asked = stops
+        self._starts = {stop[:length] for stop in self.stops for length in range(1, len(stop))}
         self._longest = max(map(len, self._starts), default=0)
         self._held = ""
         self._shown: list[str] = []  # what each held letter comes out as
@@ -40,7 +120,9 @@ class StopStrings:
         # The one that ends first, so that the answer does not depend on how its text was split into tokens.
         if places := [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]:
             end, start = min(places)
-            self.found, text = text[start:end], self._release(start)
+            self.has_stopped = True
+            self.found = text[start:end] if text[start:end] in self._asked else ""
+            text = self._release(start)
             self._release(len(self._held))
             return text
         tails = range(max(len(text) - self._longest, 0), len(text))
@@ -64,9 +146,8 @@ class ReplyParser:
         self.functions, self.may_end_early = functions, bool(functions) and not several
         self.is_done = False  # the rest of the answer is not wanted
         self.markers: Sequence[str] = ()  # special tokens that the parser must see, and the client must not
-        tools: list[Any] = [
-            {"name": name, "parameters": parameter_types(parameters)} for name, parameters in functions.items()
-        ]
+        self._types = {name: parameter_types(parameters) for name, parameters in functions.items()}
+        tools: list[Any] = [{"name": name, "parameters": types} for name, types in self._types.items()]
         loaded = load_response_template(template)
         self._parser, self._fields = ResponseParser(loaded, prefix=prompt, tools=tools), loaded.fields
         self._text, self._has_failed = "", False
@@ -136,10 +217,7 @@ class ReplyParser:
         """Raises unless it is a sound call of an offered function."""
         if call["name"] not in self.functions:
             raise LookupError("No such function was offered.")
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if not isinstance(arguments, dict):
-            raise TypeError("The arguments are no object.")
+        arguments = _with_python_values(_arguments_of(call), self._types[call["name"]])
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         return [Piece("name", call["name"]), Piece("arguments", text)]
 
@@ -151,27 +229,23 @@ class Reader:
         self,
         tokenizer: Any,
         special: Mapping[int, str],
-        stops: Sequence[str],
+        stops: StopStrings,
         parser: ReplyParser | None = None,
         markers: Set[int] = frozenset(),
         before: Sequence[int] = (),
     ) -> None:
         """Of the `special` tokens, the parser sees only the `markers`."""
-        self.parser, self.stops, self.markers = parser, StopStrings(stops), markers
+        self.parser, self.stops, self.markers = parser, stops, markers
         self.detokenizer = Detokenizer(tokenizer, special.keys() - markers, before)
         self.reasoning_tokens = 0
-        spelled = "\0".join(stops)
+        spelled = "\0".join(stops.stops)
         self._in_stops = {token: text for token, text in special.items() if text in spelled}
         if parser:
             parser.markers = [special[token] for token in markers]
 
     @property
-    def may_be_cut(self) -> bool:
-        return bool(self.stops.stops or (self.parser and self.parser.may_end_early))
-
-    @property
     def is_cut(self) -> bool:
-        return bool(self.stops.found or (self.parser and self.parser.is_done))
+        return bool(self.stops.has_stopped or (self.parser and self.parser.is_done))
 
     def add(self, token: int) -> list[Piece]:
         pieces = self._sort(self._release(token))

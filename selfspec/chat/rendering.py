@@ -1,10 +1,8 @@
-"""From a conversation to tokens, for chat models and base models alike, and from an answer's tokens back to text."""
+"""Runs a chat template, in such a way that users' text stays text."""
 
 import json
-import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,170 +11,136 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 
 from selfspec.errors import SelfSpecError
 
-logger = logging.getLogger(__name__)
-
-
 Message = Mapping[str, Any]
-INCOMPLETE = "prompts have tools or turns that the model's chat template does not show"
-SYSTEM_ROLES = ("system", "developer")
-BROKEN = "\ufffd"  # what the first bytes of a character decode to
+# transformers puts these two around a control token that a user has spelled, and encodes it as text.
+START, _, END = mark_control_tokens("x", re.compile("x"))
+# A template may print them through Python's repr, or as JSON in ASCII.
+ESCAPED_MARKS = [(escape(START)[1:-1], escape(END)[1:-1]) for escape in (repr, json.dumps)]
 
 
 class Refused(SelfSpecError):
-    """The chat template cannot show a conversation."""
+    """The model cannot be shown a conversation."""
 
 
 def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    return {token: entry.content for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
+
+
 @dataclass(frozen=True)
-class Chat:
-    """A conversation, in a form that the model's template takes."""
+class Dialect:
+    """The form in which a chat template wants a conversation. Most want none of this."""
 
-    tokenizer: Any
-    messages: Sequence[Message]
-    tools: Sequence[Message]
-    variables: Message  # the template's own, such as `enable_thinking`
-    text: str  # It ends where the answer begins. Never encode it: it no longer tells users' text from the template's.
+    parts: bool = False  # the content as a list of parts, as for a model that also takes images
+    tool_list: bool = False  # a list of tools, even an empty one
+    thoughts: bool = False  # reasoning in each of the assistant's messages, even an empty one
+    json_arguments: bool = False  # a call's arguments as a text, which is OpenAI's form
 
-    @classmethod
-    def of(
-        cls,
-        tokenizer: Any,
-        messages: Sequence[Message],
-        tools: Sequence[Message] = (),
-        variables: Message | None = None,
-    ) -> "Chat":
-        """System messages are joined where the template takes just one. With no template, the turns are continued."""
-        variables = variables or {}
+    def apply(self, tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message], **variables: Any) -> str:
+        """Returns the text up to where the answer begins. With no template, the turns are joined."""
         if not has_template(tokenizer):
-            return cls(tokenizer, messages, tools, variables, "\n\n".join(turn["content"] for turn in messages))
-
-        def rendered(turns: Sequence[Message]) -> "Chat":
-            with _refusing(messages):
-                return cls(tokenizer, turns, tools, variables, _apply(tokenizer, turns, tools, variables, False))
-
-        system = [turn for turn in messages if turn["role"] in SYSTEM_ROLES]
-        others = [turn for turn in messages if turn["role"] not in SYSTEM_ROLES]
-        if not system:
-            return rendered(messages)
-        joined = {"role": "system", "content": "\n\n".join(turn["content"] for turn in system)}
+            return "\n\n".join(turn["content"] for turn in messages)
+        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+        offered = list(tools) if tools or self.tool_list else None
+        turns = list(map(self._spelled, messages))
         try:
-            if shows_all((chat := rendered(messages)).text, [{**t, "content": t["content"].strip()} for t in system]):
-                return chat
-        except Refused:
-            pass
-        try:
-            return rendered([joined, *others])
-        except Refused:
-            if not others or others[0]["role"] != "user":
-                raise
-        # Some templates have no system role.
-        return rendered([{**others[0], "content": f"{joined['content']}\n\n{others[0]['content']}"}, *others[1:]])
+            return tokenizer.apply_chat_template(turns, tools=offered, tokenize=False, **variables)
+        except (TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # A template is a program, and can fail as one.
+            ending = _unmarked(messages[-1]["content"])[:60]
+            cause = f"The model's chat template refuses the conversation that ends {ending!r}: {error}"
+            raise Refused(cause) from error
 
-    def tokens(self) -> list[int]:
-        """A control token that a message or a tool spells stays text. With no template, the text is a raw prompt."""
-        try:
-            self.text.encode()
-        except UnicodeEncodeError:
-            raise SelfSpecError(
-                "The prompt holds bytes that are not UTF-8. Convert it, or set the terminal to UTF-8."
-            ) from None
-        if not has_template(self.tokenizer):
-            return list(self.tokenizer.encode(self.text, verbose=False))
-        added = sorted(filter(str.strip, self.tokenizer.added_tokens_encoder), key=len, reverse=True)
-        pattern = re.compile("|".join(re.escape(token) for token in added if token in self.text) or "(?!)")
-        messages, tools, variables = _mark_keys([self.messages, self.tools, self.variables], pattern)
-        with _refusing(self.messages):
-            return list(_apply(self.tokenizer, messages, tools, variables, True))
+    def _spelled(self, message: Message) -> Message:
+        turn = dict(message)
+        if self.parts:
+            turn["content"] = [{"type": "text", "text": turn["content"]}]
+        if self.thoughts and turn["role"] == "assistant":
+            turn.setdefault("reasoning_content", turn.get("reasoning") or turn.get("thinking") or "")
+        if "reasoning_content" in turn:  # transformers itself adds its third name, `thinking`
+            turn["reasoning"] = turn["reasoning_content"]
+        if self.json_arguments and turn.get("tool_calls"):
+            turn["tool_calls"] = list(map(_with_json_arguments, turn["tool_calls"]))
+        return turn
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
-    return Chat.of(tokenizer, messages, tools).tokens()
+def _with_json_arguments(call: Message) -> Message:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
-    """To look at. Tokens come from `encode_chat`."""
-    return Chat.of(tokenizer, messages, tools).text
+def _unmarked(text: str) -> str:
+    return text.replace(START, "").replace(END, "")
 
 
-def _apply(
-    tokenizer: Any, messages: Sequence[Message], tools: Sequence[Message], variables: Message, tokenize: bool
-) -> Any:
-    return tokenizer.apply_chat_template(
-        list(messages),
-        tools=list(tools) or None,
-        add_generation_prompt=not variables.get("continue_final_message"),
-        tokenize=tokenize,
-        sanitize_control_tokens=tokenize,
-        return_dict=False,
-        tokenizer_kwargs={"verbose": False},
-        **variables,
-    )
+class Guard:
+    """Marks the control tokens that users' text spells. What is written around that text stays unmarked."""
 
+    def __init__(self, tokenizer: Any, markup: str) -> None:
+        """`markup` holds whatever we may write ourselves, such as the tags of a call."""
+        written = f"{tokenizer.chat_template}\0{markup}"
+        listed = getattr(tokenizer, "chat_control_tokens", None) or ()
+        tokens = [
+            entry.content
+            for entry in tokenizer.added_tokens_decoder.values()
+            if entry.special or entry.content in listed or (_is_markup(entry.content) and entry.content in written)
+        ]
+        # With no template the text is a raw prompt, which keeps the tokens that it spells.
+        longest_first = sorted(tokens, key=len, reverse=True) if has_template(tokenizer) else []
+        self._tokens = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-@contextmanager
-def _refusing(messages: Sequence[Message]) -> Iterator[None]:
-    try:
-        yield
-    except (TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Refused(  # a template is a program, and can fail as one
-            f"The model's chat template refuses the conversation that ends {messages[-1]['content'][:60]!r}: {error}"
-        ) from error
+    def mark(self, value: Any) -> Any:
+        """Keys are marked too, since those of a schema or of a call's arguments are users' text."""
+        if isinstance(value, Mapping):
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mark(item) for item in value]
+        return mark_control_tokens(value, self._tokens)
 
-
-def _mark_keys(value: Any, tokens: re.Pattern[str]) -> Any:
-    """transformers guards values alone, but the keys of a schema or of a call's arguments are users' text too."""
-    if isinstance(value, Mapping):
-        return {mark_control_tokens(key, tokens): _mark_keys(item, tokens) for key, item in value.items()}
-    return [_mark_keys(item, tokens) for item in value] if isinstance(value, list | tuple) else value
-
-
-def opening_turns(system: str | None, tokenizer: Any) -> list[Message]:
-    """What `--system` puts before a conversation."""
-    if not system:
-        return []
-    opening: list[Message] = [{"role": "system", "content": system}]
-    text = render_chat(tokenizer, [*opening, {"role": "user", "content": "Hi"}])
-    if not shows_all(text, [{"role": "system", "content": system.strip()}]):
-        logger.warning("This model's chat template does not show a system prompt.")
-    return opening
-
-
-def shows_all(text: str, messages: Sequence[Message], tools: Sequence[Message] = ()) -> bool:
-    """Many templates pass over tools or a role without a word. An assistant's reasoning is often cut on purpose."""
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
-    parts = [str(tool.get("function", tool).get("name") or "") for tool in (*tools, *calls)]
-    parts += [message["content"] for message in messages if message["role"] != "assistant"]
-    return all(part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text for part in parts)
-
-
-class Detokenizer:
-    """Decodes only the newest tokens, so that each costs the same in an answer of any length.
-
-    tokenizers' DecodeStream would serve only some tokenizers, and cannot give up a last incomplete character.
-    """
-
-    def __init__(self, tokenizer: Any, hidden: Set[int], before: Sequence[int] = ()) -> None:
-        """`before` is the text that the answer continues: a token's spacing depends on the one before it."""
-        self.tokenizer, self.hidden = tokenizer, hidden
-        shown = [token for token in before[-4:] if token not in hidden]  # a character has at most four bytes
-        tails = (shown[-count:] for count in range(1, 5))
-        self._sent = next((tail for tail in tails if not self._decode(tail).endswith(BROKEN)), [])
-        self._waiting: list[int] = []
-
-    def add(self, token: int) -> str:
-        if token in self.hidden:
-            return ""
-        self._waiting.append(token)
-        if not (text := self.rest()) or text.endswith(BROKEN):
-            return ""
-        self._sent, self._waiting = self._waiting, []
+    def restore(self, text: str) -> str:
+        """Returns a template's output with the marks that it has escaped."""
+        for start, end in ESCAPED_MARKS:
+            if start in text:
+                escaped = f"{re.escape(start)}({self._tokens.pattern}){re.escape(end)}"
+                text = re.sub(escaped, rf"{START}\1{END}", text)
         return text
 
-    def rest(self) -> str:
-        return self._decode(self._sent + self._waiting)[len(self._decode(self._sent)) :]
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+def _is_markup(token: str) -> bool:
+    """Some tokenizers add plain words and runs of whitespace, which control nothing."""
+    return re.search(r"[^\w\s]", token) is not None
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A rendered conversation."""
+
+    tokenizer: Any
+    marked: str
+
+    @property
+    def text(self) -> str:
+        """This is to look at. Never encode it: it no longer tells users' text from the template's."""
+        return _unmarked(self.marked)
+
+    def tokens(self) -> list[int]:
+        return encode_marked(self.tokenizer, self.marked, add_special_tokens=not has_template(self.tokenizer))
+
+
+def encode_marked(tokenizer: Any, text: str, add_special_tokens: bool = False) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        message = "The prompt holds bytes that are not UTF-8. Convert it, or set the terminal to UTF-8."
+        raise SelfSpecError(message) from None
+    is_marked = has_template(tokenizer) and (START in text or END in text)
+    try:
+        encoded = tokenizer(
+            text, add_special_tokens=add_special_tokens, sanitize_control_tokens=is_marked, verbose=False
+        )
+    except ValueError as error:
+        raise Refused(f"The conversation spells a control token that cannot stay text ({error}).") from error
+    return list(encoded["input_ids"])

@@ -1,4 +1,4 @@
-"""What the server must understand of a JSON Schema itself, where a call's arguments are not written as JSON."""
+"""What we must understand of a JSON Schema ourselves, where a call's arguments are not written as JSON."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -8,8 +8,6 @@ from selfspec.cli import options
 from selfspec.cli.console import console, print_table, track
 from selfspec.errors import SelfSpecError
 
-PEERS = "Peers"
-
 
 @options.with_loading
 def bench(
@@ -24,15 +22,9 @@ def bench(
     json_file: options.JsonFile = None,
     plot: options.PlotFile = None,
     memory: Annotated[bool, Option("--memory", help="Also measure peak memory, in fresh processes.")] = False,
-    peers: Annotated[
-        bool, Option("--peers", help="Add transformers' prompt lookup and early exit.", rich_help_panel=PEERS)
-    ] = False,
-    assistant: Annotated[
-        str | None, Option(help="Add those, and this smaller model as an assistant.", rich_help_panel=PEERS)
-    ] = None,
-    llama_cpp: Annotated[
-        bool, Option("--llama-cpp", help="Add llama.cpp in f16, bf16, Q8_0 and Q4_0.", rich_help_panel=PEERS)
-    ] = False,
+    peers: Annotated[bool, Option("--peers", help="Add transformers' prompt lookup and early exit.")] = False,
+    assistant: Annotated[str | None, Option(help="Add those, and this smaller model as an assistant.")] = None,
+    llama_cpp: Annotated[bool, Option("--llama-cpp", help="Add llama.cpp in f16, bf16, Q8_0 and Q4_0.")] = False,
     split: options.Split = None,
     data_config: options.DataConfig = None,
     column: options.Column = None,
@@ -61,9 +53,7 @@ def bench(
         entrants += llama_cpp_variants(stock[-1], context, **source_of(ours).arguments)
     entrants += variants.own_variants(ours)
 
-    results = time_all(
-        entrants, cases, max_new_tokens, options.sampling_arguments(temperature, seed), seed or 0, track
-    )
+    results = time_all(entrants, cases, max_new_tokens, options.timed_sampling(temperature), seed or 0, track)
     bandwidth = limits.read_bandwidth(ours.device)
     report = {
         "model": ours.name_or_path,

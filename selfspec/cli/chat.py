@@ -1,5 +1,9 @@
 """selfspec chat"""
 
+from typing import Annotated
+
+from typer import Argument
+
 from selfspec.cli import options
 from selfspec.cli.console import advise
 from selfspec.errors import SelfSpecError
@@ -8,31 +12,30 @@ from selfspec.errors import SelfSpecError
 @options.with_loading
 def chat(
     loading: options.Loading,
+    answering: options.Answering,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: options.Model = None,
     adapter: options.AdapterName = None,
-    system: options.System = None,
     max_new_tokens: options.MaxNewTokens = 512,
-    temperature: options.Temperature = 0,
-    seed: options.Seed = None,
     show_drafts: options.ShowDrafts = False,
 ) -> None:
     """Talk with a model. Earlier turns stay in the cache."""
-    from selfspec.chat.rendering import encode_chat, opening_turns
+    model = options.one_model(name, model)
+    from selfspec.chat.rendering import Message
     from selfspec.cli.conversation import read_turns, stream_answer
 
-    loaded = loading.load(model, adapter)
-    settings = options.sampling_arguments(temperature, seed) | {"max_new_tokens": max_new_tokens}
-    opening = opening_turns(system, loaded.tokenizer)
-    messages = opening
-    for turn in read_turns():
-        if turn.strip() == "/reset":
-            messages = opening
+    loaded = loading.load(model, adapter, remember=True)
+    asker = answering.asker(loaded, max_new_tokens=max_new_tokens)
+    messages: list[Message] = []
+    for text in read_turns():
+        if text is None:
+            messages = []
             continue
-        asked = [*messages, {"role": "user", "content": turn}]
+        asked = [*messages, {"role": "user", "content": text}]
         try:
-            tokens = stream_answer(loaded, encode_chat(loaded.tokenizer, asked), show_drafts, **settings)
+            turn = asker.turn(asked)
+            stream_answer(loaded, asker, turn, show_drafts)
         except (KeyboardInterrupt, SelfSpecError) as error:
             advise(f"{str(error) or 'Interrupted.'} That turn is forgotten.")
             continue
-        answer = loaded.tokenizer.decode(tokens, skip_special_tokens=True)
-        messages = [*asked, {"role": "assistant", "content": answer}]
+        messages = [*asked, turn.message]

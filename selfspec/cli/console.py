@@ -30,6 +30,7 @@ FLAGS = {
     r"from_pretrained\(.*, base=\.\.\.\), or ": "",
     r"a device_map": "--device auto",
     r"lower max_new_tokens": "lower --max-new-tokens",
+    r"base=": "--base",
 }
 QUOTED = r"""(?<!\S)(?:'[^']*'|"[^"]*")"""  # a user's own text or name
 _FOUND = re.compile(rf"{QUOTED}|(?<![^\s(`])(?:{'|'.join(FLAGS)})")

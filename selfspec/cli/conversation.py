@@ -1,5 +1,6 @@
 """What `generate` and `chat` share: reading the user's turns, and printing an answer."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ import torch
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
+from transformers import StoppingCriteriaList
 
-from selfspec.chat.rendering import Detokenizer
+from selfspec.chat.reading import Piece, text_of
+from selfspec.chat.turns import Asker, Turn
 from selfspec.cli.console import console, progress_bar
 from selfspec.engine.text import Source
 from selfspec.generation.call import GenerateCall
@@ -24,13 +27,31 @@ COLOURS = {Source.HEAD: "\x1b[32m", Source.LOW_BIT: "\x1b[33m", Source.NGRAM: "\
 LEGEND = " (green: head, yellow: 4-bit draft, cyan: n-gram, plain: full model)"
 RESET = "\x1b[0m"
 PATIENCE = 2  # seconds of prefill that need no progress bar
+LEAVING = ("/exit", "/quit", "/bye")
+RESETTING = ("/reset", "/clear")
+HELPING = ("/help", "/?")
+HELP = f"""{", ".join(RESETTING)} start over.
+{", ".join(LEAVING)} and Ctrl-D leave.
+Alt-Enter adds a line, Up and Ctrl-R recall a turn, and Ctrl-C stops an answer.
+To send a word that looks like a command, double its slash."""
+COMMAND = re.compile(r"/[a-z?]+")
 
 
-def read_turns() -> Iterator[str]:
+def read_turns() -> Iterator[str | None]:
+    """Yields None where the user starts over."""
     for text in _typed() if sys.stdin.isatty() else sys.stdin:
-        if text.strip() in ("/exit", "/quit"):
+        word = text.strip()
+        if word in LEAVING:
             return
-        if text.strip():
+        if word in RESETTING:
+            yield None
+        elif word in HELPING:
+            console.print(HELP)
+        elif COMMAND.fullmatch(word):
+            console.print(f"{word} is no command. /help lists them, and /{word} sends it to the model.")
+        elif COMMAND.fullmatch(word.removeprefix("/")):
+            yield word.removeprefix("/")
+        elif word:
             yield text.rstrip().lstrip("\n")  # pasted code keeps its indentation
 
 
@@ -39,7 +60,7 @@ def _typed() -> Iterator[str]:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
-    console.print("Alt-Enter adds a line; /reset starts over; /exit or Ctrl-D leaves.", style="dim")
+    console.print("/help lists the commands. Ctrl-D leaves.", style="dim")
     while True:
         try:
             yield session.prompt()
@@ -71,42 +92,73 @@ def showing_prefill(model: SelfSpecModel) -> Iterator[None]:
 
 
 class Printer:
-    """Unlike TextStreamer it prints token by token, so that each can have its colour."""
+    """A streamer that prints the answer to stdout and the reasoning to stderr, token by token, each in its colour."""
 
-    def __init__(self, tokenizer: Any, coloured: bool) -> None:
-        special = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
-        self.detokenizer, self.coloured = Detokenizer(tokenizer, special), coloured
-        self.source, self.has_prompt = Source.MODEL, False
+    def __init__(self, turn: Turn, coloured: bool) -> None:
+        self.turn = turn
+        self.coloured = coloured
+        self.source = Source.MODEL
+        self.has_prompt = False
+        self.is_in_thoughts = False
 
     def note_source(self, source: Source) -> None:
         self.source = source
 
     def put(self, tokens: torch.Tensor) -> None:
         if self.has_prompt:
-            self._print("".join(map(self.detokenizer.add, tokens.flatten().tolist())))
+            for token in tokens.flatten().tolist():
+                self._print(self.turn.add(token))
         self.has_prompt = True
 
     def end(self) -> None:
-        self._print(self.detokenizer.rest())
+        self._print(self.turn.end())
+        self._leave_thoughts()
         print(flush=True)
 
-    def _print(self, text: str) -> None:
-        if text:
-            text = printable(text) if sys.stdout.isatty() else text  # a model repeats what its prompt holds
-            print(f"{COLOURS[self.source]}{text}{RESET}" if self.coloured else text, end="", flush=True)
+    def _print(self, pieces: list[Piece]) -> None:
+        for kind, text in pieces:
+            if text and kind == "reasoning_content":
+                self.is_in_thoughts = True
+                console.print(text, style="dim", end="")
+            elif text:
+                self._leave_thoughts()
+                text = printable(text) if sys.stdout.isatty() else text  # a model repeats what its prompt holds
+                print(f"{COLOURS[self.source]}{text}{RESET}" if self.coloured else text, end="", flush=True)
+
+    def _leave_thoughts(self) -> None:
+        if self.is_in_thoughts:
+            console.print("\n")
+        self.is_in_thoughts = False
 
 
-def stream_answer(model: SelfSpecModel, prompt: list[int], coloured: bool, **arguments: Any) -> list[int]:
-    """Prints the answer and then its figures, and returns its tokens."""
-    ids = torch.tensor([prompt], device=model.device)
-    watch = Stopwatch(Printer(model.tokenizer, coloured))
-    arguments |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": model.tokenizer}
+def stream_answer(model: SelfSpecModel, asker: Asker, turn: Turn, coloured: bool) -> None:
+    """Prints the answer, and then its figures."""
+    ids = torch.tensor([turn.ids], device=model.device)
+    watch = Stopwatch(Printer(turn, coloured))
+    arguments = turn.arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    arguments["return_dict_in_generate"] = True
     choice = choose(arguments.pop("speculation", "auto"))
+
+    def spells_end(text: torch.Tensor, scores: Any, **more: Any) -> torch.Tensor:
+        return torch.tensor([asker.template.spells_end(text[0, len(turn.ids) :].tolist())], device=text.device)
+
+    if asker.template.spelled_ends:
+        arguments["stopping_criteria"] = StoppingCriteriaList([spells_end])
     with showing_prefill(model):
         call = GenerateCall(runtime_of(model), returns_cache=False)
-        output = call.generate(choice, streamer=watch, return_dict_in_generate=True, **arguments)
+        output = call.generate(choice, streamer=watch, **arguments)
     _print_figures(watch.result([], output.stats), coloured)
-    return output.sequences[0, len(prompt) :].tolist()
+    if turn.ran_out:
+        _explain_limit(turn)
+
+
+def _explain_limit(turn: Turn) -> None:
+    limit = f"the limit of {len(turn.tokens)} tokens"
+    if text_of(turn.pieces, "reasoning_content") and not text_of(turn.pieces, "content"):
+        advice = f"The model was still reasoning at {limit}. Raise --max-new-tokens, or pass --no-think."
+    else:
+        advice = f"The answer was cut short at {limit}. For more, raise --max-new-tokens."
+    console.print(advice, style="yellow")
 
 
 def _print_figures(run: Timed, coloured: bool) -> None:

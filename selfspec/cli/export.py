@@ -24,13 +24,12 @@ def export(
     ] = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.auto,
-    quantize: Annotated[
-        options.Bits | None, Option(help="Quantise with bitsandbytes.", rich_help_panel=options.LOADING)
-    ] = None,
+    quantize: Annotated[options.Bits | None, Option(help="Quantise with bitsandbytes.")] = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    base: options.Base = None,
 ) -> None:
     """Write a model folder whose stock `generate` speculates, or with --format a head for another engine."""
-    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
+    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code, base=base)
     if format is not None:
         from selfspec.export.head import export_head
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from selfspec.cli.console import console
 from selfspec.errors import SelfSpecError
 
 if TYPE_CHECKING:
+    from selfspec.chat.turns import Asker
     from selfspec.data import Prompt
     from selfspec.model import SelfSpecModel
 
@@ -37,44 +39,37 @@ class Bits(str, Enum):
     eight = "8bit"
 
 
-LOADING, DATA = "Loading", "Data"
 Model = Annotated[
     str | None,
     Option(help=f"A model or an adapter: a folder or a Hub id. By default {DEFAULT_MODEL}, or the base of --adapter."),
 ]
 AdapterName = Annotated[str | None, Option("--adapter", help="An adapter for --model: a folder or a Hub id.")]
+Base = Annotated[str | None, Option(help="Another copy of the base of a LoRA or a head: a folder or a Hub id.")]
 Device = Annotated[
     str | None,
-    Option(
-        help="cpu, cuda, cuda:1, mps, or auto to spread the model. By default the best one.", rich_help_panel=LOADING
-    ),
+    Option(help="cpu, cuda, cuda:1, mps, or auto to spread the model. By default the best one."),
 ]
 Dtype = Annotated[
     Precision,
-    Option(help="How the weights are rounded. On a CPU, bfloat16 reads prompts faster.", rich_help_panel=LOADING),
+    Option(help="How the weights are rounded. On a CPU, bfloat16 reads prompts faster."),
 ]
 Quantize = Annotated[
     Bits | None,
-    Option(help="Quantise the weights: for the kernel on a CPU, else with bitsandbytes.", rich_help_panel=LOADING),
+    Option(help="Quantise the weights: for the kernel on a CPU, else with bitsandbytes."),
 ]
 LowBitDraft = Annotated[
     bool | None,
     Option(
         help="Draft with a 4-bit copy of the weights. By default where that costs next to no memory.",
-        rich_help_panel=LOADING,
     ),
 ]
-TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Run the Python code that the model brings.", rich_help_panel=LOADING)
-]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that the model brings.")]
 Compile = Annotated[
     bool | None,
     Option(
         help="Put rounds through torch.compile, or run them eagerly. By default CUDA replays graphs.",
-        rich_help_panel=LOADING,
     ),
 ]
-System = Annotated[str | None, Option(help="A system prompt.")]
 MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
@@ -87,9 +82,9 @@ PerTask = Annotated[
     int | None, Option(min=1, help="Prompts of each `category`. By default 2, or 8 if there are none.")
 ]
 TimedTokens = Annotated[int, Option(min=2, help="The longest answer.")]
-Split = Annotated[str | None, Option(help="The split of a data set or folder.", rich_help_panel=DATA)]
-DataConfig = Annotated[str | None, Option(help="The config of a Hub data set.", rich_help_panel=DATA)]
-Column = Annotated[str | None, Option(help="The column that holds the prompt.", rich_help_panel=DATA)]
+Split = Annotated[str | None, Option(help="The split of a data set or folder.")]
+DataConfig = Annotated[str | None, Option(help="The config of a Hub data set.")]
+Column = Annotated[str | None, Option(help="The column that holds the prompt.")]
 JsonFile = Annotated[Path | None, Option("--json", help="Write the results here.", dir_okay=False)]
 PlotFile = Annotated[Path | None, Option(help="Write a plot here: .png, .svg or .pdf.", dir_okay=False)]
 
@@ -100,6 +95,7 @@ def loader_arguments(
     quantize: Bits | None,
     low_bit_draft: bool | None = None,
     trust_remote_code: bool = False,
+    base: str | None = None,
 ) -> dict[str, Any]:
     """For `from_pretrained` or `load_base`. What was left at its default is left out."""
     import torch
@@ -120,6 +116,8 @@ def loader_arguments(
         arguments["low_bit_draft"] = low_bit_draft
     if trust_remote_code:
         arguments["trust_remote_code"] = True
+    if base is not None:
+        arguments["base"] = base
     return arguments
 
 
@@ -133,9 +131,12 @@ class Loading:
     low_bit_draft: LowBitDraft = None
     trust_remote_code: TrustRemoteCode = False
     compile: Compile = None
+    base: Base = None
 
     def arguments(self) -> dict[str, Any]:
-        return loader_arguments(self.device, self.dtype, self.quantize, self.low_bit_draft, self.trust_remote_code)
+        return loader_arguments(
+            self.device, self.dtype, self.quantize, self.low_bit_draft, self.trust_remote_code, self.base
+        )
 
     def load(self, model: str | None, adapter: str | None, **more: Any) -> "SelfSpecModel":
         from selfspec.model import SelfSpecModel
@@ -143,16 +144,69 @@ class Loading:
         return SelfSpecModel.from_pretrained(*names(model, adapter), self.compile, **self.arguments() | more)
 
 
+@dataclass(frozen=True)
+class Answering:
+    """The options of the commands that answer a chat."""
+
+    system: Annotated[str | None, Option(help="A system prompt.")] = None
+    think: Annotated[
+        bool | None, Option(help="Switch a model's reasoning on or off. By default its chat template decides.")
+    ] = None
+    temperature: Annotated[
+        float | None, Option(min=0, help="0 is greedy, and so is the default, unless --top-p or --top-k is given.")
+    ] = None
+    top_p: Annotated[
+        float | None, Option(min=0, max=1, help="Sample from the likeliest tokens, up to this share.")
+    ] = None
+    top_k: Annotated[int | None, Option(min=0, help="Sample from so many of the likeliest tokens. 0 takes all.")] = (
+        None
+    )
+    repetition_penalty: Annotated[
+        float | None, Option(min=0.01, max=100, help="Above 1, tokens that the text holds become less likely.")
+    ] = None
+    seed: Seed = None
+
+    def __post_init__(self) -> None:
+        for name in ("temperature", "top_p", "repetition_penalty"):
+            _check_finite(name, getattr(self, name) or 0)
+
+    def asker(self, model: "SelfSpecModel", context: int | None = None, **arguments: Any) -> "Asker":
+        """Also seeds torch. `arguments` are further ones of `generate`."""
+        import torch
+
+        from selfspec.chat.templates import ChatTemplate
+        from selfspec.chat.turns import Asker, sampling_arguments
+        from selfspec.model import ends_of
+
+        if self.seed is not None:
+            torch.manual_seed(self.seed)
+        template = ChatTemplate.of(model, model.tokenizer, ends_of(model))
+        return Asker(template, arguments | sampling_arguments(vars(self)), self.system, self.think, context)
+
+
 def with_loading(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of `Loading` in the place of the command's first parameter, which gets them as one."""
-    (_, *own), shared = inspect.signature(command).parameters.values(), inspect.signature(Loading).parameters
+    """Shows typer the fields of each parameter that is a dataclass. The command gets them as one."""
+    parameters = inspect.signature(command).parameters
+    groups = {name: one.annotation for name, one in parameters.items() if one.annotation in (Loading, Answering)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        command(Loading(**{name: given.pop(name) for name in shared}), **given)
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in fields[name]})
+        command(**given)
 
-    vars(run)["__signature__"] = inspect.Signature([*own, *shared.values()])
+    own = [parameter for name, parameter in parameters.items() if name not in groups]
+    shared = [parameter for name in reversed(groups) for parameter in fields[name].values()]
+    vars(run)["__signature__"] = inspect.Signature([*own, *shared])
     return run
+
+
+def one_model(argument: str | None, option: str | None) -> str | None:
+    """Some commands take the model with or without its flag."""
+    if argument is not None and option is not None:
+        raise SelfSpecError(f"Two models are named, {argument} and {option}. Leave one out.")
+    return option if argument is None else argument
 
 
 def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
@@ -172,14 +226,17 @@ def read_tasks(
     return tasks
 
 
-def sampling_arguments(temperature: float, seed: int | None) -> dict[str, Any]:
-    import torch
+def _check_finite(name: str, value: float) -> None:
+    if not math.isfinite(value):
+        raise SelfSpecError(f"--{name.replace('_', '-')} must be a finite number, not {value}.")
 
-    if not temperature < float("inf"):
-        raise SelfSpecError(f"--temperature must be a finite number, not {temperature}.")
-    if seed is not None:
-        torch.manual_seed(seed)
-    return {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+
+def timed_sampling(temperature: float) -> dict[str, Any]:
+    """Returns the arguments of `generate` for `bench` and `tune`."""
+    from selfspec.chat.turns import sampling_arguments
+
+    _check_finite("temperature", temperature)
+    return sampling_arguments({"temperature": temperature})
 
 
 def check_outputs(json_file: Path | None, plot: Path | None) -> None:

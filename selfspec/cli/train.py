@@ -12,7 +12,7 @@ from typer import Exit, Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console, print_table
-from selfspec.cli.options import DATA, Precision
+from selfspec.cli.options import Precision
 from selfspec.errors import SelfSpecError
 from selfspec.utils.quoting import shell
 
@@ -56,27 +56,24 @@ def train(
     ] = None,
     data: Annotated[
         str | None,
-        Option(
-            help="Prompts: a file, folder or Hub data set. By default the model writes its own.", rich_help_panel=DATA
-        ),
+        Option(help="Prompts: a file, folder or Hub data set. By default the model writes its own."),
     ] = None,
     split: options.Split = None,
     data_config: options.DataConfig = None,
     column: options.Column = None,
     keep_answers: Annotated[
-        bool, Option("--keep-answers", help="Learn on the data's answers, not the model's.", rich_help_panel=DATA)
+        bool, Option("--keep-answers", help="Learn on the data's answers, not the model's.")
     ] = False,
     answer_column: Annotated[
-        str | None, Option(help="The column that holds the answers. Implies --keep-answers.", rich_help_panel=DATA)
+        str | None, Option(help="The column that holds the answers. Implies --keep-answers.")
     ] = None,
-    system: Annotated[
-        str | None, Option(help="A system prompt for every prompt that has none.", rich_help_panel=DATA)
-    ] = None,
-    revision: Annotated[str | None, Option(help="Of the model.", rich_help_panel=options.LOADING)] = None,
+    system: Annotated[str | None, Option(help="A system prompt for every prompt that has none.")] = None,
+    revision: Annotated[str | None, Option(help="Of the model.")] = None,
     device: options.Device = None,
     dtype: options.Dtype = Precision.auto,
     quantize: options.Quantize = None,
     trust_remote_code: options.TrustRemoteCode = False,
+    base: options.Base = None,
 ) -> None:
     """Train a draft head for a model. The same command resumes an interrupted run."""
     started = time.monotonic()
@@ -117,7 +114,7 @@ def train(
     from selfspec.training import run
 
     output = output or Path(f"{Path(model).resolve().name}-selfspec")
-    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code)
+    loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code, base=base)
     loader |= {"revision": revision} if revision else {}
     job = run.Job(
         model,

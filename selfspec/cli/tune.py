@@ -34,7 +34,7 @@ def tune(
 
     loaded = loading.load(model, adapter)
     cases, tuning = encode_cases(tasks, loaded, max_new_tokens), runtime_of(loaded).measure(repeats=3)
-    setups, sampling = list_setups(loaded, tuning, temperature > 0), options.sampling_arguments(temperature, seed)
+    setups, sampling = list_setups(loaded, tuning, temperature > 0), options.timed_sampling(temperature)
     costs, found = try_setups(loaded, setups, cases, max_new_tokens, sampling, seed or 0, track)
 
     passes = ", ".join(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from selfspec.data.rows import MEDIA, BadRow, Fields, SkippedRow, fold, is_media, listing, parse_cell
@@ -17,9 +17,18 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "function_response", "observation", "ipython"), "tool"),
     "function_call": "call",
 }
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")  # which chat templates may show
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")  # which chat templates may show
 _READ = {*ROLE_KEYS, *_CONTENT_KEYS, *map(fold, _PASSED_ON), "toolcalls", "functioncall"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The row from which a prompt came."""
+
+    file: str | None = None  # within a folder
+    line: int = 0
+    fields: dict[str, object] = field(default_factory=dict)  # all that the prompt does not hold
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Prompt:
     answer: str | None = None
     category: str | None = None
     tools: tuple[dict[str, Any], ...] = ()  # for the chat template
+    beside_answer: dict[str, Any] = field(default_factory=dict)  # the reply's reasoning and calls
+    origin: Origin = field(default=Origin(), compare=False)
 
 
 def clean_text(value: object, what: str) -> str:
@@ -54,6 +65,9 @@ def is_message(value: object) -> bool:
 
 def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+NO_REPLY = message("assistant", "")
 
 
 def read_message(value: object) -> Message:
@@ -92,14 +106,14 @@ def _content(value: object) -> str:
     return "\n".join(clean_text(part, "a message's content") for part in parts)
 
 
-def split_conversation(values: list[object]) -> tuple[list[Message], str]:
+def split_conversation(values: list[object]) -> tuple[list[Message], Message]:
     """The messages up to the last user turn, and the reply to it, which may be empty."""
     messages = [read_message(value) for value in values]
     user_turns = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
     if not user_turns:
         raise SkippedRow("with no user turn")
     asked, rest = messages[: user_turns[-1] + 1], messages[user_turns[-1] + 1 :]
-    reply = rest[0]["content"] if rest and rest[0]["role"] == "assistant" else ""
+    reply = rest[0] if rest and rest[0]["role"] == "assistant" else NO_REPLY
     return [turn for turn in asked if turn["content"] or turn["role"] != "system"], reply
 
 

@@ -86,6 +86,7 @@ def _in_split(names: list[Path], split: str) -> list[Path]:
 class LocalPrompts:
     def __init__(self, source: Path, selection: Selection, *, columns: Columns, need_answers: bool) -> None:
         self._columns, self._need_answers = columns, need_answers
+        self._source = source
         self._stamps = {path: _stamp(path) for path in selection.paths}
 
         for path in selection.paths:
@@ -124,7 +125,8 @@ class LocalPrompts:
 
     def _prompts(self, shaper: Shaper, row: Row, path: Path) -> list[Prompt]:
         try:
-            return shaper.prompts(row)
+            file = None if path == self._source else path.relative_to(self._source).as_posix()
+            return shaper.prompts(row, file)
         except SelfSpecError:
             if self._has_changed(path):
                 return []

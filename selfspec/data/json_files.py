@@ -140,6 +140,7 @@ class _Cursor:
         if not self.peek():
             raise self._unexpected("a row")
         place = self.place
+        line = self._line
         try:
             value, end = self._decoder.raw_decode(self._window, self._at)
         except json.JSONDecodeError as error:
@@ -153,7 +154,7 @@ class _Cursor:
         if end - self._at > MAX_CHARACTERS:
             raise fault(place, TOO_LONG)
         self._move_to(end)
-        return Row(place, value)
+        return Row(place, value, line)
 
     def _move_to(self, position: int) -> None:
         self._line += self._window.count("\n", self._at, position)

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from selfspec.errors import SelfSpecError
@@ -21,11 +21,12 @@ CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
 # By preference: in Alpaca, for one, `text` repeats `instruction` with the answer attached.
 PROMPTS = (*CONVERSATIONS, "instruction", "prompt", "question", "query", "problem", "text", "input")
 ANSWERS = ("output", "response", "answer", "completion")
+REASONINGS = ("reasoningcontent", "reasoning", "thinking")
 INPUTS = ("input", "context")
 SYSTEMS = ("system", "systemprompt")
 HISTORIES = ("history", "chathistory")
 TOOLS = ("tools", "functions")
-KNOWN = frozenset((*PROMPTS, *ANSWERS, *INPUTS, *SYSTEMS, *HISTORIES, *TOOLS, "instances", "category"))
+KNOWN = frozenset((*PROMPTS, *ANSWERS, *REASONINGS, *INPUTS, *SYSTEMS, *HISTORIES, *TOOLS, "instances", "category"))
 _MEDIA = re.compile(r"(image|img|photo|picture|audio|video)s?(url|path|file|bytes)?s?\d*")
 # Of a name as it is spelled, since "grid" and "valid" end in "id" too. pandas gives its index no name.
 _ROW_NUMBER = re.compile(r"(?i:(.*[\s_-])?(id|uid|uuid|idx|index)|unnamed: \d+|__index_level_\d+__|#)|.*[a-z]I[dD]|")
@@ -36,6 +37,8 @@ _FILLER = re.compile(r"[\s_\-\ufeff\u200b]+")
 class Row:
     place: str  # such as "prompts.csv, line 7"
     value: object  # a SkippedRow, if the reader knows that it holds no prompt
+    line: int = 0  # on which it starts, or its number where there are no lines
+    cells: dict[str, object] = field(default_factory=dict)  # those that the value only marks as present
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Columns:
 
     prompt: str | None = None
     answer: str | None = None
+    keeps_others: bool = False  # whether the cells that no prompt needs are read too
 
     @cached_property
     def prompt_names(self) -> tuple[str, ...]:
@@ -115,8 +119,11 @@ class Columns:
         """Of the other columns, which may hold images or embeddings, only their presence can matter."""
         return KNOWN.union(self.prompt_names, self.answer_names)
 
-    def reduce(self, row: dict[str, object]) -> dict[str, object]:
-        return {name: cell if fold(name) in self.read else not is_blank(cell) or None for name, cell in row.items()}
+    def row(self, place: str, number: int, cells: dict[str, object]) -> Row:
+        """Returns a row of a data set. The limits apply only to the cells that a prompt may need."""
+        others = {name: cell for name, cell in cells.items() if fold(name) not in self.read}
+        value = cells | {name: not is_blank(cell) or None for name, cell in others.items()}
+        return Row(f"{place}, row {number}", value, number, others if self.keeps_others else {})
 
     def no_prompt_among(self, found: list[str]) -> str:
         if self.prompt is None:

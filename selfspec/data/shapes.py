@@ -1,11 +1,14 @@
 """From rows of any usual shape to prompts, with a tally of what was skipped and chosen."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 from selfspec.data.conversations import (
+    NO_REPLY,
     Message,
+    Origin,
     Prompt,
     clean_text,
     is_message,
@@ -22,6 +25,7 @@ from selfspec.data.rows import (
     HISTORIES,
     INPUTS,
     MEDIA,
+    REASONINGS,
     SYSTEMS,
     TOOLS,
     BadRow,
@@ -62,7 +66,7 @@ class Shaper:
         self.skipped: Counter[str] = Counter()
         self.rows = 0
 
-    def prompts(self, row: Row) -> list[Prompt]:
+    def prompts(self, row: Row, file: str | None = None) -> list[Prompt]:
         """Mostly one. A row that is skipped has none, and a row of `instances` may have several."""
         if isinstance(row.value, LeftOut):
             self._leave_out(row.value.names)
@@ -73,7 +77,9 @@ class Shaper:
             check_limits(row.value)
             for value in flat_rows(row.value, self._named):
                 try:
-                    found.append(self._shape(*self._fields(value)))
+                    prompt, used = self._shape(*self._fields(value))
+                    origin = Origin(file, row.line, self._others(value, row, used))
+                    found.append(replace(prompt, origin=origin))
                 except SkippedRow as reason:
                     self.skipped[str(reason)] += 1
         except BadRow as cause:
@@ -114,7 +120,13 @@ class Shaper:
         others = {name: cell for name, cell in value.items() if fold(name) not in apart}
         return Fields(others), fields.first(*apart)
 
-    def _shape(self, fields: Fields, named_answer: object) -> Prompt:
+    def _others(self, value: object, row: Row, used: set[str]) -> dict[str, object]:
+        if not (self._named.keeps_others and isinstance(value, dict)):
+            return {}
+        return {name: row.cells.get(name, cell) for name, cell in value.items() if fold(name) not in used}
+
+    def _shape(self, fields: Fields, named_answer: object) -> tuple[Prompt, set[str]]:
+        """Also returns the names of the fields that went into the prompt."""
         filled = fields.filled()
         found = fields.present(self._names)
         name = next((name for name in found if not is_blank(fields.first(name))), found[0])
@@ -123,8 +135,8 @@ class Shaper:
         if any(is_media(other) for other in filled if fold(other) != name):
             raise SkippedRow(MEDIA)
 
-        used = {name, *ANSWERS, *TOOLS, "category"}
-        messages, answer = self._read_prompt(fields, name, used)
+        used = {name, *TOOLS, "category"}
+        messages, reply = self._read_prompt(fields, name, used)
         for other in fields.present(HISTORIES)[:1] if len(messages) == 1 else ():
             if other != name and (history := read_history(_unpack(fields.first(other), other))) is not None:
                 messages[:0] = history
@@ -141,14 +153,19 @@ class Shaper:
             for tool in read_tools(cell)
         ]
 
-        answer = _read_answer(named_answer) if self._named.answer_names else answer or self._answer(fields, name)
-        if self._need_answers and not answer:
+        if self._named.answer_names:
+            reply = _read_reply(named_answer)
+        elif not reply["content"]:
+            reply = self._reply(fields, name)
+        if self._need_answers and not reply["content"]:
             raise SkippedRow(_UNANSWERED)
-        self._name_the_unused(name, [other for other in filled if fold(other) not in used])
+        known = {*used, *ANSWERS, *(REASONINGS if reply["content"] else ())}
+        self._name_the_unused(name, [other for other in filled if fold(other) not in known])
         category = _optional_text(fields.first("category"), "the category")
-        return Prompt(tuple(messages), answer or None, category or None, tuple(tools))
+        beside = _beside_answer(reply, fields) if reply["content"] else {}
+        return Prompt(tuple(messages), reply["content"] or None, category or None, tuple(tools), beside), used
 
-    def _read_prompt(self, fields: Fields, name: str, used: set[str]) -> tuple[list[Message], str]:
+    def _read_prompt(self, fields: Fields, name: str, used: set[str]) -> tuple[list[Message], Message]:
         """The messages in a column, and the reply if the column holds that too."""
         value = _unpack(fields.first(name), name)
         if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -165,7 +182,7 @@ class Shaper:
             for other in fields.present(INPUTS) if name == "instruction" else ():
                 parts.append(clean_text(fields.first(other), f"the {other}"))
                 used.add(other)
-            messages, reply = [message("user", "\n\n".join(filter(None, parts)))], ""
+            messages, reply = [message("user", "\n\n".join(filter(None, parts)))], NO_REPLY
         if not messages[-1]["content"]:
             raise SkippedRow(_EMPTY)
         return messages, reply
@@ -180,21 +197,29 @@ class Shaper:
         if len(self._left_out) < _MOST_NAMES:
             self._left_out |= dict.fromkeys(name for name in names if not is_row_number(name))
 
-    def _answer(self, fields: Fields, prompt_name: str) -> str:
+    def _reply(self, fields: Fields, prompt_name: str) -> Message:
         found = [name for name in fields.present(ANSWERS) if name != prompt_name]
         if self._need_answers and len(found) > 1:
             choice = f"Took the answers from {found[0]!r}, not {listing(found[1:])}; --answer-column picks another."
             self._choices[choice] = None
-        return _read_answer(fields.first(*found))
+        return _read_reply(fields.first(*found))
 
 
-def _read_answer(cell: object) -> str:
+def _read_reply(cell: object) -> Message:
     """Text, or messages: a reply alone, or a whole conversation that ends with it."""
     value = _unpack(cell, "the answer")
     if isinstance(value, list) and value and is_message(value[0]):
         replies = (read_message(turn) for turn in (value[0], value[-1]) if is_message(turn))
-        return next((reply["content"] for reply in replies if reply["role"] == "assistant"), "")
-    return _optional_text(value, "the answer")
+        return next((reply for reply in replies if reply["role"] == "assistant"), NO_REPLY)
+    return message("assistant", _optional_text(value, "the answer"))
+
+
+def _beside_answer(reply: Message, row: Fields) -> dict[str, Any]:
+    """Returns a reply's calls, and its reasoning, which may also have a column of its own."""
+    cells = (Fields(reply).first(*REASONINGS), row.first(*REASONINGS))
+    thoughts = next(filter(None, (_optional_text(cell, "the reasoning") for cell in cells)), "")
+    parts = {"reasoning_content": thoughts, "tool_calls": reply.get("tool_calls")}
+    return {name: part for name, part in parts.items() if part}
 
 
 def _unpack(value: object, name: str) -> object:

@@ -47,15 +47,16 @@ def open_prompts(
     column: str | None = None,
     answer_column: str | None = None,
     need_answers: bool = False,
+    keep_fields: bool = False,
 ) -> PromptSource:
     """Open a file, a folder or a Hub data set, and raise `SelfSpecError` now if it is broken or ambiguous.
 
     Files are checked to their end, a Hub data set by its first rows. With `need_answers`, rows without an answer
-    are skipped.
+    are skipped. With `keep_fields`, each prompt's origin has the other fields of its row.
     """
     if not source.strip():
         raise SelfSpecError("The source of the prompts is empty. Name a file, a folder or a Hub data set.")
-    columns = Columns(column, answer_column)
+    columns = Columns(column, answer_column, keep_fields)
     if not columns.prompt_names:
         raise SelfSpecError(f"--column and --answer-column both name {column!r}. Give each a column of its own.")
     # Unlike their pathlib twins, these two raise nothing for an unknown user or a name that is too long.
@@ -144,7 +145,7 @@ class HubPrompts:
         number = 0
         try:
             for number, value in enumerate(self._stream, start=1):
-                yield Row(f"{self._place}, row {number}", self._columns.reduce(value))
+                yield self._columns.row(self._place, number, value)
         except Exception as error:
             cause = f"the stream failed ({_describe(error)}). Check the connection, and run the command again."
             raise fault(f"{self._place}, row {number + 1}", cause) from error

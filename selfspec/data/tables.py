@@ -73,7 +73,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
         elif record.width > width or len(record.cells) < width:
             raise fault(place, f"the header has {width} cells, but this row has {len(record.cells)}. {_QUOTING}")
         else:
-            yield Row(place, dict(zip(header.cells[:width], record.cells, strict=False)))
+            yield Row(place, dict(zip(header.cells[:width], record.cells, strict=False)), record.line)
 
 
 def looks_like_header(line: str, columns: Columns) -> bool:
@@ -168,9 +168,10 @@ def _next_cells(reader: Iterator[list[str]], place: str) -> list[str] | None:
 
 def read_text(path: Path, columns: Columns) -> Iterator[Row]:
     with open_text(path) as file:
-        lines = ((at_line(path, number), line) for number, line in numbered_lines(file, path) if line.strip())
+        lines = ((number, line) for number, line in numbered_lines(file, path) if line.strip())
         index = -1
-        for place, line in lines:
+        for number, line in lines:
+            place = at_line(path, number)
             if is_fence(line):
                 yield Row(place, SkippedRow(FENCE))
                 continue
@@ -180,7 +181,7 @@ def read_text(path: Path, columns: Columns) -> Iterator[Row]:
                 raise fault(place, "this looks like JSON, not a prompt a line. Rename the file to .jsonl.")
             if index == 0 and looks_like_header(line, columns):
                 raise fault(place, "this looks like a table's header. Rename the file to .csv, or remove the line.")
-            yield Row(place, line)
+            yield Row(place, line, number)
 
 
 def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
@@ -192,14 +193,14 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
             names = file.schema_arrow.names
             if not any(fold(name) in columns.prompt_names for name in names):
                 raise fault(path, columns.no_prompt_among(names))
-            used = [name for name in names if fold(name) in columns.read or is_media(name)]
+            used = [name for name in names if fold(name) in columns.read or is_media(name) or columns.keeps_others]
             if len(set(used)) < len(used):
                 raise fault(path, "several columns have the same name. Rename all but one.")
             _check_sizes(file.metadata, path, columns)
             unread = dict.fromkeys(names, True)
             batches = file.iter_batches(batch_size=BATCH_ROWS, columns=used, use_threads=False)
             for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-                yield Row(f"{path}, row {number}", unread | columns.reduce(value))
+                yield columns.row(str(path), number, unread | value)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise fault(path, f"cannot be read as Parquet ({error}). Download or export it again.") from error
 

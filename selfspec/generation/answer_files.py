@@ -3,34 +3,62 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
 
-from selfspec.chat.rendering import encode_chat, opening_turns
+from selfspec.chat.turns import Asker, Turn
 from selfspec.data import Prompt
 from selfspec.errors import SelfSpecError
+from selfspec.generation.room import NoMemoryError
 from selfspec.generation.scheduler import Scheduler
 from selfspec.generation.task import Task
 from selfspec.utils.machine import digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WINDOW = 256  # answers that may wait for an earlier one before they are written
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that an answer depends on, beside its prompt."""
+
+    name: str  # of the model
+    files: list[str]  # a digest of the model's, and of its base's
+    weights: list[str | None]  # how they were rounded
+    answers: list[Any]  # the system prompt, the length, the temperature and the seed
+    others: dict[str, Any]  # the method, and each further setting that was given
+
+    def key(self, prompt: Prompt, version: int) -> str | None:
+        """Version 1 knew a model by its name alone, and had none of the other settings but the method."""
+        settings = {"weights": self.weights, "answers": self.answers}
+        if version > 1:
+            return _digest(settings | {"files": self.files, "others": self.others}, prompt)
+        if self.others.keys() <= {"speculation"}:
+            return _digest(settings | {"model": self.name}, prompt)
+        return None
+
+
+def _digest(settings: Mapping[str, Any], prompt: Prompt) -> str:
+    return digest(json.dumps([settings, prompt.messages, prompt.tools], sort_keys=True))
 
 
 class AnswerFile:
     """A line for each prompt. Its `key` is a digest of the prompt and the settings, so other ones are noticed."""
 
-    def __init__(self, path: Path, file: BinaryIO, settings: dict[str, Any]) -> None:
-        self.path, self._file, self._settings = path, file, settings
-        self.count = self.errors = 0  # lines
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path = path
+        self._file = file
+        self.count = self.errors = self.cut_short = 0  # lines
 
-    def skip_answered(self, prompts: Iterator[Prompt]) -> None:
+    def skip_answered(self, prompts: Iterator[Prompt], settings: Settings) -> None:
         """Takes as many of `prompts` as the file answers. It is changed only once all of it has proved to be ours."""
+        self._settings = settings
         self._file.seek(0)
         end, line = 0, b"\n"
         for number, line in enumerate(self._file, 1):
@@ -49,8 +77,8 @@ class AnswerFile:
 
     def write(self, prompt: Prompt, result: dict[str, Any]) -> None:
         extras = {name: value for name in ("category", "tools") if (value := getattr(prompt, name))}
-        record = {"index": self.count, "messages": prompt.messages, **extras, **result}
-        record |= {"key": self._key(prompt), "format_version": FORMAT_VERSION}
+        record = {"index": self.count, "messages": prompt.messages, **extras, **_origin(prompt), **result}
+        record |= {"key": self._settings.key(prompt, FORMAT_VERSION), "format_version": FORMAT_VERSION}
         self._append(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
         self._count(record)
 
@@ -58,11 +86,12 @@ class AnswerFile:
         self._file.write(content)
         self._file.flush()
 
-    def _key(self, prompt: Prompt) -> str:
-        return digest(json.dumps([self._settings, prompt.messages, prompt.tools], sort_keys=True))
-
     def _count(self, record: dict[str, Any]) -> None:
-        self.count, self.errors = self.count + 1, self.errors + ("error" in record)
+        self.count += 1
+        if "error" in record:
+            self.errors += 1
+        if record.get("finish_reason") == "length":
+            self.cut_short += 1
 
     def _is_torn(self, line: bytes) -> bool:
         """Whether it is the start of the line that comes next. A power cut may leave zeros in its place."""
@@ -72,13 +101,13 @@ class AnswerFile:
     def _check(self, record: Any, prompt: Prompt | None, number: int) -> None:
         if not isinstance(record, dict) or not {"key", "format_version"} <= record.keys():
             raise self._refusal(f"line {number} was not written by this command")
-        if record["format_version"] != FORMAT_VERSION:
+        if record["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise self._refusal(f"line {number} has a format_version that this version of selfspec does not know")
         if prompt is None:
             raise self._refusal(f"it has more answers than the {self.count} prompts")
-        if record["key"] != self._key(prompt):
+        if record["key"] != self._settings.key(prompt, record["format_version"]):
             is_same = record.get("messages") == json.loads(json.dumps(prompt.messages))
-            cause = "was written with another model or other settings" if is_same else "answers another prompt"
+            cause = "was written with other weights or other settings" if is_same else "answers another prompt"
             raise self._refusal(f"line {number} {cause}")
         self._count(record)
 
@@ -89,15 +118,22 @@ class AnswerFile:
         )
 
 
+def _origin(prompt: Prompt) -> dict[str, Any]:
+    """Returns what joins an answer to its row. A cell that JSON has no type for, such as a date, becomes text."""
+    origin = prompt.origin
+    fields = to_jsonable_python(origin.fields, inf_nan_mode="null", bytes_mode="base64", fallback=str)
+    parts = {"file": origin.file, "line": origin.line, "fields": fields}
+    return {name: value for name, value in parts.items() if value}
+
+
 @contextmanager
-def open_answers(path: Path, settings: dict[str, Any]) -> Iterator[AnswerFile]:
-    """`settings` are all that an answer depends on, beside its prompt."""
+def open_answers(path: Path) -> Iterator[AnswerFile]:
     if path.exists() and not path.is_file():
         raise SelfSpecError(f"{path} is not a file. Give --output a name such as answers.jsonl.")
     try:
         with path.open("a+b") as file, FileLock(lock := Path(f"{path.resolve()}.lock"), timeout=0):
             try:
-                yield AnswerFile(path, file, settings)
+                yield AnswerFile(path, file)
                 os.fsync(file.fileno())
             finally:
                 with suppress(OSError):  # Windows removes it only once it is released
@@ -113,7 +149,13 @@ def open_answers(path: Path, settings: dict[str, Any]) -> Iterator[AnswerFile]:
 @dataclass(eq=False, kw_only=True)
 class PromptTask(Task):
     prompt: Prompt
+    turn: Turn | None = None  # None if the prompt was refused
     error: BaseException | None = None
+
+    def on_token(self, token: int) -> bool:
+        assert self.turn is not None
+        self.turn.add(token)
+        return self.turn.reader.is_cut
 
     def on_end(self, error: BaseException | None) -> None:
         self.error = error
@@ -122,16 +164,8 @@ class PromptTask(Task):
 @dataclass
 class Answerer:
     scheduler: Scheduler
-    tokenizer: Any
-    arguments: dict[str, Any]  # of `generate`
-    system: str | None = None
+    asker: Asker
     seed: int | None = None  # of the first prompt; each later one has the next
-
-    def __post_init__(self) -> None:
-        model = self.scheduler.runtime.backend.parts.model
-        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or float("inf")
-        self._opening, ends = opening_turns(self.system, self.tokenizer), model.generation_config.eos_token_id
-        self._ends = [ends] if isinstance(ends, int) else ends or []
 
     def answer(self, prompts: Iterable[Prompt], file: AnswerFile, on_line: Callable[[], object]) -> None:
         """`prompts` are those that the file lacks."""
@@ -144,30 +178,32 @@ class Answerer:
                 return
             self.scheduler.step()
             while pending and pending[0].ended is not None:
-                file.write(pending[0].prompt, self._result(pending.popleft()))
+                file.write(pending[0].prompt, _result(pending.popleft()))
                 on_line()
 
     def _submit(self, prompt: Prompt, index: int) -> PromptTask:
         task = PromptTask(prompt=prompt, seed=None if self.seed is None else self.seed + index)
-        opening = [] if prompt.messages[0]["role"] == "system" else self._opening
         try:
-            task.ids = encode_chat(self.tokenizer, [*opening, *prompt.messages], prompt.tools)
-            if (room := self._context - len(task.ids)) < 1:
-                raise SelfSpecError(f"The prompt has {len(task.ids)} tokens, and the context holds {self._context}.")
+            task.turn = self.asker.turn(prompt.messages, prompt.tools)
         except SelfSpecError as error:
             task.end(error)
         else:
-            length = min(room, self.arguments["max_new_tokens"])
-            task.arguments = self.arguments | {"max_new_tokens": length, "tokenizer": self.tokenizer}
+            task.ids = task.turn.ids
+            task.arguments = task.turn.arguments
             self.scheduler.submit(task)
         return task
 
-    def _result(self, task: PromptTask) -> dict[str, Any]:
-        """A fault of the prompt's own is noted in its line. Any other ends the run, so that the next tries again."""
-        if task.error and task.submitted is not None:
-            raise task.error
-        if task.error:
-            return {"answer": None, "error": str(task.error)}
-        ran_out = len(task.tokens) == task.arguments["max_new_tokens"] and task.tokens[-1] not in self._ends
-        answer = self.tokenizer.decode(task.tokens, skip_special_tokens=True)
-        return {"answer": answer, "finish_reason": "length" if ran_out else "stop", "tokens": len(task.tokens)}
+
+def _result(task: PromptTask) -> dict[str, Any]:
+    """A fault of the prompt's own is noted in its line. Any other ends the run, so that the next tries again."""
+    if isinstance(task.error, SelfSpecError) and not isinstance(task.error, NoMemoryError):
+        return {"answer": None, "error": str(task.error)}
+    if task.error:
+        raise task.error
+    assert task.turn is not None
+    task.turn.end()
+    message = task.turn.message
+    result = {"answer": message["content"]}
+    result |= {name: message[name] for name in ("reasoning_content", "tool_calls") if name in message}
+    reason = "tool_calls" if "tool_calls" in message else "stop"
+    return result | {"finish_reason": "length" if task.turn.ran_out else reason, "tokens": len(task.tokens)}

@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from selfspec.chat.formats import REASONINGS
+from selfspec.chat.reasoning import REASONINGS
 from selfspec.generation.prefix_cache import Scope
 from selfspec.generation.stores import shared_length
 

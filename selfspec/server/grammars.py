@@ -8,7 +8,8 @@ from typing import Any
 import llguidance.hf
 from llguidance import LLMatcher
 
-from selfspec.chat.formats import GEMMA_QUOTE, Family, Reasoning
+from selfspec.chat.families import GEMMA_QUOTE, Family, in_gemma
+from selfspec.chat.reasoning import Reasoning
 from selfspec.chat.schemas import Schema, choices
 from selfspec.server.bodies import Function
 from selfspec.server.errors import ApiError
@@ -110,7 +111,7 @@ class Grammar:
         return self._rule(body, f"TEXT_{len(self._rules)}")
 
     def _layout(self, layout: str, **parts: str) -> str:
-        parts |= {"\n": SPACE, "CODE": "/[a-zA-Z0-9]{9}/"}
+        parts |= {"\n": SPACE, "\t": SPACE, "CODE": "/[a-zA-Z0-9]{9}/", "WORD": "/[a-zA-Z0-9_]{1,32}/"}
         return " ".join(parts.get(piece) or self.text(piece) for piece in re.split(f"({'|'.join(parts)})", layout))
 
     def _call(self, function: Function) -> str:
@@ -158,7 +159,7 @@ class Grammar:
         if others is not False:
             unlisted = "".join(f" & ~{_quoted(name)}" for name in properties)
             repeatable.append(self._member(self._lexeme(rf"/\w+/{unlisted}"), others, root))
-        comma = '"," " "?' if self.family.arguments == "gemma" else ""
+        comma = "" if self.family.arguments == "tagged" else '"," " "?'
         rest = f"rest_{len(self._rules)}"
         firsts = [f"{member} {rest}::{1 << bit:#x}" for bit, member in enumerate(members[:MEMBER_BITS])]
         firsts += [f"{member} {rest}::0x0" for member in repeatable]
@@ -174,26 +175,50 @@ class Grammar:
         return self._any_of(firsts if required else [*firsts, '""'])
 
     def _key(self, name: str) -> str:
-        is_bare = self.family.arguments == "xml" or re.fullmatch(r"\w+", name)
-        return _quoted(name) if is_bare else self.text(_in_gemma(name))
+        is_bare = self.family.arguments != "gemma" or re.fullmatch(r"\w+", name)
+        return _quoted(name) if is_bare else self.text(in_gemma(name))
 
     def _member(self, key: str, schema: Any, root: Schema) -> str:
         if self.family.arguments == "gemma":
             return self._rule(f'{key} ":" {self._gemma_value(schema, root)}')
-        value = self._any_of(self._xml_value(choice, root) for choice in choices(schema, root))
-        return self._rule(f'"<parameter=" {key} ">\\n" {value} {SPACE}')
+        if self.family.arguments == "python":
+            values = (self._json_within(choice, root) for choice in choices(schema, root))
+            return self._rule(f'{key} "=" {self._any_of(values)}')
+        opening, _, closing = self.family.member.partition("VALUE")
+        value = self._any_of(self._tagged_value(choice, root, closing) for choice in choices(schema, root))
+        space = opening[len(opening.rstrip()) :]  # which must be exact, since a value may begin with whitespace
+        return self._rule(f"{self._layout(opening.rstrip(), KEY=key)} {self.text(space)} {value} {SPACE}")
 
-    def _xml_value(self, schema: Schema, root: Schema) -> str:
+    def _tagged_value(self, schema: Schema, root: Schema, closing: str) -> str:
         """With its closing tag, which is all that ends a bare string."""
-        kind, closing = schema.get("type", "string"), _quoted("\n</parameter>")
+        kind = schema.get("type", "string")
         if kind == "string":
-            return self._lexeme(f"({_string(schema, ['</parameter>', '</function>'])}) {closing}")
+            return self._tagged_string(schema, closing)
         if kind in XML_WORDS:
             words = [word for word in XML_WORDS[kind] if word.lower() == str(schema.get("const", word)).lower()]
-            return f"({' | '.join(map(_quoted, words))}) {closing}"
-        # References lead from the root, so it comes along, and they are bent to it.
+            return f"({' | '.join(map(_quoted, words))}) {self.text(closing)}"
+        return f"{self._json_within(schema, root)} {self.text(closing)}"
+
+    def _tagged_string(self, schema: Schema, closing: str) -> str:
+        after_arguments = self.family.layouts[0].partition("ARGUMENTS")[2].split()[0]
+        letters = _string(schema, [closing.strip(), after_arguments])
+        first, *rest = self.vocabulary.split(closing)
+        if first not in self.vocabulary.special:  # the lexer is greedy, so it must see the end within the lexeme
+            return f"{self._lexeme(f'({letters}) {_quoted(first)}')} {self.text(''.join(rest))}"
+        return f"{self._letters(schema, letters)} {self.text(closing)}"
+
+    def _letters(self, schema: Schema, letters: str) -> str:
+        """For a string that a special token ends. A lexeme of its own must not be empty."""
+        lexeme = self._lexeme(f"({letters}) & /(?s:.+)/")
+        may_be_empty = not schema.keys() & {"pattern", "format"} and not (
+            schema.get("minLength") or schema.get("const")
+        )
+        return f"{lexeme}?" if may_be_empty else lexeme
+
+    def _json_within(self, schema: Schema, root: Schema) -> str:
+        """References lead from the root, so it comes along, and they are bent to it."""
         moved = json.dumps(schema | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
-        return f"{self._json(json.loads(moved), ', ?', ': ?')} {closing}"
+        return self._json(json.loads(moved), ", ?", ": ?")
 
     def _gemma_value(self, schema: Any, root: Schema) -> str:
         key = (id(root), json.dumps(schema))
@@ -204,7 +229,7 @@ class Grammar:
 
     def _gemma_choice(self, schema: Schema, root: Schema) -> str:
         if "const" in schema:
-            return self.text(_in_gemma(schema["const"]))
+            return self.text(in_gemma(schema["const"]))
         if (kind := schema.get("type")) is None:
             kinds = ["string", "number", "boolean", "null", "array", "object"]
             return self._gemma_value(schema | {"type": kinds}, root)
@@ -212,8 +237,7 @@ class Grammar:
             quote, body = self.text(GEMMA_QUOTE), _string(schema, [GEMMA_QUOTE, "<tool_call|>"])
             if GEMMA_QUOTE not in self.vocabulary.special:
                 return self._lexeme(f"{quote} ({body}) {quote}")
-            may_be_empty = not schema.keys() & {"pattern", "format"} and not schema.get("minLength")
-            return f"{quote} {self._lexeme(f'({body}) & /(?s:.+)/')}{'?' * may_be_empty} {quote}"
+            return f"{quote} {self._letters(schema, body)} {quote}"
         if kind == "object":
             return f'"{{" {self._members(schema, root)} "}}"'
         if kind == "array":
@@ -250,16 +274,6 @@ def _string(schema: Schema, closers: Sequence[str]) -> str:
             f"({before} /{llguidance.regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}/ {after})"
         )
     return " & ".join(parts)
-
-
-def _in_gemma(value: Any) -> str:
-    if isinstance(value, str):
-        return GEMMA_QUOTE + value + GEMMA_QUOTE
-    if isinstance(value, list):
-        return f"[{','.join(map(_in_gemma, value))}]"
-    if isinstance(value, dict):
-        return f"{{{','.join(f'{_in_gemma(key)}:{_in_gemma(item)}' for key, item in value.items())}}}"
-    return json.dumps(value)
 
 
 def _patterns(schema: Any) -> Iterable[str]:

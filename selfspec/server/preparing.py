@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessor, LogitsProcessorList
 
-from selfspec.chat.formats import HERMES, ReplyFormat, special_tokens
-from selfspec.chat.reading import Reader, ReplyParser
+from selfspec.chat.families import HERMES
+from selfspec.chat.reading import Reader, StopStrings
+from selfspec.chat.templates import ChatTemplate
+from selfspec.chat.turns import SAMPLING, sampling_arguments
 from selfspec.errors import SelfSpecError
 from selfspec.server.answers import Answer, Order
 from selfspec.server.bodies import MAX_ANSWERS, Body, ChatBody, CompletionBody, Function, NamedChoice, joined
@@ -14,14 +16,7 @@ from selfspec.server.errors import ApiError
 from selfspec.server.grammars import Grammar, Vocabulary, check_size
 from selfspec.server.jobs import Job, PieceQueue
 from selfspec.server.logprobs import Speller
-from selfspec.server.processors import (
-    Constraint,
-    Penalties,
-    ReasoningBudget,
-    StrictCalls,
-    WholeAnswer,
-    sampling_arguments,
-)
+from selfspec.server.processors import Constraint, Penalties, StrictCalls, WholeAnswer
 from selfspec.server.prompts import Encoder
 from selfspec.server.served_models import Served, ServedModels
 from selfspec.server.sharing import Client, Prompt
@@ -29,8 +24,6 @@ from selfspec.server.sharing import Client, Prompt
 MAX_PROMPT_TOKENS = 262_144  # of all a request's prompts, or of a count, unless the context is longer
 MAX_ECHOED = 250_000  # logprobs of a request's prompts, with their alternatives
 COMPLETION_TOKENS = 16  # OpenAI's default
-# Whatever the model's generation config says, a request is for one answer, streamed, and nothing else.
-ONE_ANSWER = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "max_length": None}
 # A grammar alone says where its answer ends.
 ANY_LENGTH = {"min_length": 0, "min_new_tokens": None, "forced_eos_token_id": None}
 
@@ -50,14 +43,9 @@ class Preparer:
     def __init__(self, models: ServedModels, served: Served, context: int) -> None:
         self.served, self.tokenizer, self.context = served, served.tokenizer, context
         self.defaults = models.model.generation_config
-        self.size = models.model.config.get_text_config().vocab_size
-        self.format = ReplyFormat.of(self.tokenizer)
-        self.encoder = Encoder(self.tokenizer, self.format, context)
-        added = self.tokenizer.added_tokens_encoder
-        ends = [*served.ends, *(added[end] for end in self.format.ends if end in added)]
-        self.ends = [token for token in dict.fromkeys(ends) if token < self.size]
-        spelled = {token: self.tokenizer.decode([token]) for token in self.ends}
-        self.special = spelled | special_tokens(self.tokenizer)  # none of which a client sees
+        self.template = ChatTemplate.of(served.model, self.tokenizer, served.ends)
+        self.size = self.template.vocabulary_size
+        self.encoder = Encoder(self.template, context)
         self._vocabulary: Vocabulary | None = None
 
     def prepare(self, body: Body, client: Client) -> Order:
@@ -77,14 +65,16 @@ class Preparer:
             if isinstance(body, ChatBody):
                 reader, constraints = self._reply(body, text, tokens)
             else:
-                reader = Reader(self.tokenizer, self.special, body.stop, before=tokens)
+                reader = Reader(self.tokenizer, self.template.special, StopStrings(body.stop), before=tokens)
                 constraints, shown = [self._json(body, None)], self._text(body, place)
             arguments = self._arguments(body, len(tokens), lengths[place], constraints)
             seed = body.seed if body.seed is None or not repeat else (body.seed + repeat) % 2**64
             basics = self.served, client, prompts[place], transcript, arguments, seed, reader, queue
             job = Job(*basics, logprobs=body.alternatives, echo=echo, prediction=prediction)
             speller = (
-                None if job.logprobs is None else Speller(self._vocabulary_for("logprobs"), self.special.keys(), shown)
+                None
+                if job.logprobs is None
+                else Speller(self._vocabulary_for("logprobs"), self.template.special.keys(), shown)
             )
             return Answer(index, job, shown if job.echo else None, speller)
 
@@ -92,7 +82,7 @@ class Preparer:
 
     def count(self, body: ChatBody) -> int:
         """Clients count to learn by how much a chat is too long, so the context is no limit."""
-        return len(Encoder(self.tokenizer, self.format, max(self.context, MAX_PROMPT_TOKENS)).chat(body)[0].tokens)
+        return len(Encoder(self.template, max(self.context, MAX_PROMPT_TOKENS)).chat(body)[0].tokens)
 
     def _prompts(self, body: CompletionBody) -> list[Prompt]:
         if len(body.prompt) * body.n > MAX_ANSWERS:
@@ -117,12 +107,15 @@ class Preparer:
         prompt = body.prompt[place]
         return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
 
-    def _arguments(self, body: Body, start: int, length: int, constraints: list[Constraint | None]) -> dict[str, Any]:
+    def _arguments(
+        self, body: Body, start: int, length: int, constraints: list[LogitsProcessor | None]
+    ) -> dict[str, Any]:
         """Of `generate`, for an answer that follows `start` tokens."""
         processors = LogitsProcessorList(filter(None, constraints))
         if body.logit_bias or body.frequency_penalty or body.presence_penalty:
             processors.insert(0, Penalties(body, start, self.size))
-        arguments = sampling_arguments(body, self.defaults.do_sample) | ONE_ANSWER
+        arguments = sampling_arguments(body.model_dump(include=set(SAMPLING)), self.defaults.do_sample)
+        arguments |= self.template.arguments()
         if any(isinstance(constraint, WholeAnswer) for constraint in constraints):
             for param in (name for name in ("ignore_eos", "min_tokens") if getattr(body, name)):
                 raise ApiError(f"The schema says where this answer ends. Leave out {param}.", param)
@@ -131,8 +124,8 @@ class Preparer:
             raise ApiError(f"The answer can have {length} tokens at most. Lower min_tokens.", "min_tokens")
         if body.min_tokens and not body.ignore_eos:
             arguments["min_new_tokens"] = body.min_tokens
-        arguments["eos_token_id"] = None if body.ignore_eos else self.ends or None
-        arguments["tokenizer"] = self.tokenizer  # for stop strings in the generation config
+        if body.ignore_eos:
+            arguments["eos_token_id"] = None
         return arguments | {"max_new_tokens": length, "logits_processor": processors}
 
     def _length(self, body: Body, prompt: list[int], param: str, default: int) -> int:
@@ -148,9 +141,9 @@ class Preparer:
             raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
         return min(room, *limits.values() or [default])
 
-    def _reply(self, body: ChatBody, prompt: str, tokens: list[int]) -> tuple[Reader, list[Constraint | None]]:
+    def _reply(self, body: ChatBody, prompt: str, tokens: list[int]) -> tuple[Reader, list[LogitsProcessor | None]]:
         """How a chat's reply is read, and what it is held to."""
-        functions, reasoning = _callable_functions(body), self.format.reasoning
+        functions, reasoning = _callable_functions(body), self.template.reasoning
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice)
         if body.continue_final_message:
             if body.response_format.type != "text" or (functions and body.tool_choice != "auto"):
@@ -167,24 +160,16 @@ class Preparer:
             constraint = self._json(body, prompt, _held(functions), several)
         else:
             constraint = self._free_calls(functions, prompt)
-        template = self.format.template(bool(functions), isinstance(constraint, WholeAnswer))
-        spelled = str(template).replace("\\", "")
-        markers = {token for token, text in self.special.items() if text in spelled and token not in self.ends}
-        schemas = {name: function.parameters for name, function in functions.items()}
-        parser = ReplyParser(template, prompt, schemas, several)
-        before = tokens if body.continue_final_message else ()
-        reader = Reader(self.tokenizer, self.special, body.stop, parser, markers, before)
-        return reader, [self._budget(body, prompt), constraint]
-
-    def _budget(self, body: ChatBody, prompt: str) -> Constraint | None:
-        """A model whose template cannot turn reasoning off gets no tokens for it."""
-        is_off = body.reasoning_effort == "none" and self.encoder.always_reasons
-        if (tokens := 0 if is_off else body.thinking_token_budget) is None or not self.format.reasons:
-            return None
-        reasoning, param = self.format.reasoning, "reasoning_effort"
-        return ReasoningBudget(
-            tokens, self._vocabulary_for(param), reasoning, prompt.rstrip().endswith(reasoning.open), param
+        reader = self.template.reader(
+            prompt,
+            {name: function.parameters for name, function in functions.items()},
+            several=several,
+            stops=body.stop,
+            is_forced=isinstance(constraint, WholeAnswer),
+            ignores_ends=body.ignore_eos,
+            before=tokens if body.continue_final_message else (),
         )
+        return reader, [self.template.budget(prompt, body.reasoning_effort, body.thinking_token_budget), constraint]
 
     def _json(
         self, body: Body, prompt: str | None, functions: list[Function] | None = None, several: bool = False
@@ -202,36 +187,31 @@ class Preparer:
 
     def _whole(self, write: Callable[[Grammar], str], prompt: str | None, param: str) -> Constraint:
         """`prompt` is a chat's. A raw completion has no reasoning, and no family's markers."""
-        family = HERMES if prompt is None else self.format.family or HERMES
-        grammar, reasoning, end = (
-            Grammar(self._vocabulary_for(param), family),
-            self.format.reasoning,
-            (prompt or "").rstrip(),
-        )
+        grammar = Grammar(self._vocabulary_for(param), HERMES if prompt is None else self.template.family)
+        reasoning = self.template.reasoning
         first = answer = write(grammar)
-        if prompt is not None and self.format.reasons and not end.endswith(reasoning.close):
+        if prompt is not None and self.template.reasons and not reasoning.is_closed_by(prompt):
             first = grammar.or_reasoning(answer, reasoning)
         sources = grammar.source(first), grammar.source(grammar.after_reasoning(answer, reasoning))
-        return WholeAnswer(*sources, grammar.vocabulary, reasoning, end.endswith(reasoning.open), param)
+        return WholeAnswer(*sources, grammar.vocabulary, reasoning, prompt or "", param)
 
     def _free_calls(self, functions: Mapping[str, Function], prompt: str) -> Constraint | None:
-        family, reasoning = self.format.family, self.format.reasoning
+        family = self.template.family
         remedy = 'Set tool_choice to "required", to "none" or to a function.'
-        if family is None and "tool_calls" not in (self.format.own or {}).get("fields", ()):
+        if not self.template.reads_calls:
             raise ApiError(f"This model's calls cannot be read: it has no response_template. {remedy}", "tool_choice")
         if not (strict := [function.parameters for function in functions.values() if function.strict]):
             return None
-        if family is None:
+        if not self.template.knows_calls:
             raise ApiError(f"There is no grammar for this model's calls, so they cannot be strict. {remedy}", "tools")
         check_size(strict, "tools")
         grammar = Grammar(self._vocabulary_for("tools"), family)
         source = grammar.source(grammar.calls(_held(functions), several=not family.is_closed))
-        is_reasoning = prompt.rstrip().endswith(reasoning.open)
-        return StrictCalls(source, family, functions, grammar.vocabulary, reasoning, is_reasoning, "tools")
+        return StrictCalls(source, family, functions, grammar.vocabulary, self.template.reasoning, prompt, "tools")
 
     def _vocabulary_for(self, param: str) -> Vocabulary:
         if self._vocabulary is None:
-            self._vocabulary = Vocabulary(self.tokenizer, self.size, self.ends, param)
+            self._vocabulary = Vocabulary(self.tokenizer, self.size, self.template.ends, param)
         return self._vocabulary
 
 

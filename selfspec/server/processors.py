@@ -1,36 +1,21 @@
-"""What a request does to the model's scores: its sampling fields, its penalties and its grammar."""
+"""What a request does to the model's scores: its penalties and its grammar."""
 
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import regex
 import torch
 from llguidance import LLMatcher
 from torch import Tensor
 from transformers import LogitsProcessor
-from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from selfspec.chat.formats import Family, Reasoning
+from selfspec.chat.families import Family
+from selfspec.chat.reasoning import Reasoning, Tracker
 from selfspec.server.bodies import Body
 from selfspec.server.errors import ApiError
 from selfspec.server.grammars import Vocabulary, unenforceable
-
-COLDEST = 1e-5  # a lower temperature would overflow the scores
-
-
-def sampling_arguments(body: Body, samples_by_default: bool) -> dict[str, Any]:
-    """What the request leaves out comes from the model's generation config, as in `generate`."""
-    arguments = body.model_dump(include={"repetition_penalty"}, exclude_none=True)
-    warpers = body.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
-    if body.top_k == -1:
-        warpers["top_k"] = 0
-    if body.temperature is None:
-        narrows = body.top_p not in (None, 1) or warpers.get("top_k") or body.min_p
-        samples = bool(samples_by_default or narrows)
-    else:
-        samples = body.temperature >= COLDEST
-    return arguments | {"do_sample": samples} | (warpers if samples else {})
 
 
 class Penalties(LogitsProcessor):
@@ -60,12 +45,13 @@ class Constraint(LogitsProcessor):
     `generate` calls it once for each emitted token, in order, so a draft needs no state of its own.
     """
 
-    def __init__(self, vocabulary: Vocabulary, reasoning: Reasoning, is_reasoning: bool, param: str) -> None:
-        """`is_reasoning` says that the prompt has opened it. `param` is the field that asked for the grammar."""
-        self.vocabulary, self.reasoning, self.param = vocabulary, reasoning, param
-        self._is_reasoning, self._is_first_call = is_reasoning, True
+    def __init__(self, vocabulary: Vocabulary, reasoning: Reasoning, prompt: str, param: str) -> None:
+        """The `prompt` may have opened the reasoning. `param` is the field that asked for the grammar."""
+        self.vocabulary = vocabulary
+        self.param = param
+        self._tracker = Tracker(reasoning, prompt)
+        self._is_first_call = True
         self._matcher: LLMatcher | None = None  # while a grammar holds
-        self._written = b""  # since reasoning or a call last began or ended
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if not self._is_first_call:
@@ -95,15 +81,18 @@ class Constraint(LogitsProcessor):
     def _follow(self, token: int) -> None:
         if self._matcher:
             self._matcher.consume_token(token)
-        self._written += self.vocabulary.tokenizer.decode_bytes([token])
-        opening, closing = self.reasoning.open.encode(), self.reasoning.close.encode()
-        if not self._is_reasoning and self._written.lstrip().startswith(opening):
-            self._is_reasoning, self._matcher = True, None
-        if self._is_reasoning and closing in self._written:
-            self._is_reasoning, self._written = False, self._written.partition(closing)[2]
+        if self._tracker.add(self.vocabulary.tokenizer.decode_bytes([token])):
+            self._matcher = None
             self._resume()
-        if not self._is_reasoning:
+        if self._tracker.is_reasoning:
+            self._matcher = None
+        else:
             self._watch()
+
+    @property
+    def _written(self) -> str:
+        """The text since reasoning or a call last ended."""
+        return self._tracker.written.decode(errors="ignore")
 
     def _resume(self) -> None:
         """Reasoning has just ended."""
@@ -124,10 +113,10 @@ class WholeAnswer(Constraint):
         """The grammar `first` holds from the start and may open reasoning, and `later` holds after that."""
         super().__init__(*settings)
         self._later = self._compile(later)
-        self._matcher = None if self._is_reasoning else self._compile(first)
+        self._matcher = None if self._tracker.is_reasoning else self._compile(first)
 
     def _resume(self) -> None:
-        self._start(self._later, self._written.decode(errors="ignore"))
+        self._start(self._later, self._written)
 
     def _banned(self, size: int) -> np.ndarray | None:
         if self._matcher is None:  # the reply must not end before its answer
@@ -141,37 +130,24 @@ class StrictCalls(Constraint):
     def __init__(self, grammar: str, family: Family, names: Collection[str], *settings: Any) -> None:
         super().__init__(*settings)
         self.family, self.names, self._call = family, names, self._compile(grammar)
-        template = load_response_template({"start_anchor": " ", "fields": {"tool_calls": family.calls}})
-        self._opening = template.fields["tool_calls"].open_re
 
     def _watch(self) -> None:
         if self._matcher:
             if self.family.is_closed and self._matcher.is_accepting():
-                self._matcher, self._written = None, b"."  # so that what follows is not the reply's start
-        elif (begun := self._begun(self._written.decode(errors="ignore"))) and not self._start(self._call, begun):
-            self._matcher, self._written = None, b"."  # one token both began the call and spoiled it
+                self._release()
+        elif (begun := self._begun(self._written)) and not self._start(self._call, begun):
+            self._release()  # one token both began the call and spoiled it
+
+    def _release(self) -> None:
+        self._matcher = None
+        self._tracker.written = b"."  # so that what follows is not the reply's start
 
     def _begun(self, text: str) -> str | None:
         """The call so far, as the grammar spells it."""
         if trigger := self.family.trigger:
             return "".join(text.partition(trigger)[1:])
-        # A brace stands in for the arguments, which must not have begun unchecked.
-        for found in self._opening.finditer(text + "{"):
-            if found["name"] in self.names:
-                head = self.family.layouts[0].partition("ARGUMENTS")[0].replace("NAME", found["name"]).rstrip()
-                return head + text[found.end() :]
+        for found in regex.finditer(self.family.naming, text):
+            # A name at the very end may still grow.
+            if found["name"] in self.names and found.end("name") < len(text):
+                return self.family.start(found["name"]) + text[found.end() :]
         return None
-
-
-class ReasoningBudget(Constraint):
-    """Ends the reasoning once it has taken so many tokens."""
-
-    def __init__(self, tokens: int, *settings: Any) -> None:
-        super().__init__(*settings)
-        self._left, self._closing = tokens, self.vocabulary.encode(self.reasoning.close)
-
-    def _banned(self, size: int) -> np.ndarray | None:
-        self._left -= self._is_reasoning
-        if not self._is_reasoning or self._left >= 0:
-            return None
-        return np.arange(size) != self._closing[(-self._left - 1) % len(self._closing)]

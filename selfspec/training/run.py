@@ -18,15 +18,16 @@ from selfspec.adapter.config import AdapterConfig, Base, Training, check_archite
 from selfspec.adapter.files import CONFIG_FILE, Adapter, load_adapter, save_adapter
 from selfspec.adapter.hub import cached_commit, find_license, prepare_repository, push_adapter
 from selfspec.backends.choosing import choose_backend
+from selfspec.chat.templates import ChatTemplate
 from selfspec.data import PromptSource
 from selfspec.distill.recipe import Recipe, usual_vocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads import kind_to_train
 from selfspec.heads.base import HeadSpec
 from selfspec.loading.base import load_base, load_config, load_tokenizer
+from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import is_fine_tune, needs_peft, unwrap
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once
-from selfspec.models.parts import stop_tokens
 from selfspec.models.weights import head_like, read_weight
 from selfspec.training.checkpoint import (
     CHECKPOINT_FILE,
@@ -43,7 +44,7 @@ from selfspec.training.checkpoint import (
     save_checkpoint,
 )
 from selfspec.training.finishing import Outcome, finish
-from selfspec.training.starting import find_start, open_start, recorded_name
+from selfspec.training.starting import describe_fine_tune, find_start, open_start, recorded_name
 from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlanner
@@ -182,6 +183,7 @@ class _Run:
         self.is_fine_tune = tuned is not None
         self.backend = choose_backend(base)
         self.parts = self.backend.parts
+        self.fine_tune = describe_fine_tune(job.model, job.loader, self.parts) if tuned else None
         if self.initial and not job.init:
             self._try_own_head(self.initial, is_named=bool(named), say=say)
         self.kind = kind_to_train(recipe, depth, self._initial_specs, job.init)
@@ -250,19 +252,18 @@ class _Run:
     def prepare(self, report: Callable[[Update], None], say: Callable[[str], None]) -> Trainer:
         job, recipe, parts = self.job, self.job.recipe, self.parts
         context = parts.position_limit or getattr(parts.config, "max_position_embeddings", None) or 2048
-        writer = TextPlanner(
-            self.tokenizer, recipe, job.source, job.keep_answers, context, parts.vocabulary_size, job.system
-        )
+        ends = named_ends(parts.model, self.tokenizer, job.model, **job.loader)
+        template = ChatTemplate.of(parts.model, self.tokenizer, ends)
+        writer = TextPlanner(template, recipe, job.source, job.keep_answers, context, job.system)
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if parts.device.type == "cpu" else writer.usual_longest()
-        stops = stop_tokens(parts.model) | {self.tokenizer.eos_token_id} - {None}
         students, taps = [], list[int]()
         for spec in self.specs:
             torch.manual_seed(recipe.seed + spec.layer)
             initial = self.initial.heads[spec.layer] if self.initial else None
             students.append(Student(self.kind(parts, spec, len(taps)), initial))
             taps += self.kind.taps(spec)
-        teacher = Teacher(self.backend, taps, stops, writer.longest, usual)
+        teacher = Teacher(self.backend, taps, set(template.ends), writer.longest, usual, template.spells_end)
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
         lm_head = read_weight(parts.lm_head, head_like(parts))
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self.accelerator.num_processes)  # on this machine
@@ -328,6 +329,7 @@ class _Run:
             commit=self.commit,
             license=self.license,
             is_fine_tune=self.is_fine_tune,
+            fine_tune=self.fine_tune,
             origin=self.origin,
             fingerprint=self.fingerprint,
         )

@@ -33,9 +33,19 @@ class _Row:
 
 class Teacher:
     def __init__(
-        self, backend: Backend, taps: Sequence[int], stop_tokens: set[int], longest: int, slots: int | None = None
+        self,
+        backend: Backend,
+        taps: Sequence[int],
+        stop_tokens: set[int],
+        longest: int,
+        slots: int | None = None,
+        spells_end: Callable[[list[int]], bool] = lambda answer: False,
     ) -> None:
-        """A row's cache starts with `slots`, and grows up to `longest` if a text needs it."""
+        """A row's cache starts with `slots`, and grows up to `longest` if a text needs it.
+
+        `spells_end` tells whether an answer has ended its turn in words, where the model has no token for that.
+        """
+        self.spells_end = spells_end
         self.backend, self.stop_tokens, self.longest, self.slots = backend, stop_tokens, longest, slots or 64
         self.taps, self.device = list(taps), backend.parts.device
         # A pass of its own would stream all the weights for a few tokens, so a short prefill goes a token a step.
@@ -161,6 +171,7 @@ class Teacher:
             row.cached += 1
         elif not self._rewinds:
             row.cached = 0
+        stopped = stopped or self.spells_end(row.tokens[row.prompt_length :])
         if stopped or row.written == step.limit:
             row.steps.popleft()
             row.written = 0

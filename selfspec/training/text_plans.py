@@ -7,17 +7,10 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from selfspec.chat.rendering import (
-    INCOMPLETE,
-    Refused,
-    encode_chat,
-    has_template,
-    opening_turns,
-    render_chat,
-    shows_all,
-)
+from selfspec.chat.rendering import Chat, Refused, encode_marked
+from selfspec.chat.templates import ChatTemplate
+from selfspec.chat.turns import with_system
 from selfspec.data import Prompt, PromptSource
 from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError
@@ -53,21 +46,22 @@ TextPlan = list[Prefill | Decode]
 class TextPlanner:
     def __init__(
         self,
-        tokenizer: Any,
+        template: ChatTemplate,
         recipe: Recipe,
         source: PromptSource | None,
         keep_answers: bool,
         context: int,
-        vocabulary_size: int = 1 << 31,
         system: str | None = None,
     ) -> None:
-        self.tokenizer, self.recipe, self.source, self.keep_answers = tokenizer, recipe, source, keep_answers
-        self.opening = opening_turns(system, tokenizer)
+        self.template = template
+        self.recipe = recipe
+        self.source = source
+        self.keep_answers = keep_answers
+        self.system = system
         self.answer_tokens = min(recipe.answer_tokens, context // 2)
         self.prompt_tokens = min(recipe.prompt_tokens, context - self.answer_tokens - 1)
         self.longest = self.prompt_tokens + self.answer_tokens + 1
         self.openings = json.loads(OPENINGS.read_text(encoding="utf-8"))
-        self.vocabulary_size = vocabulary_size
         self._start_counting()
         count = source.count if source else None
         self.held_out_count = HELD_OUT if count is None else min(HELD_OUT, count // 10)
@@ -77,7 +71,6 @@ class TextPlanner:
         self.shortened_prompts: set[int] = set()
         self.shortened_answers: set[int] = set()
         self.replaced_answers: set[int] = set()
-        self.incomplete: set[int] = set()
         self.refusals: dict[int, str] = {}
         self._refused_in_a_row = 0
 
@@ -91,8 +84,8 @@ class TextPlanner:
     def held_out(self) -> Iterator[TextPlan]:
         """Greedy answers to prompts that training never sees. With none to spare, the model invents them."""
         rows = enumerate(itertools.islice(self.source or (), self.held_out_count))
-        if prompts := [given for row, prompt in rows if (given := self._prompt(row, prompt))]:
-            return ([given, Decode(self.answer_tokens, 0, is_answer=True)] for given in prompts)
+        if prompts := [read for row, prompt in rows if (read := self._prompt(row, prompt))]:
+            return ([given, Decode(self.answer_tokens, 0, is_answer=True)] for given, _ in prompts)
         return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
 
     def usual_longest(self) -> int:
@@ -107,7 +100,6 @@ class TextPlanner:
         example = next(iter(self.refusals.values()), "")
         counts = (
             (self.refusals.keys(), f"rows were skipped. The first: {example.rstrip('.')}"),
-            (self.incomplete, INCOMPLETE),
             (self.replaced_answers, "answers hold tokens that the model lacks, so it wrote its own"),
             (self.shortened_prompts, f"prompts were shortened to {self.prompt_tokens} tokens (prompt_tokens)"),
             (self.shortened_answers, f"answers were shortened to {self.answer_tokens} tokens (answer_tokens)"),
@@ -131,41 +123,39 @@ class TextPlanner:
                     )
                 self.held_out_count = 0
 
-    def _prompt(self, row: int, prompt: Prompt) -> Prefill | None:
-        """None for a row that this model cannot read."""
-        opening = [] if prompt.messages[0]["role"] == "system" else self.opening
+    def _prompt(self, row: int, prompt: Prompt, effort: str | None = None) -> tuple[Prefill, Chat] | None:
+        """Returns None for a row that this model cannot read."""
+        messages = with_system(self.system, prompt.messages)
         try:
-            messages = [*opening, *prompt.messages]
-            text = render_chat(self.tokenizer, messages, prompt.tools)
-            tokens = encode_chat(self.tokenizer, messages, prompt.tools)
-            if not 0 <= max(tokens, default=-1) < self.vocabulary_size:
-                raise Refused(f"The model has no embedding for some tokens of {text[-60:]!r}.")
+            chat = self.template.render(messages, prompt.tools, self.template.variables_for(effort))
+            tokens = self.template.encode(chat)
         except Refused as refusal:
             self.refusals[row] = str(refusal)
             return None
-        if not shows_all(text, prompt.messages, prompt.tools):
-            self.incomplete.add(row)
         if len(tokens) > self.prompt_tokens:
             self.shortened_prompts.add(row)
             half = self.prompt_tokens // 2  # both ends hold the template and, mostly, the question
             tokens = tokens[:half] + tokens[-half:]
-        return Prefill(tokens)
+        return Prefill(tokens), chat
 
     def _answer(self, row: int, prompt: Prompt, rng: random.Random, again: bool) -> TextPlan:
         """A skipped row gives an empty script, so that the others keep their numbers."""
         assert self.source is not None
-        if not (given := self._prompt(row, prompt)):
+        keeps_answer = self.keep_answers and prompt.answer
+        # A template that has reasoning off by default would close it before the kept thoughts.
+        thinks = keeps_answer and "reasoning_content" in prompt.beside_answer
+        if not (read := self._prompt(row, prompt, "medium" if thinks else None)):
             self._refused_in_a_row += 1
             if self._refused_in_a_row > min(2 * (self.source.count or MOST_REFUSED), MOST_REFUSED):
                 raise SelfSpecError(f"No prompt suits this model. {self.refusals[row]} Mend the rows of --data.")
             return []
         self._refused_in_a_row = 0
-        if self.keep_answers and prompt.answer:
-            is_chat = has_template(self.tokenizer)  # then an answer is a message, and spells no control token
-            answer = self._encode(prompt.answer if is_chat else f" {prompt.answer}", split_special_tokens=is_chat)
+        given, chat = read
+        if keeps_answer:
+            answer = self.template.encode_reply(chat, {"content": prompt.answer, **prompt.beside_answer})
             if len(answer) > self.answer_tokens:
                 self.shortened_answers.add(row)
-            if 0 <= max(answer, default=-1) < self.vocabulary_size:
+            if 0 <= max(answer, default=-1) < self.template.vocabulary_size:
                 return [given, Prefill(answer[: self.answer_tokens], is_answer=True)]
             self.replaced_answers.add(row)
         # A greedy answer to a prompt met before would teach nothing new.
@@ -176,9 +166,9 @@ class TextPlanner:
 
     def _invent(self, rng: random.Random, greedy: bool = False) -> TextPlan:
         """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
-        chat = has_template(self.tokenizer)
+        chat = self.template.is_chat
         before, after = self._around_user_turn()
-        before = before if chat else (self.tokenizer.bos_token or "") + before
+        before = before if chat else (self.template.tokenizer.bos_token or "") + before
         kinds = self.openings["chat" if chat else "plain"]
         (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
         topic, text = rng.choice(self.openings["topics"]), before
@@ -191,27 +181,15 @@ class TextPlanner:
                 text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
         sampled = not greedy and rng.random() < self.recipe.sampled_share
         plan += [Prefill(self._encode(text + after)), self._written_answer(sampled)]
-        if chat and self.opening and isinstance(plan[0], Prefill):
-            plan[0] = Prefill(self._with_system_as_text(plan[0].tokens))
         return plan
 
-    def _with_system_as_text(self, tokens: list[int]) -> list[int]:
-        """A script is encoded from the template's text, where a system prompt could spell a control token."""
-        turn = [*self.opening, {"role": "user", "content": MARK}]
-        raw, safe = self._encode(render_chat(self.tokenizer, turn)), encode_chat(self.tokenizer, turn)
-        while raw and safe and raw[-1] == safe[-1]:
-            del raw[-1], safe[-1]
-        return safe + tokens[len(raw) :]
-
     def _around_user_turn(self) -> tuple[str, str]:
-        turn = [*self.opening, {"role": "user", "content": MARK}]
-        before, found, after = render_chat(self.tokenizer, turn).partition(MARK)
-        if not found:
-            raise SelfSpecError("The model's chat template does not show the user's words. Give prompts with --data.")
+        chat = self.template.render(with_system(self.system, [{"role": "user", "content": MARK}]))
+        before, _, after = chat.marked.partition(MARK)
         return before, after
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, **options))
+    def _encode(self, text: str) -> list[int]:
+        return encode_marked(self.template.tokenizer, text)
 
 
 def _shuffled(rows: Iterable[tuple[int, Prompt]], rng: random.Random) -> Iterator[tuple[int, Prompt]]:

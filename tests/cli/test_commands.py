@@ -5,9 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+import typer
 from transformers import AutoModelForCausalLM
 
 from selfspec.adapter.files import load_adapter
+from selfspec.cli import app
 from selfspec.cli.conversation import COLOURS
 from selfspec.engine.backend import Backend
 from selfspec.engine.text import Source
@@ -196,3 +198,36 @@ def test_bad_input_gets_one_message_and_leaves_nothing(
     assert message in messages.splitlines()[-1]
     assert "Traceback" not in messages
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments"),
+    [
+        ("--top-p 0.6", {"do_sample": True, "top_p": 0.6}),
+        ("--top-k 5 --temperature 1.5", {"do_sample": True, "top_k": 5, "temperature": 1.5}),
+        ("--repetition-penalty 3", {"repetition_penalty": 3.0}),
+    ],
+)
+def test_sampling_flags_mean_what_they_do_in_stock(cli, model_folder, flags, arguments):
+    text = cli("generate", "Hi", "--model", model_folder, "--max-new-tokens", 30, "--seed", 3, *flags.split())[1]
+    assert text == stock_answer(model_folder, [user("Hi")], max_new_tokens=30, **arguments) + "\n"
+
+
+def test_the_help_is_whole_in_a_narrow_terminal(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for name, command in typer.main.get_command(app).commands.items():
+        status, text, _ = cli(name, "-h")
+        flags = [flag for one in command.params for flag in (*one.opts, *one.secondary_opts) if flag.startswith("--")]
+        assert status == 0 and "…" not in text and all(flag in text for flag in flags)
+
+
+def test_kept_answers_are_learned_with_their_reasoning(cli, model_folder, tmp_path):
+    reply = {"role": "assistant", "content": "Four.", "reasoning_content": "Two and two."}
+    rows = [{"messages": [user("Sum?"), reply]}, {"prompt": "Sum?", "answer": "Four.", "reasoning": "Two and two."}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = ("--data", tmp_path / "a.jsonl", "--keep-answers", "--output", tmp_path / "head")
+    with mock.patch("selfspec.training.run.Trainer", side_effect=KeyboardInterrupt) as trainer:
+        assert "Left out" not in cli("train", "--model", model_folder, *options)[2]
+    plans = next(part for part in trainer.call_args.args if isinstance(part, TextPlanner)).training(0, 1, 0)
+    for _ in rows:
+        assert tiny.make_tokenizer().decode(next(plans)[1].tokens) == "<think>\nTwo and two.\n</think>\n\nFour."

@@ -1,15 +1,20 @@
 """`selfspec generate --prompts`, and the progress of a long prefill."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
+import pandas
+import peft
 import pytest
+import torch
 from filelock import FileLock
+from transformers import AutoModelForCausalLM
 
 from selfspec.cli.console import console
-from selfspec.data import Prompt
-from selfspec.generation.answer_files import AnswerFile, open_answers
+from selfspec.generation.answer_files import AnswerFile
 from selfspec.model import SelfSpecModel
+from tests import tiny
 from tests.cli.test_commands import stock_answer, user
 
 QUESTIONS = ["Why?", "A longer question, in café French\u2028", "Why?", "=1+1", "Who?"]
@@ -79,11 +84,13 @@ def test_a_file_of_something_else_is_left_alone(answer, output):
     whole = output.read_bytes()
     for content, options, questions, cause in [
         (whole[:-9], ["--temperature", 1], QUESTIONS, "other settings"),
+        (whole, ["--speculation", "off"], QUESTIONS, "other settings"),
+        (whole, ["--no-think"], QUESTIONS, "other settings"),
         (whole, [], QUESTIONS[::-1], "line 1 answers another prompt"),
         (whole, [], QUESTIONS[:2], "more answers than the 2 prompts"),
         (whole[:20] + b"\n" + whole, [], QUESTIONS, "line 1 is not JSON"),
         (whole.decode().encode("utf-16"), [], QUESTIONS, "not JSON in UTF-8"),
-        (whole.replace(b'version": 1', b'version": 2'), [], QUESTIONS, "format_version"),
+        (whole.replace(b'version": 2', b'version": 3'), [], QUESTIONS, "format_version"),
         (b"my notes", [], QUESTIONS, "line 1 is not JSON"),
         (b'{"prompt": "Hi"}', [], QUESTIONS, "not written by this command"),
     ]:
@@ -94,13 +101,66 @@ def test_a_file_of_something_else_is_left_alone(answer, output):
         assert "Another run" in answer()[2]
 
 
-def test_a_stored_line_of_version_1_is_recognised(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text(
-        '{"index": 0, "answer": "Hi", "key": "e83cb3b9ef39b650", "format_version": 1}\n'
-    )
-    with open_answers(path, {"model": "a/b"}) as file:
-        file.skip_answered(iter([Prompt((user("Hi"),))]))
-    assert file.count == 1
+def test_a_stored_file_of_each_version_goes_on(cli, tmp_path, monkeypatch):
+    """The names and the contents of the model's files are part of a key, so they are given here."""
+    (tmp_path / "p.txt").write_text("Hi\nHo\n")
+    model = tiny.save_model(tmp_path / "model")
+    monkeypatch.setattr("selfspec.loading.digests.files_digests", lambda name, **arguments: ["abc"])
+    load = SelfSpecModel.from_pretrained
+    monkeypatch.setattr(SelfSpecModel, "from_pretrained", lambda name, *more, **options: load(model, **options))
+    for version in (1, 2):
+        stored = (Path(__file__).with_name("stored") / f"answers-{version}.jsonl").read_bytes()
+        (output := tmp_path / "a.jsonl").write_bytes(stored)
+        command = ("generate", "--model", "a/b", "--prompts", tmp_path / "p.txt", "--output", output)
+        assert "other settings" in cli(*command, "--max-new-tokens", 4, "--repetition-penalty", 2)[2]
+        assert cli(*command, "--max-new-tokens", 4)[0] == 0
+        assert output.read_bytes().startswith(stored) and [line["index"] for line in lines(output)] == [0, 1]
+
+
+@pytest.mark.parametrize("changed", ["base", "lora"])
+def test_a_model_that_was_trained_again_in_place_does_not_go_on(cli, tmp_path, output, changed):
+    def save_lora(seed):
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+        peft.get_peft_model(base, config).save_pretrained(tmp_path / "lora")
+
+    tiny.save_model(tmp_path / "base")
+    save_lora(0)
+    (tmp_path / "p.txt").write_text("Hi")
+    command = ("generate", "--model", tmp_path / "lora", "--prompts", tmp_path / "p.txt", "--output", output)
+    assert cli(*command, "--max-new-tokens", 2)[0] == 0
+    whole = output.read_bytes()
+    save_lora(1) if changed == "lora" else tiny.save_model(tmp_path / "base", seed=1)
+    status, _, messages = cli(*command, "--max-new-tokens", 2)
+    assert (status, output.read_bytes()) == (1, whole) and "other weights" in messages
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_an_answer_can_be_joined_to_its_row(cli, model_folder, tmp_path, output, suffix):
+    table = pandas.DataFrame({"id": ["a", "b", "c"], "prompt": ["Hi", "", "Ho"], "answer": ["Yes", "", "No"]})
+    (tmp_path / "in").mkdir()
+    path = tmp_path / f"in/p.{suffix}"
+    options = {"orient": "records", "lines": True} if suffix == "jsonl" else {"index": False}
+    getattr(table, f"to_{suffix.removesuffix('l')}")(path, **options)
+    cli("generate", "--model", model_folder, "--prompts", path.parent, "--output", output, "--max-new-tokens", 2)
+    first = 2 if suffix == "csv" else 1
+    assert [(line["file"], line["line"], line["fields"]) for line in lines(output)] == [
+        (path.name, first, {"id": "a", "answer": "Yes"}),
+        (path.name, first + 2, {"id": "c", "answer": "No"}),
+    ]
+
+
+def test_a_token_beyond_the_embedding_spoils_only_its_own_line(cli, tmp_path, output):
+    tiny.save_model(tmp_path)
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["zebra"])
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "p.txt").write_text("Hi\nA zebra\nHo")
+    files = ("--prompts", tmp_path / "p.txt", "--output", output)
+    status, _, messages = cli("generate", "--model", tmp_path, *files, "--max-new-tokens", 2)
+    assert status == 1 and "answers 2 of 3" in messages and "2 of them were cut short" in messages
+    assert [line["line"] for line in lines(output) if "'zebra'" in line.get("error", "")] == [2]
 
 
 def test_a_prompt_that_is_too_long_spoils_only_its_own_line(answer, output):

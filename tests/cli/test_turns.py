@@ -1,5 +1,6 @@
 """Typing into `selfspec chat` at a terminal."""
 
+import io
 from unittest import mock
 
 import pytest
@@ -35,3 +36,10 @@ def test_an_earlier_turn_is_recalled(type_in):
 def test_ctrl_c_drops_a_line_and_ctrl_d_leaves(type_in):
     assert type_in(f"Never mind{CTRL_C} \rHi\r") == "Hi"
     assert type_in(CTRL_D) is None
+
+
+def test_a_command_never_reaches_the_model(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("/help\n/halp\n//help\n/clear\n/etc/hosts\n/no_think\n/bye\nHi\n"))
+    assert list(read_turns()) == ["/help", None, "/etc/hosts", "/no_think"]
+    messages = capsys.readouterr().err
+    assert "start over" in messages and "/halp is no command" in messages

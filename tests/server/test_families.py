@@ -2,7 +2,7 @@
 
 import json
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from unittest import mock
 
@@ -11,16 +11,17 @@ import pydantic
 import pytest
 import torch
 
-from selfspec.chat import formats
+from selfspec.chat import families
+from selfspec.chat.templates import ChatTemplate
 from selfspec.model import SelfSpecModel
 from selfspec.server.preparing import Preparer
 from tests import tiny
-from tests.server.running import HELLO, calls, reasoning, running
+from tests.server.running import calls, reasoning, running
 
 
 @dataclass
 class Speech:
-    family: formats.Family
+    family: families.Family | None  # None if it must be learned
     written: str  # a call `f`, by the chat template
     call: str  # by the model, with its name and its room to fill in
     markers: str
@@ -36,20 +37,20 @@ class Speech:
 JSON_CALL = '{"name": "%s", "arguments": {"room": "%s"}}'
 SPEECHES = {
     "Hermes": Speech(
-        formats.HERMES,
+        families.HERMES,
         "<tool_call>\n{{ f | tojson }}\n</tool_call>",
         f"<tool_call>\n{JSON_CALL}\n</tool_call>",
         "<think> </think> <tool_call> </tool_call>",
     ),
     "Qwen 3.5": Speech(
-        formats.QWEN_XML,
+        families.QWEN_XML,
         "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}<parameter={{ key }}>\n"
         "{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
         "<tool_call>\n<function=%s>\n<parameter=room>\n%s\n</parameter>\n</function>\n</tool_call>",
         "<think> </think> <tool_call> </tool_call>",
     ),
     "Llama 3": Speech(
-        formats.LLAMA,
+        families.LLAMA,
         '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
         JSON_CALL.replace("arguments", "parameters"),
         "<think> </think> <|python_tag|>",
@@ -57,7 +58,7 @@ SPEECHES = {
         between="; ",
     ),
     "Mistral": Speech(
-        formats.MISTRAL,
+        families.MISTRAL,
         "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
         '[TOOL_CALLS]%s[ARGS]{"room": "%s"}',
         "[THINK] [/THINK] [TOOL_CALLS] [ARGS]",
@@ -65,18 +66,18 @@ SPEECHES = {
         between="",
     ),
     "Mistral Nemo": Speech(
-        formats.MISTRAL_LIST,
-        "[TOOL_CALLS][{{ f | tojson }}]",
+        families.MISTRAL_LIST,
+        "{{ '[TOOL_CALLS][' if loop.first }}{{ f | tojson }}{{ ']' if loop.last else ', ' }}",
         JSON_CALL,
         "<think> </think> [TOOL_CALLS]",
         calls="[TOOL_CALLS] [%s]",
         between=", ",
     ),
     "Granite 3": Speech(
-        formats.GRANITE_3, "", JSON_CALL, "<think> </think> <|tool_call|>", calls="<|tool_call|>[%s]", between=", "
+        families.GRANITE_3, "", JSON_CALL, "<think> </think> <|tool_call|>", calls="<|tool_call|>[%s]", between=", "
     ),
     "Gemma 4": Speech(
-        formats.GEMMA,
+        families.GEMMA,
         '<|tool_call>call:{{ f.name }}{ {%- for key, value in f.arguments.items() %}{{ key }}:<|"|>{{ value }}<|"|>'
         "{% endfor %}}<tool_call|>",
         '<|tool_call>call:%s{room:<|"|>%s<|"|>}<tool_call|>',
@@ -85,13 +86,55 @@ SPEECHES = {
         between="",
     ),
     "gpt-oss": Speech(
-        formats.HARMONY,
+        families.HARMONY,
         " to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>",
         '<|channel|>commentary to=functions.%s <|constrain|>json<|message|>{"room":"%s"}<|call|>',
         "<|channel|> <|message|> <|end|> <|start|> <|call|> <|constrain|>",
         thought="<|channel|>analysis<|message|>%s<|end|><|start|>assistant",
         between=None,
         answer="<|channel|>final<|message|>%s",
+    ),
+    "LFM": Speech(
+        families.LFM,
+        "{% if loop.first %}<|tool_call_start|>[{% endif %}{{ f.name }}({% for key, value in f.arguments.items() %}"
+        "{{ key }}={{ value | tojson }}{% endfor %}){{ ']<|tool_call_end|>' if loop.last else ', ' }}",
+        '%s(room="%s")',
+        "<think> </think> <|tool_call_start|> <|tool_call_end|>",
+        calls="<|tool_call_start|>[%s]<|tool_call_end|>",
+        between=", ",
+    ),
+    "GLM": Speech(
+        None,
+        "\n<tool_call>{{ f.name }}\n{% for key, value in f.arguments.items() %}<arg_key>{{ key }}</arg_key>\n"
+        "<arg_value>{{ value if value is string else value | tojson }}</arg_value>\n{% endfor %}</tool_call>",
+        "<tool_call>%s\n<arg_key>room</arg_key>\n<arg_value>%s</arg_value>\n</tool_call>",
+        "<think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value>",
+    ),
+    "typed tags in a block, with Python's lists": Speech(
+        None,
+        '{% if loop.first %}<calls>{% endif %}<do name="{{ f.name }}">{% for key, value in f.arguments.items() %}'
+        '<with name="{{ key }}" text="{{ value is string }}">{{ value }}</with>{% endfor %}</do>'
+        "{{ '</calls>' if loop.last }}",
+        '<do name="%s"><with name="room" text="True">%s</with></do>',
+        "<think> </think> <calls> </calls>",
+        calls="<calls>%s</calls>",
+        between="",
+    ),
+    "a numbered list of JSON": Speech(
+        None,
+        '{% if loop.first %}<act>[{% endif %}{"id": {{ loop.index }}, "tool": "{{ f.name }}", '
+        """"with": {{ f.arguments | tojson }}}{{ ']</act>' if loop.last else ', ' }}""",
+        '{"id": 1, "tool": "%s", "with": {"room": "%s"}}',
+        "<think> </think> <act> </act>",
+        calls="<act>[%s]</act>",
+        between=", ",
+    ),
+    "JSON after a name": Speech(
+        None,
+        "<function={{ f.name }}>{{ f.arguments | tojson }}</function>",
+        '<function=%s>{"room": "%s"}</function>',
+        "<think> </think>",
+        between="",
     ),
 }
 ROOM = {"type": "object", "properties": {"room": {"type": "string"}}, "required": ["room"]}
@@ -119,10 +162,10 @@ def tokenizer_for(speech, are_tokens=True):
     tokenizer = tiny.make_tokenizer()
     tokenizer.chat_template = (
         "{# " + speech.markers + " #}{% for tool in tools or [] %}{{ tool.function.name }} "
-        + (speech.family.trigger or "")
+        + ((speech.family and speech.family.trigger) or "")
         + "{% endfor %}{% for message in messages %}<s>{{ message.content }}"
         + "{% for call in message.tool_calls or [] %}{% set f = call.function %}" + speech.written + "{% endfor %}</s>"
-        + "{% endfor %}<s>{{ prefill }}{% if thinks %}<think>\n{% endif %}"
+        + "{% endfor %}{% if add_generation_prompt %}<s>{% if thinks %}<think>\n{% endif %}{% endif %}"
     )  # fmt: skip
     if are_tokens:
         tokenizer.add_special_tokens({"additional_special_tokens": speech.markers.split()})
@@ -139,7 +182,7 @@ def server(tmp_path_factory):
 @contextmanager
 def speaking(server, tokenizer):
     api = server.server.api
-    served = api.models._served("tiny", tokenizer, None)
+    served = replace(api.models.find("tiny"), tokenizer=tokenizer)
     with (
         mock.patch.dict(api.preparers, tiny=Preparer(api.models, served, api.context)),
         mock.patch.object(type(server), "tokenizer", tokenizer),
@@ -164,13 +207,15 @@ def reply(served, text, **fields):
     return reasoning(choice), choice.message.content, calls(choice)
 
 
-def test_a_family_is_known_by_its_template(speech):
-    assert formats.ReplyFormat.of(tokenizer_for(speech)).family is speech.family
+def test_a_family_is_known_or_learned_from_its_template(speech):
+    template = ChatTemplate(tokenizer_for(speech))
+    assert template.knows_calls
+    assert template.family is speech.family if speech.family else template.family not in families.FAMILIES
 
 
 def test_an_unknown_way_to_call_is_not_guessed_at():
-    speech = Speech(formats.HERMES, "<tool_call>{{ f.name }}<arg>{{ f.arguments.port }}</tool_call>", "", "")
-    assert formats.ReplyFormat.of(tokenizer_for(speech)).family is None
+    speech = Speech(families.HERMES, "<tool_call>{{ f.name }}<arg>{{ f.arguments.port }}</tool_call>", "", "")
+    assert not ChatTemplate(tokenizer_for(speech)).knows_calls
 
 
 def test_reasoning_comes_apart(served, speech):
@@ -231,7 +276,7 @@ class Tree(pydantic.BaseModel):
 def test_schemas_that_are_empty_loose_or_hold_themselves(served, speech):
     functions = [{"name": "rest"}, {"name": "grow", "parameters": Tree.model_json_schema(), "strict": True}]
     tools = [*TOOLS, *({"type": "function", "function": function} for function in functions)]
-    if speech.family is formats.GEMMA:
+    if speech.family is families.GEMMA:
         leaf = '{label:<|"|><|"|>}'
         texts = [
             "<|tool_call>call:rest{}<tool_call|>",
@@ -286,11 +331,3 @@ def test_a_tokenizers_own_response_template_reads_its_replies(server):
     }
     with speaking(server, tokenizer):
         assert reply(server, "(Hm.) Four.") == ("Hm.", "Four.", [])
-
-
-def test_calls_go_back_one_by_one_to_a_template_that_shows_one():
-    made = [{"id": code, "function": {"name": "light", "arguments": {}}} for code in "ab"]
-    results = [{"role": "tool", "tool_call_id": code, "content": code} for code in "ab"]
-    messages = [*HELLO, {"role": "assistant", "content": "", "tool_calls": made}, *results[::-1]]
-    turns, _ = formats.ReplyFormat.of(tokenizer_for(SPEECHES["Llama 3"])).for_template(messages, TOOLS)
-    assert [turn.get("tool_calls") or turn["content"] for turn in turns] == ["Hello", made[:1], "a", made[1:], "b"]

@@ -1,6 +1,7 @@
 from itertools import islice
 from unittest import mock
 
+from selfspec.chat.templates import ChatTemplate
 from selfspec.data import open_prompts
 from selfspec.distill.recipe import Recipe
 from selfspec.training.text_plans import TextPlanner
@@ -9,7 +10,7 @@ from tests import tiny
 
 def test_a_process_tokenises_only_its_own_prompts_and_the_shares_make_up_the_whole(tmp_path):
     (path := tmp_path / "prompts.txt").write_text("\n".join(f"Question {n}" for n in range(100)))
-    planner = TextPlanner(tiny.make_tokenizer(), Recipe(), open_prompts(str(path)), False, 512)
+    planner = TextPlanner(ChatTemplate(tiny.make_tokenizer()), Recipe(), open_prompts(str(path)), False, 512)
     whole = list(islice(planner.training(0, 1, 0), 40))
     with mock.patch.object(planner, "_prompt", wraps=planner._prompt) as tokenise:
         for rank in range(4):

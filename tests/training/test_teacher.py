@@ -3,6 +3,7 @@ import torch
 
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
+from selfspec.chat.templates import ChatTemplate
 from selfspec.data import open_prompts
 from selfspec.distill.batches import collate, unit
 from selfspec.distill.recipe import Recipe
@@ -85,7 +86,7 @@ def test_drafting_computes_what_training_unrolled(base, adapter_folder):
 def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(f"{n} {'x' * n}" for n in range(40)))
     source = open_prompts(str(tmp_path / "prompts.txt"))
-    writer = TextPlanner(tiny.make_tokenizer(), Recipe(prompt_tokens=40), source, False, 512)
+    writer = TextPlanner(ChatTemplate(tiny.make_tokenizer()), Recipe(prompt_tokens=40), source, False, 512)
     held_out = {tuple(plan[0].tokens) for plan in writer.held_out()}
     stream = writer.training(0, 1, 0)
     trained = {tuple(next(stream)[0].tokens) for _ in range(100)}
@@ -96,6 +97,6 @@ def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_pat
 
 def test_the_usual_length_follows_the_data_and_not_the_limit(tmp_path):
     (path := tmp_path / "prompts.txt").write_text("\n".join("a" * (n % 50 + 1) for n in range(100)))
-    writer = TextPlanner(tiny.make_tokenizer(), Recipe(), open_prompts(str(path)), False, 4096)
+    writer = TextPlanner(ChatTemplate(tiny.make_tokenizer()), Recipe(), open_prompts(str(path)), False, 4096)
     template, answer = 7, 192
     assert (writer.usual_longest(), writer.longest) == (50 + template + answer + 1, 1024 + answer + 1)
