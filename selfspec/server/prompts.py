@@ -72,7 +72,7 @@ class Encoder:
     def chat(self, body: ChatBody) -> tuple[Prompt, str, Transcript]:
         """Also the prompt's text."""
         messages: list[Message] = [message.for_template() for message in body.messages]
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools if body.tool_choice != "none"]
+        tools = body.tools_for_template()
         variables = self.template.variables_for(body.reasoning_effort) | body.chat_template_kwargs
         if tools and body.tool_choice == "auto" and body.response_format.type != "text":
             # A grammar leaves the model a call or JSON. One that had meant to answer in prose would call for ever.
