@@ -23,6 +23,10 @@ from selfspec.utils.compat import is_stateful
 
 PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 HIDE_PLACEHOLDERS = ("gemma4", "gemma4_unified")  # wrappers that embed an image's token as padding, image or not
+OTHER_THRESHOLDS = {
+    "doge": "keep_window_size",  # it keeps its best keys, and breaks their ties by the length of the pass
+    "phi4_multimodal": "original_max_position_embeddings",  # stock drops its cache there, whatever the rope
+}
 
 
 class ModelParts(Skeleton):
@@ -47,14 +51,21 @@ class ModelParts(Skeleton):
         self._positions_end = (
             self.position_table.num_embeddings if self.position_table else None if table is None else len(table)
         )
-        try:
-            self.rope_threshold = rope_threshold(self.rotary) if self.rotary else None
-        except FAILURES as failure:
-            raise self.refusal(f"has a rope that cannot be called on its own ({first_line(failure)})") from failure
+        self.rope_threshold = self._find_threshold()
         self.position_limit = self._positions_end or self.rope_threshold
         # Stock prefills a whole prompt unmasked, however long, if only its cache knows the window.
         self.prompt_limit: int | None = None
         self._learn_from_the_model()
+
+    def _find_threshold(self) -> int | None:
+        """The length past which a token's result depends on how many tokens its pass holds, mostly by the rope."""
+        try:
+            lengths = [rope_threshold(self.rotary) if self.rotary else None]
+        except FAILURES as failure:
+            raise self.refusal(f"has a rope that cannot be called on its own ({first_line(failure)})") from failure
+        if name := OTHER_THRESHOLDS.get(self.config.model_type):
+            lengths.append(getattr(self.config, name))
+        return min(filter(None, lengths), default=None)
 
     def _learn_from_the_model(self) -> None:
         """Its own forward shows what each layer stores and sees, and what is done around the layers."""

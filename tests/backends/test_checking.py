@@ -51,6 +51,8 @@ def test_alibi_is_refused_in_every_format(loading, tmp_path):
         ("qwen3_moe", WINDOW | {"layer_types": ["full_attention"] * 4}),
         ("mixtral", {"sliding_window": 30, "layer_types": ["full_attention"] * 4}),
         ("phimoe", {"rope_parameters": YARN | MSCALES}),
+        ("doge", {"keep_window_size": 40}),
+        ("phi4_multimodal", {"original_max_position_embeddings": 40}),
         ("afmoe", {"mup_enabled": True}),
         ("bamba", {"time_step_limit": (0.1, 0.2)}),
         ("hyperclovax", {"logits_scaling": 1.02, "embedding_multiplier": 1.01}),
