@@ -182,7 +182,8 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     fit_threads()
     arena, end_bits = Arena(), bits and 8
     embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = embedding.weight.data_ptr() == lm_head.weight.data_ptr()
+    is_fresh = not (is_packed(embedding) or is_packed(lm_head))  # asking for a packed weight would unpack it
+    tied = is_fresh and embedding.weight.data_ptr() == lm_head.weight.data_ptr()
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
     for weight in chain(
         pack_linears(lm_head, arena, end_bits), pack_linears(model, arena, bits), pack_experts(model, arena, bits)
