@@ -1,6 +1,7 @@
 """Picks a backend, and trusts it only after it has matched the model's own forward."""
 
 import logging
+from contextlib import nullcontext
 
 import torch
 from transformers import PreTrainedModel
@@ -12,7 +13,7 @@ from selfspec.engine.backend import Backend, Options
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.kernel.programs import NotUnderstood
 from selfspec.models.kinds import REMEDY
-from selfspec.models.packing import check_experts, check_fine_tunes
+from selfspec.models.packing import check_experts, check_fine_tunes, is_packed
 from selfspec.models.parts import ModelParts
 from selfspec.models.sample import FAILURES
 
@@ -26,7 +27,13 @@ BACKENDS: list[type[Backend]] = [CpuBackend]  # tried in turn, before the genera
 def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Backend:
     check_fine_tunes(model)
     check_experts(model)
-    parts, options, name = ModelParts(model), options or Options(), type(model).__name__
+    # The kernel computes in float32 whatever the caller has set, and so must the forward that it is held to.
+    with torch.autocast("cpu", enabled=False) if is_packed(model) else nullcontext():
+        return _first_that_matches(ModelParts(model), options or Options())
+
+
+def _first_that_matches(parts: ModelParts, options: Options) -> Backend:
+    name = type(parts.model).__name__
     obstacle = None
     for kind in (kind for kind in BACKENDS if kind.suits(parts, options)):
         try:
@@ -47,7 +54,7 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Ba
         cause = first_line(failure)
         raise SelfSpecError(f"The layers of {name} cannot be called one by one ({cause}). {REMEDY}") from failure
     if difference:
-        remedy = "The model is in training mode: call model.eval() first." if model.training else REMEDY
+        remedy = "The model is in training mode: call model.eval() first." if parts.model.training else REMEDY
         raise SelfSpecError(f"Run layer by layer, {name} differs from its own forward {difference}. {remedy}")
     backend.obstacle = obstacle
     return backend

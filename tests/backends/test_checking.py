@@ -171,6 +171,13 @@ def test_a_kernel_that_is_slightly_off_gives_way_with_a_notice(quantize, model_f
     assert "by 1.0% in its logits" in caplog.text
 
 
+@needs_kernel
+def test_a_load_under_autocast_keeps_the_kernel(model_folder):
+    with torch.autocast("cpu"):
+        model = SelfSpecModel.from_pretrained(model_folder, device="cpu", quantize="8bit")
+    assert isinstance(runtime_of(model).backend, CpuBackend)
+
+
 def test_a_router_that_tips_in_one_text_is_no_fault():
     right = checking.measure_errors
     places = iter(range(PROMPT + STEPS))
