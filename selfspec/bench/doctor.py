@@ -26,7 +26,7 @@ from selfspec.models.packing import is_packed, is_quantized
 from selfspec.utils.machine import allows_kernels, best_device, cache_folder, describe, free_memory
 
 LIBRARIES = ("selfspec", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
-GREEDY = {"do_sample": False, "repetition_penalty": 1.0}
+GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
 OFF, TREE = {"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}
 CPU_TREE = {"speculation": "tree", "draft_length": 3, "draft_size": 7}
 CPU_CONTEXTS, GPU_CONTEXTS = (128, 1000), (500, 32000)
