@@ -117,6 +117,7 @@ class Api:
     @asynccontextmanager
     async def _answer(self, kind: type[Reply], request: Request, raw: bytes) -> AsyncIterator[Response]:
         """Holds a place in the queue until the response is sent, or the client is gone."""
+        response: Response
         async with AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(self._place())

@@ -16,8 +16,6 @@ IDLE = {
     *("usage", "diagnostics", "timings_per_token", "return_progress", "include_reasoning", "verbosity"),
     # Leave to shorten a long conversation. Here it is read whole, or refused.
     *("truncation", "context_management", "transforms", "n_keep", "num_keep"),
-    # Settings of hosted tools, which are passed over.
-    *("max_tool_calls", "image"),
     # Settings of the samplers that NEUTRAL holds switched off.
     *("mirostat_tau", "mirostat_eta", "repeat_last_n", "xtc_threshold", "dynatemp_exponent", "min_keep"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers", "early_stopping"),

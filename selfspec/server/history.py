@@ -150,7 +150,7 @@ def as_result(result: Any) -> Any:
     is_parts = isinstance(result, list) and all(isinstance(part, dict) and "type" in part for part in result)
     if result is None or is_parts or isinstance(result, str):
         return result
-    return json.dumps(_readable(result), ensure_ascii=False)
+    return json.dumps(result, ensure_ascii=False)
 
 
 def check_question(messages: Sequence[Message]) -> None:
@@ -166,5 +166,6 @@ def check_question(messages: Sequence[Message]) -> None:
     for place, part in enumerate(question.content):
         if isinstance(part, Foreign):
             param = f"messages[{index}].content[{place}].type"
-            message = f"{param}: The type {part.type!r:.50} is not supported, since this model reads only text."
-            raise ApiError(f"{message} Leave it out.", param, code="invalid_value")
+            # At Anthropic's words, Claude Code takes the image out of its history, and goes on.
+            message = f"Could not process {part.type:.50}: this model reads only text. Leave it out of {param}."
+            raise ApiError(message, param, code="invalid_value")

@@ -109,6 +109,7 @@ OneMessage = BeforeValidator(lambda value: [{"role": "user", "content": value}] 
 
 class ResponsesBody(Settings):
     neutral: ClassVar = Settings.neutral | {"top_logprobs": 0, "max_output_tokens": UNLIMITED}
+    idle: ClassVar = Settings.idle | {"max_tool_calls", "image"}  # about hosted tools and images, which are left out
 
     input: Annotated[list[AnyItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), OneMessage]
     instructions: str | None = None

@@ -32,7 +32,7 @@ MAX_UPLOAD_SECONDS, MAX_HEADER_SECONDS = 30, 10
 MAX_STALL_SECONDS = 25  # for which a client may read nothing of what waits for it
 PING_SECONDS = 10  # proxies and clients give up on a stream that is silent for longer
 SMALL_BODY = 64 << 10  # bytes; a connection's own buffer is as large, and stalled uploads must not lock these out
-MEDIA_DATA = re.compile(rb'("(?:data|file_data|url|image_url)": ?")(?:data:[^,"]{0,99},)?[A-Za-z0-9+/=]{4096,}')
+MEDIA_DATA = re.compile(rb'("(?:data|file_data|url|image_url)": ?")(?:data:[^,"]{0,99},)?[A-Za-z0-9+/=]{4096,}(?=")')
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 

@@ -106,7 +106,7 @@ def test_the_models_are_listed(served):
     [
         ("prompt is too long: 607 tokens > 512 maximum", {"messages": [{"role": "user", "content": "a" * 600}]}),
         ("prompt is too long: 512 tokens > 511 maximum", {"messages": [{"role": "user", "content": "a" * 505}]}),
-        ("messages: The type 'image'", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
+        ("Could not process image", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
         ("tools[0]: The type 'bash_20250124'", {"tools": [{"type": "bash_20250124", "name": "bash"}]}),
         ("does not reason. Leave out thinking", {"thinking": THINKING}),
         ("stop_sequences", {"stop_sequences": ["a"] * 17}),

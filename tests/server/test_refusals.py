@@ -169,7 +169,7 @@ def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
 def test_a_long_text_is_refused_before_it_is_tokenised(served, role):
     text, kind = "tide " * 700_000, type(served.tokenizer)
     with mock.patch.object(kind, "encode", autospec=True, side_effect=kind.encode) as encode:  # noqa: SIM117
-        with pytest.raises(openai.BadRequestError, match="prompt is too long: .* 512 "):
+        with pytest.raises(openai.BadRequestError, match=r"prompt is too long: .* 512 "):
             if role == "prompt":
                 served.client.completions.create(model="tiny", prompt=text)
             served.chat(messages=[*HELLO, {"role": role, "content": text}, *HELLO])

@@ -91,7 +91,11 @@ def test_the_librarys_helpers_parse_a_typed_result_and_a_forced_call(roomy):
         ("input", "store to false", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
         ("input", "prompt is too long", {"input": "a" * 600}),
         ("input", "at most 4096", {"input": HELLO * 4097}),
-        ("input", "'input_image' is not", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}),
+        (
+            "input",
+            "Could not process input_image",
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+        ),
         ("input", "'compaction_trigger' is not", {"input": [*HELLO, {"type": "compaction_trigger"}]}),
         ("include", "no logprobs", {"include": ["message.output_text.logprobs"]}),
         ("tools[0]", "'local_shell' is not supported", {"tools": [{"type": "local_shell"}]}),
