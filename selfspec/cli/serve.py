@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console
@@ -25,6 +25,7 @@ REPORT_SECONDS = 20
 @options.with_loading
 def serve(
     loading: options.Loading,
+    given: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
     model: options.Model = None,
     adapter: options.AdapterName = None,
     name: Annotated[str | None, Option(help="What requests call the model. By default --model, as typed.")] = None,
@@ -66,6 +67,7 @@ def serve(
     ] = None,
 ) -> None:
     """Answer OpenAI's and Anthropic's clients over HTTP."""
+    model = options.one_model(given, model)
     if missing := [package for package in EXTRA if find_spec(package) is None]:
         raise SelfSpecError(f'The server needs {", ".join(missing)}. In selfspec\'s folder: pip install ".[serve]"')
     for flag, key in (("--api-key", api_key), ("--metrics-key", metrics_key)):

@@ -31,10 +31,10 @@ HARMLESS = {
     "metadata": {"run": 3},
 }
 OWN_HARMLESS = {
-    "chat/completions": {"options": {"num_ctx": 8192}, "reasoning": {"exclude": True}},
+    "chat/completions": {"options": {"num_ctx": 8192}, "reasoning": {"exclude": True, "effort": "high"}},
     "completions": {"stream_options": {"include_obfuscation": True}},
     "responses": {"text": {"verbosity": "low"}, "include": ["web_search_call.action.sources"]},
-    "messages": {"thinking": {"type": "adaptive", "display": "omitted"}, "output_config": {"task_budget": {}}},
+    "messages": {"thinking": {"type": "enabled", "display": "omitted"}, "output_config": {"task_budget": {}}},
 }
 NOTE = "left out: this model reads only text]"
 

@@ -60,6 +60,11 @@ def test_by_default_it_listens_on_loopback_and_trusts_no_client(serve, model_fol
     assert serve("--remember")[2].worker.sharing.trusts_clients
 
 
+def test_the_model_needs_no_flag(cli, model_folder):
+    with mock.patch.object(Server, "run"), mock.patch("signal.signal"):
+        assert f"Serving {model_folder} at" in cli("serve", model_folder, "--port", 0, "--device", "cpu")[2]
+
+
 def test_a_log_hears_of_a_long_load(serve, model_folder):
     printed = []
 

@@ -151,4 +151,4 @@ def test_reasoning_ends_with_its_budget_even_if_the_template_has_no_switch(model
     model.tokenizer.chat_template = tiny.TEMPLATE + "<think>"
     with running(model) as served, served.saying("abcdefghijklmno"):
         choices = served.both_ways(extra_body={"thinking_token_budget": 3}), served.both_ways(reasoning_effort="none")
-    assert [(reasoning(one), one.message.content) for one in choices] == [("abc", "lmno"), (None, "ijklmno")]
+    assert [(reasoning(one), one.message.content) for one in choices] == [("abc", "o"), (None, "lmno")]

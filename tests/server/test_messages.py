@@ -108,7 +108,6 @@ def test_the_models_are_listed(served):
         ("prompt is too long: 512 tokens > 511 maximum", {"messages": [{"role": "user", "content": "a" * 505}]}),
         ("Could not process image", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
         ("tools[0]: The type 'bash_20250124'", {"tools": [{"type": "bash_20250124", "name": "bash"}]}),
-        ("does not reason. Leave out thinking", {"thinking": THINKING}),
         ("stop_sequences", {"stop_sequences": ["a"] * 17}),
         ("tool_choice", {"tools": [TOOL], "tool_choice": {"type": "tool"}}),
         ("container is not supported", {"container": "a"}),

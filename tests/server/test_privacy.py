@@ -12,6 +12,7 @@ from selfspec.server.access import Access
 from selfspec.server.worker import Worker
 from tests import tiny
 from tests.server.running import expected, running, wait_until
+from tests.server.test_schemas_and_tools import tagged
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -116,6 +117,26 @@ def test_a_proxy_that_adds_no_header_is_known_by_its_name_or_its_protocol(model_
                 connection.sendall(f"POST /v1/chat/completions HTTP/{version}\r\n{headers}\r\n\r\n{body}".encode())
                 assert connection.recv(12) == b"HTTP/1.1 200"
     assert served.reused == [0, 0, 0, 0, 0, OPENING]
+
+
+def test_claude_codes_turns_are_reused_though_its_first_line_and_its_tools_change(tmp_path):
+    def ask(mark, messages, tools):
+        system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={mark};", "Be brief.")]
+        fields = {"model": "tiny", "system": system, "messages": messages, "tools": tools, "max_tokens": 99}
+        return served.anthropic().messages.create(**fields)
+
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    wind = {"name": "wind", "description": "At a port.", "input_schema": {"type": "object"}, "defer_loading": True}
+    folder = tiny.save_model(tmp_path, max_position_embeddings=2048, num_hidden_layers=2)
+    with watched(folder) as served, served.saying(tagged(("search", "{}")), tagged(("wind", "{}"))) as prompts:
+        first = ask("a1", [user("Hi")], [search])
+        found = [{"type": "tool_reference", "tool_name": "wind"}]
+        result = user([{"type": "tool_result", "tool_use_id": first.content[0].id, "content": found}])
+        second = ask("b2", [user("Hi"), {"role": "assistant", "content": first.content}, result], [wind, search])
+    assert served.reused[1] >= first.usage.input_tokens
+    assert "billing" not in prompts[0]
+    assert "At a port." in prompts[1].removeprefix(prompts[0])
+    assert (second.content[0].type, second.content[0].name) == ("tool_use", "wind")
 
 
 def test_the_other_protocols_keep_clients_apart_too(served):

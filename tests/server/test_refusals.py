@@ -31,7 +31,7 @@ BAD_CHATS = [
     ("echo", {"echo": True}),
     ("min_tokens", {"min_tokens": 25}),
     ("ignore_eos", {"ignore_eos": True, "response_format": {"type": "json_object"}}),
-    ("reasoning_effort", {"reasoning_effort": "high"}),
+    ("reasoning_effort", {"reasoning_effort": "utmost"}),
     ("continue_final_message", {"continue_final_message": True}),
     ("add_generation_prompt", {"add_generation_prompt": False}),
     ("prediction.type", {"prediction": {"type": "image", "content": "a"}}),
@@ -150,11 +150,11 @@ def test_a_lack_of_memory_that_may_pass_is_a_503(served):
 
 def test_a_key_a_shorter_context_and_a_template_that_drops_a_turn(model_folder):
     model = SelfSpecModel.from_pretrained(model_folder, device="cpu")
-    model.tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    model.tokenizer.chat_template = "{% for m in messages[:2] %}{{ m.content }}{% endfor %}"
     with running(model, access=Access("sesame"), max_model_len=40) as served:
         assert served.chat(max_tokens=None, logit_bias={"40": 100}).usage.total_tokens == 40
-        with pytest.raises(openai.BadRequestError, match=r"drops messages\[0\]"):
-            served.chat(messages=[{"role": "system", "content": "Be brief."}, *HELLO])
+        with pytest.raises(openai.BadRequestError, match=r"messages\[2\]: .* drops a user message"):
+            served.chat(messages=[*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "So?"}])
         with pytest.raises(openai.AuthenticationError):
             served.client.with_options(api_key="barley").completions.create(model="tiny", prompt="a")
         assert served.raw("/v1/models")[0] == served.raw("/v1/chat/completions", b"{}")[0] == 401

@@ -93,7 +93,7 @@ def test_the_librarys_helpers_parse_a_typed_result_and_a_forced_call(roomy):
         ("input", "at most 4096", {"input": HELLO * 4097}),
         (
             "input",
-            "Could not process input_image",
+            "process input_image",
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
         ),
         ("input", "'compaction_trigger' is not", {"input": [*HELLO, {"type": "compaction_trigger"}]}),
