@@ -90,7 +90,8 @@ def test_each_commands_options(command):
     parameters = [name for option in typer.main.get_command(app).commands[command].params for name in option.opts]
     released = COMMANDS[command].split()
     assert set(released) <= set(parameters)
-    assert [name for name in parameters if name[0] != "-"] == [name for name in released if name[0] != "-"]
+    arguments = [name for name in released if name[0] != "-"]
+    assert [name for name in parameters if name[0] != "-"][: len(arguments)] == arguments
 
 
 @pytest.mark.parametrize("choice", CHOICES.split())

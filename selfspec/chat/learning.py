@@ -166,7 +166,7 @@ def _pattern(layout: str, **captures: str) -> str:
     """The first of each stand-in becomes the pattern that `captures` has for it."""
     pattern = ""
     for piece in re.split(f"({'|'.join(PATTERNS)})", layout.strip()):
-        pattern += captures.pop(piece, None) or PATTERNS.get(piece) or loosely(piece)
+        pattern += captures.pop(piece, "") or PATTERNS.get(piece) or loosely(piece)
     return pattern
 
 

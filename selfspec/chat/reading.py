@@ -12,6 +12,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from selfspec.chat.families import Family, Template, functions_in
 from selfspec.chat.reasoning import Reasoning
+from selfspec.chat.rendering import decode
 from selfspec.chat.schemas import Schema, parameter_types
 
 REASONING = ("reasoning_content", "reasoning", "thinking")  # its names in response templates
@@ -29,9 +30,9 @@ class Piece(NamedTuple):
 
 def response_template(family: Family, reasoning: Reasoning, has_calls: bool) -> Template:
     """Returns what transformers' parser needs to read a reply."""
-    fields = {"reasoning_content": reasoning.field, "content": {}}
-    if family.headers:
-        fields["content"] = {"close_pattern": family.headers}
+    unopened = rf"\A\s*{re.escape(reasoning.close)}"  # with which some models say that they have not reasoned
+    markup = "|".join(filter(None, [family.headers, unopened]))
+    fields = {"reasoning_content": reasoning.field, "content": {"close_pattern": markup}}
     if has_calls:
         fields["tool_calls"] = {"repeats": True, "content": "json"} | family.calls
     # Of the prompt, only the start of reasoning at its very end belongs to the reply.
@@ -85,7 +86,7 @@ class Detokenizer:
         return self._decode(self._sent + self._waiting)[len(self._decode(self._sent)) :]
 
     def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return decode(self.tokenizer, tokens)
 
 
 def text_of(pieces: Sequence[Piece], kind: Kind) -> str:

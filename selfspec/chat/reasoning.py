@@ -11,6 +11,7 @@ from transformers import LogitsProcessor
 from selfspec.chat.families import Template
 from selfspec.chat.markup import atoms, beyond, common_start
 from selfspec.chat.probes import ANSWER, ARGUMENTS, SWITCHES, THOUGHT, Prober, turn
+from selfspec.chat.rendering import decode
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Reasoning:
 
     @property
     def field(self) -> Template:
-        start = r"\A\s*" if self.is_first else ""
+        start = rf"(?:\A|(?<={re.escape(self.close)}))\s*" if self.is_first else ""  # a model may think twice
         return {"open_pattern": start + re.escape(self.open), "close": self.close}
 
     def is_opened_by(self, prompt: str) -> bool:
@@ -148,7 +149,7 @@ class ReasoningBudget(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._has_begun:
-            self._tracker.add(self.tokenizer.decode(input_ids[0, -1:]).encode())
+            self._tracker.add(decode(self.tokenizer, [int(input_ids[0, -1])]).encode())
         self._has_begun = True
         if self._tracker.is_reasoning and not self._forced:
             self._left -= 1

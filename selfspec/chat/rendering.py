@@ -26,6 +26,11 @@ def has_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 
 
+def decode(tokenizer: Any, tokens: Sequence[int]) -> str:
+    """Returns the very text that the tokens spell."""
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
 def special_tokens(tokenizer: Any) -> dict[int, str]:
     return {token: entry.content for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
 

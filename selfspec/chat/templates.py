@@ -17,6 +17,7 @@ from selfspec.chat.rendering import (
     Guard,
     Message,
     Refused,
+    decode,
     encode_marked,
     has_template,
     special_tokens,
@@ -55,16 +56,20 @@ class ChatTemplate:
 
         ending = Ending.of(prober, self.reasoning)
         family = find_family(prober, self.habits, self.reasoning, ending)
+        self._own: Template | None = getattr(tokenizer, "response_template", None)
         self.knows_calls = family is not None
-        self.family = _framed(family or HERMES, ending)  # calls that we cannot read can still be forced in this form
+        self.family = _framed(family or HERMES, ending)
+        # With its own response template a model calls in its own way, for which we have no grammar.
+        self.has_grammar = self.knows_calls or "tool_calls" not in (self._own or {}).get("fields", ())
+        if not self.knows_calls and self.has_grammar:  # so it is asked to call in a way that we can read
+            self.habits = replace(self.habits, shows_tools=False, shows_calls=False, shows_results=False)
 
         added = tokenizer.added_tokens_encoder
         tokens = [*named_ends, *(added[end] for end in (*ending.ends, *self.family.ends) if end in added)]
         self.ends = [token for token in dict.fromkeys(tokens) if token < self.vocabulary_size]
         self.spelled_ends = [end for end in ending.ends if end not in added]
         # No reader sees any of these.
-        self.special = {token: tokenizer.decode([token]) for token in self.ends} | special_tokens(tokenizer)
-        self._own: Template | None = getattr(tokenizer, "response_template", None)
+        self.special = {token: decode(tokenizer, [token]) for token in self.ends} | special_tokens(tokenizer)
         markup = (self.family.write([fitting.EXAMPLE]), fitting.RESULT, self.reasoning.open, self.reasoning.close)
         self._guard = Guard(tokenizer, "\0".join(markup))
 
@@ -96,7 +101,7 @@ class ChatTemplate:
         if not tokens:
             raise Refused("The prompt is empty. Give some text.")
         if max(tokens) >= self.vocabulary_size:
-            spelled = self.tokenizer.decode([max(tokens)])
+            spelled = decode(self.tokenizer, [max(tokens)])
             raise Refused(f"The prompt holds {spelled!r}, a token that the model has no embedding for. Remove it.")
         return tokens
 
@@ -148,11 +153,7 @@ class ChatTemplate:
 
     def spells_end(self, written: Sequence[int]) -> bool:
         """Tells whether an answer has just ended its turn in words."""
-        return any(end in self.tokenizer.decode(written[-len(end.encode()) :]) for end in self.spelled_ends)
-
-    @property
-    def reads_calls(self) -> bool:
-        return self.knows_calls or "tool_calls" in (self._own or {}).get("fields", ())
+        return any(end in decode(self.tokenizer, written[-len(end.encode()) :]) for end in self.spelled_ends)
 
     def reader(
         self,

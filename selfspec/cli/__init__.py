@@ -31,7 +31,8 @@ for command in (
     export.export,
     doctor.doctor,
 ):
-    app.command()(command)
+    # click would cut its own summary short at the edge of the terminal.
+    app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -13,7 +13,7 @@ from selfspec.errors import SelfSpecError
 def chat(
     loading: options.Loading,
     answering: options.Answering,
-    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    name: Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")] = None,
     model: options.Model = None,
     adapter: options.AdapterName = None,
     max_new_tokens: options.MaxNewTokens = 512,

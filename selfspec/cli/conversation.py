@@ -135,7 +135,7 @@ def stream_answer(model: SelfSpecModel, asker: Asker, turn: Turn, coloured: bool
     """Prints the answer, and then its figures."""
     ids = torch.tensor([turn.ids], device=model.device)
     watch = Stopwatch(Printer(turn, coloured))
-    arguments = turn.arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    arguments: dict[str, Any] = turn.arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     arguments["return_dict_in_generate"] = True
     choice = choose(arguments.pop("speculation", "auto"))
 

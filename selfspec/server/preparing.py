@@ -1,5 +1,6 @@
 """Makes an order of a request, or refuses it. All that can be checked is checked here, before the queue."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from transformers import LogitsProcessor, LogitsProcessorList
 
 from selfspec.chat.families import HERMES
 from selfspec.chat.reading import Reader, StopStrings
+from selfspec.chat.rendering import decode
 from selfspec.chat.templates import ChatTemplate
 from selfspec.chat.turns import SAMPLING, sampling_arguments
 from selfspec.errors import SelfSpecError
@@ -20,6 +22,8 @@ from selfspec.server.processors import Constraint, Penalties, StrictCalls, Whole
 from selfspec.server.prompts import Encoder
 from selfspec.server.served_models import Served, ServedModels
 from selfspec.server.sharing import Client, Prompt
+
+logger = logging.getLogger(__name__)
 
 MAX_PROMPT_TOKENS = 262_144  # of all a request's prompts, or of a count, unless the context is longer
 MAX_ECHOED = 250_000  # logprobs of a request's prompts, with their alternatives
@@ -46,6 +50,8 @@ class Preparer:
         self.template = ChatTemplate.of(served.model, self.tokenizer, served.ends)
         self.size = self.template.vocabulary_size
         self.encoder = Encoder(self.template, context)
+        if self.template.has_grammar and not self.template.knows_calls:
+            logger.warning("%s writes tool calls in an unknown way, so its prompts will ask for another.", served.name)
         self._vocabulary: Vocabulary | None = None
 
     def prepare(self, body: Body, client: Client) -> Order:
@@ -105,7 +111,7 @@ class Preparer:
         if not (isinstance(body, CompletionBody) and (body.echo or body.logprobs is not None)):
             return ""
         prompt = body.prompt[place]
-        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False)
+        return prompt if isinstance(prompt, str) else decode(self.tokenizer, prompt)
 
     def _arguments(
         self, body: Body, start: int, length: int, constraints: list[LogitsProcessor | None]
@@ -197,12 +203,10 @@ class Preparer:
 
     def _free_calls(self, functions: Mapping[str, Function], prompt: str) -> Constraint | None:
         family = self.template.family
-        remedy = 'Set tool_choice to "required", to "none" or to a function.'
-        if not self.template.reads_calls:
-            raise ApiError(f"This model's calls cannot be read: it has no response_template. {remedy}", "tool_choice")
         if not (strict := [function.parameters for function in functions.values() if function.strict]):
             return None
-        if not self.template.knows_calls:
+        if not self.template.has_grammar:
+            remedy = 'Set tool_choice to "required" or to a function, or leave out strict.'
             raise ApiError(f"There is no grammar for this model's calls, so they cannot be strict. {remedy}", "tools")
         check_size(strict, "tools")
         grammar = Grammar(self._vocabulary_for("tools"), family)

@@ -82,6 +82,13 @@ def test_reasoning_is_read_written_and_closed_as_the_template_does(assistant, pr
     assert tokenizer.decode(written).startswith(f"{start}xx{closing}x")
 
 
+def test_a_second_reasoning_and_a_stray_closing_are_no_part_of_the_answer():
+    template = template_of("<s>a:{{ m.content }}</s>")
+    twice = "<think>Hm.</think>\n<think>\n\n</think>\nFour."
+    assert read(template, template.tokenizer.encode(twice), "") == ("Hm.", "Four.", [])
+    assert read(template, template.tokenizer.encode("</think>Four."), "") == ("", "Four.", [])
+
+
 def test_a_marker_that_also_ends_the_reasoning_does_not_end_the_turn():
     layout = thinking("<|mind|>THOUGHT<|cut|>") + "{{ m.content }}<|cut|><|done|>"
     assert ends(template_of(layout, tokens=["<|cut|>", "<|done|>"])) == (["<|done|>"], [])

@@ -25,7 +25,8 @@ def turn(role, content, **fields):
 
 
 def calling(*rooms, **fields):
-    calls = [{"id": f"call_{room}", "function": {"name": "light", "arguments": {"room": room}}} for room in rooms]
+    functions = {room: {"name": "light", "arguments": {"room": room}} for room in rooms}
+    calls = [{"id": f"call_{room}", "type": "function", "function": functions[room]} for room in rooms]
     return turn("assistant", "", tool_calls=calls) | fields
 
 

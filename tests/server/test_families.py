@@ -213,9 +213,11 @@ def test_a_family_is_known_or_learned_from_its_template(speech):
     assert template.family is speech.family if speech.family else template.family not in families.FAMILIES
 
 
-def test_an_unknown_way_to_call_is_not_guessed_at():
+def test_a_model_whose_calls_cannot_be_read_is_asked_for_ones_that_can(server, caplog):
     speech = Speech(families.HERMES, "<tool_call>{{ f.name }}<arg>{{ f.arguments.port }}</tool_call>", "", "")
-    assert not ChatTemplate(tokenizer_for(speech)).knows_calls
+    with speaking(server, tokenizer_for(speech)), server.saying(SPEECHES["Hermes"].says("hall")) as prompts:
+        assert calls(server.both_ways(tools=TOOLS)) == made("hall")
+    assert SPEECHES["Hermes"].call.partition("%s")[0] in prompts[0] and "unknown way" in caplog.text
 
 
 def test_reasoning_comes_apart(served, speech):
