@@ -67,6 +67,8 @@ def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ())
             logits.append(own_forward(parts, [text[position]], cache, position))
     if any(len(passes) != len(logits) for passes in given):
         raise parts.refusal("does not run each of its layers once")
+    if any(passes[0].ndim != 3 for passes in given):
+        raise parts.refusal("passes several hidden states from layer to layer")
     states = [torch.cat(passes, 1) for passes in given]
     return Sample(text, states, torch.cat(logits, 1), cache, extra_outputs)
 

@@ -66,6 +66,12 @@ def test_an_option_that_only_the_models_forward_shows(family, changes, tmp_path)
         assert assert_same(base, model, tiny.prompts(25), "middling", **call).stats.accepted
 
 
+@pytest.mark.parametrize(("family", "cause"), [("gemma3n_text", "several hidden states"), ("dory", "layers once")])
+def test_another_way_through_the_layers_is_refused_by_name(family, cause):
+    with pytest.raises(SelfSpecError, match=cause):
+        choose_backend(small_model(family))
+
+
 def perturbed(family, seed):
     """Flips or scales about half of the family's own options."""
     rng = random.Random(seed)
