@@ -1,5 +1,6 @@
 """Opens a file as text, whatever its encoding, line ends and compression."""
 
+import codecs
 import gzip
 import io
 import re
@@ -13,6 +14,7 @@ from selfspec.data.rows import MAX_CHARACTERS, TOO_LONG, fault
 
 _SAMPLE_BYTES = 1 << 20
 _SAVE_AS_UTF_8 = "Save the file as UTF-8 text (in Excel, 'CSV UTF-8')."
+_OTHER_THAN_TEXT = re.compile(rb"[\x00-\x06]|\x1b\$")  # as in UTF-16, in an archive, or in ISO-2022
 _FENCE = re.compile(r"\s*(```|~~~)\w*\s*")
 
 
@@ -39,7 +41,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
                 yield file
         except UnicodeDecodeError as error:
             near = error.object[max(0, error.start - 30) : error.end + 10]
-            raise fault(path, f"the text is not valid {encoding} near {near!r}. {_SAVE_AS_UTF_8}") from None
+            name = encoding.removesuffix("-sig")
+            raise fault(path, f"the text is not valid {name} near {near!r}. {_SAVE_AS_UTF_8}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise fault(path, f"cannot be read ({error}). Check that it is whole and that you may read it.") from error
 
@@ -62,9 +65,20 @@ def encoding_of(path: Path) -> str:
     import chardet
 
     with _open_bytes(path) as file:
-        head = file.read(_SAMPLE_BYTES + 1)
+        head = file.read(_SAMPLE_BYTES)
+    if _is_utf_8(head):  # chardet 6, which lm-eval needs, takes much of it for Windows-1252
+        return "utf-8-sig"
     found = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)
     if not found["encoding"]:
         remedy = "Unpack an archive, export a workbook as CSV, add .gz to a gzip's name, or remove control characters."
-        raise fault(path, f"the file is not text, but {found['mime_type']}. {remedy}")
+        raise fault(path, f"the file is not text, but {found.get('mime_type') or 'binary data'}. {remedy}")
     return found["encoding"].replace("ascii", "utf-8")  # which the rest of a long file may need
+
+
+def _is_utf_8(head: bytes) -> bool:
+    """A full sample may end inside a character."""
+    try:
+        codecs.utf_8_decode(head, "strict", len(head) < _SAMPLE_BYTES)
+    except UnicodeDecodeError:
+        return False
+    return not _OTHER_THAN_TEXT.search(head)

@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import tracemalloc
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -9,6 +10,8 @@ import pytest
 
 from selfspec.data import open_prompts
 from selfspec.data.rows import MAX_CHARACTERS, MAX_DEPTH
+from selfspec.data.text_files import open_text
+from tests.data.conftest import HAS_CHARDET_7
 
 TEXTS = ['Café, or "tea"?', "Two\nlines; here"]
 ROWS = [{"id": index, "prompt": text} for index, text in enumerate(TEXTS)]
@@ -48,13 +51,13 @@ SAME_PROMPTS = {
 @pytest.mark.parametrize("name", SAME_PROMPTS)
 def test_messy_files_equal_the_clean_one(save, texts, name):
     digest = open_prompts(save("reference.jsonl", JSONL)).digest
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", *["utf-16-be"] * HAS_CHARDET_7):
         for line_end in ("\n", "\r\n", "\r"):
             path = save(name, SAME_PROMPTS[name].replace("\n", line_end).encode(encoding, "ignore"))
             assert texts(path) == TEXTS
             source = open_prompts(path)
             assert source.digest == digest
-            assert ("as Windows-1252" in "".join(source.notes())) == (
+            assert ("as windows-1252" in "".join(source.notes()).lower()) == (
                 encoding == "cp1252" and "\\u00e9" not in SAME_PROMPTS[name]
             )
 
@@ -90,6 +93,13 @@ def test_other_alphabets(save, texts, text, encoding):
 
 def test_utf_8_after_a_long_start_in_ascii(save, texts):
     assert texts(save("a.txt", ("fine" * 600 + "\n") * 500 + "café"))[-1] == "café"
+
+
+@pytest.mark.parametrize("text", ["Café", "ß", "a \x1b[1m é", "Почему? " * 200_000], ids=range(4))
+def test_utf_8_is_never_guessed_at(save, text, monkeypatch):
+    monkeypatch.delattr("chardet.detect")
+    with open_text(Path(save("a.txt", text))) as file:
+        assert file.read() == text
 
 
 def test_gzip(save, texts, refusal):
@@ -153,10 +163,10 @@ BROKEN = [
     ("a.csv", "prompt" + "," * 900_000 + "\nHi\n", "line 1: the row has more than the limit of 20,000 columns"),
     ("a.jsonl", json.dumps(dict.fromkeys(map(str, range(20_001)))), "line 1: the row has more than the limit"),
     ("a.csv", CSV.encode("utf-16")[:-1], "the text is not valid UTF-16"),
-    ("a.csv", b"PK\x03\x04", "not text, but application/zip"),
+    ("a.csv", b"PK\x03\x04", "not text, but application/zip" if HAS_CHARDET_7 else "a.csv"),
     ("a.csv", "\n\n", "the table is empty"),
     ("a.txt", (b"fine" * 60 + b"\n") * 5000 + b"caf\xe9\n", "the text is not valid utf-8 near b'"),
-    ("a.txt", "fine\nnot\0text\n", "the file is not text"),
+    ("a.txt", "fine\nnot\0text\n", "is not text"),
     ("a.txt", JSONL, "line 1: this looks like JSON"),
     ("a.txt", SAME_PROMPTS["tabs.tsv"], "line 1: this looks like a table's header"),
     ("a.parquet", "not Parquet at all", "cannot be read as Parquet"),
