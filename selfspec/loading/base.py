@@ -20,7 +20,7 @@ from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate, 
 from selfspec.models.joining import join_weights
 from selfspec.models.kinds import check_supported
 from selfspec.models.packing import is_packable, pack_model, packing_obstacle
-from selfspec.utils.machine import best_device, emulates_bfloat16, fit_threads, has_fast_bfloat16
+from selfspec.utils.machine import best_device, emulates_bfloat16, fit_threads, gpu_obstacle, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)
 
@@ -139,9 +139,11 @@ def take_weights(model: PreTrainedModel) -> None:
 def _main_device(device_map: Any) -> torch.device:
     places = list(device_map.values()) if isinstance(device_map, dict) else [device_map]
     kinds = {str(place).partition(":")[0] for place in places}
-    return (
-        torch.device("cpu") if kinds <= {"cpu", "disk"} else torch.device("mps") if "mps" in kinds else best_device()
-    )
+    if kinds <= {"cpu", "disk"}:
+        return torch.device("cpu")
+    if "mps" in kinds:
+        return torch.device("mps")
+    return check_device("cuda") if torch.cuda.is_available() else best_device()
 
 
 def _check_low_bits(quantize: Any, low_bit_draft: Any, on_kernel: bool, arguments: dict[str, Any]) -> None:
@@ -171,11 +173,14 @@ def _load(name: str, device: torch.device, arguments: dict[str, Any], pack: bool
 
 def check_device(name: str | int | torch.device) -> torch.device:
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise SelfSpecError(
             f"The device {name!r} cannot be used ({first_line(error)[:80]}). The best one here is {best_device()}."
         ) from error
+    if obstacle := gpu_obstacle(device):
+        raise SelfSpecError(f"{obstacle} Or use the CPU.")
+    return device
 
 
 def quantization(bits: str, device: torch.device, dtype: torch.dtype | None) -> BitsAndBytesConfig:

@@ -66,7 +66,8 @@ def read_config(name: str, arguments: dict[str, Any]) -> Any:
 
 def read_tokenizer(name: str, arguments: dict[str, Any]) -> Any:
     with _place(name, arguments, TOKENIZER_FILES) as (folder, place):
-        tokenizer = AutoTokenizer.from_pretrained(folder, **place)
+        # `generate` reads the tokenizer too, and must never ask on the terminal.
+        tokenizer = AutoTokenizer.from_pretrained(folder, **{"trust_remote_code": False} | place)
         if not tokenizer.encode("a b", add_special_tokens=False):  # what a folder with no tokenizer files gives
             raise ValueError("it has no tokenizer files")
     tokenizer.name_or_path = name
