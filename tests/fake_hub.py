@@ -106,6 +106,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "RevisionNotFound")
         if (content := hub.commits[commit].get(route[3])) is None:
             return self.refuse(404, "EntryNotFound")
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.reply(content[int(part[1]) : int(part[2]) + 1], 206)
         return self.reply(content, X_Repo_Commit=commit, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
 
     do_HEAD = do_GET

@@ -94,10 +94,9 @@ def adapter_files(adapter: Adapter) -> dict[str, bytes]:
 
 def _tiers(adapter: Adapter) -> Tensor:
     """Counts would tell of users' texts. This says only which tokens are drafted, and `commonest` finds those."""
-    kind, size = adapter.config.kind, adapter.config.vocabulary
-    is_exported_alone = kind.export_formats and not kind.is_shipped
+    size = adapter.config.vocabulary
     tiers = torch.zeros(len(adapter.token_counts), dtype=torch.int32)
-    for drafted in (size, 2 * size) if is_exported_alone else (size,):
+    for drafted in {size, size * adapter.config.kind.export_width}:
         tiers[commonest(adapter.token_counts, drafted)] += 1
     return tiers
 

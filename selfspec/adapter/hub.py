@@ -15,7 +15,6 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelInfo, constants, get
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RevisionNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from selfspec.adapter.bases import find_base as find_base
 from selfspec.adapter.card import CARD_FILE, fallbacks, model_card
 from selfspec.adapter.config import Base, is_related
 from selfspec.adapter.files import (

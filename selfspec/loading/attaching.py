@@ -51,7 +51,7 @@ class FineTune:
         folder = snapshot.fetch(*snapshot.matching(*TOKENIZER_FILES, "generation_config.json"), weights)
         with explained(name):
             tensors = load_peft_weights(str(folder), "cpu")
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.ndim):  # a scalar may be a bound
             raise SelfSpecError(f"{name} holds weights that are not finite. Train or save it again.")
         return cls(name, arguments, config, folder, tensors)
 
@@ -120,6 +120,8 @@ def attach(base: Any, fine_tune: FineTune) -> Any:
         with explained(fine_tune.name), _folder_with_tensors(fine_tune) as folder:
             config = copy.deepcopy(fine_tune.config)  # which peft rewrites
             model = PeftModelForCausalLM.from_pretrained(base, folder, config=config, **loading)
+    except torch.OutOfMemoryError:
+        raise
     except (KeyError, RuntimeError) as error:
         is_short = isinstance(error, KeyError) or "missing adapter keys" in str(error)
         fault = "lacks weights, or does not fit" if is_short else "does not fit"

@@ -16,6 +16,7 @@ from selfspec.loading.false_alarms import drop_false_alarms
 from selfspec.loading.fine_tunes import fine_tune_config, of_base, tokenizer_of, unwrap
 from selfspec.loading.float16 import load_in_float16, suits_float16
 from selfspec.loading.gguf import is_gguf
+from selfspec.loading.gguf_pieces import read_quantized_gguf
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate, pick
 from selfspec.models.joining import join_weights
 from selfspec.models.kinds import check_supported
@@ -96,6 +97,8 @@ def load_base(
         logger.warning("selfspec has never been tested on MPS. If it fails or is slow, use device='cpu'.")
     on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and load_library() is not None
     _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
+    if on_kernel and quantize and is_gguf(name) and (model := read_quantized_gguf(name, arguments, BITS[quantize])):
+        return model
     if on_kernel:
         model = _load(name, device, arguments, pack)
         if is_packable(base := unwrap(model)[0]):

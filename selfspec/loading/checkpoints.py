@@ -1,7 +1,7 @@
 """Reads a whole model's config, tokenizer and weights, and downloads just the files that each needs."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from transformers import (
 )
 
 from selfspec.errors import SelfSpecError
-from selfspec.loading.gguf import check_all_used, gguf_config, gguf_place, is_gguf, restore_scalars, unmark
+from selfspec.loading.gguf import check_all_used, gguf_place, is_gguf, read_header, restore_scalars, unmark
+from selfspec.loading.gguf_config import complete_config
 from selfspec.loading.hub import FILE_ARGUMENTS, Snapshot, explained, locate, pick
 from selfspec.loading.unread import check_all_read
 
@@ -37,13 +38,11 @@ def is_wrapper(config: Any) -> bool:
 
 
 @contextmanager
-def _place(
-    name: str, arguments: dict[str, Any], files: tuple[str, ...] = (), is_whole: bool = False
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _place(name: str, arguments: dict[str, Any], files: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
     """A local folder with these optional files, and the arguments with which transformers reads it."""
     with explained(name):
         if is_gguf(name):
-            with gguf_place(name, arguments, is_whole) as place:
+            with gguf_place(name, arguments, tensors=()) as place:
                 yield place
             return
         snapshot, trust = locate(name, **arguments), pick(arguments, ("trust_remote_code",))
@@ -58,7 +57,7 @@ def read_config(name: str, arguments: dict[str, Any]) -> Any:
         elif config is not None:
             return config
         if is_gguf(name):
-            return gguf_config(name, arguments)
+            return complete_config(read_header(name, arguments))
         locate(name, **arguments).fetch("config.json")
     with _place(name, arguments) as (folder, place):
         return AutoConfig.from_pretrained(folder, **place)
@@ -77,40 +76,65 @@ def read_tokenizer(name: str, arguments: dict[str, Any]) -> Any:
 def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False) -> Any:
     """A wrapper is loaded whole, so that it still takes images."""
     config = read_config(name, arguments)
-    is_whole = is_wrapper(config) and not (is_text_only and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+    if is_gguf(name):
+        model, missing = read_gguf_piece(name, arguments, read_header(name, arguments).sizes)
+        check_whole(name, missing)
+        check_all_used(name, arguments, model)
+        return model
+    # The tokenizer comes before the weights, so that a cached model is whole.
+    with _place(name, arguments, (*TOKENIZER_FILES, "generation_config.json")) as (folder, place):
+        _fetch_weights(locate(name, **arguments), config, arguments)
+        model, report = _from_pretrained(name, folder, arguments | place, config, is_text_only)
+        check_whole(name, _lacking(report))
+        check_all_read(name, Path(folder), model, report["unexpected_keys"])
+    _spare_odd_layers(model)
+    return model
+
+
+def read_gguf_piece(name: str, arguments: dict[str, Any], tensors: Collection[str]) -> tuple[Any, set[str]]:
+    """The model with these of the file's tensors, and the names of the weights that it lacks."""
+    arguments = arguments | {"config": read_config(name, arguments)}
+    if arguments.get("device_map") is None:  # the CPU's kernel reads no GGUF blocks
+        arguments["quantization_config"] = arguments.get("quantization_config") or GgufConfig(dequantize=True)
+    with explained(name), gguf_place(name, arguments, tensors) as (folder, place):
+        model, report = _from_pretrained(name, folder, arguments | place, arguments["config"])
+    unmark(model)
+    return model, _lacking(report) - restore_scalars(name, arguments, model)
+
+
+def _from_pretrained(
+    name: str, folder: str, arguments: dict[str, Any], config: Any, is_text_only: bool = False
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' report on its weights."""
     theirs = {key: value for key, value in arguments.items() if key not in OUR_ARGUMENTS}
     # On a GPU transformers would download kernels from the Hub, and put them in place of the layers' own forward.
     theirs.setdefault("use_kernels", theirs.get("kernel_config") is not None)
-    if is_gguf(name) or "config" in theirs:  # transformers applies overrides only to a config that it reads itself
-        config.update({key: theirs.pop(key) for key in list(theirs) if "dtype" not in key and hasattr(config, key)})
+    if "config" in theirs:  # transformers applies overrides only to a config that it reads itself
         theirs["config"] = config
-    if is_gguf(name) and theirs.get("device_map") is None:  # the CPU's kernel reads no GGUF blocks
-        theirs["quantization_config"] = theirs.get("quantization_config") or GgufConfig(dequantize=True)
-    # The tokenizer comes before the weights, so that a cached model is whole.
-    with _place(name, arguments, (*TOKENIZER_FILES, "generation_config.json"), is_whole=True) as (folder, place):
-        if not is_gguf(name):
-            _fetch_weights(locate(name, **arguments), config, arguments)
-        kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
-        try:
-            model, report = kind.from_pretrained(folder, **theirs | place | {"output_loading_info": True})
-        except RuntimeError as error:
-            if "report" not in str(error):
-                raise
-            raise SelfSpecError(f"The weights of {name} do not fit its config. Download or save it again.") from error
-        missing = set(report["missing_keys"]) - (restore_scalars(name, arguments, model) if is_gguf(name) else set())
-        if lost := sorted([*missing, *(key for key, *_ in report["mismatched_keys"])]):
-            raise SelfSpecError(
-                f"{name} lacks {len(lost)} of its model's weights, such as {lost[0]}, which would be left random. "
-                "Download or save it again, as a whole causal language model."
-            )
-        if is_gguf(name):
-            check_all_used(name, arguments, model)
-            unmark(model)
-        else:
-            check_all_read(name, Path(folder), model, report["unexpected_keys"])
-    _spare_odd_layers(model)
+        overrides = [key for key in theirs if "dtype" not in key and key != "quantization_config"]
+        config.update({key: theirs.pop(key) for key in overrides if hasattr(config, key)})
+    is_whole = is_wrapper(config) and not (is_text_only and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+    kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+    try:
+        model, report = kind.from_pretrained(folder, **theirs | {"output_loading_info": True})
+    except RuntimeError as error:
+        if "report" not in str(error):
+            raise
+        raise SelfSpecError(f"The weights of {name} do not fit its config. Download or save it again.") from error
     model.name_or_path = model.config.name_or_path = name
-    return model
+    return model, report
+
+
+def _lacking(report: dict[str, Any]) -> set[str]:
+    return {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def check_whole(name: str, missing: Collection[str]) -> None:
+    if missing:
+        raise SelfSpecError(
+            f"{name} lacks {len(missing)} of its model's weights, such as {min(missing)}, which would be left random. "
+            "Download or save it again, as a whole causal language model."
+        )
 
 
 def _spare_odd_layers(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Drops two messages of other libraries that are untrue of a SelfSpecModel, and that no user can act on."""
+"""Drops the messages of other libraries that are untrue of a SelfSpecModel, and that no user can act on."""
 
 import logging
 
@@ -6,6 +6,7 @@ import logging
 MESSAGES = {
     "transformers.pipelines.base": "The model 'SelfSpecModel' is not supported for text-generation.",
     "bitsandbytes.backends.cpu.ops": "Failed to load CPU gemm_4bit_forward",
+    "kernels._internals.hf_hub": "Skipping publisher trust check for 'kernels-community/quantization-bitsandbytes'",
 }
 
 

@@ -1,52 +1,41 @@
-"""Loads a GGUF file: finds it, joins its parts, and completes its config.
+"""The files of a GGUF model: finds them, reads their headers, and writes those tensors that are to be loaded."""
 
-transformers reads a file's sizes, and leaves most else at a class's defaults. The keys are llama.cpp's.
-"""
-
-import copy
 import functools
-import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+import numpy
+from transformers import PreTrainedConfig
 
 from selfspec.errors import SelfSpecError
 from selfspec.loading.hub import locate
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-# A key of the file, and the setting that it gives in the families that have it.
-SETTINGS = {
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "expert_weights_norm": "norm_topk_prob",
-    "attention.shared_kv_layers": "num_kv_shared_layers",
-    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-}
-BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
-YARN = {"yarn_attn_factor": "attention_factor", "yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
-NEUTRAL = {"alpha": (0, 1), "yarn_log_multiplier": (0,), "yarn_ext_factor": (-1, 1)}  # transformers has no others
-LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3_text": 62}  # these alone do not scale queries by their head's size
 LAYER_SCALAR = "layer_output_scale.weight"
 PART = re.compile(r"-\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies, and how."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]  # of a quantised one's bytes
+    dtype: Any  # numpy's
+    kind: Any  # llama.cpp's, such as Q4_K
+
+
+@dataclass(frozen=True)
 class Header:
-    metadata: dict[str, Any]
+    metadata: dict[str, Any]  # without long lists, such as the vocabulary
+    types: dict[str, list[Any]]  # of those values
+    stored: dict[str, Stored]
     sizes: dict[str, int]  # of the weights, over all parts
     ropes: dict[str, list[float]]
     settings: dict[str, Any]  # as transformers reads them
@@ -54,95 +43,6 @@ class Header:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.metadata.get(f"{self.metadata['general.architecture']}.{key}", default)
-
-
-def complete_config(header: Header) -> Any:
-    settings = {key: value for key, value in copy.deepcopy(header.settings).items() if key != "rope_scaling"}
-    usual = AutoConfig.for_model(settings["model_type"])
-    config = AutoConfig.for_model(**settings | _dropped_settings(header, usual))
-    ropes = getattr(config, "rope_parameters", None) or {}
-    if sliding := ropes.get("sliding_attention"):
-        sliding["rope_theta"] = header.get("rope.freq_base_swa", sliding["rope_theta"])
-    if rope := ropes.get("full_attention", ropes):  # a sliding layer's rope is never scaled
-        rope["rope_theta"] = header.get("rope.freq_base", rope["rope_theta"])
-        if rope["rope_type"] != "proportional":  # Gemma 4's `rope_freqs` only spell that out
-            _complete_rope(header, config, rope)
-    return config
-
-
-def _dropped_settings(header: Header, usual: Any) -> dict[str, Any]:
-    kind, depth = usual.model_type, header.get("block_count")
-    found = {name: header.get(key) for key, name in SETTINGS.items()}
-    found |= {name: tensor in header.sizes for name, tensor in BIASES.items()}
-    if isinstance(pattern := header.get("attention.sliding_window_pattern"), int) and pattern:
-        pattern = [(layer + 1) % pattern != 0 for layer in range(depth)]
-    if pattern:
-        found["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
-    settings = {name: value for name, value in found.items() if value is not None and hasattr(usual, name)}
-    if head_size := header.get("attention.key_length_swa") or header.get("attention.key_length"):
-        settings["head_dim"] = head_size
-    if kind in GEMMA_27B_LAYERS and head_size:
-        share = header.get("embedding_length") // header.get("attention.head_count")
-        settings["query_pre_attn_scalar"] = share if depth == GEMMA_27B_LAYERS[kind] else head_size
-    if hasattr(usual, "sliding_window") and (window := header.get("attention.sliding_window")) is not None:
-        settings["sliding_window"] = window or None
-    if "falcon" not in kind:  # the first of several parts need not hold the LM head
-        settings["tie_word_embeddings"] = "output.weight" not in header.sizes
-    ends = [header.metadata.get(f"tokenizer.ggml.{end}") for end in ("eos_token_id", "eot_token_id", "eom_token_id")]
-    if len(stops := [*dict.fromkeys(end for end in ends if end is not None)]) > 1 and kind != "gemma4_text":
-        settings["eos_token_id"] = stops
-    return settings
-
-
-def _complete_rope(header: Header, config: Any, rope: dict[str, Any]) -> None:
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if (rotated := header.get("rope.dimension_count")) and (rotated < head_size or "partial_rotary_factor" in rope):
-        rope["partial_rotary_factor"] = rotated / head_size
-    for key, neutral in NEUTRAL.items():
-        if header.get(f"rope.scaling.{key}", neutral[0]) not in neutral:
-            raise _unsupported(f"rope.scaling.{key}")
-    kind = header.get("rope.scaling.type", "linear")
-    factor = 1.0 if kind == "none" else header.get("rope.scaling.factor") or header.get("rope.scale_linear") or 1.0
-    context, strength = config.max_position_embeddings, header.get("rope.scaling.attn_factor", 1.0)
-    original = {"original_max_position_embeddings": header.get("rope.scaling.original_context_length", context)}
-    divisors, short, long = (header.ropes.get(name) for name in ROPE_TENSORS)
-    if short and long:
-        rope |= _by_divisors(short, long, header.get("rope.scaling.attn_factor")) | original
-        rope["factor"] = context / rope["original_max_position_embeddings"]
-    elif kind == "yarn" and not divisors:
-        rope |= {"rope_type": "yarn", "factor": factor, **original}
-        rope |= {name: value for key, name in YARN.items() if (value := header.get(f"rope.scaling.{key}"))}
-        if strength != 1:
-            rope["attention_factor"] = strength * rope.get("attention_factor", 1 + 0.1 * math.log(factor))
-    elif kind not in ("linear", "none") or short or long:
-        raise _unsupported(f"rope scaling of the kind {kind}")
-    elif divisors or strength != 1:
-        divisors = [factor * divisor for divisor in divisors or [1.0] * ((rotated or head_size) // 2)]
-        general = _by_divisors(divisors, divisors, strength) | {"original_max_position_embeddings": context}
-        rope |= (strength == 1 and _as_llama3(config, rope, divisors)) or general
-    elif factor != 1:
-        rope |= {"rope_type": "linear", "factor": factor}
-
-
-def _by_divisors(short: list[float], long: list[float], strength: float | None) -> dict[str, Any]:
-    """LongRoPE divides each frequency by a number of its own, so it can express any fixed scaling."""
-    scaling = {"rope_type": "longrope", "short_factor": short, "long_factor": long}
-    return scaling | {"factor": 1.0, "attention_factor": strength}
-
-
-def _as_llama3(config: Any, rope: dict[str, Any], divisors: list[float]) -> dict[str, Any] | None:
-    """The settings of Llama 3.1 and 3.2, if they give these divisors. Unlike LongRoPE they suit every fast path."""
-    if "full_attention" in config.rope_parameters:
-        return None
-    scaling, trial = LLAMA3 | {"factor": max(divisors), "original_max_position_embeddings": 8192}, copy.copy(config)
-    trial.rope_parameters = rope | scaling
-    scaled = ROPE_INIT_FUNCTIONS["llama3"](trial, "cpu")[0]
-    wanted = rope["rope_theta"] ** -(torch.arange(len(divisors)) / len(divisors)) / torch.tensor(divisors)
-    return scaling if scaled.shape == wanted.shape and torch.allclose(scaled, wanted, rtol=1e-5, atol=0) else None
-
-
-def _unsupported(what: str) -> ValueError:
-    return ValueError(f"it has {what}, which transformers cannot apply. Load the safetensors from which it was made.")
 
 
 def is_gguf(name: str) -> bool:
@@ -164,7 +64,7 @@ def _parts(name: str, arguments: dict[str, Any]) -> tuple[Path, ...]:
     return tuple((folder / file).absolute() for file in files)
 
 
-def _header(name: str, arguments: dict[str, Any]) -> Header:
+def read_header(name: str, arguments: dict[str, Any]) -> Header:
     parts = _parts(name, arguments)
     return _read_header(parts, tuple((path.stat().st_mtime_ns, path.stat().st_size) for path in parts))
 
@@ -179,10 +79,42 @@ def _read_header(parts: tuple[Path, ...], stamps: object) -> Header:
     tensors = [tensor for reader in readers for tensor in reader.tensors]
     ropes = {tensor.name: tensor.data.tolist() for tensor in tensors if tensor.name in ROPE_TENSORS}
     sizes = {tensor.name: tensor.n_elements for tensor in tensors if tensor.name not in ROPE_TENSORS}
-    with tempfile.TemporaryDirectory() as empty:
-        settings = PreTrainedConfig.get_config_dict(empty, gguf_file=str(parts[0]))[0]
     scalars = {tensor.name: tensor.data.item() for tensor in tensors if tensor.name.endswith(LAYER_SCALAR)}
-    return Header(metadata, sizes, ropes, settings, scalars)
+    types = {key: field.types for key, field in fields.items()}
+    stored = {
+        tensor.name: Stored(path, tensor.data_offset, tensor.data.shape, tensor.data.dtype, tensor.tensor_type)
+        for path, reader in zip(parts, readers, strict=True)
+        for tensor in reader.tensors
+    }
+    del readers, fields, tensors  # which take hundreds of megabytes, as transformers' own reader is about to
+    return Header(metadata, types, stored, sizes, ropes, _read_settings(parts[0], metadata), scalars)
+
+
+def _read_settings(path: Path, metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        with tempfile.TemporaryDirectory() as empty:
+            return PreTrainedConfig.get_config_dict(empty, gguf_file=str(path))[0]
+    except ValueError as error:
+        if "not supported yet" not in str(error):
+            raise
+        source = metadata.get("general.source.url") or metadata.get("general.name") or "the model"
+        raise ValueError(
+            f"its architecture is {metadata['general.architecture']}, and GGUF files are read only for "
+            f"{', '.join(readable_architectures())}. Load the original checkpoint of {source}, in safetensors; "
+            "quantize= then makes it small."
+        ) from error
+
+
+def readable_architectures() -> list[str]:
+    """By transformers, whose lists also hold some names that are no decoders."""
+    from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
+    from transformers.modeling_gguf_pytorch_utils import GGUF_SUPPORTED_ARCHITECTURES
+
+    return sorted({*GGUF_SUPPORTED_ARCHITECTURES, *GGUF_CONFIG_ARCHS} - {"general", "tokenizer", "t5", "umt5"})
+
+
+def layer_of(tensor: str) -> int | None:
+    return int(tensor.split(".")[1]) if tensor.startswith("blk.") else None
 
 
 def _open(parts: tuple[Path, ...]) -> list[Any]:
@@ -196,37 +128,54 @@ def _open(parts: tuple[Path, ...]) -> list[Any]:
         raise ValueError(f"it is damaged or cut short ({error}). Download it again.") from error
 
 
-def gguf_config(name: str, arguments: dict[str, Any]) -> Any:
-    return complete_config(_header(name, arguments))
-
-
 @contextmanager
-def gguf_place(name: str, arguments: dict[str, Any], is_whole: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    """An empty folder and the file's full path, so that transformers takes nothing that lies beside the file."""
+def gguf_place(name: str, arguments: dict[str, Any], tensors: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """An empty folder, so that transformers takes nothing that lies beside the file, and the full path of a file.
+
+    With no `tensors` that is the one which holds the tokenizer. Otherwise it holds just those.
+    """
     parts = _parts(name, arguments)
-    with tempfile.TemporaryDirectory() as folder:
-        file = _join(parts, Path(folder, "joined.gguf")) if is_whole and len(parts) > 1 else parts[0]
+    with tempfile.TemporaryDirectory() as folder, _keeping_name_maps():
+        file = parts[0]
+        if tensors and (len(parts) > 1 or len(tensors) < len(read_header(name, arguments).sizes)):
+            file = _write(read_header(name, arguments), tensors, Path(folder, "tensors.gguf"))
         yield folder, {"gguf_file": str(file)}
 
 
-def _join(parts: tuple[Path, ...], path: Path) -> Path:
-    """transformers reads one file only."""
+@contextmanager
+def _keeping_name_maps() -> Iterator[None]:
+    """transformers has gguf build the same table of names for each module, which is most of a small model's load."""
+    import gguf
+
+    build = gguf.get_tensor_name_map
+    gguf.get_tensor_name_map = functools.cache(build)
+    try:
+        yield
+    finally:
+        gguf.get_tensor_name_map = build
+
+
+def _write(header: Header, tensors: Collection[str], path: Path) -> Path:
+    """transformers reads one file only, and all of it. The tokenizer is left out, since it is slow to read."""
     from gguf import GGUFWriter
 
-    readers = _open(parts)
-    writer = GGUFWriter(path, readers[0].fields["general.architecture"].contents())
-    for key, field in readers[0].fields.items():
-        if field.data and not key.startswith(("GGUF.", "split.", "general.architecture", "general.alignment")):
-            writer.add_key_value(key, field.contents(), *field.types[:2])
-    for tensor in (tensor for reader in readers for tensor in reader.tensors):
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer = GGUFWriter(path, header.metadata["general.architecture"])
+    for key, value in header.metadata.items():
+        if not key.startswith(("GGUF.", "split.", "general.architecture", "general.alignment")):
+            writer.add_key_value(key, value, *header.types[key][:2])
+    if header.get("vocab_size") is None:
+        writer.add_vocab_size(header.settings["vocab_size"])
+    for key in tensors:
+        stored = header.stored[key]
+        values = numpy.memmap(stored.path, stored.dtype, "r", stored.offset, stored.shape)
+        writer.add_tensor(key, values, raw_dtype=stored.kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     except OSError as error:
         raise SelfSpecError(
-            f"Cannot join the parts of {parts[0].name} in {path.parent} ({error}). Set TMPDIR to a larger disk."
+            f"Cannot write a copy of the GGUF file's tensors to {path.parent} ({error}). Set TMPDIR to a larger disk."
         ) from error
     finally:
         writer.close()
@@ -235,8 +184,8 @@ def _join(parts: tuple[Path, ...], path: Path) -> Path:
 
 def restore_scalars(name: str, arguments: dict[str, Any], model: Any) -> set[str]:
     """Gemma 4 scales each layer's output, which transformers seeks under another name. Returns the keys set."""
-    stored = _header(name, arguments).scalars
-    scalars = {f"model.layers.{key.split('.')[1]}.layer_scalar": value for key, value in stored.items()}
+    stored = read_header(name, arguments).scalars
+    scalars = {f"model.layers.{layer_of(key)}.layer_scalar": value for key, value in stored.items()}
     for key, buffer in model.named_buffers():
         if key in scalars:
             buffer.fill_(scalars[key])
@@ -245,10 +194,10 @@ def restore_scalars(name: str, arguments: dict[str, Any], model: Any) -> set[str
 
 def check_all_used(name: str, arguments: dict[str, Any], model: Any) -> None:
     """transformers skips, without a word, the tensors for which the model has no place."""
-    depth, sizes = model.config.num_hidden_layers, _header(name, arguments).sizes
+    depth, sizes = model.config.num_hidden_layers, read_header(name, arguments).sizes
     sharing = range(depth - getattr(model.config, "num_kv_shared_layers", 0), depth)  # take others' keys and values
     idle = ("output.weight", *(f"blk.{layer}.attn_{role}" for layer in sharing for role in "kv"))
-    native = [key for key in sizes if key.startswith("blk.") and int(key.split(".")[1]) >= depth]  # an MTP head's
+    native = [key for key in sizes if (layer_of(key) or 0) >= depth]  # an MTP head's
     stored = sum(size for key, size in sizes.items() if not (key.startswith(idle) or key in native))
     loaded = sum(weight.numel() for key, weight in model.state_dict().items() if key != "lm_head.weight")
     if stored > loaded and _is_expanded(model):

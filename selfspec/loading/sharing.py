@@ -4,7 +4,9 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from accelerate.hooks import ModelHook
+from torch import nn
+from transformers import GenerationConfig, PreTrainedConfig
 
 from selfspec.errors import SelfSpecError
 from selfspec.kernel.formats import GroupPanels
@@ -82,7 +84,7 @@ def sharing_copy(model: Any) -> Any:
     """New modules and a new config over the same tensors."""
     shared: list[Any] = [*model.buffers(), *packed_matrices(model)]
     for module in model.modules():
-        shared += [value for value in vars(module).values() if isinstance(value, Tensor | Matrix)]
+        shared += [value for value in vars(module).values() if _is_data(value)]
         hook = vars(module).get("_hf_hook")  # accelerate's, which holds the weights that are offloaded
         shared += [getattr(part, "weights_map", None) for part in getattr(hook, "hooks", [hook])]
     memo = {id(value): value for value in shared if value is not None}
@@ -91,6 +93,12 @@ def sharing_copy(model: Any) -> Any:
         is_plain = type(weight) is nn.Parameter
         memo[id(weight)] = nn.Parameter(weight.data, requires_grad=False) if is_plain else weight
     return copy.deepcopy(model, memo)
+
+
+def _is_data(value: Any) -> bool:
+    """Quantisers keep weights and scales in objects of their own, so only a model's structure is copied."""
+    is_structure = isinstance(value, dict | list | set | tuple | PreTrainedConfig | GenerationConfig | ModelHook)
+    return isinstance(value, Matrix) or not (is_structure or callable(value))
 
 
 def _cannot_share(name: str) -> SelfSpecError:

@@ -18,7 +18,6 @@ from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import fine_tune_config, of_base
 from selfspec.loading.hub import HUB_ARGUMENTS, asking_once, explained, locate, pick
 from selfspec.loading.samples import have_same_weights, stored_samples
-from selfspec.loading.sharing import NeedsStockWeights as NeedsStockWeights
 from selfspec.loading.sharing import attach_beside, base_of, obstacle_to_base
 from selfspec.model import SelfSpecModel, ends_of, runtime_of, source_of
 from selfspec.server.errors import ApiError

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecError
+from selfspec.adapter.bases import find_base
 from selfspec.adapter.files import load_adapter, save_adapter
-from selfspec.adapter.hub import find_base
 from selfspec.model import SelfSpecModel
 from tests import tiny
 

@@ -1,11 +1,7 @@
-import chardet
 import pytest
 
 from selfspec.data import open_prompts
 from selfspec.errors import SelfSpecError
-
-# chardet 6, which lm-eval needs, refuses UTF-16 that has no byte-order mark, and does not name a binary format.
-HAS_CHARDET_7 = not chardet.__version__.startswith("6")
 
 
 @pytest.fixture

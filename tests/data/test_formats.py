@@ -4,6 +4,7 @@ import json
 import tracemalloc
 from pathlib import Path
 
+import chardet
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -11,7 +12,9 @@ import pytest
 from selfspec.data import open_prompts
 from selfspec.data.rows import MAX_CHARACTERS, MAX_DEPTH
 from selfspec.data.text_files import open_text
-from tests.data.conftest import HAS_CHARDET_7
+
+# chardet 6, which lm-eval needs, refuses UTF-16 that has no byte-order mark, and does not name a binary format.
+HAS_CHARDET_7 = not chardet.__version__.startswith("6")
 
 TEXTS = ['Café, or "tea"?', "Two\nlines; here"]
 ROWS = [{"id": index, "prompt": text} for index, text in enumerate(TEXTS)]

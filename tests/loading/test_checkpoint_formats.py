@@ -140,6 +140,31 @@ def test_a_gguf_file_that_would_be_another_model_is_refused(metadata, tensors, c
         SelfSpecModel.from_pretrained(write_gguf(tmp_path / "x.gguf", tiny.make_model(), metadata, tensors))
 
 
+def test_an_architecture_that_is_not_read_is_refused_with_the_remedy(tmp_path):
+    file = write_gguf(tmp_path / "model.gguf", tiny.make_model("granite"))
+    with pytest.raises(SelfSpecError, match=r"is granite, .* llama, .* original checkpoint of tiny"):
+        SelfSpecModel.from_pretrained(file)
+
+
+@pytest.mark.parametrize("kind", ["other rope_freqs", "biases", "Gemma 3", "experts"])
+def test_quantising_a_few_layers_at_a_time_gives_the_same_model(kind, tmp_path, monkeypatch):
+    family, settings, metadata = SOURCES[kind]
+    file, ids = write_gguf(tmp_path / "model.gguf", tiny.make_model(family, **settings), metadata), tiny.prompts(9)
+    whole = SelfSpecModel.from_pretrained(file, quantize="4bit")
+    monkeypatch.setattr("selfspec.loading.gguf_pieces.LEAST_WEIGHTS", 1)
+    monkeypatch.delattr("selfspec.loading.base.read_model")
+    assert torch.equal(SelfSpecModel.from_pretrained(file, quantize="4bit")(**ids).logits, whole(**ids).logits)
+
+
+@pytest.mark.parametrize("lost", ["blk.2.ffn_up.weight", "output_norm.weight"])
+def test_a_piece_that_lacks_a_weight_is_refused(lost, tmp_path, monkeypatch):
+    monkeypatch.setattr("selfspec.loading.gguf_pieces.LEAST_WEIGHTS", 1)
+    with pytest.raises(SelfSpecError, match="lacks 1 of"):
+        SelfSpecModel.from_pretrained(
+            write_gguf(tmp_path / "a.gguf", tiny.make_model(), tensors={lost: None}), quantize="4bit"
+        )
+
+
 def test_what_lies_beside_a_gguf_file_is_left_alone(tmp_path):
     lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
     peft.get_peft_model(tiny.make_model(), lora).save_pretrained(tmp_path)

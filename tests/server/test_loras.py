@@ -89,6 +89,19 @@ def test_a_quantised_base_gives_a_lora_the_logits_that_it_has_alone(kind, tmp_pa
     assert torch.equal(base(ids).logits, before)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["4bit", "8bit", "aLoRA"])
+def test_off_the_kernel_a_lora_writes_what_it_writes_alone(how, tmp_path):
+    settings = {"alora_invocation_tokens": tiny.make_tokenizer().encode("<s>a:")} if how == "aLoRA" else {}
+    folder, _ = save_trained(tmp_path, lora(**settings))
+    arguments = {"pack": False, "device": "cpu", "quantize": how if "bit" in how else None}
+    base, alone = (SelfSpecModel.from_pretrained(name, **arguments) for name in (tmp_path / "base", folder))
+    answers = [expected(alone), expected(base)]
+    assert answers[0] != answers[1]
+    with running(base, {"own": str(folder)}) as served:
+        assert [served.text(model=name) for name in ("own", "tiny")] == answers
+
+
 @pytest.mark.parametrize("theirs", ["a copy", "a rounded copy", "a fine-tune", "gone"])
 def test_a_lora_is_served_only_on_the_weights_that_it_was_trained_on(theirs, model_folder, tmp_path, caplog):
     folder, trained = save_trained(tmp_path, lora(), dtype=torch.bfloat16 if "rounded" in theirs else torch.float32)
