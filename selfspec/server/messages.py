@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
@@ -210,7 +211,7 @@ class MessagesBody(Settings):
         tools = self._own_tools()
         named = {tool.name: tool for tool in tools}
         fields: Json = {
-            "messages": [*system, *(turn for message in self.messages for turn in message.as_chat(named))],
+            "messages": [*system, *(turn for message in self._in_order() for turn in message.as_chat(named))],
             "continue_final_message": self.messages[-1].role == "assistant",
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
@@ -232,6 +233,11 @@ class MessagesBody(Settings):
         loaded = (name for message in self.messages for name in message.loaded_tools)
         deferred = {tool.name for tool in tools if tool.defer_loading}
         return validated(ChatBody, self.shared() | fields).describing(deferred.intersection(loaded))
+
+    def _in_order(self) -> list[Message]:
+        """Claude Code puts pages of instructions after the first question, which a small model then overlooks."""
+        first_turn = list(takewhile(lambda message: message.role != "assistant", self.messages))
+        return sorted(first_turn, key=lambda message: message.role != "system") + self.messages[len(first_turn) :]
 
     def _own_tools(self) -> list[Tool]:
         """A definition in a message replaces an earlier one of that name."""

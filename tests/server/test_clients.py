@@ -200,6 +200,12 @@ def test_a_hosted_tool_is_passed_over_and_the_log_says_so(served, stock, path, k
     assert f" 200 passed over {kind}, " in served.logged(response)
 
 
+def test_instructions_go_before_the_first_question_and_later_ones_stay_in_place():
+    roles = ["user", "system", "assistant", "user", "system"]
+    messages = [{"role": role, "content": str(place)} for place, role in enumerate(roles)]
+    assert [turn["content"] for turn in turns(MessagesBody, messages=messages)] == list("10234")
+
+
 def test_a_tool_can_be_added_on_the_way():
     first = {"name": "a", "input_schema": {}, "input_examples": [{"port": "Brest"}]}
     addition = {"type": "tool_addition", "tool": {"definition": {"name": "b", "input_schema": {}}}}
@@ -207,6 +213,6 @@ def test_a_tool_can_be_added_on_the_way():
     assert [tool.function.name for tool in body.tools] == ["a", "b"]
     (shown,) = body.tools_for_template()
     assert "Brest" in shown["function"]["description"]
-    assert '"name": "b"' in body.messages[1].for_template()["content"]
+    assert '"name": "b"' in body.messages[0].for_template()["content"]
     item = {"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "b"}]}
     assert ResponsesBody(input=[item, *HELLO]).as_body().tools[0].function.name == "b"
