@@ -18,14 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from selfspec.bench.random_models import SHAPES, random_model
-from selfspec.distill.batches import Sample
-from selfspec.distill.recipe import load_recipe
-from selfspec.engine.backend import Backend, Options
+from selfspec.decoding.backend import Backend, Options
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.exit import ExitHead
-from selfspec.models.parts import ModelParts
+from selfspec.heads.learning.batches import Sample
+from selfspec.heads.learning.recipe import load_recipe
+from selfspec.heads.learning.student import Student
+from selfspec.hf.parts import ModelParts
 from selfspec.training.checkpoint import Progress, Sizes
-from selfspec.training.student import Student
 from selfspec.training.teacher import TOP, Teacher
 from selfspec.training.text_plans import Decode, Prefill, TextPlanner
 from selfspec.training.trainer import Trainer

@@ -61,10 +61,10 @@ def call(model, ids, clock, settings):
 def load_selfspec(name, job, extra):
     for_loading = {*inspect.signature(SelfSpecModel.from_pretrained).parameters, "dtype", "device"}
     loading = {key: extra.pop(key) for key in for_loading & extra.keys()}
-    without_head = mock.patch("selfspec.generation.runtime.find_bundled", return_value=None)
+    without_head = mock.patch("selfspec.runtime.runtime.find_bundled", return_value=None)
     with nullcontext() if extra.pop("head", True) else without_head:
         model = SelfSpecModel.from_pretrained(name, **loading)
-    scope = getattr(sys.modules.get("selfspec.generation.prefix_cache"), "Scope", None)
+    scope = getattr(sys.modules.get("selfspec.runtime.prefix_cache"), "Scope", None)
 
     def generate(ids, clock, settings, reuses):
         if not (reuses and scope):
@@ -82,7 +82,7 @@ def load_stock(name, job, extra):
 
 def load_llama_cpp(name, job, extra):
     from selfspec.bench.llama_cpp import LlamaCpp, open_llama_cpp
-    from selfspec.models.parts import stop_tokens
+    from selfspec.hf.parts import stop_tokens
 
     model, form = AutoModelForCausalLM.from_pretrained(name), job["form"] or "bf16"
     if Path(form).is_file():

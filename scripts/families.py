@@ -29,18 +29,18 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from selfspec import SelfSpecError
-from selfspec.drafters.base import Method
-from selfspec.drafters.costs import Costs
-from selfspec.engine.cache import KVCache
-from selfspec.engine.decoder import Draft
-from selfspec.engine.text import Text
-from selfspec.engine.tree import Tree
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.backends.cpu.packing import is_packed
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.decoder import Draft
+from selfspec.decoding.text import Text
+from selfspec.decoding.tree import Tree
+from selfspec.drafting.base import Method
+from selfspec.drafting.costs import Costs
 from selfspec.errors import first_line
-from selfspec.generation.methods import METHODS
-from selfspec.kernel.library import load_library
+from selfspec.hf.kinds import REMEDY, check_supported
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models.kinds import REMEDY, check_supported
-from selfspec.models.packing import is_packed
+from selfspec.runtime.methods import METHODS
 from tests import tiny
 from tests.harness import Scripted
 from tests.shrinking import save_small
@@ -119,7 +119,7 @@ def refusal_by_config(family: str) -> tuple[str, str] | None:
 def untimed() -> Iterator[None]:
     """Timing a tiny model takes longer than all the rest, and says nothing."""
     with (
-        mock.patch("selfspec.generation.tuning.measure_costs", return_value=COSTS),
+        mock.patch("selfspec.runtime.tuning.measure_costs", return_value=COSTS),
         mock.patch("selfspec.training.finishing.try_adapter", lambda backend, adapter, *_: (adapter, [], None)),
     ):
         yield

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from selfspec.engine.backend import Backend, Options
-from selfspec.engine.tree import Tree
+from selfspec.backends.cpu.packing import pack_model
+from selfspec.decoding.backend import Backend, Options
+from selfspec.decoding.tree import Tree
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models.packing import pack_model
 from selfspec.utils.machine import best_time, describe
 
 CPU = torch.device("cpu")

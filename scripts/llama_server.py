@@ -19,8 +19,8 @@ import torch
 from common import load_cases, parser, print_markdown
 
 from selfspec.export.head import export_head
-from selfspec.generation.timing import Timed, time_generation
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.timing import Timed, time_generation
 
 TOLERANCE = 0.05
 

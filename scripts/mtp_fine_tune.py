@@ -25,8 +25,8 @@ from transformers import AutoModelForCausalLM, Qwen3_5Config, Qwen3_5ForConditio
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer, Qwen3_5RMSNorm
 
 from selfspec.cli import app
-from selfspec.generation.timing import Timed
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.timing import Timed
 
 WIDTH, WORDS, CLASSES, ODDS = 64, 64, 4, torch.tensor([0.7, 0.2, 0.1])
 STEPS, ROWS, LENGTH = 400, 12, 64

@@ -8,21 +8,21 @@ import torch
 from common import load_cases, parser, print_markdown
 
 from selfspec.backends.cpu.backend import CpuBackend, KernelCache
+from selfspec.backends.cpu.kernel.arena import Arena
+from selfspec.backends.cpu.kernel.matrices import pack
 from selfspec.bench.limits import streamed_bytes
 from selfspec.bench.results import pace
-from selfspec.drafters.auto import AutoDrafter
-from selfspec.drafters.low_bit import LowBitDrafter
-from selfspec.drafters.planner import Planner
-from selfspec.drafters.tree import TreeDrafter
-from selfspec.engine.backend import Backend
-from selfspec.engine.cache import KVCache
-from selfspec.engine.decoder import Decoder
-from selfspec.engine.matching import DeviceMatching, HostMatching
-from selfspec.generation.timing import time_generation
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.decoder import Decoder
+from selfspec.decoding.matching import DeviceMatching, HostMatching
+from selfspec.drafting.auto import AutoDrafter
+from selfspec.drafting.low_bit import LowBitDrafter
+from selfspec.drafting.planner import Planner
+from selfspec.drafting.tree import TreeDrafter
 from selfspec.heads.drafting import DraftHeads
-from selfspec.kernel.arena import Arena
-from selfspec.kernel.matrices import pack
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.timing import time_generation
 from selfspec.utils.machine import best_time
 
 PARTS = {

@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from selfspec.chat.templates import ChatTemplate
 from selfspec.cli.options import DEFAULT_MODEL
-from selfspec.generation.timing import Stopwatch
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.timing import Stopwatch
 
 options = parser(__doc__)
 options.add_argument("--tokens", type=int, default=4000)

@@ -23,16 +23,16 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from selfspec.bench.limits import peak_resident, streamed_bytes
 from selfspec.bench.random_models import SHAPES, random_model
 from selfspec.chat.templates import ChatTemplate
-from selfspec.distill.batches import collate, group
-from selfspec.distill.optimizer import fast_matmuls
-from selfspec.distill.recipe import Recipe, load_recipe
-from selfspec.generation.timing import time_generation
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.exit import ExitHead
+from selfspec.heads.learning.batches import collate, group
+from selfspec.heads.learning.optimizer import fast_matmuls
+from selfspec.heads.learning.recipe import Recipe, load_recipe
+from selfspec.heads.learning.student import Student
+from selfspec.hf.weights import head_like, read_weight
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models.weights import head_like, read_weight
+from selfspec.runtime.timing import time_generation
 from selfspec.training import run as training
-from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import OPENINGS, TextPlanner
 from selfspec.training.trainer import Trainer

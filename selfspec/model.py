@@ -17,11 +17,10 @@ from selfspec.adapter.bases import find_base
 from selfspec.adapter.config import check_architecture, same_weights, take_fingerprint
 from selfspec.adapter.files import Adapter, save_adapter
 from selfspec.adapter.hub import find_adapter, find_carried, open_adapter, push_adapter
-from selfspec.engine.backend import Options
+from selfspec.backends.cpu.packing import is_packed
+from selfspec.decoding.backend import Options
 from selfspec.errors import SelfSpecError
-from selfspec.generation.call import GenerateCall
-from selfspec.generation.methods import choose
-from selfspec.generation.runtime import Runtime
+from selfspec.hf.sizes import count_packed, packed_bytes
 from selfspec.loading.base import asks_for_bfloat16, load_base, load_config, load_tokenizer
 from selfspec.loading.checkpoints import BASE_ARGUMENTS, SHARED_ARGUMENTS
 from selfspec.loading.ends import named_ends
@@ -29,8 +28,9 @@ from selfspec.loading.false_alarms import drop_false_alarms
 from selfspec.loading.fine_tunes import is_fine_tune, unwrap
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, Snapshot, asking_once, pick
-from selfspec.models.packing import is_packed
-from selfspec.models.sizes import count_packed, packed_bytes
+from selfspec.runtime.call import GenerateCall
+from selfspec.runtime.methods import choose
+from selfspec.runtime.runtime import Runtime
 from selfspec.utils.quoting import shell
 
 logger = logging.getLogger(__name__)

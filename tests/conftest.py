@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from selfspec.drafters.costs import Costs
-from selfspec.generation.tuning import measure_costs
+from selfspec.drafting.costs import Costs
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.tuning import measure_costs
 from tests import replay, tiny
 
 GPU_TESTS = Path(__file__).parent / "gpu"
@@ -69,8 +69,8 @@ def plans_ignore_the_clock():
         return STEADY_COSTS if backend.parts.device.type == "cpu" else measured
 
     with (
-        mock.patch("selfspec.generation.tuning.measure_costs", steady_costs),
-        mock.patch("selfspec.engine.decoder.time", SimpleNamespace(perf_counter=itertools.repeat(0.0).__next__)),
+        mock.patch("selfspec.runtime.tuning.measure_costs", steady_costs),
+        mock.patch("selfspec.decoding.decoder.time", SimpleNamespace(perf_counter=itertools.repeat(0.0).__next__)),
     ):
         yield
 

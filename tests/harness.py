@@ -5,11 +5,11 @@ from unittest import mock
 
 import torch
 
-from selfspec.drafters.base import Method, chain_draft
-from selfspec.drafters.low_bit import LowBitPlanner
-from selfspec.engine.decoder import Drafter
-from selfspec.generation.methods import METHODS
-from selfspec.models.parts import cache_keyword
+from selfspec.decoding.decoder import Drafter
+from selfspec.drafting.base import Method, chain_draft
+from selfspec.drafting.low_bit import LowBitPlanner
+from selfspec.hf.parts import cache_keyword
+from selfspec.runtime.methods import METHODS
 
 DRAFTERS = ("perfect", "middling", "useless")
 DRAFT = 5

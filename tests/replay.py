@@ -6,10 +6,10 @@ As in a real graph, a number that was passed at capture stays, and a tensor that
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from selfspec.engine.backend import Options
-from selfspec.engine.graphs import Recorder, check_model
-from selfspec.generation.runtime import Runtime
+from selfspec.backends.cuda.graphs import Recorder, check_model
+from selfspec.decoding.backend import Options
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.runtime import Runtime
 
 READS_THE_DEVICE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -2,6 +2,6 @@
 
 import torch
 
-from selfspec.kernel.arena import Arena
+from selfspec.backends.cpu.kernel.arena import Arena
 
 Arena.take = lambda self, shape, dtype: torch.empty(shape, dtype=dtype)

@@ -6,17 +6,17 @@ import pytest
 import torch
 
 from selfspec import SelfSpecError
-from selfspec.distill.batches import shift, unit
-from selfspec.drafters.base import Method, chain_draft
-from selfspec.engine.backend import Backend
-from selfspec.engine.decoder import Drafter
-from selfspec.generation.methods import METHODS
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.decoder import Drafter
+from selfspec.drafting.base import Method, chain_draft
+from selfspec.drafting.classic.drafters import chains
+from selfspec.drafting.classic.methods import by_rule
+from selfspec.drafting.classic.proposal import Verdict
 from selfspec.heads import HEADS
 from selfspec.heads.base import Head
+from selfspec.heads.learning.batches import shift, unit
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.sampled.drafters import chains
-from selfspec.sampled.methods import by_rule
-from selfspec.sampled.proposal import Verdict
+from selfspec.runtime.methods import METHODS
 from tests import replay, tiny
 from tests.harness import assert_same
 

@@ -6,8 +6,8 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import selfspec
-from selfspec.generation.methods import METHODS
 from selfspec.heads import HEADS
+from selfspec.runtime.methods import METHODS
 
 # A module imports only from its own folder and from later groups.
 GROUPS = """__init__ __main__ | cli | training bench server export | serving | model | generation | sampled | drafters
@@ -67,7 +67,11 @@ def test_nothing_outside_heads_knows_one_kind_from_another():
 
 
 def test_only_the_table_of_methods_reaches_the_sampled_ones():
-    users = {path for path, source in SOURCES.items() if package(path) != "sampled" and "selfspec.sampled" in source}
+    users = {
+        path
+        for path, source in SOURCES.items()
+        if package(path) != "sampled" and "selfspec.drafting.classic" in source
+    }
     assert users == {Path("generation/methods.py")}
 
 

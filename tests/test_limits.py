@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from selfspec import SelfSpecError
-from selfspec.distill.recipe import Recipe, load_recipe
-from selfspec.generation.tuning import find_tuning, save_tuning
+from selfspec.heads.learning.recipe import Recipe, load_recipe
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.tuning import find_tuning, save_tuning
 from tests import tiny
 
 SIZES = ["tokens", "minutes", "rank", "prompt_tokens", "answer_tokens", "teacher_rows", "buffer_tokens", "epochs"]

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, pipeline
 
 from selfspec import serving
 from selfspec.cli import app
-from selfspec.distill.recipe import load_recipe
+from selfspec.heads.learning.recipe import load_recipe
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.adapter.test_stored_formats import STORED
@@ -113,7 +113,7 @@ def test_a_stored_tuning_is_found_and_read(model_folder, tmp_path, monkeypatch):
     (path,) = (STORED / "tuning-1").iterdir()
     shutil.copy(path, tmp_path)
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
-    with mock.patch("selfspec.generation.tuning.describe", return_value="any CPU"):
+    with mock.patch("selfspec.runtime.tuning.describe", return_value="any CPU"):
         model = SelfSpecModel.from_pretrained(model_folder, STORED / "adapter-2", device="cpu")
     assert model._runtime.tuning.model_dump(exclude_unset=True) == json.loads(path.read_text())
 
@@ -126,7 +126,7 @@ def test_a_stored_export_speculates():
 
 @pytest.mark.parametrize(("variable", "value"), [("SELFSPEC_KERNEL", "0"), ("CC", "false")])
 def test_the_environment_can_rule_the_kernel_out(variable, value, tmp_path, monkeypatch):
-    from selfspec.kernel.library import load_library
+    from selfspec.backends.cpu.kernel.library import load_library
 
     monkeypatch.setenv(variable, value)
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from selfspec.distill.recipe import load_recipe
+from selfspec.heads.learning.recipe import load_recipe
 from selfspec.training.run import Job, train
 
 VOCABULARY = 260

@@ -11,13 +11,13 @@ import torch
 from pydantic import Field, model_validator
 from transformers import PreTrainedConfig
 
-from selfspec.distill.recipe import MAX_EXITS
+from selfspec.backends.cpu.packing import is_quantized
 from selfspec.errors import SelfSpecError
 from selfspec.heads import HEADS, head_type
 from selfspec.heads.base import Head, HeadSpec
-from selfspec.models.packing import is_quantized
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_norm, head_like, linear_names, read_weight
+from selfspec.heads.learning.recipe import MAX_EXITS
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import copy_norm, head_like, linear_names, read_weight
 from selfspec.utils.files import Record
 
 FORMAT_VERSION = 4  # the newest that is read. A file gets its kind's `format_version`.

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from selfspec.adapter.card import CARD_FILE, is_unedited, model_card
 from selfspec.adapter.config import FORMAT_VERSION, AdapterConfig, Base, is_path, present_name, seen_from
-from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError, describe_invalid
 from selfspec.heads.base import Head, HeadSpec, Tensors
 from selfspec.heads.drafting import HeadSet
-from selfspec.models.parts import ModelParts
+from selfspec.heads.vocabulary import commonest
+from selfspec.hf.parts import ModelParts
 from selfspec.utils.files import json_bytes, write_files
 
 CONFIG_FILE = "selfspec_config.json"

@@ -27,6 +27,7 @@ from selfspec.adapter.files import (
     read_config,
 )
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.hf.parts import ModelParts
 from selfspec.loading.hub import (
     LOG_IN,
     MODEL_CONFIGS,
@@ -38,7 +39,6 @@ from selfspec.loading.hub import (
     is_outage,
     locate,
 )
-from selfspec.models.parts import ModelParts
 from selfspec.utils.quoting import shell
 
 logger = logging.getLogger(__name__)

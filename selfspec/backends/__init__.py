@@ -1,1 +1,1 @@
-"""The backends that do more than the base one in `engine/`, and the choice among them."""
+"""The backends that do more than the base one in `decoding/`, and the choice among them."""

@@ -11,13 +11,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from selfspec.engine.backend import Backend
-from selfspec.engine.cache import FINAL
-from selfspec.engine.tree import Tree
-from selfspec.kernel.library import unrounded_matmuls
-from selfspec.models.packing import is_packed, is_quantized
-from selfspec.models.parts import ModelParts
-from selfspec.models.sample import Sample, passing_inputs, take_sample
+from selfspec.backends.cpu.kernel.library import unrounded_matmuls
+from selfspec.backends.cpu.packing import is_packed, is_quantized
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.cache import FINAL
+from selfspec.decoding.tree import Tree
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.sample import Sample, passing_inputs, take_sample
 
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.02  # of a state's norm, or the logits'
 NUDGE = 2**-7  # one step of bfloat16

@@ -8,14 +8,14 @@ from transformers import PreTrainedModel
 
 from selfspec.backends.checking import find_difference
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.backends.hybrid import HybridBackend
-from selfspec.engine.backend import Backend, Options
+from selfspec.backends.cpu.kernel.programs import NotUnderstood
+from selfspec.backends.cpu.packing import check_experts, check_fine_tunes, is_packed
+from selfspec.backends.eager.mixers import HybridBackend
+from selfspec.decoding.backend import Backend, Options
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.kernel.programs import NotUnderstood
-from selfspec.models.kinds import REMEDY
-from selfspec.models.packing import check_experts, check_fine_tunes, is_packed
-from selfspec.models.parts import ModelParts
-from selfspec.models.sample import FAILURES
+from selfspec.hf.kinds import REMEDY
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.sample import FAILURES
 
 logger = logging.getLogger(__name__)
 

@@ -14,15 +14,15 @@ from typing import Any
 
 import torch
 
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.backends.cpu.packing import is_packed, is_quantized
 from selfspec.bench.checks import list_checks, require_graphs
 from selfspec.bench.limits import read_bandwidth, streamed_bytes
 from selfspec.bench.random_models import random_model, saved, untrained_head
 from selfspec.errors import first_line
-from selfspec.generation.timing import time_generation
-from selfspec.kernel.library import load_library
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models.packing import is_packed, is_quantized
+from selfspec.runtime.timing import time_generation
 from selfspec.utils.machine import allows_kernels, best_device, cache_folder, describe, free_memory
 
 LIBRARIES = ("selfspec", "torch", "transformers", "peft", "accelerate", "bitsandbytes")

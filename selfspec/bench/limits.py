@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from selfspec.backends.cpu.experts import PackedExperts
+from selfspec.backends.cpu.kernel.arena import Arena
+from selfspec.backends.cpu.kernel.matrices import pack
+from selfspec.backends.cpu.packing import Packed
 from selfspec.bench.variants import load_stock
-from selfspec.kernel.arena import Arena
-from selfspec.kernel.matrices import pack
 from selfspec.model import SelfSpecModel
-from selfspec.models.experts import PackedExperts
-from selfspec.models.packing import Packed
 from selfspec.utils.machine import best_time
 
 PROBE_SHAPE = (65536, 4096)  # 512 MB in 16 bits, far more than any cache

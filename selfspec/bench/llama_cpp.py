@@ -18,10 +18,10 @@ from transformers import PreTrainedModel
 
 from selfspec.bench.variants import Variant
 from selfspec.errors import SelfSpecError
-from selfspec.generation.timing import Stopwatch, Timed
+from selfspec.hf.parts import stop_tokens
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import locate
-from selfspec.models.parts import stop_tokens
+from selfspec.runtime.timing import Stopwatch, Timed
 from selfspec.utils.machine import cache_folder, digest
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from selfspec.adapter.config import AdapterConfig, Base, take_fingerprint
 from selfspec.adapter.files import Adapter
 from selfspec.heads import head_type
 from selfspec.heads.base import HeadSpec
-from selfspec.models.parts import ModelParts
+from selfspec.hf.parts import ModelParts
 from selfspec.utils.machine import emulates_bfloat16
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -12,9 +12,9 @@ import torch
 
 from selfspec.bench.prompts import Case
 from selfspec.bench.variants import Variant
-from selfspec.engine.text import Stats
+from selfspec.decoding.text import Stats
 from selfspec.errors import SelfSpecError
-from selfspec.generation.timing import Timed
+from selfspec.runtime.timing import Timed
 from selfspec.utils.files import write_files
 from selfspec.utils.quoting import printable
 

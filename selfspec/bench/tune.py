@@ -11,13 +11,13 @@ from torch import Tensor
 from selfspec.bench.prompts import Case
 from selfspec.bench.results import Result, pace, time_all
 from selfspec.bench.variants import Variant, variant
-from selfspec.drafters.costs import Costs, Plan, Tuning, best_plan, tree_plan, typical_costs
-from selfspec.engine.matching import matching
+from selfspec.decoding.matching import matching
+from selfspec.drafting.costs import Costs, Plan, Tuning, best_plan, tree_plan, typical_costs
 from selfspec.errors import SelfSpecError
-from selfspec.generation.methods import METHODS
-from selfspec.generation.timing import Timed
 from selfspec.heads import head_type
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.methods import METHODS
+from selfspec.runtime.timing import Timed
 
 logger = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import first_line
-from selfspec.generation.call import GenerateCall
-from selfspec.generation.methods import choose
-from selfspec.generation.runtime import Runtime
-from selfspec.generation.timing import Timed, time_generation
 from selfspec.loading.base import load_base
 from selfspec.loading.fine_tunes import unwrap
 from selfspec.model import SelfSpecModel, runtime_of, source_of
-from selfspec.models.packing import is_packed
+from selfspec.runtime.call import GenerateCall
+from selfspec.runtime.methods import choose
+from selfspec.runtime.runtime import Runtime
+from selfspec.runtime.timing import Timed, time_generation
 
 logger = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from transformers import StoppingCriteriaList
 from selfspec.chat.reading import Piece, text_of
 from selfspec.chat.turns import Asker, Turn
 from selfspec.cli.console import console, progress_bar
-from selfspec.engine.text import Source
-from selfspec.generation.call import GenerateCall
-from selfspec.generation.methods import choose
-from selfspec.generation.timing import Stopwatch, Timed
+from selfspec.decoding.text import Source
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.call import GenerateCall
+from selfspec.runtime.methods import choose
+from selfspec.runtime.timing import Stopwatch, Timed
 from selfspec.utils.quoting import printable
 
 COLOURS = {Source.HEAD: "\x1b[32m", Source.LOW_BIT: "\x1b[33m", Source.NGRAM: "\x1b[36m", Source.MODEL: "\x1b[39m"}

@@ -12,8 +12,8 @@ from selfspec.errors import SelfSpecError
 
 if TYPE_CHECKING:
     from selfspec.data import PromptSource
-    from selfspec.generation.answer_files import Settings
     from selfspec.model import SelfSpecModel
+    from selfspec.runtime.answer_files import Settings
 
 
 @options.with_loading
@@ -52,7 +52,7 @@ def generate(
         output = _check_output(prompts, output)
     from selfspec.cli.conversation import stream_answer
     from selfspec.data import open_prompts
-    from selfspec.generation.methods import choose
+    from selfspec.runtime.methods import choose
 
     choose(speculation)
     arguments = {"max_new_tokens": max_new_tokens, "speculation": speculation}
@@ -73,9 +73,9 @@ def _answer_all(
     answering: options.Answering,
     arguments: dict[str, Any],
 ) -> None:
-    from selfspec.generation.answer_files import Answerer, open_answers
-    from selfspec.generation.scheduler import Scheduler
     from selfspec.model import runtime_of
+    from selfspec.runtime.answer_files import Answerer, open_answers
+    from selfspec.runtime.scheduler import Scheduler
 
     with open_answers(output) as file:
         loaded = loading.load(*names, remember=True)
@@ -105,10 +105,10 @@ def _settings(
     answering: options.Answering,
     arguments: dict[str, Any],
 ) -> "Settings":
-    from selfspec.generation.answer_files import Settings
     from selfspec.loading.digests import files_digests
     from selfspec.loading.hub import asking_once
     from selfspec.model import source_of
+    from selfspec.runtime.answer_files import Settings
 
     source = source_of(model)
     with asking_once(source.snapshots):

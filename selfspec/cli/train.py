@@ -80,7 +80,7 @@ def train(
     # Each step makes large tensors anew, and small pages are slow to fault in. torch reads this at its first tensor.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from selfspec.data import open_prompts
-    from selfspec.distill.recipe import load_recipe
+    from selfspec.heads.learning.recipe import load_recipe
 
     settings = load_recipe(
         recipe,

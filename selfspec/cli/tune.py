@@ -28,8 +28,8 @@ def tune(
     from selfspec.bench.prompts import encode_cases
     from selfspec.bench.results import can_plot, plot_bars
     from selfspec.bench.tune import list_setups, try_setups
-    from selfspec.generation.tuning import save_tuning
     from selfspec.model import runtime_of
+    from selfspec.runtime.tuning import save_tuning
     from selfspec.utils.machine import describe
 
     loaded = loading.load(model, adapter)

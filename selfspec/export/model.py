@@ -20,12 +20,12 @@ from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads import copy_shipped_head, find_shipped_head
 from selfspec.heads.base import ExportSource
+from selfspec.hf.parts import ModelParts, stop_tokens
 from selfspec.loading.base import load_base, load_config, load_tokenizer
 from selfspec.loading.checkpoints import is_wrapper
 from selfspec.loading.fine_tunes import is_fine_tune, merge, unwrap
 from selfspec.loading.hub import locate, pick
 from selfspec.model import SelfSpecModel, runtime_of, source_of
-from selfspec.models.parts import ModelParts, stop_tokens
 from selfspec.serving import STUB
 from selfspec.utils.files import Mismatch, reading_back, staging
 from selfspec.utils.machine import fit_threads
@@ -123,7 +123,7 @@ def _for_merging(loader: dict[str, Any]) -> dict[str, Any]:
 
 def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: dict[str, Any]) -> Expected:
     # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
-    with _no_notices("selfspec.generation.runtime"):  # on speed, for a model that will only be saved
+    with _no_notices("selfspec.runtime.runtime"):  # on speed, for a model that will only be saved
         model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
     _check_merging(model, name, merges)
     source, head, tokenizer, whole = source_of(model), runtime_of(model).adapter, model.tokenizer, model.base

@@ -8,15 +8,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.base import Head, HeadSpec
 from selfspec.heads.drafting import HeadSet
 from selfspec.heads.eagle3 import Eagle3Head
 from selfspec.heads.exit import ExitHead, upgrade_checkpoint
+from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.mtp import MtpHead
+from selfspec.hf.parts import ModelParts
 from selfspec.loading.hub import cached_root
-from selfspec.models.parts import ModelParts
 
 __all__ = [
     "HEADS",

@@ -17,15 +17,15 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from selfspec.distill.attention_loss import AttentionLoss
-from selfspec.distill.batches import Batch, Sample, collate
-from selfspec.distill.optimizer import Learned, precise, whiten
-from selfspec.distill.recipe import MAX_RANK, Recipe
+from selfspec.backends.cpu.kernel.arena import Arena
+from selfspec.backends.cpu.packing import is_packed, pack_experts, pack_linears
 from selfspec.errors import SelfSpecError
-from selfspec.kernel.arena import Arena
-from selfspec.models.packing import is_packed, pack_experts, pack_linears
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_norm, head_like
+from selfspec.heads.learning.attention_loss import AttentionLoss
+from selfspec.heads.learning.batches import Batch, Sample, collate
+from selfspec.heads.learning.optimizer import Learned, precise, whiten
+from selfspec.heads.learning.recipe import MAX_RANK, Recipe
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import copy_norm, head_like
 from selfspec.utils.files import Record
 from selfspec.utils.machine import has_fast_bfloat16
 

@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.engine.backend import Backend
-from selfspec.engine.cache import FINAL, KVCache
-from selfspec.engine.layers import Stack, visible
-from selfspec.engine.tree import CHUNK, PassLayout, Tree
-from selfspec.engine.vocabulary import DraftVocabulary
+from selfspec.backends.cpu.kernel.programs import NotUnderstood
+from selfspec.backends.eager.layers import Stack, visible
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.cache import FINAL, KVCache
+from selfspec.decoding.tree import CHUNK, PassLayout, Tree
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec
 from selfspec.heads.fused import FusedHead
+from selfspec.heads.vocabulary import DraftVocabulary
 from selfspec.heads.whole_vocabulary import WholeVocabulary
-from selfspec.kernel.programs import NotUnderstood
-from selfspec.models.attention import additive_mask, grouped_attention
-from selfspec.models.parts import ModelParts
+from selfspec.hf.attention import additive_mask, grouped_attention
+from selfspec.hf.parts import ModelParts
 
 logger = logging.getLogger(__name__)
 

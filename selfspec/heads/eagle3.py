@@ -21,18 +21,18 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from transformers import LlamaConfig, PreTrainedTokenizerBase
 
-from selfspec.distill.attention_loss import AttentionLoss
-from selfspec.distill.batches import Batch, Sample, shift, unrolled_mask
-from selfspec.distill.optimizer import Learned, precise, whiten, whiten_into
-from selfspec.distill.recipe import Recipe
-from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
 from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
-from selfspec.models.attention import additive_mask, grouped_attention
-from selfspec.models.gguf_writing import gguf_writer, interleave_rotary, token_settings
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import head_like, row_reader
+from selfspec.heads.learning.attention_loss import AttentionLoss
+from selfspec.heads.learning.batches import Batch, Sample, shift, unrolled_mask
+from selfspec.heads.learning.optimizer import Learned, precise, whiten, whiten_into
+from selfspec.heads.learning.recipe import Recipe
+from selfspec.heads.vocabulary import commonest
+from selfspec.hf.attention import additive_mask, grouped_attention
+from selfspec.hf.gguf_writing import gguf_writer, interleave_rotary, token_settings
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import head_like, row_reader
 from selfspec.utils.files import Mismatch, json_bytes, reading_back
 from selfspec.utils.quoting import shell
 

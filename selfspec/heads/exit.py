@@ -15,15 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfspec.distill.attention_loss import AttentionLoss
-from selfspec.distill.batches import Batch, Sample, UnrolledLayer, shift, unit
-from selfspec.distill.optimizer import Learned, whiten_into
-from selfspec.distill.recipe import Recipe
+from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors, Total
-from selfspec.models.packing import is_packed
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_last_layer, head_like, linear_names, plain_linear
+from selfspec.heads.learning.attention_loss import AttentionLoss
+from selfspec.heads.learning.batches import Batch, Sample, UnrolledLayer, shift, unit
+from selfspec.heads.learning.optimizer import Learned, whiten_into
+from selfspec.heads.learning.recipe import Recipe
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import copy_last_layer, head_like, linear_names, plain_linear
 
 DEFAULT_RANK = 96
 PEFT_PREFIX = "base_model.model."

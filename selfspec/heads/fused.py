@@ -8,12 +8,12 @@ from torch import Tensor
 
 from selfspec.backends.cpu.backend import CpuBackend, KernelPass
 from selfspec.backends.cpu.cache import KernelCache
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix
 from selfspec.backends.cpu.layers import TracedToken
-from selfspec.engine.cache import FINAL, KVCache
-from selfspec.engine.tree import CHUNK, Tree
-from selfspec.engine.vocabulary import DraftVocabulary
+from selfspec.decoding.cache import FINAL, KVCache
+from selfspec.decoding.tree import CHUNK, Tree
 from selfspec.heads.base import Head, HeadPass
-from selfspec.kernel.matrices import KernelMatrix
+from selfspec.heads.vocabulary import DraftVocabulary
 
 
 class TracedPass(HeadPass):

@@ -21,15 +21,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from selfspec.distill.batches import Batch, Sample, UnrolledLayer, shift
-from selfspec.distill.optimizer import Learned
-from selfspec.distill.recipe import Recipe
+from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
 from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
-from selfspec.models.packing import is_packed
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_norm, head_like, linear_names, plain_linear
+from selfspec.heads.learning.batches import Batch, Sample, UnrolledLayer, shift
+from selfspec.heads.learning.optimizer import Learned
+from selfspec.heads.learning.recipe import Recipe
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import copy_norm, head_like, linear_names, plain_linear
 from selfspec.utils.files import Mismatch, Record, json_bytes, reading_back
 from selfspec.utils.quoting import shell
 

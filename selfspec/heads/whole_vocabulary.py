@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from selfspec.engine.low_bit import COMMON, SPECIAL
-from selfspec.engine.vocabulary import DraftVocabulary
-from selfspec.kernel.arena import Arena
-from selfspec.kernel.matrices import KernelMatrix, pack
-from selfspec.models.packing import is_packed
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import head_like, in_use, read_weight
+from selfspec.backends.cpu.kernel.arena import Arena
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix, pack
+from selfspec.backends.cpu.low_bit import COMMON, SPECIAL
+from selfspec.backends.cpu.packing import is_packed
+from selfspec.heads.vocabulary import DraftVocabulary
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import head_like, in_use, read_weight
 
 RECENT, MOST_RARE = 32, 1 / 6  # that share of the last tokens may have high ids. In English about 4% do.
 

@@ -13,12 +13,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from selfspec.backends.cpu.packing import is_packable
 from selfspec.errors import SelfSpecError
+from selfspec.hf.changes import Checksums
 from selfspec.loading.checkpoints import TOKENIZER_FILES, is_wrapper, read_config, read_model, read_tokenizer
 from selfspec.loading.fine_tunes import of_base, tokenizer_of
 from selfspec.loading.hub import explained, locate, pick
-from selfspec.models.changes import Checksums
-from selfspec.models.packing import is_packable
 from selfspec.utils.compat import mark_peft_adapter
 
 OFFLOAD_ARGUMENTS = ("offload_folder", "max_memory")

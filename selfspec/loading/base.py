@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.backends.cpu.packing import is_packable, pack_model, packing_obstacle
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.kernel.library import load_library
+from selfspec.hf.joining import join_weights
+from selfspec.hf.kinds import check_supported
 from selfspec.loading.attaching import load_fine_tune
 from selfspec.loading.checkpoints import BASE_ARGUMENTS, is_wrapper, read_config, read_model, read_tokenizer
 from selfspec.loading.false_alarms import drop_false_alarms
@@ -18,9 +21,6 @@ from selfspec.loading.float16 import load_in_float16, suits_float16
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.gguf_pieces import read_quantized_gguf
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate, pick
-from selfspec.models.joining import join_weights
-from selfspec.models.kinds import check_supported
-from selfspec.models.packing import is_packable, pack_model, packing_obstacle
 from selfspec.utils.machine import best_device, emulates_bfloat16, fit_threads, gpu_obstacle, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from selfspec.backends.cpu.packing import pack_model, packing_obstacle
 from selfspec.loading.checkpoints import check_whole, read_gguf_piece
 from selfspec.loading.gguf import check_all_used, layer_of, read_header
-from selfspec.models.packing import pack_model, packing_obstacle
 
 MOST_PIECES = 16  # each builds the model's modules anew
 LEAST_WEIGHTS = 1 << 24  # of a piece

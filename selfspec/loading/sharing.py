@@ -8,9 +8,11 @@ from accelerate.hooks import ModelHook
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 
+from selfspec.backends.cpu.kernel.formats import GroupPanels
+from selfspec.backends.cpu.kernel.matrices import Matrix
+from selfspec.backends.cpu.packing import Packed, is_packed, pack_model, packed_matrices, packing_obstacle
 from selfspec.errors import SelfSpecError
-from selfspec.kernel.formats import GroupPanels
-from selfspec.kernel.matrices import Matrix
+from selfspec.hf.changes import Checksums
 from selfspec.loading.attaching import (
     FineTune,
     attach,
@@ -22,8 +24,6 @@ from selfspec.loading.attaching import (
     would_round,
 )
 from selfspec.loading.fine_tunes import needs_peft
-from selfspec.models.changes import Checksums
-from selfspec.models.packing import Packed, is_packed, pack_model, packed_matrices, packing_obstacle
 from selfspec.utils.compat import mark_peft_adapter
 
 REWRITES = "changes its base's weights"

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from selfspec.chat.reading import Piece
-from selfspec.generation.task import Logprob
+from selfspec.runtime.task import Logprob
 from selfspec.server.jobs import Job, PieceQueue
 from selfspec.server.logprobs import Speller
 from selfspec.server.worker import Worker

@@ -10,8 +10,8 @@ from typing import Any
 
 from selfspec.chat.reading import Piece, Reader
 from selfspec.errors import SelfSpecError
-from selfspec.generation.room import NoMemoryError
-from selfspec.generation.task import Cancelled, Stopped, Task
+from selfspec.runtime.room import NoMemoryError
+from selfspec.runtime.task import Cancelled, Stopped, Task
 from selfspec.server.errors import ApiError
 from selfspec.server.prompts import Transcript
 from selfspec.server.served_models import Served

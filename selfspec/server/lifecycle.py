@@ -11,9 +11,9 @@ from functools import partial
 import uvicorn
 
 from selfspec.errors import first_line
-from selfspec.generation.scheduler import MAX_RUNNING
-from selfspec.generation.task import Stopped
 from selfspec.model import runtime_of
+from selfspec.runtime.scheduler import MAX_RUNNING
+from selfspec.runtime.task import Stopped
 from selfspec.server.access import Access
 from selfspec.server.app import Api
 from selfspec.server.monitoring import Monitor, Record

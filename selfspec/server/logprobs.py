@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence, Set
 
-from selfspec.generation.task import Logprob
+from selfspec.runtime.task import Logprob
 from selfspec.server.bodies import Body, ChatBody, CompletionBody
 from selfspec.server.errors import ApiError
 from selfspec.server.grammars import Vocabulary

@@ -13,7 +13,7 @@ from selfspec.chat.fitting import with_instruction
 from selfspec.chat.reading import Piece, functions_of, text_of
 from selfspec.chat.rendering import Message, Refused
 from selfspec.chat.templates import ChatTemplate, Dropped
-from selfspec.generation.prefix_cache import shared_length
+from selfspec.runtime.prefix_cache import shared_length
 from selfspec.server.bodies import ChatBody
 from selfspec.server.errors import ApiError
 from selfspec.server.sharing import Prompt

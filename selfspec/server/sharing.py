@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Collection
 from typing import NamedTuple
 
-from selfspec.generation.exchanges import Exchanges
-from selfspec.generation.prefix_cache import Scope
+from selfspec.runtime.exchanges import Exchanges
+from selfspec.runtime.prefix_cache import Scope
 
 
 class Client(NamedTuple):

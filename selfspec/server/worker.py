@@ -3,10 +3,10 @@
 from collections.abc import Hashable
 from typing import cast
 
-from selfspec.generation.prefix_cache import Scope
-from selfspec.generation.scheduler import MAX_RUNNING, Scheduler
-from selfspec.generation.task import Stopped, Task
 from selfspec.model import runtime_of
+from selfspec.runtime.prefix_cache import Scope
+from selfspec.runtime.scheduler import MAX_RUNNING, Scheduler
+from selfspec.runtime.task import Stopped, Task
 from selfspec.server.errors import ApiError
 from selfspec.server.jobs import Job
 from selfspec.server.served_models import Served, ServedModels

@@ -18,12 +18,12 @@ from torch import Tensor
 from selfspec.adapter.config import AdapterConfig, Base, Fingerprint, Training, same_weights
 from selfspec.adapter.files import CONFIG_FILE, Adapter, checksum
 from selfspec.adapter.hub import open_adapter
-from selfspec.distill.recipe import usual_vocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads import head_type, upgrade_checkpoint
 from selfspec.heads.base import HeadSpec
+from selfspec.heads.learning.recipe import usual_vocabulary
+from selfspec.hf.parts import ModelParts
 from selfspec.loading.base import quantization
-from selfspec.models.parts import ModelParts
 from selfspec.utils.files import write_files
 from selfspec.utils.machine import best_device
 from selfspec.utils.quoting import shell

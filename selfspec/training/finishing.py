@@ -16,18 +16,18 @@ from transformers import GenerationConfig
 from selfspec.adapter.config import Speed
 from selfspec.adapter.files import Adapter
 from selfspec.backends.choosing import choose_backend
-from selfspec.distill.batches import Sample
-from selfspec.drafters.costs import best_plan, predict_speedup
-from selfspec.engine.backend import Backend, Options
+from selfspec.backends.cpu.packing import is_packed
+from selfspec.decoding.backend import Backend, Options
+from selfspec.drafting.costs import best_plan, predict_speedup
 from selfspec.errors import first_line
-from selfspec.generation.call import GenerateCall
-from selfspec.generation.methods import choose
-from selfspec.generation.runtime import Runtime
-from selfspec.generation.timing import Timed, time_generation
 from selfspec.heads.base import HeadSpec
-from selfspec.models.packing import is_packed
-from selfspec.models.parts import stop_tokens
-from selfspec.training.student import Student, score_head
+from selfspec.heads.learning.batches import Sample
+from selfspec.heads.learning.student import Student, score_head
+from selfspec.hf.parts import stop_tokens
+from selfspec.runtime.call import GenerateCall
+from selfspec.runtime.methods import choose
+from selfspec.runtime.runtime import Runtime
+from selfspec.runtime.timing import Timed, time_generation
 from selfspec.training.trainer import Trainer
 from selfspec.utils.machine import describe
 

@@ -20,15 +20,16 @@ from selfspec.adapter.hub import cached_commit, find_license, prepare_repository
 from selfspec.backends.choosing import choose_backend
 from selfspec.chat.templates import ChatTemplate
 from selfspec.data import PromptSource
-from selfspec.distill.recipe import Recipe, usual_vocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads import kind_to_train
 from selfspec.heads.base import HeadSpec
+from selfspec.heads.learning.recipe import Recipe, usual_vocabulary
+from selfspec.heads.learning.student import Student
+from selfspec.hf.weights import head_like, read_weight
 from selfspec.loading.base import load_base, load_config, load_tokenizer
 from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import is_fine_tune, needs_peft, unwrap
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once
-from selfspec.models.weights import head_like, read_weight
 from selfspec.training.checkpoint import (
     CHECKPOINT_FILE,
     Progress,
@@ -45,7 +46,6 @@ from selfspec.training.checkpoint import (
 )
 from selfspec.training.finishing import Outcome, finish
 from selfspec.training.starting import describe_fine_tune, find_start, open_start, recorded_name
-from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlanner
 from selfspec.training.trainer import Trainer, Update, fit_sizes

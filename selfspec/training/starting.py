@@ -23,15 +23,15 @@ from selfspec.adapter.config import (
 )
 from selfspec.adapter.files import Adapter, checksum
 from selfspec.adapter.hub import NotAnAdapter
-from selfspec.distill.recipe import Recipe, usual_vocabulary
 from selfspec.errors import SelfSpecError
 from selfspec.heads import HEADS, foreign_settings
 from selfspec.heads.base import Head, HeadSpec, Tensors
+from selfspec.heads.learning.recipe import Recipe, usual_vocabulary
+from selfspec.hf.parts import ModelParts
 from selfspec.loading.base import load_config
 from selfspec.loading.fine_tunes import fine_tune_config, is_fine_tune, of_base
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, MODEL_CONFIGS, explained, locate, pick
-from selfspec.models.parts import ModelParts
 from selfspec.training.checkpoint import open_initial
 
 INDEX_FILE = "model.safetensors.index.json"

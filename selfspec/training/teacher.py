@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from selfspec.distill.batches import Sample, unit
-from selfspec.engine.backend import Backend
-from selfspec.engine.cache import KVCache
-from selfspec.engine.tree import CHUNK, PassLayout
+from selfspec.backends.cpu.kernel.library import rounded_matmuls
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.tree import CHUNK, PassLayout
 from selfspec.errors import SelfSpecError
-from selfspec.kernel.library import rounded_matmuls
+from selfspec.heads.learning.batches import Sample, unit
 from selfspec.training.text_plans import Decode, Prefill, TextPlan
 
 TOP = 32  # tokens kept of each distribution

@@ -12,8 +12,8 @@ from selfspec.chat.rendering import Chat, Refused, encode_marked
 from selfspec.chat.templates import ChatTemplate
 from selfspec.chat.turns import with_system
 from selfspec.data import Prompt, PromptSource
-from selfspec.distill.recipe import Recipe
 from selfspec.errors import SelfSpecError
+from selfspec.heads.learning.recipe import Recipe
 
 OPENINGS = Path(__file__).with_name("openings.json")
 SHUFFLE_WINDOW = 4096  # prompts

@@ -9,14 +9,14 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from selfspec.distill.batches import Batch, Sample, collate, group
-from selfspec.distill.optimizer import fast_matmuls
-from selfspec.distill.recipe import Recipe
-from selfspec.engine.vocabulary import commonest
 from selfspec.errors import SelfSpecError
-from selfspec.models.parts import ModelParts
+from selfspec.heads.learning.batches import Batch, Sample, collate, group
+from selfspec.heads.learning.optimizer import fast_matmuls
+from selfspec.heads.learning.recipe import Recipe
+from selfspec.heads.learning.student import Student
+from selfspec.heads.vocabulary import commonest
+from selfspec.hf.parts import ModelParts
 from selfspec.training.checkpoint import START_AGAIN, Progress, Sizes
-from selfspec.training.student import Student
 from selfspec.training.teacher import PREFILLED_PER_DECODED, Teacher
 from selfspec.training.text_plans import TextPlan, TextPlanner
 from selfspec.utils.machine import free_memory

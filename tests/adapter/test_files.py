@@ -11,8 +11,8 @@ from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.adapter.hub import BUNDLED
 from selfspec.heads.exit import ExitModule
+from selfspec.hf.parts import ModelParts
 from selfspec.model import SelfSpecModel
-from selfspec.models.parts import ModelParts
 from tests import tiny
 
 HEAD = "exit-1/adapter_model.safetensors"

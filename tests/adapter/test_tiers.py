@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load
 
 from selfspec.adapter.files import VOCABULARY_FILE, adapter_files, load_adapter, save_adapter
-from selfspec.engine.vocabulary import commonest
+from selfspec.heads.vocabulary import commonest
 from tests import tiny
 
 

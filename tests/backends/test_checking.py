@@ -12,14 +12,14 @@ from selfspec import SelfSpecError
 from selfspec.backends import checking
 from selfspec.backends.choosing import choose_backend
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.engine.backend import Options
-from selfspec.kernel import library
-from selfspec.kernel.interface import ENUMS, ffi
-from selfspec.kernel.library import load_library
+from selfspec.backends.cpu.kernel import library
+from selfspec.backends.cpu.kernel.interface import ENUMS, ffi
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.decoding.backend import Options
+from selfspec.hf import attention
+from selfspec.hf.sample import PROMPT, STEPS, passing_inputs
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models import attention
-from selfspec.models.sample import PROMPT, STEPS, passing_inputs
 from tests import tiny
 from tests.harness import assert_same
 from tests.replay import TapeRecorder

@@ -4,9 +4,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from selfspec import SelfSpecError
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.generation.methods import METHODS
-from selfspec.kernel.library import load_library
+from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.methods import METHODS
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same, run, scripted
 from tests.shrinking import save_small, small_model

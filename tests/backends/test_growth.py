@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
-from selfspec.engine.backend import Backend
-from selfspec.engine.cache import KVCache
-from selfspec.generation.scheduler import Scheduler
-from selfspec.generation.task import Task
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.cache import KVCache
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.scheduler import Scheduler
+from selfspec.runtime.task import Task
 from tests import replay, tiny
 from tests.harness import assert_same
 from tests.shrinking import save_small
@@ -62,9 +62,9 @@ def cramp_caches(monkeypatch):
 
     monkeypatch.setattr(Backend, "lend_cache", lend_small)
     monkeypatch.setattr(KVCache, "_resize", noting)
-    monkeypatch.setattr("selfspec.engine.cache.GROWTH", 4)
-    monkeypatch.setattr("selfspec.engine.tree.SMALLEST_BUCKET", 64)
-    monkeypatch.setattr("selfspec.engine.static_cache.USUAL_SLOTS", 16)
+    monkeypatch.setattr("selfspec.decoding.cache.GROWTH", 4)
+    monkeypatch.setattr("selfspec.decoding.tree.SMALLEST_BUCKET", 64)
+    monkeypatch.setattr("selfspec.backends.cuda.cache.USUAL_SLOTS", 16)
     return capacities
 
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
-from selfspec.backends.hybrid_cache import Scan
-from selfspec.engine.tree import Tree
-from selfspec.generation.methods import METHODS
+from selfspec.decoding.recurrent import Scan
+from selfspec.decoding.tree import Tree
+from selfspec.hf.parts import cache_keyword
 from selfspec.model import SelfSpecModel
-from selfspec.models.parts import cache_keyword
+from selfspec.runtime.methods import METHODS
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Decode, Prefill
 from tests import tiny

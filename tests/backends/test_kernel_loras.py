@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.kernel.library import load_library
+from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfspec.engine.backend import Backend, Options
-from selfspec.engine.tree import Tree
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.decoding.backend import Backend, Options
+from selfspec.decoding.tree import Tree
 from selfspec.heads.drafting import WINDOW, HeadLoader
-from selfspec.kernel.library import load_library
 from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
 

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from selfspec.backends.cpu import backend as cpu
+from selfspec.backends.cpu import low_bit
 from selfspec.backends.cpu.cache import RECENT, VIEW_FROM
-from selfspec.engine import low_bit
-from selfspec.engine.tree import Tree
-from selfspec.kernel.interface import ENUMS
-from selfspec.kernel.library import load_library
+from selfspec.backends.cpu.kernel.interface import ENUMS
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.decoding.tree import Tree
 from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same

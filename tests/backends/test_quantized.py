@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.kernel.library import load_library
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.backends.cpu.packing import is_quantized
 from selfspec.model import SelfSpecModel
-from selfspec.models.packing import is_quantized
 from tests import tiny
 from tests.harness import DRAFTERS, run, scripted
 

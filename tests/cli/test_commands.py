@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM
 from selfspec.adapter.files import load_adapter
 from selfspec.cli import app
 from selfspec.cli.conversation import COLOURS
-from selfspec.engine.backend import Backend
-from selfspec.engine.text import Source
-from selfspec.generation.tuning import measure_costs
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.text import Source
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.tuning import measure_costs
 from selfspec.training.text_plans import TextPlanner
 from tests import tiny
 
@@ -148,7 +148,7 @@ def test_bench(cli, adapter_folder, tmp_path):
 
 
 def test_auto_finds_what_tune_stored(cli, adapter_folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("selfspec.generation.tuning.measure_costs", measure_costs)  # fresh costs must differ
+    monkeypatch.setattr("selfspec.runtime.tuning.measure_costs", measure_costs)  # fresh costs must differ
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
     status, _, messages = cli(
         "tune", "--model", adapter_folder, "--max-new-tokens", 8, "--per-task", 1, "--json", tmp_path / "r.json"

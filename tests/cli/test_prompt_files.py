@@ -12,8 +12,8 @@ from filelock import FileLock
 from transformers import AutoModelForCausalLM
 
 from selfspec.cli.console import console
-from selfspec.generation.answer_files import AnswerFile
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.answer_files import AnswerFile
 from tests import tiny
 from tests.cli.test_commands import stock_answer, user
 

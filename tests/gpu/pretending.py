@@ -10,8 +10,8 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from selfspec.drafters import base
-from selfspec.models import attention
+from selfspec.drafting import base
+from selfspec.hf import attention
 from tests.replay import Tape
 
 CUDA, MPS = torch.device("cuda", 0), torch.device("mps", 0)

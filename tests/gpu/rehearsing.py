@@ -72,8 +72,8 @@ if __name__ == "__main__":
     with (
         machine_with_a_gpu(tuple(map(int, capability.split(".")))) as gpu,
         # A CPU would take minutes over the sizes that a GPU is timed at.
-        mock.patch("selfspec.generation.tuning.GPU_TRIAL", (200, 8)),
-        mock.patch("selfspec.generation.tuning.SLOW_PASS", 0),
+        mock.patch("selfspec.runtime.tuning.GPU_TRIAL", (200, 8)),
+        mock.patch("selfspec.runtime.tuning.SLOW_PASS", 0),
         mock.patch("selfspec.bench.doctor.GPU_CONTEXTS", (20, 600)),
         mock.patch("selfspec.bench.limits.PROBE_SHAPE", (256, 256)),
     ):

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from selfspec.engine.layers import visible
-from selfspec.engine.tree import Tree
-from selfspec.models import attention
-from selfspec.models.attention import additive_mask, count_chunks, grouped_attention
+from selfspec.backends.eager.layers import visible
+from selfspec.decoding.tree import Tree
+from selfspec.hf import attention
+from selfspec.hf.attention import additive_mask, count_chunks, grouped_attention
 from tests.gpu.pretending import pretend
 
 TREE = [0, 0, 0, 2, 1, 3, 3]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from selfspec.bench import checks, doctor
-from selfspec.engine.cache import KVCache
+from selfspec.decoding.cache import KVCache
 from tests.gpu.pretending import pretend
 
 
@@ -55,16 +55,16 @@ def test_a_cuda_model_without_graphs_fails_the_command(cli, model_folder, fault,
         return [next(checks.list_checks(*arguments))]
 
     planted = {
-        "hooks": mock.patch("selfspec.engine.graphs.is_hooked", return_value=True),
-        "a replay that differs": mock.patch("selfspec.engine.graphs._agree", return_value=False),
+        "hooks": mock.patch("selfspec.backends.cuda.graphs.is_hooked", return_value=True),
+        "a replay that differs": mock.patch("selfspec.backends.cuda.graphs._agree", return_value=False),
     }
     with (
         pretend(torch.nn.Identity()),
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # the pretence covers one thread
         mock.patch("transformers.modeling_utils.caching_allocator_warmup"),
         planted[fault],
-        mock.patch("selfspec.generation.tuning.GPU_TRIAL", (20, 8)),
-        mock.patch("selfspec.generation.tuning.SLOW_PASS", 0),
+        mock.patch("selfspec.runtime.tuning.GPU_TRIAL", (20, 8)),
+        mock.patch("selfspec.runtime.tuning.SLOW_PASS", 0),
         mock.patch.multiple(doctor, list_checks=first_check, report_speed=mock.DEFAULT),
     ):
         status, report, _ = cli("doctor", "--device", "cuda:0", "--model", model_folder, *options)

@@ -9,10 +9,10 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.integrations.mxfp4 import FP4_VALUES, Mxfp4GptOssExperts
 
 from selfspec import SelfSpecError
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import copy_last_layer
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel
-from selfspec.models.parts import ModelParts
-from selfspec.models.weights import copy_last_layer
 from selfspec.utils.machine import best_device
 from tests import replay, tiny
 from tests.shrinking import small_model

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
-from selfspec.engine import fusions
-from selfspec.engine.tree import Tree
-from selfspec.models import joining
-from selfspec.models.changes import Snapshot, Values
-from selfspec.models.joining import join_weights
+from selfspec.backends.cuda import fusions
+from selfspec.decoding.tree import Tree
+from selfspec.hf import joining
+from selfspec.hf.changes import Snapshot, Values
+from selfspec.hf.joining import join_weights
 from tests import tiny
 from tests.gpu.test_generating import NOTICE, same, wrap
 from tests.shrinking import small_model
@@ -47,7 +47,7 @@ def count_kernels(base):
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_plain_step_has_a_third_fewer_kernels_and_joined_weights_save_three_a_layer(family):
     base = tiny.make_model(family).bfloat16()
-    with mock.patch("selfspec.engine.backend.fused", lambda module, is_recorded: module):
+    with mock.patch("selfspec.decoding.backend.fused", lambda module, is_recorded: module):
         unfused = count_kernels(base)
     users = count_kernels(base)
     join_weights(base)

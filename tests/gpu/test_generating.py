@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from selfspec.bench.random_models import untrained_head
-from selfspec.drafters.costs import Plan
-from selfspec.drafters.planner import Planner
-from selfspec.engine.decoder import Decoder
-from selfspec.engine.tree import Tree
-from selfspec.generation.methods import METHODS
-from selfspec.generation.runtime import Runtime
+from selfspec.decoding.decoder import Decoder
+from selfspec.decoding.tree import Tree
+from selfspec.drafting.costs import Plan
+from selfspec.drafting.planner import Planner
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.methods import METHODS
+from selfspec.runtime.runtime import Runtime
 from tests import replay, tiny
 from tests.harness import assert_same
 from tests.shrinking import small_model
@@ -91,7 +91,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
 def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
     base = tiny.make_model(max_position_embeddings=4096).to(device)
     model = wrap(base, adapter_folder)
-    with mock.patch("selfspec.engine.static_cache.USUAL_SLOTS", 1), mock.patch("selfspec.generation.loop.GROWTH", 1):
+    with mock.patch("selfspec.backends.cuda.cache.USUAL_SLOTS", 1), mock.patch("selfspec.runtime.loop.GROWTH", 1):
         for length in (235, 2100, 9):
             same(base, model, length, ours=TREE, eos_token_id=None)
     assert NOTICE not in caplog.text
@@ -325,6 +325,6 @@ def test_calls_that_come_and_go_record_nothing_once_the_pool_is_warm(base, model
             visit(lengths)
     assert not record.called
     assert len(backend.idle_caches.caches) == 3
-    with mock.patch("selfspec.engine.static_cache.free_memory", return_value=0):
+    with mock.patch("selfspec.backends.cuda.cache.free_memory", return_value=0):
         visit([4])
     assert len(backend.idle_caches.caches) == 1

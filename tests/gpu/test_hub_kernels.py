@@ -10,9 +10,9 @@ from kernels import LayerRepository
 from torch import nn
 from transformers.integrations import hub_kernels
 
-from selfspec.engine.layers import with_clones
+from selfspec.backends.eager.layers import with_clones
+from selfspec.hf.changes import is_hooked
 from selfspec.model import runtime_of
-from selfspec.models.changes import is_hooked
 from tests import tiny
 from tests.gpu.test_generating import NOTICE, same, wrap
 

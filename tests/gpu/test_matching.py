@@ -7,9 +7,9 @@ import torch
 import transformers
 from transformers import GenerationConfig, LogitsProcessorList
 
-from selfspec.engine.picking import NONE, Picker, SeenTokens
-from selfspec.engine.request import Request
-from selfspec.engine.tree import Tree
+from selfspec.decoding.picking import NONE, Picker, SeenTokens
+from selfspec.decoding.request import Request
+from selfspec.decoding.tree import Tree
 from tests import replay, tiny
 from tests.harness import assert_same
 

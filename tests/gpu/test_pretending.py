@@ -11,20 +11,20 @@ from torch.torch_version import TorchVersion
 
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
-from selfspec.backends.hybrid_cache import Scan
+from selfspec.backends.cuda.graphs import Recorder
+from selfspec.backends.eager.layers import visible
 from selfspec.bench.random_models import untrained_head
-from selfspec.distill.batches import Sample, collate
-from selfspec.distill.optimizer import Learned, Muon, orthogonalize
-from selfspec.distill.recipe import Recipe
-from selfspec.engine.decoder import Decoder
-from selfspec.engine.graphs import Recorder
-from selfspec.engine.layers import visible
-from selfspec.engine.matching import DeviceMatching
-from selfspec.generation.methods import METHODS
+from selfspec.decoding.decoder import Decoder
+from selfspec.decoding.matching import DeviceMatching
+from selfspec.decoding.recurrent import Scan
 from selfspec.heads import HEADS
+from selfspec.heads.learning.batches import Sample, collate
+from selfspec.heads.learning.optimizer import Learned, Muon, orthogonalize
+from selfspec.heads.learning.recipe import Recipe
+from selfspec.hf import attention
+from selfspec.hf.parts import ModelParts
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models import attention
-from selfspec.models.parts import ModelParts
+from selfspec.runtime.methods import METHODS
 from selfspec.utils.machine import best_device
 from tests import tiny
 from tests.conftest import STEADY_COSTS
@@ -40,8 +40,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*other weights")
 @pytest.fixture(autouse=True)
 def few_timings():
     with (
-        mock.patch("selfspec.generation.tuning.GPU_TRIAL", (200, 8)),
-        mock.patch("selfspec.generation.tuning.SLOW_PASS", 0),
+        mock.patch("selfspec.runtime.tuning.GPU_TRIAL", (200, 8)),
+        mock.patch("selfspec.runtime.tuning.SLOW_PASS", 0),
     ):
         yield
 
@@ -122,10 +122,10 @@ def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
     with pretend(base):
         model = SelfSpecModel.from_model(base, compile=False)
         with (
-            mock.patch("selfspec.engine.backend.GPU_CHUNK", 8),
-            mock.patch("selfspec.models.attention._suits_flash_attention", return_value=True),
-            mock.patch("selfspec.generation.runtime.measure_matching", return_value=(0, 0)),
-            mock.patch("selfspec.models.attention.F", mock.Mock(scaled_dot_product_attention=watched)),
+            mock.patch("selfspec.decoding.backend.GPU_CHUNK", 8),
+            mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
+            mock.patch("selfspec.runtime.runtime.measure_matching", return_value=(0, 0)),
+            mock.patch("selfspec.hf.attention.F", mock.Mock(scaled_dot_product_attention=watched)),
         ):
             assert run(model, tiny.prompts(20, device=CUDA), speculation="off", max_new_tokens=3)[1] == expected
     assert seen == [(True, False)] * 3 + [(False, False)] * 2
@@ -140,9 +140,9 @@ def test_a_prompts_mask_is_built_only_for_a_layer_that_reads_it(family, built):
     with pretend(base):
         backend = choose_backend(base)
         with (
-            mock.patch("selfspec.engine.backend.GPU_CHUNK", 8),
-            mock.patch("selfspec.models.attention._suits_flash_attention", return_value=True),
-            mock.patch("selfspec.engine.layers.visible", wraps=visible) as building,
+            mock.patch("selfspec.decoding.backend.GPU_CHUNK", 8),
+            mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
+            mock.patch("selfspec.backends.eager.layers.visible", wraps=visible) as building,
             torch.no_grad(),
         ):
             found = backend.logits(backend.prefill(text.tolist(), [0], backend.new_cache(1, 20))).cpu()
@@ -179,7 +179,7 @@ def test_whitening_uses_tensor_float_32_and_leaves_the_users_setting(users, requ
         seen.append(matmul.fp32_precision)
         return orthogonalize(*arguments)
 
-    with pretend(torch.nn.Identity()), mock.patch("selfspec.distill.optimizer.orthogonalize", watched):
+    with pretend(torch.nn.Identity()), mock.patch("selfspec.heads.learning.optimizer.orthogonalize", watched):
         matrices = [
             Learned(torch.eye(4, device=CUDA), 1.0, whitener) for whitener in (torch.eye(4, device=CUDA), None)
         ]
@@ -260,7 +260,7 @@ def test_a_long_text_is_split_and_read_once_a_round_for_a_hybrid_mixture_and_eag
 
     with (
         pretend(base) as device,
-        mock.patch("selfspec.generation.tuning.measure_costs", return_value=STEADY_COSTS),
+        mock.patch("selfspec.runtime.tuning.measure_costs", return_value=STEADY_COSTS),
         mock.patch.object(Decoder, "step", watched),
         mock.patch.object(attention, "_split_attention", wraps=attention._split_attention) as split,
     ):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from selfspec.bench.random_models import untrained_head
-from selfspec.generation.runtime import Runtime
-from selfspec.generation.scheduler import Scheduler
-from selfspec.generation.task import Task
+from selfspec.runtime.runtime import Runtime
+from selfspec.runtime.scheduler import Scheduler
+from selfspec.runtime.task import Task
 from tests import tiny
 from tests.gpu.test_generating import NOTICE, watch_captures, wrap
 from tests.shrinking import small_model

@@ -4,13 +4,13 @@ import torch
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
-from selfspec.distill.batches import collate
-from selfspec.engine.tree import Tree
-from selfspec.generation.methods import METHODS
+from selfspec.decoding.tree import Tree
 from selfspec.heads.drafting import HeadLoader
 from selfspec.heads.eagle3 import Eagle3Head
+from selfspec.heads.learning.batches import collate
+from selfspec.heads.learning.student import Student
 from selfspec.model import SelfSpecModel
-from selfspec.training.student import Student
+from selfspec.runtime.methods import METHODS
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Prefill
 from tests import replay, tiny

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 from selfspec.adapter.card import serving_commands
 from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
-from selfspec.engine.tree import Tree
+from selfspec.decoding.tree import Tree
 from selfspec.export.head import export_head
 from selfspec.heads.drafting import HeadLoader
 from selfspec.heads.eagle3 import GGUF_NAMES

@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 
 from selfspec import SelfSpecError
-from selfspec.engine.tree import Tree
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix
+from selfspec.decoding.tree import Tree
 from selfspec.export.model import export_model
 from selfspec.heads.whole_vocabulary import WholeVocabulary
-from selfspec.kernel.matrices import KernelMatrix
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import always_in_4_bits, assert_same

@@ -15,13 +15,13 @@ from selfspec.adapter.card import is_unedited, model_card
 from selfspec.adapter.files import adapter_files, load_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.data import open_prompts
-from selfspec.distill.batches import collate
-from selfspec.engine.tree import Tree
+from selfspec.decoding.tree import Tree
 from selfspec.export.head import export_head
+from selfspec.heads.learning.batches import collate
+from selfspec.heads.learning.student import Student
 from selfspec.heads.mtp import MtpHead
 from selfspec.model import SelfSpecModel
 from selfspec.training.checkpoint import open_initial
-from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Prefill
 from tests import tiny

@@ -12,7 +12,7 @@ import openai
 import pytest
 import torch
 
-from selfspec.generation.task import score
+from selfspec.runtime.task import score
 from selfspec.server.logprobs import Speller
 from selfspec.server.transport import Connection
 from tests.server.running import expected, wait_until
@@ -94,5 +94,5 @@ def test_a_model_that_overflows_on_an_echoed_prompt_gives_an_error(served, strea
     def overflowing(logits, *arguments):
         return score(logits.index_fill(1, torch.tensor([7]), logit), *arguments)
 
-    with mock.patch("selfspec.generation.rows.score", overflowing), pytest.raises(openai.APIError, match="overflowed"):
+    with mock.patch("selfspec.runtime.rows.score", overflowing), pytest.raises(openai.APIError, match="overflowed"):
         list(served.client.completions.create(**ECHO, stream=stream))

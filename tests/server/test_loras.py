@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from selfspec import SelfSpecError
+from selfspec.backends.cpu.packing import packed_matrices
 from selfspec.loading.sharing import NeedsStockWeights
 from selfspec.model import SelfSpecModel, runtime_of
-from selfspec.models.packing import packed_matrices
 from selfspec.server.served_models import ServedModels
 from tests import tiny
 from tests.loading.fine_tunes import KINDS, lora, save_trained

@@ -7,8 +7,8 @@ import anthropic
 import openai
 import pytest
 
-from selfspec.generation.room import NoMemoryError
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.room import NoMemoryError
 from selfspec.server.access import Access
 from tests.server.running import HELLO, expected, running, wait_until
 
@@ -133,7 +133,7 @@ def test_a_failure_is_a_500_and_the_server_goes_on(served, stock, caplog):
 
 def test_a_prompt_too_long_for_the_memory_is_a_400(served):
     with mock.patch.object(served.server.worker, "memory", 0):  # noqa: SIM117
-        with mock.patch("selfspec.generation.scheduler.free_memory", return_value=-(10**9)):
+        with mock.patch("selfspec.runtime.scheduler.free_memory", return_value=-(10**9)):
             with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
                 served.chat()
     assert caught.value.code == "context_length_exceeded"

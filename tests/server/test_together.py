@@ -15,7 +15,7 @@ def test_requests_for_different_loras_take_turns_round_by_round(loras, adapter_f
     models = {name: peft.AutoPeftModelForCausalLM.from_pretrained(path) for name, path in loras.items()}
     answers = {name: expected(model, length=40) for name, model in (models | {"tiny": stock}).items()}
     model, names = SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), [*answers] * 2
-    turns = mock.patch("selfspec.generation.scheduler.TURN", 0)
+    turns = mock.patch("selfspec.runtime.scheduler.TURN", 0)
     with running(model, loras) as served, turns, ThreadPoolExecutor(len(names)) as pool:
         texts = list(pool.map(lambda name: served.text(model=name, max_tokens=40), names))
     assert texts == [answers[name] for name in names]

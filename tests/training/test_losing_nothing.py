@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.data import open_prompts
-from selfspec.distill.recipe import load_recipe
 from selfspec.heads.exit import FUSE
+from selfspec.heads.learning.recipe import load_recipe
 from selfspec.training import run
 from selfspec.training.teacher import Teacher
 from tests import tiny

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from selfspec.adapter.files import load_adapter
-from selfspec.generation.timing import Timed, time_generation
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.timing import Timed, time_generation
 from tests import tiny
 
 

@@ -15,10 +15,10 @@ from safetensors.torch import load, load_file
 
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
-from selfspec.distill.recipe import Recipe, load_recipe
+from selfspec.heads.learning.recipe import Recipe, load_recipe
+from selfspec.heads.learning.student import Student
 from selfspec.model import SelfSpecModel
 from selfspec.training import checkpoint, run, trainer
-from selfspec.training.student import Student
 from selfspec.training.teacher import Teacher
 from tests import tiny
 

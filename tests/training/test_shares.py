@@ -3,7 +3,7 @@ from unittest import mock
 
 from selfspec.chat.templates import ChatTemplate
 from selfspec.data import open_prompts
-from selfspec.distill.recipe import Recipe
+from selfspec.heads.learning.recipe import Recipe
 from selfspec.training.text_plans import TextPlanner
 from tests import tiny
 

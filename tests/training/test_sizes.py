@@ -1,7 +1,7 @@
 from unittest import mock
 
 from selfspec.backends.choosing import choose_backend
-from selfspec.distill.recipe import Recipe
+from selfspec.heads.learning.recipe import Recipe
 from selfspec.training.trainer import fit_sizes
 from tests import tiny
 

@@ -5,13 +5,13 @@ from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.chat.templates import ChatTemplate
 from selfspec.data import open_prompts
-from selfspec.distill.batches import collate, unit
-from selfspec.distill.recipe import Recipe
-from selfspec.engine.tree import Tree
+from selfspec.decoding.tree import Tree
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.drafting import HeadLoader
 from selfspec.heads.exit import ExitHead
-from selfspec.training.student import Student
+from selfspec.heads.learning.batches import collate, unit
+from selfspec.heads.learning.recipe import Recipe
+from selfspec.heads.learning.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Decode, Prefill, TextPlanner
 from tests import tiny

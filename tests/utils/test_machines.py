@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.kernel import interface, library
+from selfspec.backends.cpu.kernel import interface, library
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same, run
@@ -133,7 +133,7 @@ def test_a_failed_build_shows_its_cause(tmp_path, monkeypatch, caplog):
     )
     compiler.chmod(0o755)
     monkeypatch.delenv("SELFSPEC_KERNEL", raising=False)
-    monkeypatch.setattr("selfspec.kernel.building.compilers", lambda: [[str(compiler)], ["false"]])
+    monkeypatch.setattr("selfspec.backends.cpu.kernel.building.compilers", lambda: [[str(compiler)], ["false"]])
     assert library.load_library.__wrapped__() is None
     assert "math.h: No such file" in caplog.text and "\nfalse: " in caplog.text and '".[zig]"' in caplog.text
     assert len(caplog.text.splitlines()) < 20

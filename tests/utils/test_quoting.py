@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from selfspec.adapter.card import model_card
 from selfspec.adapter.files import load_adapter, save_adapter
-from selfspec.generation.call import GenerateCall
+from selfspec.runtime.call import GenerateCall
 from selfspec.utils.quoting import shell
 from tests.adapter.test_stored_formats import STORED
 

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, HybridKernelCache, KernelCache
+from selfspec.backends.cpu.kernel.interface import ENUMS, check, ffi, pointer
+from selfspec.backends.cpu.kernel.library import call_settings, load_library
+from selfspec.backends.cpu.kernel.programs import Program
+from selfspec.backends.cpu.kernel.tracing import Tracer
 from selfspec.backends.cpu.layers import TracedToken
+from selfspec.backends.cpu.packing import is_packed
 from selfspec.backends.cpu.rotations import Rotations
-from selfspec.engine.backend import Backend, Options
-from selfspec.engine.cache import FINAL, KVCache
-from selfspec.engine.tree import PassLayout, Tree
-from selfspec.kernel.interface import ENUMS, check, ffi, pointer
-from selfspec.kernel.library import call_settings, load_library
-from selfspec.kernel.programs import Program
-from selfspec.kernel.tracing import Tracer
-from selfspec.models.packing import is_packed
-from selfspec.models.parts import ModelParts
+from selfspec.decoding.backend import Backend, Options
+from selfspec.decoding.cache import FINAL, KVCache
+from selfspec.decoding.tree import PassLayout, Tree
+from selfspec.hf.parts import ModelParts
 
 Taps = tuple[int, ...]
 

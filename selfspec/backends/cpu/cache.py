@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from selfspec.backends.hybrid_cache import HybridCache
-from selfspec.engine.cache import KVCache
-from selfspec.kernel.interface import ENUMS, check, count_threads, ffi, pointer
-from selfspec.kernel.library import load_library
-from selfspec.kernel.programs import Program
-from selfspec.models.parts import ModelParts
+from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, ffi, pointer
+from selfspec.backends.cpu.kernel.library import load_library
+from selfspec.backends.cpu.kernel.programs import Program
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.recurrent import HybridCache
+from selfspec.hf.parts import ModelParts
 from selfspec.utils.compat import calls_function
 
 # From VIEW_FROM tokens on, the low-bit draft attends to the last RECENT and to one span's worth of the others.

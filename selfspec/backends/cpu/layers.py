@@ -18,18 +18,18 @@ from transformers import AttentionInterface
 from transformers.activations import ACT2FN
 
 from selfspec.backends.cpu.cache import VIEW_FROM
+from selfspec.backends.cpu.experts import PackedExperts
+from selfspec.backends.cpu.kernel.interface import ENUMS, ffi, pointer
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix
+from selfspec.backends.cpu.kernel.programs import NotUnderstood, Operation
+from selfspec.backends.cpu.kernel.tracing import Tracer
 from selfspec.backends.cpu.linears import describe_matrices, describe_matrix, kernel_matrix
+from selfspec.backends.cpu.packing import PackedEmbedding
 from selfspec.backends.cpu.rotations import Rotations
-from selfspec.engine.layers import with_clones
-from selfspec.kernel.interface import ENUMS, ffi, pointer
-from selfspec.kernel.matrices import KernelMatrix
-from selfspec.kernel.programs import NotUnderstood, Operation
-from selfspec.kernel.tracing import Tracer
-from selfspec.models.changes import is_stock
-from selfspec.models.experts import PackedExperts
-from selfspec.models.kinds import is_mixer
-from selfspec.models.packing import PackedEmbedding
-from selfspec.models.parts import ModelParts, layer_output
+from selfspec.backends.eager.layers import with_clones
+from selfspec.hf.changes import is_stock
+from selfspec.hf.kinds import is_mixer
+from selfspec.hf.parts import ModelParts, layer_output
 from selfspec.utils.compat import attention_name, set_attention_name, set_forward, with_functions
 
 TRACED_ATTENTION = "selfspec_traced"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfspec.kernel.interface import ffi, pointer
-from selfspec.kernel.matrices import KernelMatrix
+from selfspec.backends.cpu.kernel.interface import ffi, pointer
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix
 
 
 def kernel_matrix(module: Any) -> KernelMatrix | None:

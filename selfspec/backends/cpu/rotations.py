@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from selfspec.kernel.programs import NotUnderstood
-from selfspec.models.parts import ModelParts
+from selfspec.backends.cpu.kernel.programs import NotUnderstood
+from selfspec.hf.parts import ModelParts
 
 
 class Rotations:

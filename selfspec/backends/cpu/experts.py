@@ -1,0 +1,154 @@
+"""A mixture's experts, each packed on its own, so that a pass reads only those that its tokens chose."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from selfspec.backends.cpu.kernel.arena import Arena
+from selfspec.backends.cpu.kernel.matrices import Matrix, pack
+from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
+from selfspec.errors import SelfSpecError
+from selfspec.utils.compat import apply_gate
+
+LAYOUT = ("is_transposed", "has_gate", "has_bias", "has_post_expert_norm", "num_experts")  # which packing has read
+
+
+class PackedExperts(nn.Module):
+    """Takes the place of a module that holds its experts' weights stacked, by transformers' common interface.
+
+    An empty parameter stands for each stack, so that peft finds its targets. Whoever asks for one by its name, to
+    wrap it or to change it, gets the stock module back. Its other attributes are those of the stock module.
+    """
+
+    def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
+        super().__init__()
+        self.is_transposed, self.matrices = getattr(stock, "is_transposed", True), dict[str, list[Any]]()
+        for name in _weight_names(stock):
+            weights, biases = stock._parameters.pop(name), stock._parameters.pop(_bias_name(name), None)
+            weights = weights.mT if self.is_transposed else weights
+            self.matrices[name] = [
+                pack(weight, None if biases is None else biases[n], arena, bits) for n, weight in enumerate(weights)
+            ]
+            for held in [name] if biases is None else [name, _bias_name(name)]:
+                self._parameters[held] = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
+        self.stock = stock  # now without weights; it knows the activation
+        self.train(stock.training)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        chosen, order = top_k_index.flatten().sort(stable=True)
+        tokens = order // top_k_index.shape[1]
+        outputs = self._run(hidden_states[tokens], chosen) * top_k_weights.flatten()[order, None]
+        return outputs.new_zeros(hidden_states.shape).index_add_(0, tokens, outputs).to(hidden_states.dtype)
+
+    def _run(self, inputs: Tensor, experts: Tensor) -> Tensor:
+        """Each row through its expert. `experts` is sorted."""
+        used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
+
+        def matmuls(matrices: list[Matrix], rows: Tensor) -> Tensor:
+            pairs = zip(used, rows.split(counts), strict=True)
+            if rows.requires_grad:
+                return torch.cat([_Matmul.apply(some, matrices[expert]) for expert, some in pairs])
+            return torch.cat([matrices[expert](some) for expert, some in pairs])
+
+        up, down = self.matrices.values()
+        inner = matmuls(up, inputs)
+        return matmuls(down, self.activate(inner))
+
+    def activate(self, inner: Tensor) -> Tensor:
+        return apply_gate(self.stock, inner) if self.stock.has_gate else self.stock.act_fn(inner)
+
+    @torch.inference_mode(False)  # later calls may be outside it
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_parameters", ()):
+            return getattr(self.stock, name) if self._is_stocks(name) else super().__getattr__(name)
+        stacks, stock = self._stacks(), self.stock
+        hooks = {key: value for key, value in vars(self).items() if "hook" in key}
+        self.__class__, self.__dict__ = type(stock), vars(stock) | hooks
+        self._parameters.update({key: nn.Parameter(stack, requires_grad=False) for key, stack in stacks.items()})
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._parameters or (name in LAYOUT and "stock" in self._modules):
+            raise SelfSpecError(UNCHANGEABLE)
+        if self._is_stocks(name):
+            setattr(self.stock, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_stocks(self, name: str) -> bool:
+        stock = vars(self).get("_modules", {}).get("stock")
+        is_own = name in vars(self) or hasattr(type(self), name)
+        return stock is not None and not is_own and not name.startswith("__") and hasattr(stock, name)
+
+    def _stacks(self) -> dict[str, Tensor]:
+        """Copies of the weights, as the stock module held them."""
+        stacks = {}
+        for name, matrices in self.matrices.items():
+            weights = torch.stack([matrix.dense().float() for matrix in matrices])
+            stacks[name] = weights.mT.contiguous() if self.is_transposed else weights
+            if matrices[0].bias is not None:
+                stacks[_bias_name(name)] = torch.stack([matrix.bias for matrix in matrices])
+        return stacks
+
+    @torch.inference_mode(False)  # where a tensor would not count its changes
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: stack.as_subclass(ReadOnly) for name, stack in self._stacks().items()})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *details: Any) -> None:
+        if any(name.startswith(prefix) for name in state):
+            raise SelfSpecError(UNCHANGEABLE)
+
+
+class PackedLlama4Experts(PackedExperts):
+    """Llama 4 gives every expert every token, and zeros for those that did not choose it."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        rows = hidden_states.any(1).nonzero()[:, 0]
+        if not len(rows):
+            return hidden_states
+        outputs = self._run(hidden_states[rows], rows // (len(hidden_states) // self.stock.num_experts))
+        return outputs.new_zeros(hidden_states.shape).index_copy_(0, rows, outputs).to(hidden_states.dtype)
+
+    def activate(self, inner: Tensor) -> Tensor:
+        gate, up = inner.chunk(2, -1)
+        return self.stock.act_fn(gate) * up
+
+
+class _Matmul(torch.autograd.Function):
+    """A head learns through its layer's frozen experts. Their weights are unpacked only for a moment."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, matrix: Matrix) -> Tensor:
+        context.matrix = matrix
+        return matrix(inputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0] @ context.matrix.dense().float(), None
+
+
+def packed_type(module: nn.Module) -> type[PackedExperts] | None:
+    """What can take this module's place, if it holds stacked experts and no other weights."""
+    weights = module.named_parameters() if module._parameters and not isinstance(module, PackedExperts) else ()
+    names = {name.replace("proj_bias", "proj") for name, _ in weights}
+    if names != set(_weight_names(module)) or getattr(module, "has_post_expert_norm", False):
+        return None
+    if not has_known_forward(module):
+        return None
+    if hasattr(module, "is_transposed"):
+        return PackedExperts
+    return PackedLlama4Experts if type(module).__name__ == "Llama4TextExperts" else None
+
+
+def has_known_forward(stock: nn.Module) -> bool:
+    """Whether its class still has transformers' own `forward`, which is what packed experts compute."""
+    return getattr(type(stock).forward, "__globals__", {}).get("__name__", "").startswith("transformers.")
+
+
+def _weight_names(stock: nn.Module) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(stock, "has_gate", True) else "up_proj", "down_proj"
+
+
+def _bias_name(weight: str) -> str:
+    return weight.replace("proj", "proj_bias")

@@ -1,0 +1,176 @@
+"""Weight matrices laid out for products with few rows on a CPU. All take and return float32."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from selfspec.backends.cpu.kernel.arena import Arena
+from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, exact_panels
+from selfspec.backends.cpu.kernel.interface import ENUMS, check, pointer
+from selfspec.backends.cpu.kernel.library import call_settings, load_library
+
+_drafting = ContextVar("drafting", default=False)
+
+
+@contextmanager
+def in_4_bits() -> Iterator[None]:
+    """Lets this thread's products read the matrices' 4-bit copies."""
+    token = _drafting.set(True)
+    try:
+        yield
+    finally:
+        _drafting.reset(token)
+
+
+def is_drafting() -> bool:
+    return _drafting.get()
+
+
+class Matrix(ABC):
+    shape: torch.Size  # [outputs, inputs]
+    bias: Tensor | None
+    bits: float = 16  # of a weight, in memory
+    is_quantized = False
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The weights as an ordinary tensor."""
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.dense()[ids]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy` and `pickle`. The layout suits only this CPU, and the kernel holds its addresses."""
+        return pack, (self.dense().clone(), self.bias)
+
+
+class KernelMatrix(Matrix):
+    """In one of our own kernel's formats."""
+
+    def __init__(self, panels: Panels, bias: Tensor | None = None) -> None:
+        self.panels, self.bias, self.library, self.shape = panels, bias, panels.library, panels.shape
+        self.bits, self.is_quantized, self.struct = panels.bits, isinstance(panels, GroupPanels), panels.describe()
+        self.struct.bias = pointer(bias, self.shape[:1])
+        self.draft: KernelMatrix | None = None  # a copy in 4 bits
+
+    def __call__(self, x: Tensor) -> Tensor:
+        outputs, inputs = self.shape
+        if x.shape[-1] != inputs or not x.is_cpu:
+            raise RuntimeError(f"Expected {inputs} features on the CPU, not shape {tuple(x.shape)} on {x.device}.")
+        x = x.float().contiguous()
+        y = x.new_empty((*x.shape[:-1], outputs))
+        arrays = pointer(y, y.shape), pointer(x, x.shape)
+        threads, precision = call_settings()
+        # PyTorch's layers give a token other last bits in each tree. Rounding them would blow that up into other text.
+        if self.is_quantized and precision != ENUMS.ROUNDED and not is_drafting():
+            precision = ENUMS.UNROUNDED
+        check(self.library.linear(*arrays, x.numel() // inputs, self.in_use.struct, threads, precision))
+        return y
+
+    @property
+    def in_use(self) -> "KernelMatrix":
+        return self.draft if self.draft and is_drafting() else self
+
+    def dense(self) -> Tensor:
+        return self.panels.dense()
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.panels.rows(ids)
+
+    def set_rows(self, ids: Tensor, rows: Tensor) -> None:
+        """Only of a quantised matrix."""
+        assert isinstance(self.panels, GroupPanels)
+        self.panels.set_outputs(
+            ids, GroupPanels.of(PlainPanels(self.library, rows), self.panels.level_bits).by_output()
+        )
+
+    def storage_from(self, output: int) -> list[Tensor]:
+        """Views of all that a quantised matrix holds of the outputs from this one on, and of a few before."""
+        assert isinstance(self.panels, GroupPanels)
+        return [self.panels.data[output // self.panels.width :], self.panels.scales[output:]]
+
+    @contextmanager
+    def only(self, panels: Tensor) -> Iterator[None]:
+        """Within it, matmuls compute just the outputs of these panels, and give -inf for the others."""
+        self.struct.chosen, self.struct.chosen_count = pointer(panels, (len(panels),), torch.long), len(panels)
+        try:
+            yield
+        finally:
+            self.struct.chosen = pointer(None, ())
+
+    def make_draft(self, arena: Arena) -> None:
+        """Once only, so the copy outlasts a change of LoRA."""
+        self.draft = self.draft or KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Rounding quantised weights again would change them."""
+        if isinstance(self.panels, GroupPanels):
+            return _restore, (self.shape, self.panels.by_output(), self.bias)
+        return super().__reduce__()
+
+
+def _restore(shape: torch.Size, outputs: tuple[Tensor, Tensor, Tensor], bias: Tensor | None) -> KernelMatrix:
+    panels = GroupPanels(load_library(), shape, outputs[1].shape[-1])
+    panels.set_outputs(torch.arange(shape[0]), outputs)
+    return KernelMatrix(panels, bias)
+
+
+class FbgemmMatrix(Matrix):
+    """For machines without a compiler: PyTorch's own kernel for float16 weights."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.shape, self.bias = weight.shape, bias
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous(), bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(x.float(), self._packed)
+
+    def dense(self) -> Tensor:
+        return torch.ops.quantized.linear_unpack_fp16(self._packed)[0]
+
+
+@cache
+def _fbgemm_works() -> bool:
+    """The operators are deprecated and x86-only, so try them."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.equal(FbgemmMatrix(eye := torch.eye(8, dtype=torch.float32), None)(eye), eye)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def can_pack() -> bool:
+    return load_library() is not None or _fbgemm_works()
+
+
+def narrowest(weight: Tensor) -> Tensor:
+    """The weights in 16 bits if that loses nothing, as with a half-precision checkpoint loaded in float32."""
+    if weight.dtype == torch.float32:
+        for dtype in FLOATS[:2]:
+            if torch.equal(weight[:1].to(dtype).float(), weight[:1]) and torch.equal(weight.to(dtype).float(), weight):
+                return weight.to(dtype)
+    return weight
+
+
+def pack(
+    weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None, bits: int | None = None
+) -> Matrix | None:
+    """The weights in the fastest kernel at hand, or None if none beats `F.linear`. Only `bits` loses precision."""
+    weight = narrowest(weight.detach())
+    bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
+    if library := load_library():
+        panels = exact_panels(library, weight, None if bits else arena)
+        return KernelMatrix(GroupPanels.of(panels, bits, arena) if bits else panels, bias)
+    is_half = weight.dtype != torch.float32 and weight.abs().max() <= torch.finfo(torch.float16).max
+    return FbgemmMatrix(weight, bias) if is_half and _fbgemm_works() else None

@@ -1,0 +1,183 @@
+"""The one key-value cache that drafting and verifying share.
+
+Each row holds its tokens without padding, so a committed token's slot is its position. A round's tree
+follows in the next slots, and `keep` moves the accepted path together.
+"""
+
+import copy
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import groupby
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from selfspec.hf.kinds import LayerShape
+from selfspec.hf.parts import ModelParts
+from selfspec.utils.machine import free_memory, upload
+
+GROWTH = 256  # slots
+MAPPED = 1 << 20  # bytes; a larger tensor on a CPU gets pages of its own
+FINAL = 0  # the state for the last layer's output; those of the taps follow it
+
+Result = TypeVar("Result")
+AnyCache = TypeVar("AnyCache", bound="KVCache")
+
+
+class KVCache:
+    """Keys, values and hidden states, all shaped [layer, row, head, slot, size].
+
+    It records each token's state after the last layer and at each tap, a tap being a number of layers. With `heads`
+    it also has one spare layer of keys and values for each tap.
+    """
+
+    keeps_shapes = False  # whether a new shape is dear, so that finished rows had better stay
+    is_whole = True  # unless its growth was interrupted
+    stacks_layers = True  # neighbouring layers that are alike share a tensor, so that one operation moves them all
+
+    def __init__(self, parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> None:
+        def zeros(count: int, heads: int, size: int, like: LayerShape) -> Tensor:
+            return self._zeros((count, rows, heads, capacity, size), like.dtype, like.device)
+
+        self.taps, last = list(taps), parts.shapes[-1]
+        shapes = parts.shapes + [last] * len(taps) * heads
+        runs = [list(run) for _, run in groupby(shapes)] if self.stacks_layers else [[shape] for shape in shapes]
+        places = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
+        self.address = dict(zip([*parts.keyed, *range(parts.depth, parts.depth + len(taps))], places, strict=False))
+        self.keys = [zeros(len(run), run[0].heads, run[0].key_size, run[0]) for run in runs]
+        self.values = [zeros(len(run), run[0].heads, run[0].value_size, run[0]) for run in runs]
+        self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + len(taps))]
+        self.rows = torch.arange(rows, device=parts.device)[:, None]
+        self.lengths = torch.zeros_like(self.rows)  # of the committed tokens
+        self.extent = capacity  # no slot of this round reaches it
+        self.first = [0] * rows  # where each row's states start; a caller's cache brings none
+        self.gap: Tensor | None = None  # `first` on the device, or None if it is all zeros
+
+    @property
+    def capacity(self) -> int:
+        return self.keys[0].shape[3]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.keys, *self.values, *self.states]
+
+    @property
+    def token_size(self) -> int:
+        """The bytes of one slot of one row."""
+        return sum(tensor.nbytes // (tensor.shape[1] * tensor.shape[3]) for tensor in self.tensors)
+
+    def reserve(self, lengths: list[int], nodes: int) -> None:
+        """Starts a round of at most `nodes` nodes, after each row's committed tokens."""
+        self.extent = max(lengths) + nodes
+        self.grow(self.extent)
+        self.lengths = upload([[length] for length in lengths], self.rows.device)
+
+    def keep(self, paths: Tensor | None) -> None:
+        """Commits the root and these nodes."""
+        if paths is not None:
+            self.launch(_move_paths, paths, reach=paths.shape[1])
+
+    def keep_rows(self, places: list[int]) -> None:
+        self._replace(lambda tensor: tensor[:, places].contiguous())
+        self.rows = self.rows[: len(places)]
+        self.set_first([self.first[place] for place in places])
+
+    def provisionally(self) -> AbstractContextManager[None]:
+        """What the rounds inside it commit is taken back at its end."""
+        return nullcontext()  # later rounds simply write over the slots
+
+    def launch(self, step: Callable[..., Result], *inputs: object, reach: int) -> Result:
+        """`step(cache, *inputs)`: called, compiled or replayed. Its result holds until that step next runs.
+
+        Unless the host reads for free, a step reads no value. It writes within `reach` slots of each row's length.
+        """
+        return step(self, *inputs)
+
+    def replay(self, function: Callable[..., Result], *inputs: object) -> Result:
+        """The same for a function that has no use for the cache."""
+        return function(*inputs)
+
+    def set_first(self, first: list[int]) -> None:
+        self.first, self.gap = first, upload(first, self.rows.device) if any(first) else None
+
+    def grow(self, slots: int) -> None:
+        if slots > self.capacity:
+            self._resize(slots + max(GROWTH, self.capacity // 4))
+
+    def layer(self, index: int) -> tuple[Tensor, Tensor]:
+        """Keys and values, [row, head, slot, size]."""
+        block, offset = self.address[index]
+        return self.keys[block][offset], self.values[block][offset]
+
+    def write(self, index: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        block, offset = self.address[index]
+        rows, slots = self.rows.to(keys.device), slots.to(keys.device)
+        layer = torch.full_like(rows, offset)  # a number would make a view, which a compiler updates by copying it
+        for target, source in ((self.keys[block], keys), (self.values[block], values)):
+            target[layer, rows, :, slots] = source.transpose(1, 2).to(target.dtype)
+
+    def state_index(self, tap: int) -> int:
+        return 1 + self.taps.index(tap)
+
+    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
+        target = self.states[index]
+        rows = self.rows.to(target.device)
+        target[:, rows, :, slots.to(target.device)] = states.to(target)[:, :, None, None]
+
+    def read_state(self, index: int, slots: Tensor) -> Tensor:
+        source = self.states[index]
+        return source[0, self.rows.to(source.device), 0, slots.to(source.device)]
+
+    def row(self: AnyCache, row: int) -> AnyCache:
+        """One row, sharing this cache's memory."""
+        view = copy.copy(self)
+        view._replace(lambda tensor: tensor[:, row : row + 1])
+        view.rows = self.rows[:1]
+        return view
+
+    def _resize(self, capacity: int) -> None:
+        def longer(old: Tensor) -> Tensor:
+            new = self._zeros((*old.shape[:3], capacity, old.shape[4]), old.dtype, old.device)
+            for layer in range(len(old)):
+                new[layer, :, :, : old.shape[3]] = old[layer]
+                _free_start(old, (layer + 1) * old[layer].nbytes)
+            return new
+
+        added = (capacity - self.capacity) * len(self.rows) * self.token_size
+        if self.rows.is_cpu and added > free_memory(self.rows.device):  # it would be granted, and the process killed
+            raise MemoryError(f"The cache must grow by {added / 1e6:.0f} MB.")
+        self.is_whole = False
+        self._replace(longer)
+        self.is_whole = True
+
+    @torch.inference_mode(False)  # a cache may grow inside it, and is written outside it too
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Mapped pages cost nothing until they are written, and go back to the system as soon as they are freed."""
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or self.keeps_shapes or size < MAPPED:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
+        vars(tensor)["pages"] = pages
+        return tensor
+
+    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.keys = [change(tensor) for tensor in self.keys]
+        self.values = [change(tensor) for tensor in self.values]
+        self.states = [change(tensor) for tensor in self.states]
+
+
+def _free_start(tensor: Tensor, size: int) -> None:
+    """Gives up a mapped tensor's first `size` bytes, so that a growing cache never lies in memory twice."""
+    if (pages := vars(tensor).get("pages")) is not None and hasattr(mmap, "MADV_DONTNEED"):
+        pages.madvise(mmap.MADV_DONTNEED, 0, size - size % mmap.PAGESIZE)
+
+
+def _move_paths(cache: KVCache, paths: Tensor) -> None:
+    sources, targets = cache.lengths + paths, cache.lengths + torch.arange(1, paths.shape[1] + 1, device=paths.device)
+    for tensor in cache.tensors:
+        rows = cache.rows.to(tensor.device)
+        tensor[:, rows, :, targets.to(tensor.device)] = tensor[:, rows, :, sources.to(tensor.device)]

@@ -1,0 +1,227 @@
+"""A hybrid's cache. A draft never changes its recurrent states, so there is nothing to roll back.
+
+A state holds the committed text. A pass over a tree reads it and logs what each node would add, and `commit` adds
+the accepted nodes. `sees`, [rows, tokens, nodes], marks the way to each token of a pass, whose tokens are the last
+nodes. Where it is None, the pass is plain text and goes straight into the state.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from selfspec.decoding.cache import KVCache
+from selfspec.hf.parts import ModelParts
+
+CHUNK, NARROW_CHUNK = 64, 8  # tokens of plain text at once; the second where each key channel has its own decay
+
+
+class State(ABC):
+    def __init__(self, value: Tensor) -> None:
+        self.value = value  # [rows, ...], shaped as transformers holds it
+        self.log: dict[int, Tensor] = {}  # each [rows, ..., nodes, size]
+        self.room = 0  # if not 0, the log has so many nodes and stays in place, as a recorded graph needs
+
+    @abstractmethod
+    def commit(self, kept: Tensor) -> None:
+        """Adds the logged nodes that `kept`, [rows, nodes], marks. They lie on one path."""
+
+    def of_rows(self, rows: slice | list[int]) -> "State":
+        """A slice shares this state's memory."""
+        part = copy.copy(self)
+        part.value, part.log = self.value[rows], {place: entries[rows] for place, entries in self.log.items()}
+        return part
+
+    def _extended(self, place: int, entries: Tensor, sees: Tensor) -> Tensor:
+        """Logs `entries` after the nodes of earlier passes, and returns all those."""
+        start, end = sees.shape[2] - sees.shape[1], sees.shape[2]
+        if not self.room:
+            self.log[place] = torch.cat([self.log[place][..., :start, :], entries], -2) if start else entries
+            return self.log[place]
+        if place not in self.log:
+            with torch.inference_mode(False):  # the next call may be outside it
+                self.log[place] = entries.new_zeros(*entries.shape[:-2], self.room, entries.shape[-1])
+        self.log[place][..., start:end, :] = entries
+        return self.log[place][..., :end, :]
+
+
+class Window(State):
+    """The last inputs of a causal convolution, [rows, channels, taps]."""
+
+    def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, sees: Tensor | None) -> Tensor:
+        """`inputs` and the result are [rows, channels, tokens], and `weight` is [channels, 1, taps]."""
+        if sees is None:
+            text = torch.cat([self.value, inputs.to(self.value.dtype)], -1)
+            self.value.copy_(text[..., -self.value.shape[-1] :])
+            return F.conv1d(text[..., 1:].to(weight.dtype), weight, bias, groups=len(weight))
+        self._extended(0, inputs.mT.to(self.value.dtype), sees)
+        mixed = (self._last_inputs(sees) * weight[:, 0].T.contiguous().float()).sum(2)
+        return (mixed if bias is None else mixed + bias).to(weight.dtype).mT
+
+    def commit(self, kept: Tensor) -> None:
+        self.value.copy_(self._last_inputs(kept[:, None])[:, 0].mT)
+
+    def _last_inputs(self, sees: Tensor) -> Tensor:
+        """On the way to each token, [rows, tokens, taps, channels]."""
+        rows, _, taps = self.value.shape
+        text, seen = torch.cat([self.value.mT, self.log[0]], 1), F.pad(sees, (taps, 0), value=True)
+        places = (seen * torch.arange(seen.shape[2], device=seen.device)).sort().values[..., -taps:]
+        return text[torch.arange(rows, device=seen.device)[:, None, None], places]
+
+
+class Scan(State):
+    """The matrices S of a gated linear attention. Each token does  S = exp(decay) S + key x update,  and reads S.
+
+    The update is the token's value, or by the delta rule  beta (value - what the decayed S holds under the key).
+    Unrolled, a token reads the old S plus its ancestors' updates, so a whole tree takes one pass over S.
+    """
+
+    as_matrices: Callable[[Tensor], Tensor]  # views the state as [rows, heads, key size, value size]
+
+    def run(
+        self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, sees: Tensor | None
+    ) -> Tensor:
+        """All are [rows, heads, tokens, size], in float32. A head has one decay, or one for each key channel."""
+        if sees is not None:
+            return self._run_tree(query, key, value, decay, beta, sees)
+        outputs, (rows, _, tokens, _), size = [], key.shape, CHUNK if decay.shape[3] == 1 else NARROW_CHUNK
+        text = copy.copy(self)  # it shares the state, and has a log of its own
+        text.log, text.room = {}, 0
+        for start in range(0, tokens, size):
+            chunk, count = (..., slice(start, start + size), slice(None)), min(size, tokens - start)
+            chain = torch.ones(rows, count, count, dtype=torch.bool, device=key.device).tril()
+            betas = None if beta is None else beta[chunk]
+            outputs.append(text._run_tree(query[chunk], key[chunk], value[chunk], decay[chunk], betas, chain))
+            text.commit(chain[:, -1])
+        return torch.cat(outputs, 2)
+
+    def _run_tree(
+        self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, sees: Tensor
+    ) -> Tensor:
+        tokens, nodes = sees.shape[1:]
+        keys, decays = self._extended(0, key, sees), self._extended(1, decay, sees)
+        total = _matmul(sees[:, None].float(), decays)  # the decay on the way to each token
+        totals = self._extended(2, total, sees)
+        fading = _exp_where(sees[:, None, :, :, None], total[..., None, :] - totals[..., None, :, :])
+
+        def overlaps(reader: Tensor) -> Tensor:
+            """How much of each node's update a token reads, [rows, heads, tokens, nodes]."""
+            if fading.shape[-1] == 1:
+                return reader @ keys.mT * fading[..., 0]
+            return (reader[..., None, :] * keys[..., None, :, :] * fading).sum(-1)
+
+        readers = torch.stack([query] if beta is None else [query, key], 2) * total.exp()[:, :, None]
+        from_state = readers.flatten(2, 3) @ self.as_matrices(self.value)
+        if beta is not None:  # each update depends on those of its ancestors
+            errors, by_key = value - from_state[:, :, tokens:], overlaps(key)
+            if start := nodes - tokens:
+                errors = errors - _matmul(by_key[..., :start], self.log[3][:, :, :start])
+            value = beta * errors
+            if tokens > 1:
+                coupling = beta * by_key[..., start:]
+                value = torch.linalg.solve_triangular(coupling, value, upper=False, unitriangular=True)
+        return from_state[:, :, :tokens] + _matmul(overlaps(query), self._extended(3, value, sees))
+
+    def commit(self, kept: Tensor) -> None:
+        keys, decays, totals, updates = self.log.values()
+        total = _matmul(kept[:, None, None].float(), decays)
+        faded = keys * _exp_where(kept[:, None, :, None], total - totals)
+        matrices = self.as_matrices(self.value).mul_(total.exp().mT)
+        matrices.view(-1, *matrices.shape[2:]).baddbmm_(faded.flatten(0, 1).mT, updates.flatten(0, 1))
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Over nodes, of which there may be just one. torch gives that case to Triton on CUDA, which needs a compiler."""
+    return left * right if left.shape[-1] == 1 else left @ right
+
+
+def _exp_where(mask: Tensor, exponents: Tensor) -> Tensor:
+    """Zero elsewhere, and where the result would be so small that a CPU computes slowly with it."""
+    return torch.where(mask & (exponents > -40), exponents.clamp(-40, 0).exp(), 0)
+
+
+class HybridCache(KVCache):
+    """A round's accepted nodes enter the states when the next one starts, since only the text knows how many."""
+
+    def __init__(self, parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> None:
+        super().__init__(parts, rows, capacity, taps, heads)
+        self.recurrences: dict[tuple[int, int | None], State] = {}  # by layer, and by convolution or None
+        for index, kind in enumerate(parts.kinds):
+            for slot, like in kind.conv_states.items():
+                self.recurrences[index, slot] = Window(like.new_zeros(rows, *like.shape[1:]))
+            if (state := kind.recurrent_state) is not None:
+                self.recurrences[index, None] = Scan(state.new_zeros(rows, *state.shape[1:], dtype=torch.float32))
+        self.settled = torch.zeros(rows, dtype=torch.long, device="cpu")  # how many tokens each row's states hold
+        self._paths: Tensor | None = None
+        self._spare: dict[tuple[int, int | None], State] = {}
+
+    def reserve(self, lengths: list[int], nodes: int) -> None:
+        self.settle(lengths)
+        super().reserve(lengths, nodes)
+
+    def keep(self, paths: Tensor | None) -> None:
+        super().keep(paths)
+        self._paths = None if paths is None else torch.nn.functional.pad(paths.cpu(), (1, 0))
+
+    @torch.inference_mode()
+    def settle(self, lengths: list[int]) -> None:
+        counts = [max(length - settled, 0) for length, settled in zip(lengths, self.settled.tolist(), strict=True)]
+        paths = [range(count) for count in counts] if self._paths is None else self._paths.tolist()
+        self.commit([list(path[:count]) for path, count in zip(paths, counts, strict=True)])
+        self.settled[:], self._paths = torch.tensor(lengths), None
+
+    def commit(self, paths: list[list[int]]) -> None:
+        """Adds these of each row's logged nodes to the states."""
+        if logged := [state for state in self.recurrences.values() if state.log]:
+            nodes = range(max(state.log[0].shape[-2] for state in logged))
+            kept = torch.tensor([[node in path for node in nodes] for path in paths], device="cpu")
+            for state in logged:
+                state.commit(kept[:, : state.log[0].shape[-2]].to(state.value.device))
+        self.forget_log()
+
+    def forget_log(self) -> None:
+        for state in self.recurrences.values():
+            state.log = {}
+
+    @contextmanager
+    def provisionally(self) -> Iterator[None]:
+        """The rounds work on a copy, whose memory is kept: new pages would cost more than the copying."""
+        true, settled = self.recurrences, self.settled.clone()
+        self._spare = self._spare or {key: type(state)(torch.empty_like(state.value)) for key, state in true.items()}
+        for key, state in self._spare.items():
+            state.value.copy_(true[key].value)
+        self.recurrences = self._spare
+        try:
+            with super().provisionally():
+                yield
+        finally:
+            self.forget_log()
+            self.recurrences, self.settled, self._paths = true, settled, None
+
+    def begin_text(self, positions: Tensor) -> None:
+        """Before a pass of plain text. A row goes on from where its states are, or starts afresh."""
+        starts, ends = positions[:, [0, -1]].cpu().unbind(1)
+        if ((starts != self.settled) & (starts > 0)).any():
+            raise RuntimeError("A recurrent state cannot go back to an earlier token.")
+        if fresh := (starts < self.settled).nonzero()[:, 0].tolist():
+            for state in self.recurrences.values():
+                state.value[fresh] = 0
+        self.settled[:] = ends + 1
+
+    def keep_rows(self, places: list[int]) -> None:
+        super().keep_rows(places)
+        self._narrow(places)
+
+    def row(self, row: int) -> "HybridCache":
+        view = super().row(row)
+        view._narrow(slice(row, row + 1))
+        return view
+
+    def _narrow(self, rows: slice | list[int]) -> None:
+        self.recurrences = {key: state.of_rows(rows) for key, state in self.recurrences.items()}
+        self._spare = {}
+        self.settled, self._paths = self.settled[rows], None if self._paths is None else self._paths[rows]

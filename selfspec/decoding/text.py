@@ -1,0 +1,268 @@
+"""The text of one call, to which accepted tokens are committed one by one, and the randomness that samples them."""
+
+import copy
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from selfspec.decoding.request import Request
+from selfspec.utils.compat import pad_token
+
+NEVER = sys.maxsize  # a column that no text reaches
+
+
+class Noise:
+    """The randomness of sampling, drawn ahead so that the drafter can read it.
+
+    `torch.multinomial` takes argmax(p / noise), with one exponential vector a token. Drawing the same vectors in the
+    same order gives stock's sample from the same seed, whatever was drafted.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        vocabulary: int,
+        device: torch.device,
+        model_device: torch.device,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        self.vocabulary, self.device, self.model_device, self.generator = vocabulary, device, model_device, generator
+        self._get_state: Callable[[], Tensor] = torch.get_rng_state
+        self._set_state: Callable[[Tensor], object] = torch.set_rng_state
+        if generator:
+            self._get_state, self._set_state = generator.get_state, generator.set_state
+        elif device.type != "cpu":
+            backend = torch.get_device_module(device)
+            self._get_state = partial(backend.get_rng_state, device)
+            self._set_state = partial(backend.set_rng_state, device=device)
+        self._ahead: list[deque[tuple[Tensor, Tensor]]] = [deque() for _ in range(rows)]
+        self.skipped = 0  # vectors that `peek` looks past; a drafter's copy counts its guesses here
+
+    def peek(self, rows: list[int], count: int) -> Tensor:
+        """The next vectors of each row, [rows, count, vocabulary], on the model's device."""
+        vectors = []
+        for row in rows:
+            self._fill(row, self.skipped + count)
+            vectors += [self._ahead[row][self.skipped + step][1] for step in range(count)]
+        return torch.cat(vectors).view(len(rows), count, -1).to(self.model_device)
+
+    def pop(self, row: int) -> Tensor:
+        self._fill(row, 1)
+        return self._ahead[row].popleft()[1]
+
+    def give_back(self) -> None:
+        """Leaves torch's generator where stock would have. A batch has no such place: its rows draw in turns."""
+        if len(self._ahead) == 1 and self._ahead[0]:
+            self._set_state(self._ahead[0][0][0])
+
+    def _fill(self, row: int, count: int) -> None:
+        while len(self._ahead[row]) < count:
+            before = self._get_state()
+            self._ahead[row].append((before, exponential(self.vocabulary, self.device, self.generator)))
+
+
+def exponential(size: int, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """What `exponential_` draws. On a CPU that takes one logarithm at a time, a tenth of a small model's step."""
+    if device.type == "cpu" and _uniform_gives_the_same():
+        return _from_uniform(size, generator)
+    return torch.empty(size, dtype=torch.float32, device=device).exponential_(generator=generator)
+
+
+def _from_uniform(size: int, generator: torch.Generator | None = None) -> Tensor:
+    return torch.rand(size, dtype=torch.float64, generator=generator, device="cpu").neg_().log1p_().neg_().float()
+
+
+@cache
+def _uniform_gives_the_same() -> bool:
+    """How torch draws is no part of its interface, so compare the numbers and the generator's state."""
+    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    expected = torch.empty(4099, dtype=torch.float32, device="cpu").exponential_(generator=theirs)
+    return torch.equal(_from_uniform(4099, ours), expected) and torch.equal(ours.get_state(), theirs.get_state())
+
+
+class Source(Enum):
+    HEAD = "head"
+    NGRAM = "n-gram"
+    LOW_BIT = "4-bit"
+    MODEL = "model"
+
+
+@dataclass
+class Stats:
+    """Sums over the rows of a batch, except `rounds`."""
+
+    new_tokens: int = 0
+    rounds: int = 0  # full-depth passes, the prompt's included
+    drafted: int = 0
+    accepted: int = 0
+    draft_levels: int = 0  # calls of the head
+    cached_tokens: int = 0  # of the prompt, which a cache held already
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.new_tokens / max(self.rounds, 1)
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
+
+class Text:
+    """Rows move in groups: each on its own where the processors allow it, and otherwise all in step."""
+
+    def __init__(self, request: Request, device: torch.device, pause: int | None = None) -> None:
+        """Rows wait at the column `pause` until `resume`."""
+        self.request, self.device, self.stats = request, device, Stats()
+        self.noise: Noise | None = None  # if the acceptor draws its randomness ahead
+        batch, self.start = request.input_ids.shape
+        prompts = request.input_ids.cpu()
+        # Users' own processors and criteria expect the text where stock has it.
+        self.ids = (prompts if request.is_stateless else request.input_ids).long().clone()
+        self.texts = [row[mask].tolist() for row, mask in zip(prompts, request.mask, strict=True)]  # without padding
+        self.rows = list(range(batch))  # that are still in the cache
+        self.columns = [self.start] * batch
+        self.finished = [False] * batch
+        self.in_step = batch == 1 or not request.is_stateless
+        # As in stock: a finished row is padded if an EOS token is known, and otherwise runs on until all are finished.
+        has_eos = any(hasattr(criterion, "eos_token_id") for criterion in request.criteria)
+        self.pad = pad_token(request.config) if has_eos else None
+        shows_padding = request.cache is not None or request.keeps_scores or request.keeps_logits
+        self._pause = pause if pause and pause < request.config.max_length else NEVER
+        self.runs_finished_rows = self.in_step or shows_padding or self.pad is None or self._pause < NEVER
+        self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
+        self._scores: list[list[Tensor]] = [[] for _ in self._processors]
+        self._logits: list[list[Tensor]] = [[] for _ in self._processors]
+        self._streamed, self._end = self.start, min(request.config.max_length, self._pause)
+        reads_logits = request.processors or request.keeps_scores or request.keeps_logits
+        self._leaves_logits_alone = request.input_ids.is_cpu and not reads_logits
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each of `rows`, without its root: the last token, which is not in the cache yet."""
+        return [len(self.texts[row]) - 1 for row in self.rows]
+
+    @property
+    def room(self) -> int:
+        """How many tokens may still follow the next."""
+        return self._end - min(self.columns[row] for row in self.rows) - 1
+
+    def scratch(self, most: int) -> "Text":
+        """A copy of the one row that is left, in which a drafter can `append_draft` up to `most` tokens."""
+        (row,), other = self.rows, copy.copy(self)
+        other.texts = [tokens.copy() if number == row else tokens for number, tokens in enumerate(self.texts)]
+        other.columns, other.stats, other.noise = self.columns.copy(), Stats(), copy.copy(self.noise)
+        other._end = min(self._end - 1, self.columns[row] + most)
+        return other
+
+    def append_draft(self, token: int) -> None:
+        (row,) = self.rows
+        self.texts[row].append(token)
+        self.columns[row] += 1
+        if self.noise:
+            self.noise.skipped += 1
+
+    @property
+    def fillers(self) -> list[int] | None:
+        """Where finished rows run on, the only token that each can emit, and -1 for the others."""
+        if len(self.ids) == 1 or not self.runs_finished_rows:
+            return None
+        return [self.forced(row, -1) for row in self.rows]
+
+    def count_round(self, nodes: list[int], levels: int) -> None:
+        self.stats.rounds += 1
+        self.stats.draft_levels += levels
+        self.stats.drafted += sum(
+            size - 1 for size, row in zip(nodes, self.rows, strict=True) if not self.finished[row]
+        )
+
+    def groups(self, rows: list[int]) -> list[list[int]]:
+        return [rows] if self.in_step else [[row] for row in rows]
+
+    def is_active(self, row: int) -> bool:
+        return self.goes_on(row) or (self.runs_finished_rows and self.columns[row] < max(self.columns))
+
+    def goes_on(self, row: int) -> bool:
+        return not self.finished[row] and self.columns[row] < self._pause
+
+    def resume(self) -> None:
+        self._pause, self._end = NEVER, self.request.config.max_length
+
+    def prefix(self, group: list[int]) -> Tensor:
+        return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()
+
+    def score(self, group: list[int], logits: Tensor, drafted: list[int] | None = None) -> tuple[Tensor, Tensor]:
+        """The raw and the processed logits, for the group's text followed by `drafted`."""
+        if logits.is_cpu and self._leaves_logits_alone:
+            return logits, logits
+        prefix = self.prefix(group)
+        if drafted:
+            prefix = torch.cat([prefix, prefix.new_tensor([drafted])], 1)
+        raw = logits.to(self.request.input_ids.device, copy=True)
+        return raw, self._processors[group[0]](prefix.to(raw.device), raw)
+
+    def keep(self, group: list[int], raw: Tensor, scores: Tensor) -> None:
+        if self.request.keeps_scores:
+            self._scores[group[0]].append(scores)
+        if self.request.keeps_logits:
+            self._logits[group[0]].append(raw)
+
+    def take_logits(self) -> Tensor:
+        """Those that the one row's last token was picked from. They are no longer kept."""
+        return self._logits[0].pop()
+
+    def forced(self, row: int, token: int) -> int:
+        return self.pad if self.finished[row] and self.pad is not None else token
+
+    def emit(self, group: list[int], tokens: list[int], sources: list[Source]) -> None:
+        column = self.columns[group[0]]
+        if column == self.ids.shape[1]:
+            self.ids = torch.nn.functional.pad(self.ids, (0, max(column, 256)), value=self.pad or 0)
+        ids = self.ids.numpy() if self.ids.is_cpu else self.ids  # which sets an element several times sooner
+        for row, token, source in zip(group, tokens, sources, strict=True):
+            ids[row, column] = token
+            self.texts[row].append(token)
+            self.columns[row] += 1
+            if not self.finished[row]:
+                self.stats.new_tokens += 1
+                self.stats.accepted += source is not Source.MODEL
+        length, ends = self.request.plain_stops
+        if column + 1 >= length or not ends.isdisjoint(tokens):
+            scores = tuple(self._scores[group[0]]) if self.request.keeps_scores else None
+            for row, stop in zip(group, self.request.criteria(self.prefix(group), scores).tolist(), strict=True):
+                self.finished[row] |= stop
+        if self.request.streamer is not None:
+            self._stream(sources[0])
+
+    def _stream(self, source: Source) -> None:
+        """Sends each column once every row has it."""
+        streamer = self.request.streamer
+        ready = min(
+            (self.columns[row] for row in range(len(self.ids)) if self.is_active(row)), default=max(self.columns)
+        )
+        while self._streamed < ready:
+            if hasattr(streamer, "note_source"):
+                streamer.note_source(source)
+            streamer.put(self.ids[:, self._streamed].to("cpu", copy=True))
+            self._streamed += 1
+
+    @property
+    def sequences(self) -> Tensor:
+        return self.ids[:, : max(self.columns)].to(self.request.input_ids.device).contiguous()
+
+    @property
+    def scores(self) -> tuple[Tensor, ...] | None:
+        return _by_step(self._scores) if self.request.keeps_scores else None
+
+    @property
+    def logits(self) -> tuple[Tensor, ...] | None:
+        return _by_step(self._logits) if self.request.keeps_logits else None
+
+
+def _by_step(groups: list[list[Tensor]]) -> tuple[Tensor, ...]:
+    return tuple(groups[0]) if len(groups) == 1 else tuple(torch.cat(step) for step in zip(*groups, strict=True))

@@ -1,0 +1,88 @@
+"""Drafts from the head and from n-gram lookup, in whatever shape the planner expects to be fastest."""
+
+from copy import copy as shallow_copy
+from dataclasses import replace
+
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.decoder import Accepted, Draft, Drafter
+from selfspec.decoding.text import Text
+from selfspec.decoding.tree import bucket
+from selfspec.drafting.base import Setup, chain_draft
+from selfspec.drafting.costs import Costs, Plan, best_plan, predict_speedup
+from selfspec.drafting.ngram import Ngram, NgramLookup
+from selfspec.drafting.planner import PRIOR_SPEEDUP, CostModel, Planner
+from selfspec.drafting.tree import TreeDrafter
+
+HOST_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
+ADAPTING = 1.15  # what n-gram lookup and stopping early add to the best fixed tree
+
+
+class AutoDrafter(Drafter):
+    def __init__(self, setup: Setup) -> None:
+        self.limits, self.stops_early = _limits(setup), setup.backend.traits.free_host_reads
+        self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
+        self.max_nodes, self.taps = self.limits.size + 1, self.head.taps if self.head else ()
+        cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
+        self.planner = Planner(cost_model, self.limits, not self.stops_early, _prior_speedup(setup))
+        self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
+        self.ngrams: list[Ngram] = []
+
+    def priced_at(self, costs: Costs, longest: float) -> "AutoDrafter":
+        """One for a cheaper model, which reads at most `longest` tokens. It shares the head and the n-grams."""
+        other, cost_model = shallow_copy(self), CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
+        cost_model.longest = longest
+        other.planner = Planner(cost_model, self.limits, self.planner.fixed)
+        other.planner.ngram_hits = self.planner.ngram_hits
+        return other
+
+    def look_up(self, text: Text) -> list[Ngram]:
+        return [self.lookups[row].propose(self.limits.copied, text.texts[row]) for row in text.rows]
+
+    def rewind(self, length: int) -> None:
+        """What it was shown past so many tokens was only a guess."""
+        if self.head:
+            self.head.state.rewind(length)
+
+    def draft(self, text: Text, cache: KVCache) -> Draft:
+        self.ngrams = self.look_up(text)
+        probs = [self.planner.ngram_probs(ngram) for ngram in self.ngrams]
+        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, text.room, self.sharing)
+        if not (self.head and plan.levels):
+            return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
+        copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []
+        probs, advisor = [row[: plan.copied] for row in probs], self.planner if self.stops_early else None
+        draft = self.head.draft_to(plan, text, cache, copied, probs, advisor)
+        was_found = any(ngram.match for ngram in self.ngrams)
+        return replace(draft, levels=self.planner.levels, copied=copied if was_found else ())
+
+    def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
+        self.planner.record(draft.tree.size, self.ngrams, accepted.tokens, seconds)
+
+
+def _prior_speedup(setup: Setup) -> float:
+    """On a CPU that is short of arithmetic, a short answer would be over before the planner had learnt that."""
+    costs, spec = setup.tuning.costs, setup.spec
+    if not (spec and setup.backend.traits.free_host_reads):
+        return PRIOR_SPEEDUP
+    return min(
+        PRIOR_SPEEDUP, ADAPTING * predict_speedup(costs, spec, best_plan(costs, spec, max_size=7, max_levels=3))
+    )
+
+
+def _limits(setup: Setup) -> Plan:
+    """Bounds on a draft that may stop early. One that may not has this very shape."""
+    shape, costs, spec, texts = setup.shape, setup.tuning.costs, setup.spec, setup.text.texts
+    batch, context = len(texts), bucket(max(map(len, texts)))
+    if setup.backend.traits.free_host_reads:
+        limits = HOST_LIMITS if spec else replace(HOST_LIMITS, levels=0)
+    elif spec:
+        tuned = setup.tuning.plan if batch == 1 else None
+        limits = tuned or best_plan(costs, spec, batch, context, shape.size or 63, shape.length or 6)
+        limits = replace(limits, copied=min(limits.size, 8))
+    else:
+        step = costs.verify(1, batch, context)
+        cheap = [size for size in (3, 7) if costs.verify(size + 1, batch, context) < 1.3 * step]
+        limits = Plan(size=max(cheap, default=1), copied=7)
+    size = min(limits.size, shape.size or limits.size)
+    length = min(size, shape.length or size)
+    return Plan(min(limits.levels, length), min(limits.width, shape.width or size), size, min(limits.copied, length))

@@ -1,0 +1,82 @@
+"""What a drafter is made from, how it pairs with an acceptor, and the drafts that need no model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from selfspec.decoding.backend import Backend
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.decoder import Acceptor, Draft, Drafter
+from selfspec.decoding.matching import matching
+from selfspec.decoding.text import Text
+from selfspec.decoding.tree import Tree
+from selfspec.drafting.costs import Shape, Tuning
+from selfspec.drafting.ngram import Answers
+from selfspec.drafting.planner import Corrections
+from selfspec.heads.base import HeadSpec
+from selfspec.heads.drafting import DraftHeads, HeadLoader
+from selfspec.utils.machine import upload
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a drafter is made from, for one call."""
+
+    backend: Backend
+    loader: HeadLoader | None  # None for a model with no head
+    tuning: Tuning  # its costs include this call's matching
+    corrections: defaultdict[int, Corrections] | None
+    text: Text
+    shape: Shape
+    answers: Answers | None = None  # of earlier calls
+
+    @property
+    def spec(self) -> HeadSpec | None:
+        """Of the head that this machine favours."""
+        return self.loader.heads.at(self.tuning.exit_layer) if self.loader else None
+
+    def heads(self, layers: Sequence[int] = (), prefix_only: bool = False) -> DraftHeads:
+        assert self.loader is not None
+        return self.loader.load(layers or [self.tuning.exit_layer], prefix_only)
+
+
+def as_limits(shape: Shape) -> Shape:
+    return shape
+
+
+@dataclass(frozen=True)
+class Method:
+    """What a `speculation=` name stands for."""
+
+    drafter: Callable[[Setup], Drafter]
+    acceptor: Callable[[Text, Backend], Acceptor] = matching
+    shape: Callable[[Shape], Shape] = as_limits  # checks what was asked for, and fills in the defaults
+    needs_head: bool = True
+
+
+class PlainDrafter(Drafter):
+    max_nodes = 1
+
+    def draft(self, text: Text, cache: KVCache) -> Draft:
+        return chain_draft(text, [[]] * len(text.rows))
+
+
+def chain_draft(text: Text, chains: Sequence[Sequence[int]]) -> Draft:
+    """`chains` has equally many tokens for each of `text.rows`."""
+    depth, fillers = len(chains[0]), text.fillers or [-1] * len(chains)
+    tokens = [
+        [text.texts[row][-1], *(chain if filler < 0 else [filler] * depth)]
+        for row, chain, filler in zip(text.rows, chains, fillers, strict=True)
+    ]
+    return Draft(Tree(upload(tokens, text.device), *_links(len(tokens), depth + 1, text.device)), depth, copied=chains)
+
+
+@lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _links(rows: int, nodes: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    chain = Tree.of_chain(torch.zeros(rows, nodes, dtype=torch.long, device=device))
+    return chain.parents.contiguous(), chain.ancestors.contiguous()

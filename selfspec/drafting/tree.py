@@ -1,0 +1,183 @@
+"""Drafts a tree with the head: a level at a time, the likeliest prefixes first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from selfspec.decoding.cache import KVCache
+from selfspec.decoding.decoder import Draft, Drafter
+from selfspec.decoding.text import Text
+from selfspec.decoding.tree import Tree
+from selfspec.drafting.base import Setup
+from selfspec.drafting.costs import Plan, tree_plan
+from selfspec.drafting.pools import DraftInputs, ListPool, Pool, TensorPool
+from selfspec.heads.drafting import DraftHeads
+from selfspec.utils.machine import upload
+
+LONGEST_REDO = 7  # stale entries that go along with the root; more get a cheaper pass of their own
+NOISY_LEVELS = 4  # an early stop rarely goes deeper, and a deeper node only gets a worse guess
+BRANCHES = 8  # children that a node offers at least
+NOISY_BRANCHES = 24  # noise can lift a lower token to the top, but top-k and top-p mostly cut those below these
+
+
+@dataclass(frozen=True)
+class Roots:
+    """Where a draft starts."""
+
+    tokens: Tensor  # [batch, 1]: the last emitted token, not yet in the cache
+    redo: int = 0  # committed tokens whose head entries are stale
+    filler: Tensor | None = None  # [batch, 1]: the only token that a finished row can emit; -1 for other rows
+
+
+class TreeBuilder:
+    """A tree while it grows. Each node goes through the trunk exactly once."""
+
+    def __init__(self, heads: DraftHeads, cache: KVCache, roots: Roots) -> None:
+        self.heads, self.cache, self.roots = heads, cache, roots
+        self.tree = Tree.of_root(roots.tokens)
+        self._consulted = 0  # nodes
+
+    @property
+    def nodes_done(self) -> int:
+        """How many have been through the trunk."""
+        return self._consulted if self.heads.runs_trunk else 0
+
+    def grow_to(self, tree: Tree) -> None:
+        if (filler := self.roots.filler) is not None:
+            drafts = torch.where(filler < 0, tree.tokens[:, 1:], filler)
+            tree = replace(tree, tokens=torch.cat([self.roots.tokens, drafts], 1))
+        self.tree = tree
+
+    def consult_heads(self) -> list[Tensor]:
+        """Each head's logits after the newest nodes."""
+        start, self._consulted = self._consulted, self.tree.size
+        return self.heads.logits(self.tree, self.cache, start, self.roots.redo)
+
+
+class HeadState:
+    """What the heads have seen of one call's text."""
+
+    def __init__(self, heads: DraftHeads, fixed_redo: int | None) -> None:
+        """With `fixed_redo`, every root takes that many tokens along, so that rounds have one shape."""
+        self.heads, self.fixed_redo = heads, fixed_redo
+        self._synced: dict[int, int] = {}  # each row's entries that were made from true states
+        self._admitted: dict[int, int] = {}  # its tokens that the draft vocabulary has seen
+
+    def roots(self, text: Text, cache: KVCache) -> Roots:
+        """Brings the heads up to date, but for the tokens that the roots take along."""
+        self._admit(text)
+        lengths = dict(zip(text.rows, text.lengths, strict=True))
+        stale = max(
+            lengths[row] - self._synced.get(row, first) for row, first in zip(text.rows, cache.first, strict=True)
+        )
+        if stale > (LONGEST_REDO if self.fixed_redo is None else self.fixed_redo):
+            self.heads.catch_up(cache, stale)
+            stale = 0
+        self._synced = {row: length + 1 for row, length in lengths.items()}
+        fillers = text.fillers
+        return Roots(
+            upload([text.texts[row][-1:] for row in text.rows], text.device),
+            max(stale, 0) if self.fixed_redo is None else self.fixed_redo,
+            upload([[filler] for filler in fillers], text.device) if fillers else None,
+        )
+
+    def rewind(self, length: int) -> None:
+        self._synced = {row: min(count, length) for row, count in self._synced.items()}
+        self._admitted = {row: min(count, length) for row, count in self._admitted.items()}
+
+    def _admit(self, text: Text) -> None:
+        self.heads.vocabulary.serve(self)
+        if self._admitted and self.heads.prefix_only:
+            return  # a growing vocabulary would change a prefix's probabilities from one round to the next
+        self.heads.vocabulary.admit(token for row in text.rows for token in text.texts[row][self._admitted.get(row) :])
+        self._admitted = {row: len(text.texts[row]) for row in text.rows}
+
+
+class Advisor(Protocol):
+    """Stops a draft early. It is shown the best probabilities on offer, and so reads the device."""
+
+    def go_deeper(self, prob: float, nodes: int) -> bool: ...
+
+    def leaves(self, probs: list[float], nodes: int) -> int: ...
+
+
+class TreeDrafter(Drafter):
+    """On its own it drafts the same shape every round. `auto` gives it a plan for each."""
+
+    def __init__(self, setup: Setup, plan: Plan | None = None) -> None:
+        shape, text = setup.shape, setup.text
+        self.plan = plan or tree_plan(shape.size or 1, shape.length or 1, shape.width)
+        self.max_nodes, self.taps = self.plan.size + 1, setup.heads().taps
+        self.on_host = setup.backend.traits.free_host_reads
+        self.state = HeadState(setup.heads(), None if self.on_host else self.plan.depth)
+        self.temperature = upload([text.request.temperature], text.device, torch.float32) if text.noise else None
+
+    def draft(self, text: Text, cache: KVCache) -> Draft:
+        return self.draft_to(self.plan, text, cache)
+
+    def draft_to(
+        self,
+        plan: Plan,
+        text: Text,
+        cache: KVCache,
+        copied: Sequence[list[int]] = (),
+        ngram_probs: Sequence[list[float]] = (),
+        advisor: Advisor | None = None,
+    ) -> Draft:
+        """Each row's copied chain competes with the head's tokens, and `advisor` may stop the draft early."""
+        noisy = min(plan.levels, NOISY_LEVELS) if advisor else plan.levels if self.on_host else plan.depth
+        inputs = DraftInputs(
+            copied=upload(list(copied), text.device) if copied else None,
+            ngram_probs=upload(list(ngram_probs), text.device, torch.float32) if copied else None,
+            noise=text.noise.peek(text.rows, noisy) if text.noise else None,
+            temperature=self.temperature,
+        )
+        arguments = (self.state.heads, self.state.roots(text, cache), plan, inputs)
+        pool = ListPool if self.on_host else TensorPool
+        tree, nodes_done = cache.launch(draft_likely, *arguments, pool, advisor, reach=plan.size + 1)
+        return Draft(tree, plan.depth, nodes_done, plan.levels, copied)
+
+
+def draft_likely(
+    cache: KVCache,
+    heads: DraftHeads,
+    roots: Roots,
+    plan: Plan,
+    inputs: DraftInputs,
+    pool_type: type[Pool],
+    advisor: Advisor | None = None,
+) -> tuple[Tree, int]:
+    """The tree, and how many of its nodes have been through the trunk. Without an advisor it reads no value."""
+    builder = TreeBuilder(heads, cache, roots)
+    pool = pool_type(builder.tree, inputs)
+    for level in range(plan.levels):
+        if level:
+            width = min(plan.width, plan.size - builder.tree.size)
+            if width < 1 or (advisor and not advisor.go_deeper(pool.best(1)[0], builder.tree.size)):
+                break
+            builder.grow_to(pool.take(width))
+        pool.add_children(*head_candidates(builder, inputs, max(BRANCHES, plan.width, -(-plan.size // plan.levels))))
+    leaves = plan.size + 1 - builder.tree.size
+    if advisor:
+        leaves = advisor.leaves(pool.best(leaves), builder.tree.size)
+    if leaves:
+        builder.grow_to(pool.take(leaves))
+    return builder.tree, builder.nodes_done
+
+
+def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) -> tuple[Tensor, Tensor]:
+    """Runs the head on the newest nodes. Returns their likeliest children's probs and tokens, [batch, nodes, n]."""
+    logits = builder.consult_heads()[0]
+    vocabulary, sharpness = builder.heads.vocabulary, builder.heads.specs[0].sharpness
+    wanted = branches if inputs.noise is None else max(branches, NOISY_BRANCHES)
+    probs, tokens = (part.to(builder.tree.tokens.device) for part in vocabulary.likeliest(logits, sharpness, wanted))
+    if inputs.noise is None or inputs.temperature is None:
+        return probs, tokens
+    depths = builder.tree.depths[:, -tokens.shape[1] :, None].clamp(max=inputs.noise.shape[1] - 1)
+    noise = inputs.noise.flatten(1).gather(1, (depths * inputs.noise.shape[2] + tokens).flatten(1))
+    tilted = probs.log() - noise.view_as(tokens).log() * (inputs.temperature * sharpness)
+    probs, kept = (tilted.softmax(-1) * probs.sum(-1, keepdim=True)).topk(min(branches, tokens.shape[2]))
+    return probs, tokens.gather(2, kept)

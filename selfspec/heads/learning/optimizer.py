@@ -1,0 +1,138 @@
+"""Muon, which is momentum whose update is made orthogonal, and the arithmetic that makes its steps cheap.
+
+torch.optim.Muon orthogonalises in bfloat16, which most CPUs emulate slowly, and cannot whiten a layer's input.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from selfspec.backends.cpu.kernel.formats import PlainPanels
+from selfspec.backends.cpu.kernel.library import load_library, rounded_matmuls
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix
+from selfspec.utils.machine import has_fast_bfloat16
+
+MOMENTUM = 0.9
+RIDGE = 0.03
+QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz coefficients from Keller Jordan's Muon
+SHORTEST_SIDE = 256  # a thinner matmul would not repay copying its factors
+INPUT_STEP = 16  # the kernel rounds only multiples of so many inputs
+
+
+@dataclass
+class Learned:
+    weight: Tensor
+    scale: float | Tensor  # the size of a step at learning rate 1; a tensor may be fitted later
+    whitener: Tensor | None = None  # learn as though the input had been multiplied by this matrix
+
+
+class Muon:
+    def __init__(self, matrices: list[Learned], dtype: torch.dtype) -> None:
+        self.matrices, self.dtype = matrices, dtype
+        self.momenta = [torch.zeros_like(matrix.weight) for matrix in matrices]
+
+    @torch.no_grad()
+    def step(self, gradients: list[Tensor], rate: float) -> None:
+        """The element-wise work is fused over all matrices."""
+        torch._foreach_lerp_(self.momenta, gradients, 1 - MOMENTUM)
+        directions = torch._foreach_lerp(gradients, self.momenta, MOMENTUM)
+        updates = [self._shape(matrix, direction) for matrix, direction in zip(self.matrices, directions, strict=True)]
+        torch._foreach_mul_(updates, [-rate * float(matrix.scale) for matrix in self.matrices])
+        torch._foreach_add_([matrix.weight for matrix in self.matrices], updates)
+
+    def _shape(self, matrix: Learned, direction: Tensor) -> Tensor:
+        if matrix.whitener is None:
+            return orthogonalize(direction, self.dtype)
+        with _tensor_float_32() if direction.is_cuda else nullcontext():
+            return orthogonalize(direction @ matrix.whitener, self.dtype) @ matrix.whitener.T
+
+
+@contextmanager
+def _tensor_float_32() -> Iterator[None]:
+    """For the whiteners alone: rotary angles are a float32 matmul too, and need every bit."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision  # the older getter raises once anyone has set this
+    matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def whiten(squares: Tensor, count: float) -> Tensor:
+    """The damped inverse square root of the second moments of `count` inputs, whose mean square is 1."""
+    variances, directions = torch.linalg.eigh(squares)
+    return directions * (variances.clamp(min=0) + _damping(squares, count)).rsqrt() @ directions.T
+
+
+def whiten_into(whitener: Tensor, squares: Tensor, count: float) -> None:
+    """A triangular factor that gives the same steps as `whiten`, in a tenth of its memory. It uses up `squares`."""
+    squares.diagonal().add_(_damping(squares, count))
+    factor = torch.linalg.cholesky(squares, upper=True)
+    whitener.copy_(torch.linalg.solve_triangular(factor, squares.zero_().fill_diagonal_(1), upper=True))
+
+
+def _damping(squares: Tensor, count: float) -> float:
+    """Few tokens say little about the weak directions."""
+    return RIDGE + len(squares) / count
+
+
+def orthogonalize(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Pushes all singular values towards 1."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = matrix.T if tall else matrix
+    x = (x / x.norm().clamp(min=1e-20)).to(dtype)
+    a, b, c = QUINTIC
+    for _ in range(4):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.T if tall else x).float()
+
+
+def precise(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
+@contextlib.contextmanager
+def fast_matmuls(device: torch.device) -> Iterator[None]:
+    """Gives large matmuls to the kernel's 16-bit integers, on CPUs that have no bf16 arithmetic.
+
+    It covers the forward pass, the backward pass and the optimiser alike.
+    """
+    library = load_library() if device.type == "cpu" and not has_fast_bfloat16(device) else None
+    if library and library.can_round():
+        with rounded_matmuls(), _KernelMatmuls(library):
+            yield
+    else:
+        yield
+
+
+class _KernelMatmuls(TorchDispatchMode):
+    def __init__(self, library: Any) -> None:
+        super().__init__()
+        self.library = library
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator is torch.ops.aten.mm.default and _suits(*args):
+            return self._multiply(*args)
+        if operator is torch.ops.aten.addmm.default and _suits(*args[1:]) and kwargs.get("beta") != 0:
+            result = self._multiply(*args[1:]).mul_(kwargs.get("alpha", 1))
+            return result.add_(args[0], alpha=kwargs.get("beta", 1))
+        return operator(*args, **kwargs)
+
+    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        if missing := -len(right) % INPUT_STEP:
+            left, right = F.pad(left, (0, missing)), F.pad(right, (0, 0, 0, missing))
+        return KernelMatrix(PlainPanels(self.library, right.T))(left)
+
+
+def _suits(left: Tensor, right: Tensor) -> bool:
+    return left.dtype == right.dtype == torch.float32 and min(*left.shape, *right.shape) >= SHORTEST_SIDE
