@@ -82,10 +82,13 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shape", choices=SHAPES, default="Llama-3.1-8B")
 parser.add_argument("--recipe", type=Path, default=Path(__file__).parents[1] / "train/recipes/llama-3.1-8b.yaml")
 options = parser.parse_args()
-recipe, count, rows = load_recipe(options.recipe), Count(), []
+recipe = load_recipe(options.recipe)
+count = Count()
+rows = []
 if unset := [name for name in ("exit_layers", "rank", "vocabulary", *Sizes.model_fields) if not getattr(recipe, name)]:
     parser.error(f"The recipe must set {', '.join(unset)}, which a run would fit to its device.")
-longest, exits = recipe.prompt_tokens + recipe.answer_tokens + 1, recipe.exit_layers
+longest = recipe.prompt_tokens + recipe.answer_tokens + 1
+exits = recipe.exit_layers
 
 
 def stage(name: str, work: Callable[[], object]):
@@ -103,13 +106,16 @@ def load() -> Backend:
 
 
 def new_trainer() -> Trainer:
-    parts, sizes = backend.parts, Sizes(**recipe.model_dump(include=set(Sizes.model_fields)))
+    parts = backend.parts
+    sizes = Sizes(**recipe.model_dump(include=set(Sizes.model_fields)))
     with mock.patch("selfspec.heads.base.has_fast_bfloat16", return_value=True):
         students = [
             Student(ExitHead(parts, HeadSpec(layer=layer, rank=recipe.rank), n), None) for n, layer in enumerate(exits)
         ]
-    teacher, plans = Teacher(backend, exits, set(), longest, longest), mock.Mock(TextPlanner, longest=longest)
-    counts, progress = torch.zeros(parts.vocabulary_size).long(), Progress(identity={}, sizes=sizes, scripts=[0])
+    teacher = Teacher(backend, exits, set(), longest, longest)
+    plans = mock.Mock(TextPlanner, longest=longest)
+    counts = torch.zeros(parts.vocabulary_size).long()
+    progress = Progress(identity={}, sizes=sizes, scripts=[0])
     lm_head = parts.lm_head.weight.detach()
     return Trainer(
         Accelerator(cpu=True), recipe, teacher, plans, students, lm_head, counts, recipe.vocabulary, progress, id
@@ -125,10 +131,8 @@ def worst_sample() -> Sample:
     """Of full length, all of it learned, and half of it a repeat. The buffer lies on the host, and is not counted."""
     config = backend.parts.config
     tokens = torch.randint(config.vocab_size, (longest // 2 + 1,)).repeat(2)[:longest]
-    states, tops = (
-        torch.ones(1 + len(exits), longest, config.hidden_size),
-        torch.randint(config.vocab_size, (longest, TOP)),
-    )
+    states = torch.ones(1 + len(exits), longest, config.hidden_size)
+    tops = torch.randint(config.vocab_size, (longest, TOP))
     return Sample(tokens, states.half(), states[..., 0], torch.arange(longest), tops.int(), tops.float(), 1)
 
 
@@ -137,7 +141,8 @@ trainer = stage("the heads, their whiteners and momenta", new_trainer)
 stage(f"the teacher writes {recipe.teacher_rows} rows", write)
 samples = [worst_sample() for _ in range(max(1, round(recipe.step_tokens / longest)))]
 stage("the heads' first fit", lambda: [student.begin(samples, lambda total: total) for student in trainer.students])
-trainer.progress.buffers, trainer._end = 1, float("inf")
+trainer.progress.buffers = 1
+trainer._end = float("inf")
 with mock.patch("selfspec.training.trainer.fast_matmuls", nullcontext):  # the CPU's kernel would really compute
     stage(f"steps of {len(samples) * longest:,} tokens", lambda: trainer._learn(samples, len(samples) * longest))
 print_markdown((options.shape, "held afterwards, GB", "peak, GB"), rows)

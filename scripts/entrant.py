@@ -30,7 +30,10 @@ class Pausing:
     """A streamer whose clock runs only while it has the turn."""
 
     def __init__(self):
-        self.count, self.first, self.seconds, self.resumed = -1, 0.0, 0.0, time.perf_counter()
+        self.count = -1
+        self.first = 0.0
+        self.seconds = 0.0
+        self.resumed = time.perf_counter()
 
     def put(self, _):
         self.count += 1
@@ -38,7 +41,8 @@ class Pausing:
             return
         self.seconds += time.perf_counter() - self.resumed
         if self.count == 1:
-            self.first, self.seconds = self.seconds, 0.0
+            self.first = self.seconds
+            self.seconds = 0.0
         if self.count % TURN == 1:
             answer(None)
             sys.stdin.readline()
@@ -84,7 +88,8 @@ def load_llama_cpp(name, job, extra):
     from selfspec.bench.llama_cpp import LlamaCpp, open_llama_cpp
     from selfspec.hf.parts import stop_tokens
 
-    model, form = AutoModelForCausalLM.from_pretrained(name), job["form"] or "bf16"
+    model = AutoModelForCausalLM.from_pretrained(name)
+    form = job["form"] or "bf16"
     if Path(form).is_file():
         peer = LlamaCpp(Path(form), job["context"], stop_tokens(model))
     else:
@@ -96,7 +101,8 @@ def load_llama_cpp(name, job, extra):
         same = takewhile(bool, map(operator.eq, last_prompt, ids[0][:-1]))
         peer.forget(kept := sum(same) if reuses else 0)
         clock.put(ids)
-        tokens, last_prompt[:] = [], ids[0]
+        tokens = []
+        last_prompt[:] = ids[0]
         while len(tokens) < settings["max_new_tokens"] and not (tokens and tokens[-1] in peer.stops):
             tokens.append(int(peer.read(tokens[-1:] or ids[0][kept:]).argmax()))
             clock.put(tokens)
@@ -108,12 +114,14 @@ def load_llama_cpp(name, job, extra):
 sys.stdin.readline()
 answer("imported")
 sys.stdin.readline()
-job, start = json.loads(sys.argv[1]), time.perf_counter()
+job = json.loads(sys.argv[1])
+start = time.perf_counter()
 load = {"llama.cpp": load_llama_cpp, "stock": load_stock}.get(job["kind"], load_selfspec)
 generate = load(job["settings"].pop("model"), job, job["settings"])
 answer({"seconds": time.perf_counter() - start})
 while line := sys.stdin.readline():
-    request, clock = json.loads(line), Pausing()
+    request = json.loads(line)
+    clock = Pausing()
     tokens, rounds = generate(request["ids"], clock, request["settings"], request["reuses"])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
     times = {"first": clock.first, "seconds": clock.seconds, "decoded": (len(tokens) - 1) * len(request["ids"])}

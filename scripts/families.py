@@ -54,9 +54,12 @@ WRAPPERS = [
     "qwen3_vl",
     "smolvlm",
 ]  # that transformers does not list as causal models
-RUNS, UNBUILT, FAULT = ("fused", "packed", "stock modules"), "not built", "FAULT"
+RUNS = ("fused", "packed", "stock modules")
+UNBUILT = "not built"
+FAULT = "FAULT"
 COSTS = Costs(tokens=[1, 8], passes=[2e-3, 3e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
-START, END = "<!-- families -->", "<!-- end of families -->"
+START = "<!-- families -->"
+END = "<!-- end of families -->"
 
 
 class BranchingDrafter(Scripted):
@@ -150,7 +153,8 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS}))
     parser.add_argument("--train", action="store_true", help="takes several times as long")
     parser.add_argument("--write", type=Path, help="the page whose table to replace")
-    arguments, results = parser.parse_args(), {}
+    arguments = parser.parse_args()
+    results = {}
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)

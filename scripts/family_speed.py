@@ -21,7 +21,9 @@ from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.utils.machine import best_time, describe
 
 CPU = torch.device("cpu")
-CONTEXT, REPEATS, NEW_TOKENS = 64, 15, 8
+CONTEXT = 64
+REPEATS = 15
+NEW_TOKENS = 8
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 LINEAR = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 DELTA_NET = LINEAR | {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
@@ -79,7 +81,8 @@ def time_a_token(model: Any, **arguments: Any) -> float:
 
 def time_rounds(backend: Backend) -> list[float]:
     """A step, a pass over four tokens, and a step in 4 bits. Each includes committing the one before it."""
-    cache, times = backend.new_cache(1, CONTEXT + 4 * REPEATS * 3), []
+    cache = backend.new_cache(1, CONTEXT + 4 * REPEATS * 3)
+    times = []
     with backend.autograd_off():
         backend.prefill([list(range(CONTEXT))], [0], cache)
 
@@ -113,7 +116,8 @@ def main() -> None:
         backend = runtime_of(model).backend
         assert backend.traits.traces, backend.notice
         one, four, low = time_rounds(type(backend)(backend.parts, Options(low_bit_draft=True)))  # type: ignore[call-arg]
-        off, (_, layers, depth, *_) = time_a_token(model, speculation="off"), SHAPES[name]
+        off = time_a_token(model, speculation="off")
+        (_, layers, depth, *_) = SHAPES[name]
         figures = " | ".join(f"{ratio:.2f}" for ratio in (four / one, low / one, stock[0] / off, stock[1] / off))
         print(f"| {name} | {layers} of {depth} | {1000 * one:.1f} | {figures} |", flush=True)
 

@@ -57,8 +57,10 @@ def by_llama_cpp(peer: LlamaCpp, texts: Texts) -> Tensor:
 def divergence() -> None:
     if arguments.llama_cpp:
         check_installed()
-    texts, full = own_texts(), load_stock(arguments.model, torch.float32, device="cpu")
-    exact, longest = by_forward(full, texts).log_softmax(-1), max(len(prompt + answer) for prompt, answer in texts)
+    texts = own_texts()
+    full = load_stock(arguments.model, torch.float32, device="cpu")
+    exact = by_forward(full, texts).log_softmax(-1)
+    longest = max(len(prompt + answer) for prompt, answer in texts)
     peers = open_llama_cpp(full, longest) if arguments.llama_cpp else {}
     del full
 
@@ -77,14 +79,16 @@ def divergence() -> None:
 
 def near_ties() -> None:
     packed = SelfSpecModel.from_pretrained(arguments.model, remember=False)
-    cases, rows = load_cases(packed, arguments), []
+    cases = load_cases(packed, arguments)
+    rows = []
     call = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False, "return_dict_in_generate": True}
 
     for dtype in (torch.bfloat16, torch.float16):
         base = load_stock(arguments.model, dtype)
         stock = [base.generate(case.ids, output_logits=True, **call) for case in cases]
         for name, model in (("from_model", SelfSpecModel.from_model(base)), ("from_pretrained", packed)):
-            gaps, compared = [], 0
+            gaps = []
+            compared = 0
             for case, theirs in zip(cases, stock, strict=True):
                 ours = model.generate(case.ids, speculation="tree", draft_size=2, **call).sequences[
                     0, case.ids.numel() :

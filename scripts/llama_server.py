@@ -106,7 +106,8 @@ def main() -> None:
     options.add_argument("target", help="the head's base model as GGUF, from llama.cpp's convert_hf_to_gguf.py")
     options.add_argument("--drafts", type=int, default=3)
     arguments = options.parse_args()
-    model, length = SelfSpecModel.from_pretrained(arguments.model, remember=False), arguments.max_new_tokens
+    model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
+    length = arguments.max_new_tokens
     prompts = [case.ids for case in load_cases(model, arguments)]
     with tempfile.TemporaryDirectory() as scratch:
         export_head(head := Path(scratch, "head.gguf"), "gguf", arguments.model, None)

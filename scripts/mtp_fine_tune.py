@@ -28,9 +28,17 @@ from selfspec.cli import app
 from selfspec.model import SelfSpecModel
 from selfspec.runtime.timing import Timed
 
-WIDTH, WORDS, CLASSES, ODDS = 64, 64, 4, torch.tensor([0.7, 0.2, 0.1])
-STEPS, ROWS, LENGTH = 400, 12, 64
-PROMPTS, PROMPT_WORDS, NEW_TOKENS, DRAFTS = 24, 8, 48, 3
+WIDTH = 64
+WORDS = 64
+CLASSES = 4
+ODDS = torch.tensor([0.7, 0.2, 0.1])
+STEPS = 400
+ROWS = 12
+LENGTH = 64
+PROMPTS = 24
+PROMPT_WORDS = 8
+NEW_TOKENS = 48
+DRAFTS = 3
 TEXT = {
     **{"hidden_size": WIDTH, "intermediate_size": 256, "max_position_embeddings": 4096, "mtp_num_hidden_layers": 1},
     **{"num_hidden_layers": 2, "full_attention_interval": 2, "layer_types": ["linear_attention", "full_attention"]},
@@ -50,7 +58,8 @@ class Language:
     """A word follows from the last one and from the class of the one before that, with three choices."""
 
     def __init__(self, tokens: Tensor, seed: int) -> None:
-        self.tokens, self.generator = tokens, torch.Generator().manual_seed(seed)
+        self.tokens = tokens
+        self.generator = torch.Generator().manual_seed(seed)
         self.successors = torch.randint(WORDS, (CLASSES, WORDS, len(ODDS)), generator=self.generator)
 
     def write(self, rows: int, length: int) -> Tensor:
@@ -79,8 +88,10 @@ class Mtp(nn.Module):
 
 def teach(model: nn.Module, head: Mtp | None, language: Language, words: Tensor) -> None:
     """Only `words` ever occur. The other rows of the LM head stay zero, so one logit stands for them all."""
-    decoder, size = model.get_decoder(), len(model.lm_head.weight)
-    table, rows = decoder.embed_tokens, nn.Parameter(model.lm_head.weight[words].detach())
+    decoder = model.get_decoder()
+    size = len(model.lm_head.weight)
+    table = decoder.embed_tokens
+    rows = nn.Parameter(model.lm_head.weight[words].detach())
     decoder.embed_tokens = nn.Embedding.from_pretrained(table.weight[words].detach(), freeze=False)
 
     def surprise(states: Tensor, targets: Tensor) -> Tensor:
@@ -98,7 +109,8 @@ def teach(model: nn.Module, head: Mtp | None, language: Language, words: Tensor)
 
     descend([*decoder.parameters(), rows, *(head.parameters() if head else ())], loss)
     with torch.no_grad():
-        table.weight[words], model.lm_head.weight[words] = decoder.embed_tokens.weight, rows
+        table.weight[words] = decoder.embed_tokens.weight
+        model.lm_head.weight[words] = rows
     decoder.embed_tokens = table
 
 
@@ -127,7 +139,8 @@ def make_models(folder: Path, tokenizer: Qwen3_5Tokenizer, first: Language, seco
     torch.manual_seed(0)
     text = TEXT | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     base = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=VISION))
-    head, words = Mtp(base.config.text_config), torch.cat([first.tokens, second.tokens]).unique()
+    head = Mtp(base.config.text_config)
+    words = torch.cat([first.tokens, second.tokens]).unique()
     base.lm_head.weight.data.zero_()[words] = 0.02 * torch.randn(len(words), WIDTH)
     teach(base, head, first, words)
     base.save_pretrained(folder / "base")
@@ -158,7 +171,8 @@ def main() -> None:
     options.add_argument("--folder", type=Path, default=Path("tiny-mtp"))
     options.add_argument("--tokens", type=int, default=50_000, help="to train the head on")
     arguments = options.parse_args()
-    folder, run = arguments.folder.resolve(), arguments.folder.resolve() / "run"
+    folder = arguments.folder.resolve()
+    run = arguments.folder.resolve() / "run"
 
     tokenizer = qwens_tokenizer(arguments.llama_cpp, folder / "tokenizer")
     spellings = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(tokenizer))])
@@ -195,11 +209,13 @@ def main() -> None:
     print_markdown(("in selfspec", "tokens a round"), zip(cases, rounds, strict=True))
 
     def stock(name: Path) -> list[list[int]]:
-        model, ids = AutoModelForCausalLM.from_pretrained(name), torch.cat(new)
+        model = AutoModelForCausalLM.from_pretrained(name)
+        ids = torch.cat(new)
         texts = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS)
         return texts[:, PROMPT_WORDS:].tolist()
 
-    converter, gguf = arguments.llama_cpp / "convert_hf_to_gguf.py", run / "export.gguf"
+    converter = arguments.llama_cpp / "convert_hf_to_gguf.py"
+    gguf = run / "export.gguf"
     subprocess.run([sys.executable, converter, run / "export", "--outfile", gguf, "--outtype", "f32"], check=True)
     flags = ("--spec-type", "draft-mtp", "--spec-draft-n-max", DRAFTS)
     gap, same = compare(arguments.llama_cpp / "build/bin/llama-server", gguf, flags, new, runs[2], NEW_TOKENS)

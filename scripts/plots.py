@@ -42,7 +42,8 @@ options.add_argument("output", type=Path)
 options.add_argument("races", type=Path, nargs="+")
 arguments = options.parse_args()
 
-figure, legend = Figure(figsize=(8, 3), dpi=110, layout="constrained"), {}
+figure = Figure(figsize=(8, 3), dpi=110, layout="constrained")
+legend = {}
 for axes, file in zip(figure.subplots(1, len(arguments.races), squeeze=False)[0], arguments.races, strict=True):
     race = json.loads(file.read_text())
     KINDS[arguments.kind](axes, [row for row in race["rows"] if row["entrant"] in ENTRANTS])

@@ -77,7 +77,8 @@ def step_over_matmuls(model: SelfSpecModel, ids: torch.Tensor) -> float:
 
 
 arguments = parser(__doc__).parse_args()
-model, new = SelfSpecModel.from_pretrained(arguments.model, remember=False), arguments.max_new_tokens
+model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
+new = arguments.max_new_tokens
 cases = load_cases(model, arguments)
 
 if model.device.type == "cpu":

@@ -43,7 +43,8 @@ def tiny_hybrid(folder: str) -> str:
 def turn(chat: list[dict], question: str) -> tuple[int, float]:
     """Adds the question and its answer. Returns the prompt's length, and the seconds to the first token."""
     chat.append({"role": "user", "content": question})
-    ids, watch = torch.tensor([ChatTemplate(model.tokenizer).render(chat).tokens()], device=model.device), Stopwatch()
+    ids = torch.tensor([ChatTemplate(model.tokenizer).render(chat).tokens()], device=model.device)
+    watch = Stopwatch()
     settings = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False, "streamer": watch}
     answer = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, ids.shape[1] :]
     chat.append({"role": "assistant", "content": model.tokenizer.decode(answer, skip_special_tokens=True)})
@@ -61,8 +62,11 @@ with tempfile.TemporaryDirectory() as scratch:
     rules = " ".join(f"Orders of kind {number} ship within {number + 2} days." for number in range(arguments.tokens))
     document = model.tokenizer.decode(model.tokenizer.encode(rules, verbose=False)[: arguments.tokens - 40])
 turn([], "Hello")
-loaded, loading_peak, chat = psutil.Process().memory_info().rss, peak_memory(), []
-first, second = turn(chat, f"{document}\n\nWhat is this about?"), turn(chat, "Why would a shop have such rules?")
+loaded = psutil.Process().memory_info().rss
+loading_peak = peak_memory()
+chat = []
+first = turn(chat, f"{document}\n\nWhat is this about?")
+second = turn(chat, "Why would a shop have such rules?")
 print_markdown(
     ("first prompt", "s to its first token", "second prompt", "s to its first token", "times sooner"),
     [[*first, *second, first[1] / second[1]]],

@@ -56,7 +56,9 @@ def stream(client: OpenAI, chat: list, **fields: Any) -> Any:
 
 
 def ask(client: OpenAI, chat: list, **fields: Any) -> Answer:
-    start, text, first = time.perf_counter(), "", None
+    start = time.perf_counter()
+    text = ""
+    first = None
     for chunk in stream(client, chat, **fields):
         text += "".join(choice.delta.content or "" for choice in chunk.choices)
         first = first or (text and time.perf_counter())
@@ -100,7 +102,8 @@ def one(client: OpenAI) -> None:
 
     model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
     ways = {"`generate`": in_process, "HTTP": whole, "HTTP, streamed": lambda chat: ask(client, chat).text}
-    times, same = {name: [0.0] * arguments.turns for name in ways}, True
+    times = {name: [0.0] * arguments.turns for name in ways}
+    same = True
     for way in ways.values():
         way(SHORT)
     for turn in range(arguments.turns):
@@ -154,7 +157,8 @@ def crowd() -> None:
         alone = [ask(client, **kind).text for kind in kinds]
         for wave in range(1, 6):
             wanted = [None if rng.random() < 0.1 else rng.randrange(30) for _ in range(arguments.requests // 5)]
-            futures, peak = [pool.submit(send, kind) for kind in wanted], 0
+            futures = [pool.submit(send, kind) for kind in wanted]
+            peak = 0
             while not all(future.done() for future in futures):
                 peak = max(peak, server.memory_info().rss)
                 time.sleep(0.2)

@@ -59,7 +59,8 @@ class Entrant:
         command = [sys.executable, Path(__file__).with_name("entrant.py"), json.dumps(job)]
         env = os.environ | {"PYTHONPATH": str(checkout)}
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
-        self.name, self.load_seconds = name, 0.0
+        self.name = name
+        self.load_seconds = 0.0
 
     def turn(self, message=None):
         time.sleep(SETTLE)
@@ -78,7 +79,8 @@ def parse(value):
 def race(entrants, ids, settings):
     """Each entrant's answer to one prompt."""
     request = {"ids": ids, "settings": settings, "reuses": bool(arguments.context)}
-    messages, answers = dict.fromkeys(entrants, request), {}
+    messages = dict.fromkeys(entrants, request)
+    answers = {}
     while len(answers) < len(entrants):
         for entrant in (entrant for entrant in entrants if entrant not in answers):
             if answer := entrant.turn(messages.pop(entrant, None)):
@@ -98,7 +100,8 @@ def summarize(entrants, cases, races):
 
     base = paces(first := entrants[0])
     for entrant in entrants:
-        own, runs = paces(entrant), [answers[entrant] for answers in races]
+        own = paces(entrant)
+        runs = [answers[entrant] for answers in races]
         same = sum(answers[entrant]["tokens"] == answers[first]["tokens"] for answers in races)
         yield {
             "entrant": entrant.name,
@@ -152,7 +155,8 @@ if (settings["do_sample"] or arguments.batch > 1) and any(name.startswith("llama
 model = SimpleNamespace(config=load_config(arguments.model), tokenizer=load_tokenizer(arguments.model), device="cpu")
 tables = [lengthened(model, length) for length in arguments.context or ()] or [load_cases(model, arguments)]
 context = max(case.ids.numel() for cases in tables for case in cases) + arguments.max_new_tokens
-entrants, report = [Entrant(name, arguments.model, context) for name in arguments.entrants], []
+entrants = [Entrant(name, arguments.model, context) for name in arguments.entrants]
+report = []
 with contextlib.ExitStack() as processes:
     for entrant in entrants:
         processes.callback(entrant.process.kill)

@@ -49,7 +49,10 @@ def word_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def run() -> None:
-    device, seconds, peaks, files = best_device(), Counter(), Counter(), {}
+    device = best_device()
+    seconds = Counter()
+    peaks = Counter()
+    files = {}
     if arguments.gigabytes:
         torch.cuda.set_per_process_memory_fraction(arguments.gigabytes * 1e9 / torch.cuda.mem_get_info()[1])
 
@@ -72,7 +75,8 @@ def run() -> None:
         return mock.patch.object(owner, name, watched)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as patches:
-        output, tokens = Path(folder, "head"), arguments.tokens
+        output = Path(folder, "head")
+        tokens = arguments.tokens
         if arguments.shape:
             (base := random_model(arguments.shape, device)).config.save_pretrained(folder)
             loaders = {"load_base": lambda *_, **__: base, "load_tokenizer": lambda *_, **__: word_tokenizer()}
@@ -93,8 +97,11 @@ def run() -> None:
 
 
 def throughput() -> None:
-    model, tokens, samples = SelfSpecModel.from_pretrained(arguments.model), arguments.tokens, []
-    backend, device = runtime_of(model).backend, model.device
+    model = SelfSpecModel.from_pretrained(arguments.model)
+    tokens = arguments.tokens
+    samples = []
+    backend = runtime_of(model).backend
+    device = model.device
     student = Student(ExitHead(backend.parts, HeadSpec(layer=2, rank=96)), None)
     square = torch.randn(2048, 2048, dtype=student.head.training_dtype, device=device)
     machine = 2 * 2048**3 / best_time(lambda: square @ square, device, 10)

@@ -74,12 +74,14 @@ class SelfSpecModel(nn.Module):
             raise SelfSpecError(
                 f"from_model needs a transformers model, not {type(base).__name__}. See from_pretrained."
             )
-        self.base, self.training = base, base.training
+        self.base = base
+        self.training = base.training
         if compile and is_packed(base):
             raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
         if adapter:
             check_architecture(adapter.config.base, base.config)
-        self._source, self._tokenizer = source or Source(base.name_or_path, {}), None
+        self._source = source or Source(base.name_or_path, {})
+        self._tokenizer = None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
         if source is None:  # the weights are the caller's to change, so a prefix cache must be asked for
             remember = bool(remember)
@@ -89,7 +91,8 @@ class SelfSpecModel(nn.Module):
 
     def _report_head(self, is_given: bool, is_loaded: bool) -> None:
         """Speaks up unless the head was trained for these very weights."""
-        adapter, has_peft = self._runtime.adapter, hasattr(self.base, "peft_config")
+        adapter = self._runtime.adapter
+        has_peft = hasattr(self.base, "peft_config")
         name = "YOUR_FINE_TUNE" if has_peft and not is_loaded else self._source.name or "NAME"
         train = f"selfspec train --model {shell(name)}"
         if self._runtime.heads is None:
@@ -151,7 +154,8 @@ class SelfSpecModel(nn.Module):
         Other keywords go to transformers. The kernel computes in float32, except that `dtype=torch.bfloat16` lets it
         prefill prompts faster, in 16 bits.
         """
-        name, hub = os.fspath(name), pick(kwargs, HUB_ARGUMENTS)
+        name = os.fspath(name)
+        hub = pick(kwargs, HUB_ARGUMENTS)
         base = None if base is None else os.fspath(base)
         is_model = kwargs.get("subfolder") or is_gguf(name)
         if loaded := None if is_model else find_adapter(name, kwargs.get("revision"), **hub):

@@ -65,7 +65,8 @@ print(model.tokenizer.decode(model.generate(**inputs, max_new_tokens=128)[0]))
 
 def export_card(config: AdapterConfig, format: str) -> str:
     """For a folder that other engines load."""
-    (merging, model), folder = _whole_model(config), "path/to/this/folder"
+    (merging, model) = _whole_model(config)
+    folder = "path/to/this/folder"
     commands = merging + config.kind.engine_commands(format, _family(config), model, folder)
     return f"""{_header(config, library=None)}
 
@@ -131,7 +132,8 @@ def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
 
 
 def _facts(config: AdapterConfig) -> str:
-    training, speed = config.training, config.speed
+    training = config.training
+    speed = config.speed
     facts = {
         "Base model": _base(config)
         or (f"{_title(config)}; not published" if config.base.fine_tune else "not published"),

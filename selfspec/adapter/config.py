@@ -150,10 +150,12 @@ def _embedding(parts: ModelParts, vocabulary_size: int) -> torch.Tensor:
 @torch.no_grad()
 def is_related(theirs: Fingerprint, parts: ModelParts) -> bool:
     """Whether the model is theirs or a fine-tune of it, which may have added tokens."""
-    ours, size = architecture(parts.config), theirs.architecture["vocab_size"]
+    ours = architecture(parts.config)
+    size = theirs.architecture["vocab_size"]
     if ours | {"vocab_size": size} != theirs.architecture or parts.config.vocab_size < size:
         return False
-    before, now = torch.tensor(theirs.plain_weights[:SAMPLE]), torch.tensor(_sample([_embedding(parts, size)]))
+    before = torch.tensor(theirs.plain_weights[:SAMPLE])
+    now = torch.tensor(_sample([_embedding(parts, size)]))
     return bool((now - before).norm() <= TUNED * before.norm())
 
 

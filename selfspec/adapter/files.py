@@ -80,7 +80,8 @@ def checksum(tensor: Tensor) -> int:
 
 def adapter_files(adapter: Adapter) -> dict[str, bytes]:
     """Every file by its relative path. The config comes last, since it marks a folder as a finished adapter."""
-    kind, specs = adapter.config.kind, adapter.config.exits
+    kind = adapter.config.kind
+    specs = adapter.config.exits
     tensors = {kind.tensor_file(spec): adapter.heads[spec.layer] for spec in specs}
     tensors[VOCABULARY_FILE] = {"token_counts": _tiers(adapter)}
     files = {name: save(content, {"format": "pt"}) for name, content in tensors.items()}
@@ -146,7 +147,8 @@ def load_adapter(folder: Path) -> Adapter:
     counts = _load_tensors(folder, VOCABULARY_FILE, config).get("token_counts")
     if counts is None or counts.shape != (config.base.fingerprint.architecture.get("vocab_size"),):
         raise SelfSpecError(f"{folder / VOCABULARY_FILE} does not fit the adapter's vocabulary size. {RESTORE}")
-    name, card = present_name(folder, config.base), folder / CARD_FILE
+    name = present_name(folder, config.base)
+    card = folder / CARD_FILE
     base = config.base.model_copy(update={"name": name, "relative": None, "stamp": None})
     return Adapter(
         config.model_copy(update={"format_version": config.kind.format_version, "base": base}),

@@ -162,9 +162,11 @@ def push_adapter(
     commit_message: str | None = None,
 ) -> str:
     """Uploads in one commit, and returns its address. A local path is never published."""
-    adapter, api = adapter.without_local_path(), HfApi(token=token)
+    adapter = adapter.without_local_path()
+    api = HfApi(token=token)
     repo_id, state = prepare_repository(repo_id, private, token, revision)
-    files, message = adapter_files(adapter), commit_message or "Upload selfspec adapter"
+    files = adapter_files(adapter)
+    message = commit_message or "Upload selfspec adapter"
 
     def commit(card: dict[str, bytes]) -> str:
         operations = [CommitOperationAdd(path, content) for path, content in (card | files).items()]

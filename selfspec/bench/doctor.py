@@ -27,9 +27,11 @@ from selfspec.utils.machine import allows_kernels, best_device, cache_folder, de
 
 LIBRARIES = ("selfspec", "torch", "transformers", "peft", "accelerate", "bitsandbytes")
 GREEDY: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
-OFF, TREE = {"speculation": "off"}, {"speculation": "tree", "draft_length": 4, "draft_size": 31}
+OFF = {"speculation": "off"}
+TREE = {"speculation": "tree", "draft_length": 4, "draft_size": 31}
 CPU_TREE = {"speculation": "tree", "draft_length": 3, "draft_size": 7}
-CPU_CONTEXTS, GPU_CONTEXTS = (128, 1000), (500, 32000)
+CPU_CONTEXTS = (128, 1000)
+GPU_CONTEXTS = (500, 32000)
 ROOM_FOR_8B = 28e9  # bytes: its weights, and a cache of 32,000 tokens
 DISK_FOR_8B = 20e9  # its files, in the temporary folder
 PATH_OR_TOKEN = re.compile(r"\S*[/\\]\S*|\bhf_\w+")
@@ -39,7 +41,8 @@ class Report:
     """Shows each line as soon as it is known, so that a crash loses none. Others' text goes through `redact`."""
 
     def __init__(self, show: Callable[[str], object], private: list[str]) -> None:
-        self.show, self.failures = show, 0
+        self.show = show
+        self.failures = 0
         with suppress(OSError, RuntimeError):
             private = [*private, str(Path.cwd()), tempfile.gettempdir(), str(Path.home()), str(cache_folder())]
         settings = [value for value in os.environ.values() if os.sep in value]  # a path may have spaces in it
@@ -68,7 +71,8 @@ class Report:
     @contextmanager
     def taking_notices(self) -> Iterator[None]:
         """The library's notices say why a path was not taken, so they belong in the report."""
-        logger, seen = logging.getLogger("selfspec"), set()
+        logger = logging.getLogger("selfspec")
+        seen = set()
 
         def take(record: logging.LogRecord) -> bool:
             if (notice := self.redact(record.getMessage())) not in seen:
@@ -76,7 +80,8 @@ class Report:
                 self.line("notice", notice)
             return False
 
-        handlers, handler = logger.handlers, logging.Handler()
+        handlers = logger.handlers
+        handler = logging.Handler()
         handler.addFilter(take)
         logger.handlers = [handler]
         try:
@@ -116,7 +121,8 @@ def _why(device: torch.device) -> str:
 
 def report_path(report: Report, model: SelfSpecModel) -> None:
     runtime = runtime_of(model)
-    backend, parts = runtime.backend, runtime.backend.parts
+    backend = runtime.backend
+    parts = runtime.backend.parts
     report.line("model", f"{parts.config.model_type}, {parts.depth} layers of width {parts.config.hidden_size}")
     weights = "packed for the CPU kernel" if is_packed(parts.model) else "torch's own"
     report.line("weights", weights + ", quantised" * is_quantized(parts.model))
@@ -152,7 +158,8 @@ def usual_shape(device: torch.device) -> str:
 def report_speed(report: Report, shape: str, device: torch.device, compile: bool | None) -> None:
     """Random weights say nothing about acceptance, so these are costs, not a speed-up."""
     report.heading(f"Path and costs, on random weights in the shape of {shape}")
-    bandwidth, on_cpu = read_bandwidth(device), device.type == "cpu"
+    bandwidth = read_bandwidth(device)
+    on_cpu = device.type == "cpu"
     with saved(lambda: random_model(shape, device)) as folder:
         base = load_base(folder, device=device, pack=not compile)
     stock = random_model(shape, device, torch.float32) if is_packed(base) else base

@@ -43,7 +43,8 @@ class LlamaCpp:
     def __init__(self, path: Path, context: int, stops: set[int]) -> None:
         import llama_cpp
 
-        self.library, self.stops = llama_cpp, stops
+        self.library = llama_cpp
+        self.stops = stops
         weights = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx = settings.n_batch = context
@@ -68,7 +69,9 @@ class LlamaCpp:
 
     def time(self, ids: torch.Tensor, max_new_tokens: int, **greedy: Any) -> Timed:
         self.forget()
-        watch, unread, one = Stopwatch(), ids[0].tolist(), ids[0, :1]
+        watch = Stopwatch()
+        unread = ids[0].tolist()
+        one = ids[0, :1]
         watch.put(ids)
         tokens: list[int] = []
         while len(tokens) < max_new_tokens and not (tokens and tokens[-1] in self.stops):
@@ -128,7 +131,8 @@ def _converted(source: Path, forms: Sequence[str]) -> dict[str, Path]:
         _run("llama.cpp cannot convert this model", _converter(), source, "--outtype", "f32", "--outfile", exact)
         for form in missing:
             how = llama_cpp.llama_model_quantize_default_params()
-            how.ftype, how.nthread = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{form.upper()}"), torch.get_num_threads()
+            how.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{form.upper()}")
+            how.nthread = torch.get_num_threads()
             if llama_cpp.llama_model_quantize(bytes(exact), bytes(exact.with_stem(form)), how):
                 raise SelfSpecError(
                     f"llama.cpp could not write this model as {form}. Check the space in {folder}, "

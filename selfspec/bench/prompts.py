@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 SPEC_BENCH_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}  # the rest is its chat task
 MOST_READ = 10_000  # rows; a Hub data set may never end
-PER_TASK, WITHOUT_TASKS = 2, 8
+PER_TASK = 2
+WITHOUT_TASKS = 8
 
 
 def open_source(name: str | None, split: str | None, config: str | None, column: str | None) -> PromptSource:

@@ -18,7 +18,8 @@ from selfspec.utils.machine import emulates_bfloat16
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 TIED = {"tie_word_embeddings": True}
-LLAMA, QWEN = {"temperature": 0.6, "top_p": 0.9}, {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
+LLAMA = {"temperature": 0.6, "top_p": 0.9}
+QWEN = {"temperature": 0.7, "top_p": 0.8, "top_k": 20}
 # name -> family, the sizes above, other settings, and the sampling that the model ships with
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any], dict[str, Any]]] = {
     "Llama-3.1-8B": ("llama", (128256, 4096, 14336, 32, 32), {"num_key_value_heads": 8}, LLAMA),
@@ -62,9 +63,11 @@ def build(family: str, settings: dict[str, Any], device: torch.device, dtype: to
 
 def untrained_head(model: PreTrainedModel) -> Adapter:
     """It claims a trained head's rates, so `auto` plans for a large tree and must find out."""
-    parts, size = ModelParts(model), model.config.vocab_size
+    parts = ModelParts(model)
+    size = model.config.vocab_size
     spec = HeadSpec(layer=1, rank=8, greedy_rates=[0.6, 0.11, 0.05, 0.03, 0.02, 0.015, 0.01, 0.01])
-    shapes, generator = head_type(spec.kind)(parts, spec).stored_shapes(), torch.Generator().manual_seed(0)
+    shapes = head_type(spec.kind)(parts, spec).stored_shapes()
+    generator = torch.Generator().manual_seed(0)
     tensors = {name: 0.02 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     origin = Base(name=None, fingerprint=take_fingerprint(parts))
     config = AdapterConfig(base=origin, exits=[spec], default_exit=1, vocabulary=max(size // 8, min(size, 256)))

@@ -20,7 +20,8 @@ from selfspec.utils.quoting import printable
 
 WARM_UP_TOKENS = 12
 FORMATS = (".png", ".svg", ".pdf")
-STRONG, WEAK = "#2563eb", "#b6bfcc"
+STRONG = "#2563eb"
+WEAK = "#b6bfcc"
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, hidden: Set[int], before: Sequence[int] = ()) -> None:
         """`before` is the text that the answer continues: a token's spacing depends on the one before it."""
-        self.tokenizer, self.hidden = tokenizer, hidden
+        self.tokenizer = tokenizer
+        self.hidden = hidden
         shown = [token for token in before[-4:] if token not in hidden]  # a character has at most four bytes
         tails = (shown[-count:] for count in range(1, 5))
         self._sent = next((tail for tail in tails if not self._decode(tail).endswith(BROKEN)), [])
@@ -79,7 +80,8 @@ class Detokenizer:
         self._waiting.append(token)
         if not (text := self.rest()) or text.endswith(BROKEN):
             return ""
-        self._sent, self._waiting = self._waiting, []
+        self._sent = self._waiting
+        self._waiting = []
         return text
 
     def rest(self) -> str:
@@ -133,7 +135,9 @@ class StopStrings:
         return self._release(len(self._held))
 
     def _release(self, count: int) -> str:
-        text, self._held, self._shown = "".join(self._shown[:count]), self._held[count:], self._shown[count:]
+        text = "".join(self._shown[:count])
+        self._held = self._held[count:]
+        self._shown = self._shown[count:]
         return text
 
 
@@ -144,14 +148,17 @@ class ReplyParser:
     """
 
     def __init__(self, template: Template, prompt: str, functions: Mapping[str, Schema], several: bool) -> None:
-        self.functions, self.may_end_early = functions, bool(functions) and not several
+        self.functions = functions
+        self.may_end_early = bool(functions) and not several
         self.is_done = False  # the rest of the answer is not wanted
         self.markers: Sequence[str] = ()  # special tokens that the parser must see, and the client must not
         self._types = {name: parameter_types(parameters) for name, parameters in functions.items()}
         tools: list[Any] = [{"name": name, "parameters": types} for name, types in self._types.items()]
         loaded = load_response_template(template)
-        self._parser, self._fields = ResponseParser(loaded, prefix=prompt, tools=tools), loaded.fields
-        self._text, self._has_failed = "", False
+        self._parser = ResponseParser(loaded, prefix=prompt, tools=tools)
+        self._fields = loaded.fields
+        self._text = ""
+        self._has_failed = False
         self._read = self._sent = 0  # how much of the text the parser's events cover, and how much the pieces do
         self._spaces: dict[Kind, str] = {}  # for each kind that has begun, the whitespace that it ends in so far
         self._ends_in_content = True
@@ -178,7 +185,8 @@ class ReplyParser:
         return pieces
 
     def _take(self, event: dict[str, Any]) -> list[Piece]:
-        field, is_call = self._fields[event["field"]], event["field"] == "tool_calls"
+        field = self._fields[event["field"]]
+        is_call = event["field"] == "tool_calls"
         self.is_reasoning = field.name in REASONING and event["type"] != "region_close"
         if event["type"] == "region_open":
             if field.open_re and (opening := field.open_re.search(self._text, self._read)):
@@ -199,7 +207,8 @@ class ReplyParser:
         elif is_call and field.close_re and field.content not in SELF_CLOSING:
             raise ValueError("The call was cut short.")
         calls = list(map(self._call, functions_in(event["value"]))) if is_call else []
-        self._sent, self.is_done = self._read, bool(calls) and self.may_end_early
+        self._sent = self._read
+        self.is_done = bool(calls) and self.may_end_early
         return [piece for call in (calls[:1] if self.is_done else calls) for piece in call]
 
     def _words(self, kind: Kind, text: str) -> list[Piece]:
@@ -236,7 +245,9 @@ class Reader:
         before: Sequence[int] = (),
     ) -> None:
         """Of the `special` tokens, the parser sees only the `markers`."""
-        self.parser, self.stops, self.markers = parser, stops, markers
+        self.parser = parser
+        self.stops = stops
+        self.markers = markers
         self.detokenizer = Detokenizer(tokenizer, special.keys() - markers, before)
         self.reasoning_tokens = 0
         spelled = "\0".join(stops.stops)

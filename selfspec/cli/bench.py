@@ -44,7 +44,8 @@ def bench(
             raise SelfSpecError("llama.cpp is timed greedy. Leave out --temperature.")
         check_installed()
     ours = loading.load(model, adapter)
-    cases, stock = encode_cases(tasks, ours, max_new_tokens), variants.stock_models(ours)
+    cases = encode_cases(tasks, ours, max_new_tokens)
+    stock = variants.stock_models(ours)
     entrants = variants.stock_variants(stock)
     if peers or assistant:
         entrants += variants.transformers_peers(stock, assistant)
@@ -64,8 +65,10 @@ def bench(
         "bandwidth_limit": bandwidth / limits.streamed_bytes(ours.base),
     } | summarize(results)
     if memory:
-        ids, source = cases[0].ids[0].tolist(), source_of(ours)
-        (first, second), loader = options.names(model, adapter), loading.arguments()
+        ids = cases[0].ids[0].tolist()
+        source = source_of(ours)
+        (first, second) = options.names(model, adapter)
+        loader = loading.arguments()
         for_stock = {name: value for name, value in loader.items() if name != "low_bit_draft"} | source.arguments
         report["peak_bytes"] = {
             "stock bf16": limits.peak_memory(source.name, ids, max_new_tokens, stock=True, **for_stock),
@@ -116,7 +119,8 @@ def _print_report(report: dict[str, Any]) -> None:
     print_table(("auto, by task", "prompts", "tokens/s", "over stock", "over off", "its range"), rows)
     for group, ratio in report["auto_over"].items():
         console.print(f"auto is {ratio:.2f}x as fast as {report['stock'] if group == 'stock' else group}.")
-    limit, bandwidth = report["bandwidth_limit"], report["bytes_per_second"] / 1e9
+    limit = report["bandwidth_limit"]
+    bandwidth = report["bytes_per_second"] / 1e9
     console.print(f"Memory bandwidth of {bandwidth:.0f} GB/s limits plain decoding to {limit:.1f} tokens/s.")
     for name, size in report.get("peak_bytes", {}).items():
         console.print(f"Peak memory of {name}, loading included: {size / 1e9:.2f} GB.")

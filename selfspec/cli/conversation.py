@@ -73,7 +73,9 @@ def _typed() -> Iterator[str]:
 @contextmanager
 def showing_prefill(model: SelfSpecModel) -> Iterator[None]:
     """A prefill that takes long gets a progress bar, which is gone before the answer starts."""
-    runtime, bar, start = runtime_of(model), progress_bar(transient=True), time.perf_counter()
+    runtime = runtime_of(model)
+    bar = progress_bar(transient=True)
+    start = time.perf_counter()
     task = bar.add_task("Reading the prompt")
 
     def watch(done: int, total: int) -> None:

@@ -33,8 +33,10 @@ def tune(
     from selfspec.utils.machine import describe
 
     loaded = loading.load(model, adapter)
-    cases, tuning = encode_cases(tasks, loaded, max_new_tokens), runtime_of(loaded).measure(repeats=3)
-    setups, sampling = list_setups(loaded, tuning, temperature > 0), options.timed_sampling(temperature)
+    cases = encode_cases(tasks, loaded, max_new_tokens)
+    tuning = runtime_of(loaded).measure(repeats=3)
+    setups = list_setups(loaded, tuning, temperature > 0)
+    sampling = options.timed_sampling(temperature)
     costs, found = try_setups(loaded, setups, cases, max_new_tokens, sampling, seed or 0, track)
 
     passes = ", ".join(

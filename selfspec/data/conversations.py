@@ -79,7 +79,8 @@ def read_message(value: object) -> Message:
         raise BadRow(f"the role {listing([name])} is unknown. Use 'system', 'user' or 'assistant'.")
     if any(map(is_media, fields.filled())):
         raise SkippedRow(MEDIA)
-    role, content = _ROLES[name.casefold()], fields.first(*_CONTENT_KEYS)
+    role = _ROLES[name.casefold()]
+    content = fields.first(*_CONTENT_KEYS)
     if role == "call":  # ShareGPT has a role for it, with the call as its text
         return message("assistant", "") | {"tool_calls": read_tool_calls(content)}
     turn = message(
@@ -112,7 +113,8 @@ def split_conversation(values: list[object]) -> tuple[list[Message], Message]:
     user_turns = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
     if not user_turns:
         raise SkippedRow("with no user turn")
-    asked, rest = messages[: user_turns[-1] + 1], messages[user_turns[-1] + 1 :]
+    asked = messages[: user_turns[-1] + 1]
+    rest = messages[user_turns[-1] + 1 :]
     reply = rest[0] if rest and rest[0]["role"] == "assistant" else NO_REPLY
     return [turn for turn in asked if turn["content"] or turn["role"] != "system"], reply
 
@@ -139,7 +141,8 @@ def read_tools(value: object) -> list[dict[str, Any]]:
 def read_tool_calls(value: object) -> list[dict[str, Any]]:
     calls = []
     for call in _objects(value, "tool calls"):
-        (function, *_), rest = _objects(call.get("function") or call, "tool calls"), call if "function" in call else {}
+        (function, *_) = _objects(call.get("function") or call, "tool calls")
+        rest = call if "function" in call else {}
         arguments = function.get("arguments") or {}
         if isinstance(arguments, str):  # OpenAI's form; templates expect an object
             (arguments, *_) = _objects(arguments, "tool calls") or [{}]

@@ -85,14 +85,17 @@ def _in_split(names: list[Path], split: str) -> list[Path]:
 
 class LocalPrompts:
     def __init__(self, source: Path, selection: Selection, *, columns: Columns, need_answers: bool) -> None:
-        self._columns, self._need_answers = columns, need_answers
+        self._columns = columns
+        self._need_answers = need_answers
         self._source = source
         self._stamps = {path: _stamp(path) for path in selection.paths}
 
         for path in selection.paths:
             _refuse_pointer(path)
-        shaper, digest = Shaper(columns, need_answers), hashlib.sha256()
-        self.count, self.digest = 0, ""
+        shaper = Shaper(columns, need_answers)
+        digest = hashlib.sha256()
+        self.count = 0
+        self.digest = ""
         self._changed: set[Path] = set()
         for prompt in self._read(shaper):
             self.count += 1

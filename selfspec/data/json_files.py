@@ -92,9 +92,12 @@ class _Cursor:
     """A window that slides over the file, and always holds more than the longest row allowed."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
         self._decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-        self._window, self._at, self._line = "", 0, 1
+        self._window = ""
+        self._at = 0
+        self._line = 1
         self._exhausted = False
 
     @property
@@ -106,7 +109,9 @@ class _Cursor:
         while True:
             if not self._exhausted and len(self._window) - self._at <= MAX_CHARACTERS:
                 more = self._file.read(2 * MAX_CHARACTERS)
-                self._window, self._at, self._exhausted = self._window[self._at :] + more, 0, not more
+                self._window = self._window[self._at :] + more
+                self._at = 0
+                self._exhausted = not more
             space = _SPACE.match(self._window, self._at)
             if not space or not space.group():
                 return self._window[self._at : self._at + 1]

@@ -15,7 +15,8 @@ MAX_DEPTH = 32
 MAX_COLUMNS = 20_000  # more than a spreadsheet holds
 TOO_LONG = f"the row is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten or remove it."
 TOO_WIDE = f"the row has more than the limit of {MAX_COLUMNS:,} columns. Keep only those that are needed."
-FENCE, MEDIA = "with only a Markdown fence", "with images or other media"
+FENCE = "with only a Markdown fence"
+MEDIA = "with images or other media"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove it."
 CONVERSATIONS = ("messages", "conversations", "conversation", "turns")
 # By preference: in Alpaca, for one, `text` repeats `instruction` with the answer attached.
@@ -70,7 +71,8 @@ def check_limits(value: object) -> None:
     """Refuse a value that is too long or too deep. It walks level by level, so no depth overflows the stack."""
     if isinstance(value, dict) and len(value) > MAX_COLUMNS:
         raise BadRow(TOO_WIDE)
-    level, size = [value], 0
+    level = [value]
+    size = 0
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(item) for item in level if isinstance(item, str | list | dict))
         if size > MAX_CHARACTERS:

@@ -45,7 +45,8 @@ from selfspec.data.rows import (
 )
 from selfspec.errors import SelfSpecError
 
-_MOST_NOTES, _MOST_NAMES = 20, 1000
+_MOST_NOTES = 20
+_MOST_NAMES = 1000
 _EMPTY = "with an empty prompt"
 _UNANSWERED = "with no answer"
 _LIST_OF_TEXTS = (
@@ -58,7 +59,8 @@ class Shaper:
     """Makes the prompts of one pass over a source."""
 
     def __init__(self, named: Columns, need_answers: bool) -> None:
-        self._named, self._names = named, named.prompt_names
+        self._named = named
+        self._names = named.prompt_names
         self._first_columns: list[str] = []
         self._need_answers = need_answers
         self._choices: dict[str, None] = {}  # a set that keeps its order
@@ -112,7 +114,8 @@ class Shaper:
                 if name is not None:
                     raise BadRow(f"the row has no named columns, so {flag} {name} cannot apply. Leave it out.")
             return Fields({"prompt": value}), None
-        fields, self._first_columns = Fields(value), self._first_columns or list(value)
+        fields = Fields(value)
+        self._first_columns = self._first_columns or list(value)
         if not fields.present(self._names):
             raise BadRow(self._named.no_prompt_among(list(value)))
         if not (apart := self._named.answer_names):
@@ -182,7 +185,8 @@ class Shaper:
             for other in fields.present(INPUTS) if name == "instruction" else ():
                 parts.append(clean_text(fields.first(other), f"the {other}"))
                 used.add(other)
-            messages, reply = [message("user", "\n\n".join(filter(None, parts)))], NO_REPLY
+            messages = [message("user", "\n\n".join(filter(None, parts)))]
+            reply = NO_REPLY
         if not messages[-1]["content"]:
             raise SkippedRow(_EMPTY)
         return messages, reply

@@ -106,7 +106,8 @@ class HubPrompts:
         self._stream = splits[chosen]
         if self._stream.features:
             self._stream = self._stream.decode(False)  # images and audio would need libraries, to no purpose
-        self._columns, self._need_answers = columns, need_answers
+        self._columns = columns
+        self._need_answers = need_answers
         self._notes = []
         if split is None and len(splits) > 1:
             self._notes.append(f"Read the split {chosen!r}; --split picks another.")
@@ -132,7 +133,8 @@ class HubPrompts:
         return [*self._notes, *self._furthest.notes()]
 
     def _check_first_rows(self) -> Shaper:
-        shaper, usable = Shaper(self._columns, self._need_answers), False
+        shaper = Shaper(self._columns, self._need_answers)
+        usable = False
         for row in islice(self._rows(), _SEARCHED_ROWS):
             usable |= bool(shaper.prompts(row))
             if usable and shaper.rows >= _CHECKED_ROWS:

@@ -56,7 +56,8 @@ class _Record:
 
 def read_table(path: Path, columns: Columns) -> Iterator[Row]:
     header = _find_header(path, columns)
-    width, names = header.width, header.names
+    width = header.width
+    names = header.names
     for name in columns.read:
         if names.count(name) > 1:
             raise fault(at_line(path, header.line), f"there are several columns {name!r}. Rename all but one.")
@@ -128,7 +129,8 @@ def _no_header(path: Path, columns: Columns, records: list[_Record]) -> SelfSpec
 
 def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int = 1) -> Iterator[_Record]:
     """The rows that are not blank, each with the line on which it starts."""
-    start, size = first_line, 0
+    start = first_line
+    size = 0
     raw: list[str] = []
 
     def bounded(lines: Iterator[tuple[int, str]]) -> Iterator[str]:
@@ -151,7 +153,8 @@ def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int
                 _next_cells(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True), place)
             if any(cell.strip() for cell in cells):
                 yield _Record(start, cells, delimiter)
-            start, size = first_line + reader.line_num, 0
+            start = first_line + reader.line_num
+            size = 0
             raw.clear()
 
 

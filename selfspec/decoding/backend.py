@@ -50,14 +50,17 @@ class Backend:
     """One model, in one weight format, on its devices. It takes only the caches that it made."""
 
     tuning_name = "NativeRunner"  # part of stored tunings' keys
-    cache_type, static_cache_type, stack_type = KVCache, StaticCache, ModuleStack
+    cache_type = KVCache
+    static_cache_type = StaticCache
+    stack_type = ModuleStack
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
         return True
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
-        self.parts, self.options = parts, options
+        self.parts = parts
+        self.options = options
         self.obstacle: str | None = None  # what kept a faster backend from serving
         self.recorder = None if options.compile is False else options.open_recorder(parts.model, parts.device)
         self.compiler = Compiler() if options.compile else None
@@ -175,9 +178,11 @@ class Backend:
         self._trunk(tree.tokens[:, start:], tree.layout(cache.lengths, cache.extent, start), cache, depth)
 
     def _trunk(self, tokens: Tensor, layout: PassLayout, cache: KVCache, depth: int) -> Tensor:
-        hidden, start = self.parts.embed(tokens, layout.positions), 0
+        hidden = self.parts.embed(tokens, layout.positions)
+        start = 0
         for stop in sorted([tap for tap in cache.taps if tap <= depth]):
-            hidden, start = self._stacks[start, stop](hidden, layout, cache) if stop else hidden, stop
+            hidden = self._stacks[start, stop](hidden, layout, cache) if stop else hidden
+            start = stop
             cache.write_state(cache.state_index(stop), layout.slots, hidden)
         return hidden
 

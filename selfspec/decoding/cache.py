@@ -42,7 +42,8 @@ class KVCache:
         def zeros(count: int, heads: int, size: int, like: LayerShape) -> Tensor:
             return self._zeros((count, rows, heads, capacity, size), like.dtype, like.device)
 
-        self.taps, last = list(taps), parts.shapes[-1]
+        self.taps = list(taps)
+        last = parts.shapes[-1]
         shapes = parts.shapes + [last] * len(taps) * heads
         runs = [list(run) for _, run in groupby(shapes)] if self.stacks_layers else [[shape] for shape in shapes]
         places = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
@@ -114,7 +115,8 @@ class KVCache:
 
     def write(self, index: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         block, offset = self.address[index]
-        rows, slots = self.rows.to(keys.device), slots.to(keys.device)
+        rows = self.rows.to(keys.device)
+        slots = slots.to(keys.device)
         layer = torch.full_like(rows, offset)  # a number would make a view, which a compiler updates by copying it
         for target, source in ((self.keys[block], keys), (self.values[block], values)):
             target[layer, rows, :, slots] = source.transpose(1, 2).to(target.dtype)
@@ -177,7 +179,8 @@ def _free_start(tensor: Tensor, size: int) -> None:
 
 
 def _move_paths(cache: KVCache, paths: Tensor) -> None:
-    sources, targets = cache.lengths + paths, cache.lengths + torch.arange(1, paths.shape[1] + 1, device=paths.device)
+    sources = cache.lengths + paths
+    targets = cache.lengths + torch.arange(1, paths.shape[1] + 1, device=paths.device)
     for tensor in cache.tensors:
         rows = cache.rows.to(tensor.device)
         tensor[:, rows, :, targets.to(tensor.device)] = tensor[:, rows, :, sources.to(tensor.device)]

@@ -19,12 +19,14 @@ class Emitter:
     """Commits one round's tokens. A row's place is its number in `text.rows`."""
 
     def __init__(self, text: Text, draft: Draft) -> None:
-        self.text, self.draft = text, draft
+        self.text = text
+        self.draft = draft
         self.tokens: list[list[int]] = [[] for _ in text.rows]
         self.paths: list[list[int]] = [[] for _ in text.rows]  # the root, then the accepted nodes
 
     def emit(self, places: list[int], tokens: list[int], drafted: bool) -> None:
-        sources, copied = [], self.draft.copied
+        sources = []
+        copied = self.draft.copied
         for place, token in zip(places, tokens, strict=True):
             (emitted := self.tokens[place]).append(token)
             is_ngram = bool(copied) and emitted == list(copied[place][: len(emitted)])
@@ -49,11 +51,13 @@ class HostMatching(Acceptor):
 
 
 def walk(emitter: Emitter, logits: Tensor, only: Sequence[int]) -> None:
-    text, tree = emitter.text, emitter.draft.tree
+    text = emitter.text
+    tree = emitter.draft.tree
     edges = zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True)
     children = [{edge: node for node, edge in reversed([*enumerate(zip(*row, strict=True))][1:])} for row in edges]
     for places in filter(None, text.groups(list(only))):
-        group, nodes = [text.rows[place] for place in places], [0] * len(places)
+        group = [text.rows[place] for place in places]
+        nodes = [0] * len(places)
         while any(map(text.is_active, group)):
             here = logits[places[0], nodes[0]][None] if len(places) == 1 else logits[places, nodes]
             raw, scores = text.score(group, here)
@@ -121,7 +125,8 @@ class DeviceMatching(Acceptor):
 
 
 def _commit(emitter: Emitter, place: int, tokens: list[int]) -> None:
-    text, row = emitter.text, emitter.text.rows[place]
+    text = emitter.text
+    row = emitter.text.rows[place]
     for step, token in enumerate(tokens):
         if not text.is_active(row):
             return
@@ -134,7 +139,8 @@ def _commit(emitter: Emitter, place: int, tokens: list[int]) -> None:
 
 def matching(text: Text, backend: Backend) -> Acceptor:
     """On the device where reading it is dear, unless the call needs the text or the scores on the host."""
-    request, vocabulary = text.request, backend.parts.vocabulary_size
+    request = text.request
+    vocabulary = backend.parts.vocabulary_size
     if request.config.do_sample and request.is_stateless:
         text.noise = Noise(len(text.rows), vocabulary, request.input_ids.device, text.device)  # where stock samples
     if backend.traits.free_host_reads:

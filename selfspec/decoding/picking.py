@@ -35,10 +35,12 @@ class Picker:
     @classmethod
     def of(cls, request: Request) -> "Picker | None":
         """None if a processor must run on the host."""
-        warpers, penalty = list(request.processors), None
+        warpers = list(request.processors)
+        penalty = None
         if warpers and type(warpers[0]) is RepetitionPenaltyLogitsProcessor:
             repetition = warpers.pop(0)
-            penalty, ignored = repetition.penalty, getattr(repetition, "prompt_ignore_length", None)
+            penalty = repetition.penalty
+            ignored = getattr(repetition, "prompt_ignore_length", None)
             if isinstance(ignored, int) and ignored > request.input_ids.shape[1]:
                 return None
         if any(type(warper) not in WARPERS - {EtaLogitsWarper} for warper in warpers):  # that one reads the device
@@ -117,14 +119,16 @@ class SeenTokens:
     """The tokens of each row that the repetition penalty holds against it, marked on the device."""
 
     def __init__(self, request: Request, texts: list[list[int]], vocabulary: int, device: torch.device) -> None:
-        self.texts, self._marked = texts, list(map(len, texts))
+        self.texts = texts
+        self._marked = list(map(len, texts))
         # Whether padding counts depends on transformers' version, so the processor itself is asked.
         ones = torch.ones(len(texts), vocabulary, dtype=torch.float32, device=request.input_ids.device)
         self._marks = (request.processors[0](request.input_ids.long(), ones) != 1).to(device)
 
     def marks(self, rows: list[int]) -> Tensor:
         """[rows, vocabulary]"""
-        size, device = self._marks.shape[1], self._marks.device
+        size = self._marks.shape[1]
+        device = self._marks.device
         new = [
             row * size + token
             for row, text in enumerate(self.texts)

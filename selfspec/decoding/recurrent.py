@@ -38,7 +38,8 @@ class State(ABC):
 
     def _extended(self, place: int, entries: Tensor, sees: Tensor) -> Tensor:
         """Logs `entries` after the nodes of earlier passes, and returns all those."""
-        start, end = sees.shape[2] - sees.shape[1], sees.shape[2]
+        start = sees.shape[2] - sees.shape[1]
+        end = sees.shape[2]
         if not self.room:
             self.log[place] = torch.cat([self.log[place][..., :start, :], entries], -2) if start else entries
             return self.log[place]
@@ -68,7 +69,8 @@ class Window(State):
     def _last_inputs(self, sees: Tensor) -> Tensor:
         """On the way to each token, [rows, tokens, taps, channels]."""
         rows, _, taps = self.value.shape
-        text, seen = torch.cat([self.value.mT, self.log[0]], 1), F.pad(sees, (taps, 0), value=True)
+        text = torch.cat([self.value.mT, self.log[0]], 1)
+        seen = F.pad(sees, (taps, 0), value=True)
         places = (seen * torch.arange(seen.shape[2], device=seen.device)).sort().values[..., -taps:]
         return text[torch.arange(rows, device=seen.device)[:, None, None], places]
 
@@ -88,11 +90,15 @@ class Scan(State):
         """All are [rows, heads, tokens, size], in float32. A head has one decay, or one for each key channel."""
         if sees is not None:
             return self._run_tree(query, key, value, decay, beta, sees)
-        outputs, (rows, _, tokens, _), size = [], key.shape, CHUNK if decay.shape[3] == 1 else NARROW_CHUNK
+        outputs = []
+        (rows, _, tokens, _) = key.shape
+        size = CHUNK if decay.shape[3] == 1 else NARROW_CHUNK
         text = copy.copy(self)  # it shares the state, and has a log of its own
-        text.log, text.room = {}, 0
+        text.log = {}
+        text.room = 0
         for start in range(0, tokens, size):
-            chunk, count = (..., slice(start, start + size), slice(None)), min(size, tokens - start)
+            chunk = (..., slice(start, start + size), slice(None))
+            count = min(size, tokens - start)
             chain = torch.ones(rows, count, count, dtype=torch.bool, device=key.device).tril()
             betas = None if beta is None else beta[chunk]
             outputs.append(text._run_tree(query[chunk], key[chunk], value[chunk], decay[chunk], betas, chain))
@@ -103,7 +109,8 @@ class Scan(State):
         self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None, sees: Tensor
     ) -> Tensor:
         tokens, nodes = sees.shape[1:]
-        keys, decays = self._extended(0, key, sees), self._extended(1, decay, sees)
+        keys = self._extended(0, key, sees)
+        decays = self._extended(1, decay, sees)
         total = _matmul(sees[:, None].float(), decays)  # the decay on the way to each token
         totals = self._extended(2, total, sees)
         fading = _exp_where(sees[:, None, :, :, None], total[..., None, :] - totals[..., None, :, :])
@@ -117,7 +124,8 @@ class Scan(State):
         readers = torch.stack([query] if beta is None else [query, key], 2) * total.exp()[:, :, None]
         from_state = readers.flatten(2, 3) @ self.as_matrices(self.value)
         if beta is not None:  # each update depends on those of its ancestors
-            errors, by_key = value - from_state[:, :, tokens:], overlaps(key)
+            errors = value - from_state[:, :, tokens:]
+            by_key = overlaps(key)
             if start := nodes - tokens:
                 errors = errors - _matmul(by_key[..., :start], self.log[3][:, :, :start])
             value = beta * errors
@@ -172,7 +180,8 @@ class HybridCache(KVCache):
         counts = [max(length - settled, 0) for length, settled in zip(lengths, self.settled.tolist(), strict=True)]
         paths = [range(count) for count in counts] if self._paths is None else self._paths.tolist()
         self.commit([list(path[:count]) for path, count in zip(paths, counts, strict=True)])
-        self.settled[:], self._paths = torch.tensor(lengths), None
+        self.settled[:] = torch.tensor(lengths)
+        self._paths = None
 
     def commit(self, paths: list[list[int]]) -> None:
         """Adds these of each row's logged nodes to the states."""
@@ -190,7 +199,8 @@ class HybridCache(KVCache):
     @contextmanager
     def provisionally(self) -> Iterator[None]:
         """The rounds work on a copy, whose memory is kept: new pages would cost more than the copying."""
-        true, settled = self.recurrences, self.settled.clone()
+        true = self.recurrences
+        settled = self.settled.clone()
         self._spare = self._spare or {key: type(state)(torch.empty_like(state.value)) for key, state in true.items()}
         for key, state in self._spare.items():
             state.value.copy_(true[key].value)
@@ -200,7 +210,9 @@ class HybridCache(KVCache):
                 yield
         finally:
             self.forget_log()
-            self.recurrences, self.settled, self._paths = true, settled, None
+            self.recurrences = true
+            self.settled = settled
+            self._paths = None
 
     def begin_text(self, positions: Tensor) -> None:
         """Before a pass of plain text. A row goes on from where its states are, or starts afresh."""
@@ -224,4 +236,5 @@ class HybridCache(KVCache):
     def _narrow(self, rows: slice | list[int]) -> None:
         self.recurrences = {key: state.of_rows(rows) for key, state in self.recurrences.items()}
         self._spare = {}
-        self.settled, self._paths = self.settled[rows], None if self._paths is None else self._paths[rows]
+        self.settled = self.settled[rows]
+        self._paths = None if self._paths is None else self._paths[rows]

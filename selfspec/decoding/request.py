@@ -67,7 +67,8 @@ class Request:
     @cached_property
     def plain_stops(self) -> tuple[float, set[int]]:
         """The criteria have nothing to say before this length, unless the text ends in one of these tokens."""
-        length, tokens = float("inf"), set()
+        length = float("inf")
+        tokens = set()
         for criterion in self.criteria:
             if type(criterion) is stopping_criteria.EosTokenCriteria:
                 tokens.update(criterion.eos_token_id.flatten().tolist())

@@ -32,11 +32,15 @@ class Noise:
         model_device: torch.device,
         generator: torch.Generator | None = None,
     ) -> None:
-        self.vocabulary, self.device, self.model_device, self.generator = vocabulary, device, model_device, generator
+        self.vocabulary = vocabulary
+        self.device = device
+        self.model_device = model_device
+        self.generator = generator
         self._get_state: Callable[[], Tensor] = torch.get_rng_state
         self._set_state: Callable[[Tensor], object] = torch.set_rng_state
         if generator:
-            self._get_state, self._set_state = generator.get_state, generator.set_state
+            self._get_state = generator.get_state
+            self._set_state = generator.set_state
         elif device.type != "cpu":
             backend = torch.get_device_module(device)
             self._get_state = partial(backend.get_rng_state, device)
@@ -81,7 +85,8 @@ def _from_uniform(size: int, generator: torch.Generator | None = None) -> Tensor
 @cache
 def _uniform_gives_the_same() -> bool:
     """How torch draws is no part of its interface, so compare the numbers and the generator's state."""
-    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    ours = torch.Generator().manual_seed(0)
+    theirs = torch.Generator().manual_seed(0)
     expected = torch.empty(4099, dtype=torch.float32, device="cpu").exponential_(generator=theirs)
     return torch.equal(_from_uniform(4099, ours), expected) and torch.equal(ours.get_state(), theirs.get_state())
 
@@ -118,7 +123,9 @@ class Text:
 
     def __init__(self, request: Request, device: torch.device, pause: int | None = None) -> None:
         """Rows wait at the column `pause` until `resume`."""
-        self.request, self.device, self.stats = request, device, Stats()
+        self.request = request
+        self.device = device
+        self.stats = Stats()
         self.noise: Noise | None = None  # if the acceptor draws its randomness ahead
         batch, self.start = request.input_ids.shape
         prompts = request.input_ids.cpu()
@@ -154,7 +161,8 @@ class Text:
 
     def scratch(self, most: int) -> "Text":
         """A copy of the one row that is left, in which a drafter can `append_draft` up to `most` tokens."""
-        (row,), other = self.rows, copy.copy(self)
+        (row,) = self.rows
+        other = copy.copy(self)
         other.texts = [tokens.copy() if number == row else tokens for number, tokens in enumerate(self.texts)]
         other.columns, other.stats, other.noise = self.columns.copy(), Stats(), copy.copy(self.noise)
         other._end = min(self._end - 1, self.columns[row] + most)
@@ -191,7 +199,8 @@ class Text:
         return not self.finished[row] and self.columns[row] < self._pause
 
     def resume(self) -> None:
-        self._pause, self._end = NEVER, self.request.config.max_length
+        self._pause = NEVER
+        self._end = self.request.config.max_length
 
     def prefix(self, group: list[int]) -> Tensor:
         return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()

@@ -83,7 +83,8 @@ class Tree:
 
     def with_children(self, parents: Tensor, tokens: Tensor) -> "Tree":
         """Appends nodes, [batch, count], whose parents are in the tree already."""
-        size, count = self.size, tokens.shape[1]
+        size = self.size
+        count = tokens.shape[1]
         inherited = self.ancestors.gather(1, parents[..., None].expand(-1, -1, size))
         themselves = torch.eye(count, dtype=torch.bool, device=tokens.device).expand(len(tokens), -1, -1)
         ancestors = torch.cat([F.pad(self.ancestors, (0, count)), torch.cat([inherited, themselves], 2)], 1)
@@ -93,5 +94,6 @@ class Tree:
         """For a pass over the nodes from `start` on, after `lengths`, [batch, 1], committed tokens."""
         branch = self.ancestors[:, start:]
         slots = lengths + torch.arange(start, self.size, device=lengths.device)
-        positions, tokens = branch.sum(-1) + (lengths - 1), self.tokens[:, start:]
+        positions = branch.sum(-1) + (lengths - 1)
+        tokens = self.tokens[:, start:]
         return PassLayout(positions, slots, lengths.expand_as(slots), branch, extent, tokens=tokens)

@@ -19,9 +19,11 @@ ADAPTING = 1.15  # what n-gram lookup and stopping early add to the best fixed t
 
 class AutoDrafter(Drafter):
     def __init__(self, setup: Setup) -> None:
-        self.limits, self.stops_early = _limits(setup), setup.backend.traits.free_host_reads
+        self.limits = _limits(setup)
+        self.stops_early = setup.backend.traits.free_host_reads
         self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
-        self.max_nodes, self.taps = self.limits.size + 1, self.head.taps if self.head else ()
+        self.max_nodes = self.limits.size + 1
+        self.taps = self.head.taps if self.head else ()
         cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
         self.planner = Planner(cost_model, self.limits, not self.stops_early, _prior_speedup(setup))
         self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
@@ -29,7 +31,8 @@ class AutoDrafter(Drafter):
 
     def priced_at(self, costs: Costs, longest: float) -> "AutoDrafter":
         """One for a cheaper model, which reads at most `longest` tokens. It shares the head and the n-grams."""
-        other, cost_model = shallow_copy(self), CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
+        other = shallow_copy(self)
+        cost_model = CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
         cost_model.longest = longest
         other.planner = Planner(cost_model, self.limits, self.planner.fixed)
         other.planner.ngram_hits = self.planner.ngram_hits
@@ -50,7 +53,8 @@ class AutoDrafter(Drafter):
         if not (self.head and plan.levels):
             return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
         copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []
-        probs, advisor = [row[: plan.copied] for row in probs], self.planner if self.stops_early else None
+        probs = [row[: plan.copied] for row in probs]
+        advisor = self.planner if self.stops_early else None
         draft = self.head.draft_to(plan, text, cache, copied, probs, advisor)
         was_found = any(ngram.match for ngram in self.ngrams)
         return replace(draft, levels=self.planner.levels, copied=copied if was_found else ())
@@ -61,7 +65,8 @@ class AutoDrafter(Drafter):
 
 def _prior_speedup(setup: Setup) -> float:
     """On a CPU that is short of arithmetic, a short answer would be over before the planner had learnt that."""
-    costs, spec = setup.tuning.costs, setup.spec
+    costs = setup.tuning.costs
+    spec = setup.spec
     if not (spec and setup.backend.traits.free_host_reads):
         return PRIOR_SPEEDUP
     return min(
@@ -71,8 +76,12 @@ def _prior_speedup(setup: Setup) -> float:
 
 def _limits(setup: Setup) -> Plan:
     """Bounds on a draft that may stop early. One that may not has this very shape."""
-    shape, costs, spec, texts = setup.shape, setup.tuning.costs, setup.spec, setup.text.texts
-    batch, context = len(texts), bucket(max(map(len, texts)))
+    shape = setup.shape
+    costs = setup.tuning.costs
+    spec = setup.spec
+    texts = setup.text.texts
+    batch = len(texts)
+    context = bucket(max(map(len, texts)))
     if setup.backend.traits.free_host_reads:
         limits = HOST_LIMITS if spec else replace(HOST_LIMITS, levels=0)
     elif spec:

@@ -67,7 +67,8 @@ class PlainDrafter(Drafter):
 
 def chain_draft(text: Text, chains: Sequence[Sequence[int]]) -> Draft:
     """`chains` has equally many tokens for each of `text.rows`."""
-    depth, fillers = len(chains[0]), text.fillers or [-1] * len(chains)
+    depth = len(chains[0])
+    fillers = text.fillers or [-1] * len(chains)
     tokens = [
         [text.texts[row][-1], *(chain if filler < 0 else [filler] * depth)]
         for row, chain, filler in zip(text.rows, chains, fillers, strict=True)

@@ -49,7 +49,8 @@ def _table(rates: tuple[float, ...], size: int, depth: int) -> _Table:
     if size < 0 or depth < 0:
         raise ValueError(f"No tree has size {size} and depth {depth}.")
     nodes = numpy.arange(size + 1)
-    nothing, left = _Row(numpy.zeros(size + 1), numpy.zeros_like(nodes)), nodes[:, None] - nodes[1:]
+    nothing = _Row(numpy.zeros(size + 1), numpy.zeros_like(nodes))
+    left = nodes[:, None] - nodes[1:]
     table = [[nothing]]
     for _ in range(depth if size else 0):
         subtree = 1 + table[-1][0].tokens[:-1]  # by the number of nodes under its root
@@ -62,7 +63,8 @@ def _table(rates: tuple[float, ...], size: int, depth: int) -> _Table:
 
 
 def _best_shape(table: _Table, size: int, depth: int) -> tuple[float, tuple[int, ...]]:
-    parents, budgets = [0], [(size, depth)]
+    parents = [0]
+    budgets = [(size, depth)]
     for node, (nodes, levels) in enumerate(budgets):  # grows as it is read, which makes the order breadth-first
         for row in table[levels]:
             own = int(row.own[nodes])

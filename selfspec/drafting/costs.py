@@ -59,7 +59,8 @@ class Costs(Record):
         """A round with no draft level. `nodes` counts the root."""
         count = nodes * batch
         upper = min(max(bisect.bisect_left(self.tokens, count), 1), len(self.tokens) - 1)
-        (x0, x1), (y0, y1) = self.tokens[upper - 1 : upper + 1], self.passes[upper - 1 : upper + 1]
+        (x0, x1) = self.tokens[upper - 1 : upper + 1]
+        (y0, y1) = self.passes[upper - 1 : upper + 1]
         attention = batch * context * (self.reading + (nodes - 1) * self.attending)
         return y0 + (y1 - y0) * (count - x0) / (x1 - x0) + attention
 
@@ -81,7 +82,8 @@ class Costs(Record):
 
 def typical_costs(samples: Sequence[Costs]) -> Costs:
     """The median of each cost."""
-    tokens, parts = samples[0].tokens, ("reading", "attending", "head", "layer")
+    tokens = samples[0].tokens
+    parts = ("reading", "attending", "head", "layer")
     passes = [median(costs.verify(count) for costs in samples) for count in tokens]
     low = [costs.low_bit for costs in samples if costs.low_bit]
     others = {part: median(getattr(costs, part) for costs in samples) for part in parts}

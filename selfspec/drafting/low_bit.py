@@ -27,7 +27,8 @@ from selfspec.drafting.pools import MOST_PROB
 OFFERED = 3  # the pick and its runners-up
 KEPT = 64  # tokens that top-k, top-p and their like get to see; sorting them all would cost as much as the step
 # The model's own pick follows softmax(SHARPNESS * the 4-bit logits). Calibrated on SmolLM2-360M-Instruct.
-SHARPNESS, SUREST = 2.7, 0.996
+SHARPNESS = 2.7
+SUREST = 0.996
 AGREEMENT = 0.92  # how often the 4-bit model is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit model adds, so that it is tried again
@@ -52,9 +53,13 @@ class LowBitDrafter(Drafter):
     """The 4-bit model decodes ahead in the shared cache, and verifying overwrites what it wrote there."""
 
     def __init__(self, setup: Setup, low_bit: LowBitModel) -> None:
-        self.backend, self.low_bit, self.direct = setup.backend, low_bit, AutoDrafter(setup)
+        self.backend = setup.backend
+        self.low_bit = low_bit
+        self.direct = AutoDrafter(setup)
         self.nested = self.direct.priced_at(setup.tuning.costs.in_4_bits(), setup.backend.traits.draft_context)
-        self.max_nodes, self.taps, self.depth = self.direct.max_nodes, self.direct.taps, self.direct.limits.copied
+        self.max_nodes = self.direct.max_nodes
+        self.taps = self.direct.taps
+        self.depth = self.direct.limits.copied
         tokens_a_step = 1 + 1.5 * setup.spec.greedy_rates[0] if setup.spec else 1.0
         self.planner = LowBitPlanner(self.direct.planner.cost_model, self.nested.planner.cost_model, tokens_a_step)
         self.acceptor = LowBitAcceptor(low_bit, setup.text)
@@ -64,23 +69,27 @@ class LowBitDrafter(Drafter):
     def draft(self, text: Text, cache: KVCache) -> Draft:
         self.acceptor.steps = []
         # In a batch the arithmetic is the limit, not the memory, and the rows would wait for one another.
-        self.direct.sharing, is_alone = self.sharing, len(text.rows) * self.sharing == 1
+        self.direct.sharing = self.sharing
+        is_alone = len(text.rows) * self.sharing == 1
         if is_alone:
             self.planner.share = self.vocabulary.follow(text.texts[text.rows[0]])
         if not (is_alone and text.room > 0 and self.planner.pays(self._ngram(text)[1], text.lengths[0])):
             return self.direct.draft(text, cache)
-        start, self._length = time.perf_counter(), text.lengths[0]
+        start = time.perf_counter()
+        self._length = text.lengths[0]
         guess = text.scratch(self.depth)
         with self.low_bit.in_use(self.vocabulary), cache.provisionally():
             self._decode_ahead(guess, cache)
         cache.reserve(text.lengths, self.max_nodes)
         tree = self._tree(text, guess)
         self._seconds = time.perf_counter() - start
-        levels, copied = guess.stats.draft_levels, [self._ngram(text)[0]]
+        levels = guess.stats.draft_levels
+        copied = [self._ngram(text)[0]]
         return Draft(tree, int(tree.depths.max()), levels=levels, copied=copied, source=Source.LOW_BIT)
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
-        emitted, steps = accepted.tokens[0], self.acceptor.steps
+        emitted = accepted.tokens[0]
+        steps = self.acceptor.steps
         if steps:
             picks = ([option.token for option in options] for options in steps)
             self.planner.record_draft(list(zip(emitted, picks, strict=False)))
@@ -92,7 +101,8 @@ class LowBitDrafter(Drafter):
             self.planner.record_pause()
 
     def _decode_ahead(self, guess: Text, cache: KVCache) -> None:
-        decoder, steps = Decoder(self.backend, cache, guess, self.nested, self.acceptor), self.acceptor.steps
+        decoder = Decoder(self.backend, cache, guess, self.nested, self.acceptor)
+        steps = self.acceptor.steps
         while True:
             decoder.step()
             self.planner.record_step(*self.acceptor.last_round)
@@ -111,7 +121,8 @@ class LowBitDrafter(Drafter):
 
     def _tree(self, text: Text, guess: Text) -> Tree:
         """The likeliest of the guesses, an n-gram that goes on from them, and their runners-up."""
-        steps, reaches = self.acceptor.steps, self._reaches()
+        steps = self.acceptor.steps
+        reaches = self._reaches()
         chain = [step[0].token for step in steps]
         for token, prob in zip(*self._ngram(guess), strict=True):
             chain.append(token)
@@ -139,7 +150,8 @@ class LowBitAcceptor(Acceptor):
     """
 
     def __init__(self, low_bit: LowBitModel, text: Text) -> None:
-        self.low_bit, self.ends = low_bit, text.request.plain_stops[1]
+        self.low_bit = low_bit
+        self.ends = text.request.plain_stops[1]
         request = text.request
         self.penalties = [step for step in request.processors if type(step) is RepetitionPenaltyLogitsProcessor]
         self.warpers = [step for step in request.processors if type(step) in WARPERS]
@@ -152,7 +164,8 @@ class LowBitAcceptor(Acceptor):
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: KVCache) -> Accepted:
         edges = zip(draft.tree.parents[0].tolist(), draft.tree.tokens[0].tolist(), strict=True)
         children = {edge: node for node, edge in enumerate(edges) if node}
-        path, tokens = [0], []
+        path = [0]
+        tokens = []
         while True:
             self.steps.append(self._options(logits[0, path[-1]][None], text))
             tokens.append(token := self.steps[-1][0].token)
@@ -171,7 +184,8 @@ class LowBitAcceptor(Acceptor):
 
     def _process(self, scores: Tensor, text: Text) -> tuple[Tensor, Tensor | None]:
         """Scores whose largest is the pick, and their tokens unless that is all of them."""
-        (row,), kept = text.rows, None
+        (row,) = text.rows
+        kept = None
         for penalty in self.penalties:
             scores = penalty(torch.tensor([text.texts[row]], device="cpu"), scores)
         if any(type(warper) is not TemperatureLogitsWarper for warper in self.warpers):
@@ -189,10 +203,12 @@ class LowBitPlanner:
     """Decides whether a round drafts with the 4-bit model, and how far. Costs are in plain steps."""
 
     def __init__(self, full: CostModel, low: CostModel, tokens_a_step: float) -> None:
-        self.full, self.low = full, low
+        self.full = full
+        self.low = low
         self.agreement = Ratio(AGREEMENT * AGREEMENT_WEIGHT, AGREEMENT_WEIGHT)
         # Of an average step, whichever model verified it.
-        self.tokens, self.levels = Ratio(8 * tokens_a_step, 8), Ratio(8 * (tokens_a_step - 1), 8)
+        self.tokens = Ratio(8 * tokens_a_step, 8)
+        self.levels = Ratio(8 * (tokens_a_step - 1), 8)
         self.nodes = Ratio(8 * (2 * tokens_a_step - 1), 8)
         self.rate = 1.0  # tokens for each plain step, when drafting in 4 bits
         self.share = 1.0  # of the 4-bit model's weights that a step reads
@@ -200,7 +216,9 @@ class LowBitPlanner:
 
     def pays(self, ngram_probs: list[float], context: float) -> bool:
         """Whether the 4-bit model should check the guesses before the model itself does."""
-        full, low, tokens = self.full, self.low, self.tokens.value
+        full = self.full
+        low = self.low
+        tokens = self.tokens.value
         for cost_model in (full, low):
             cost_model.update(1, context)
         self._step_cost = self.share * self._round_cost(low) * low.step_seconds / full.step_seconds
@@ -212,7 +230,8 @@ class LowBitPlanner:
 
     def goes_on(self, reach: float, nodes: int, ngram_probs: list[float]) -> bool:
         """`reach` is the probability that the `nodes` drafted so far are all right."""
-        tokens, verify = self.tokens.value, self.full.verify
+        tokens = self.tokens.value
+        verify = self.full.verify
         gain = reach * tokens * self.agreement.value ** ((tokens + 1) / 2)
         cost = self._step_cost + _at(verify, nodes + 1 + tokens) - verify[nodes + 1]
         return gain > self.rate * cost and not self._ngram_is_faster(ngram_probs, nodes + 1)
@@ -239,7 +258,8 @@ class LowBitPlanner:
 
     def _ngram_is_faster(self, ngram_probs: list[float], nodes: int) -> bool:
         """A sure n-gram is not worth checking twice: the check costs more than the nodes that it would save."""
-        verify, reaches = self.full.verify, list(itertools.accumulate(ngram_probs, operator.mul))
+        verify = self.full.verify
+        reaches = list(itertools.accumulate(ngram_probs, operator.mul))
         room = min(len(reaches), len(verify) - 1 - nodes)
         return any(
             1 + sum(reaches[:count]) > SURE_GAIN * self.rate * verify[1 + count] for count in range(2, room + 1)

@@ -45,7 +45,8 @@ class Answers:
         return next(filter(None, places), None)
 
     def store(self, prompt: list[int], answer: list[int]) -> None:
-        lead, key = prompt[-LEAD:], hash(tuple(prompt))
+        lead = prompt[-LEAD:]
+        key = hash(tuple(prompt))
         start = Place((lead + answer)[: self.budget], len(lead))
         if key in self._starts:
             self._drop(key)
@@ -76,10 +77,12 @@ class NgramLookup:
 
     def __init__(self, text: list[int], answers: Answers | None = None) -> None:
         """`text` is a prompt, and grows as the caller appends to it."""
-        self.text, self.answers = text, answers
+        self.text = text
+        self.answers = answers
         self._follower: dict[tuple[int, ...], int] = {}  # n-gram -> the position after its latest occurrence
         self._indexed = 1
-        self._start, self._last_answer = len(text), answers.to(text) if answers else []
+        self._start = len(text)
+        self._last_answer = answers.to(text) if answers else []
 
     def propose(self, count: int, text: list[int] | None = None) -> Ngram:
         """`text` may go on past the caller's with guesses, which are matched but not indexed."""

@@ -65,18 +65,25 @@ class CostModel:
     def __init__(
         self, costs: Costs, exit_layer: int, limits: Plan, corrections: defaultdict[int, Corrections] | None
     ) -> None:
-        self.costs, self.exit_layer, self.limits, self.corrections = costs, exit_layer, limits, corrections
+        self.costs = costs
+        self.exit_layer = exit_layer
+        self.limits = limits
+        self.corrections = corrections
         self.longest = math.inf  # context that a pass reads
         self.verify: list[float] = []  # of 0, 1, 2, ... nodes
         self.level = self.step_seconds = 0.0
         self._verify_seconds: list[float] = []
-        self._level_seconds, self._batch, self._context = 0.0, 0, 0
+        self._level_seconds = 0.0
+        self._batch = 0
+        self._context = 0
         self._last: RoundTime | None = None
 
     def update(self, rows: int, context: float, sharing: int = 1) -> None:
-        batch, context = rows * sharing, min(context, self.longest)
+        batch = rows * sharing
+        context = min(context, self.longest)
         if (self._batch, self._context) != (key := (batch, int(context) // 64)):
-            (self._batch, self._context), self._last = key, None
+            (self._batch, self._context) = key
+            self._last = None
             self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
             self._level_seconds = self.costs.level(self.exit_layer, rows * self.limits.width)
             self._level_seconds *= sharing * COLD_LEVEL if sharing > 1 else 1
@@ -84,7 +91,8 @@ class CostModel:
         if self.corrections is not None:
             curve = self.corrections[batch].apply(curve)
         self.step_seconds = self._verify_seconds[1]
-        self.verify, self.level = [cost / curve[1] for cost in curve], self._level_seconds / curve[1]
+        self.verify = [cost / curve[1] for cost in curve]
+        self.level = self._level_seconds / curve[1]
 
     def observe(self, nodes: int, levels: int, seconds: float) -> None:
         time_taken = RoundTime(nodes, seconds / (self._verify_seconds[nodes] + levels * self._level_seconds))
@@ -105,19 +113,24 @@ class Ratio:
         return self.top / self.bottom
 
     def add(self, top: float, bottom: float, memory: float = MEMORY) -> None:
-        self.top, self.bottom = self.top * memory + top, self.bottom * memory + bottom
+        self.top = self.top * memory + top
+        self.bottom = self.bottom * memory + bottom
 
 
 class Planner:
     """For one call of `generate`. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
 
     def __init__(self, cost_model: CostModel, limits: Plan, fixed: bool, prior_speedup: float = PRIOR_SPEEDUP) -> None:
-        self.cost_model, self.limits, self.fixed = cost_model, limits, fixed
+        self.cost_model = cost_model
+        self.limits = limits
+        self.fixed = fixed
         self.ngram_hits = [Ratio(prob * PRIOR_WEIGHT, PRIOR_WEIGHT) for prob in NGRAM_PRIOR]
         self.speedup = Ratio(6 * prior_speedup, 6)  # over plain decoding, of all rounds
         self.head_speedup = Ratio(6 * prior_speedup, 6)  # of the rounds that used the head
         self.trust = Ratio(6, 6)  # accepted tokens for each that the head expected
-        self._idle, self._expected, self.levels = 0, 0.0, 0
+        self._idle = 0
+        self._expected = 0.0
+        self.levels = 0
         self._pause = FIRST_PAUSE
 
     def ngram_probs(self, ngram: Ngram) -> list[float]:
@@ -128,7 +141,8 @@ class Planner:
     def plan(self, probs: list[list[float]], context: float, room: int, sharing: int = 1) -> Plan:
         """`probs` holds each row's n-gram probabilities, and `room` how many tokens may still follow the next."""
         self.cost_model.update(len(probs), context, sharing)
-        self._expected, self.levels = 0.0, 0
+        self._expected = 0.0
+        self.levels = 0
         chain = [
             sum(step) / len(step)
             for step in zip(*(itertools.accumulate(row, operator.mul) for row in probs), strict=True)
@@ -155,7 +169,8 @@ class Planner:
         cost = self.cost_model.level + self.cost_model.verify[nodes + 2] - self.cost_model.verify[nodes + 1]
         if gain <= self._rate * cost:
             return False
-        self._expected, self.levels = self._expected + prob, self.levels + 1
+        self._expected = self._expected + prob
+        self.levels = self.levels + 1
         return True
 
     def leaves(self, probs: list[float], nodes: int) -> int:
@@ -192,5 +207,6 @@ class Planner:
 
     def _worth_adding(self, probs: list[float], nodes: int) -> int:
         gains = [0.0, *itertools.accumulate(probs[: self.limits.size + 1 - nodes])]
-        rate, verify = self._rate, self.cost_model.verify
+        rate = self._rate
+        verify = self.cost_model.verify
         return max(range(len(gains)), key=lambda count: gains[count] - rate * verify[nodes + count])

@@ -15,9 +15,11 @@ from torch import Tensor
 from selfspec.decoding.tree import Tree
 
 # A copied token's weight is its odds times (NGRAM_FLOOR + NGRAM_GAIN * the head's probability), fitted by log loss.
-NGRAM_FLOOR, NGRAM_GAIN = 0.5, 5.0
+NGRAM_FLOOR = 0.5
+NGRAM_GAIN = 5.0
 # A child is always less likely than its parent, so taking the likeliest never skips an ancestor.
-LEAST_PROB, MOST_PROB = 1e-6, 0.99
+LEAST_PROB = 1e-6
+MOST_PROB = 0.99
 Prob = TypeVar("Prob", float, Tensor)
 CHAIN_END = -1  # stands for a parent that may not be in the tree yet: the copied token before
 
@@ -88,7 +90,8 @@ class ListPool:
 class _Row:
     def __init__(self, root: list[int], copied: list[int], ngram_probs: list[float]) -> None:
         self.tokens, self.parents, self.probs = root, [0], [1.0]  # of the nodes taken
-        self.copied, self.ngram_probs = copied, list(map(_bounded, ngram_probs))
+        self.copied = copied
+        self.ngram_probs = list(map(_bounded, ngram_probs))
         self.chain = [0]  # the root, and the nodes of the copied tokens taken
         self.candidates: list[Candidate] = []  # the head's, likeliest first
 
@@ -140,7 +143,8 @@ class TensorPool:
     """
 
     def __init__(self, root: Tree, inputs: DraftInputs) -> None:
-        self.candidates, self.ngram_probs = root, inputs.ngram_probs
+        self.candidates = root
+        self.ngram_probs = inputs.ngram_probs
         self.steps = torch.zeros_like(root.tokens, dtype=torch.float32)  # log probability of each, given its parent
         self.taken = self.newest = torch.zeros_like(root.tokens)
         if inputs.copied is not None and inputs.ngram_probs is not None:

@@ -36,7 +36,9 @@ class TreeBuilder:
     """A tree while it grows. Each node goes through the trunk exactly once."""
 
     def __init__(self, heads: DraftHeads, cache: KVCache, roots: Roots) -> None:
-        self.heads, self.cache, self.roots = heads, cache, roots
+        self.heads = heads
+        self.cache = cache
+        self.roots = roots
         self.tree = Tree.of_root(roots.tokens)
         self._consulted = 0  # nodes
 
@@ -53,7 +55,8 @@ class TreeBuilder:
 
     def consult_heads(self) -> list[Tensor]:
         """Each head's logits after the newest nodes."""
-        start, self._consulted = self._consulted, self.tree.size
+        start = self._consulted
+        self._consulted = self.tree.size
         return self.heads.logits(self.tree, self.cache, start, self.roots.redo)
 
 
@@ -62,7 +65,8 @@ class HeadState:
 
     def __init__(self, heads: DraftHeads, fixed_redo: int | None) -> None:
         """With `fixed_redo`, every root takes that many tokens along, so that rounds have one shape."""
-        self.heads, self.fixed_redo = heads, fixed_redo
+        self.heads = heads
+        self.fixed_redo = fixed_redo
         self._synced: dict[int, int] = {}  # each row's entries that were made from true states
         self._admitted: dict[int, int] = {}  # its tokens that the draft vocabulary has seen
 
@@ -108,9 +112,11 @@ class TreeDrafter(Drafter):
     """On its own it drafts the same shape every round. `auto` gives it a plan for each."""
 
     def __init__(self, setup: Setup, plan: Plan | None = None) -> None:
-        shape, text = setup.shape, setup.text
+        shape = setup.shape
+        text = setup.text
         self.plan = plan or tree_plan(shape.size or 1, shape.length or 1, shape.width)
-        self.max_nodes, self.taps = self.plan.size + 1, setup.heads().taps
+        self.max_nodes = self.plan.size + 1
+        self.taps = setup.heads().taps
         self.on_host = setup.backend.traits.free_host_reads
         self.state = HeadState(setup.heads(), None if self.on_host else self.plan.depth)
         self.temperature = upload([text.request.temperature], text.device, torch.float32) if text.noise else None
@@ -171,7 +177,8 @@ def draft_likely(
 def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) -> tuple[Tensor, Tensor]:
     """Runs the head on the newest nodes. Returns their likeliest children's probs and tokens, [batch, nodes, n]."""
     logits = builder.consult_heads()[0]
-    vocabulary, sharpness = builder.heads.vocabulary, builder.heads.specs[0].sharpness
+    vocabulary = builder.heads.vocabulary
+    sharpness = builder.heads.specs[0].sharpness
     wanted = branches if inputs.noise is None else max(branches, NOISY_BRANCHES)
     probs, tokens = (part.to(builder.tree.tokens.device) for part in vocabulary.likeliest(logits, sharpness, wanted))
     if inputs.noise is None or inputs.temperature is None:

@@ -46,7 +46,8 @@ def export_head(output: Path, format: str, name: str, adapter: str | None, merge
     with staging(output, is_folder=format != "gguf") as staged:
         model, tuned = unwrap(load_base(base, pack=False, **loader))
         check_architecture(head.config.base, model.config)
-        (spec,), tokenizer = head.config.exits, load_tokenizer(base, **loader)
+        (spec,) = head.config.exits
+        tokenizer = load_tokenizer(base, **loader)
         content = ExportSource(head.heads[spec.layer], head.token_counts, head.config.vocabulary, tokenizer)
         head.config.kind(choose_backend(model).parts, spec).export(format, staged, content)
         if staged.is_dir():
@@ -69,7 +70,8 @@ def _kind_of(format: str) -> type[Head]:
 
 
 def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
-    kind, head = _kind_of(format), open_adapter(adapter) if adapter else find_adapter(name)
+    kind = _kind_of(format)
+    head = open_adapter(adapter) if adapter else find_adapter(name)
     if head and format in head.config.kind.export_formats:
         return head
     found = f"{adapter or name} is an {head.config.kind.title}" if head else f"{name} is not a head"

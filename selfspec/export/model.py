@@ -35,7 +35,9 @@ logger = logging.getLogger(__name__)
 PROBE = "The tide rises twice a day, because the Moon pulls on the sea.\ndef f(x):\n    return x + 42  # Zoë's 月"
 PROBE_TOKENS = 48
 # How far logits may move, as a share of their spread. Scrambled weights move them by about 1.
-IN_FLOAT32, IN_FEWER_BITS, BY_A_ROUNDED_MERGE = 0.002, 0.05, 0.25
+IN_FLOAT32 = 0.002
+IN_FEWER_BITS = 0.05
+BY_A_ROUNDED_MERGE = 0.25
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -60,7 +62,9 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             plain = _for_merging(pick(loader, ("dtype", "trust_remote_code", "base")))
             loader.pop("base", None)
             _check(merged, _write(merged, name, adapter, True, plain), plain)
-            name, adapter, merges = str(merged), None, False
+            name = str(merged)
+            adapter = None
+            merges = False
             later.enter_context(_no_notices("selfspec.model"))  # they were given, and would now name a scratch folder
         _check(staged, _write(staged, name, adapter, merges, loader), loader)
 
@@ -75,7 +79,8 @@ def write_with_head(folder: Path, format: str, name: str, head: Adapter, merges:
 
 
 def _write_with_head(folder: Path, format: str, name: str, head: Adapter, loader: dict[str, Any]) -> Expected:
-    (whole, tuned), tokenizer = unwrap(load_base(name, pack=False, **loader)), load_tokenizer(name, **loader)
+    (whole, tuned) = unwrap(load_base(name, pack=False, **loader))
+    tokenizer = load_tokenizer(name, **loader)
     check_architecture(head.config.base, whole.config)
     if _is_quantized(whole):
         raise SelfSpecError(
@@ -85,10 +90,13 @@ def _write_with_head(folder: Path, format: str, name: str, head: Adapter, loader
     if tuned is None and hasattr(whole, "peft_config"):
         raise SelfSpecError(f"{name} holds both weights and a peft adapter. Move one of them to a folder of its own.")
     whole = _merge(tuned, tokenizer) if tuned else whole
-    logits, stops, revision = _logits(whole, tokenizer), stop_tokens(whole), None if tuned else loader.get("revision")
+    logits = _logits(whole, tokenizer)
+    stops = stop_tokens(whole)
+    revision = None if tuned else loader.get("revision")
     tokenizer.save_pretrained(folder)
     if not is_wrapper(whole.config):
-        whole, revision = _in_wrapper(whole, head.config.base.origin or whole.name_or_path), None
+        whole = _in_wrapper(whole, head.config.base.origin or whole.name_or_path)
+        revision = None
         # Under a wrapper transformers may choose another class for the same files, with a special token of its own.
         reread = AutoTokenizer.from_pretrained(folder, config=whole.config, **pick(loader, ("trust_remote_code",)))
         tokenizer = reread if reread.encode(PROBE) == tokenizer.encode(PROBE) else tokenizer
@@ -110,9 +118,12 @@ def _in_wrapper(model: Any, origin: str) -> Any:
     except SelfSpecError as error:
         logger.warning("The export holds the language model alone, without its base's vision tower. %s", error)
         return model
-    wrapper.model.language_model, wrapper.lm_head = model.to("cpu").model, model.lm_head
-    wrapper.config.text_config, wrapper.generation_config = model.config, model.generation_config
-    wrapper.config.tie_word_embeddings, model.config.architectures = model.config.tie_word_embeddings, None
+    wrapper.model.language_model = model.to("cpu").model
+    wrapper.lm_head = model.lm_head
+    wrapper.config.text_config = model.config
+    wrapper.generation_config = model.generation_config
+    wrapper.config.tie_word_embeddings = model.config.tie_word_embeddings
+    model.config.architectures = None
     return wrapper
 
 
@@ -126,7 +137,10 @@ def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: d
     with _no_notices("selfspec.runtime.runtime"):  # on speed, for a model that will only be saved
         model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
     _check_merging(model, name, merges)
-    source, head, tokenizer, whole = source_of(model), runtime_of(model).adapter, model.tokenizer, model.base
+    source = source_of(model)
+    head = runtime_of(model).adapter
+    tokenizer = model.tokenizer
+    whole = model.base
     folder.mkdir()
     tokenizer.save_pretrained(folder)
     if whole.config.get_text_config(decoder=True) is not whole.config:
@@ -161,7 +175,8 @@ def _check(folder: Path, expected: Expected, loader: dict[str, Any]) -> None:
     gc.collect()  # so that the source and its export need not fit in memory together
     place = {key: value for key, value in loader.items() if key in ("device", "device_map", "trust_remote_code")}
     with reading_back():
-        model, tokenizer = load_base(str(folder), pack=False, **place), load_tokenizer(str(folder), **place)
+        model = load_base(str(folder), pack=False, **place)
+        tokenizer = load_tokenizer(str(folder), **place)
         if _habits(tokenizer) != _habits(expected.tokenizer):
             raise Mismatch("its tokenizer or chat template differs from the source's")
         if stop_tokens(model) != expected.stop_tokens:

@@ -114,7 +114,10 @@ class Head(ABC):
 
     def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
         """Heads that train or draft together list their taps in a row, and this one's start at `place`."""
-        self.parts, self.spec, self.place, self.device = parts, spec, place, head_like(parts).device
+        self.parts = parts
+        self.spec = spec
+        self.place = place
+        self.device = head_like(parts).device
 
     @classmethod
     def taps(cls, spec: HeadSpec) -> list[int]:
@@ -151,7 +154,10 @@ class Head(ABC):
 
     def attach(self, parts: ModelParts, place: int, prefix_only: bool) -> None:
         """Gets ready to draft for the model as it is now."""
-        self.parts, self.place, self.prefix_only, self.model_norm = parts, place, prefix_only, copy_norm(parts)
+        self.parts = parts
+        self.place = place
+        self.prefix_only = prefix_only
+        self.model_norm = copy_norm(parts)
 
     @abstractmethod
     def draft(self, tokens: HeadPass) -> Tensor:
@@ -202,7 +208,8 @@ class Head(ABC):
             rows = inputs[0].flatten(0, -2).float()
             squares[linear].addmm_(rows.T, rows)
 
-        hooks, count = [linear.register_forward_pre_hook(add) for linear in squares], 0
+        hooks = [linear.register_forward_pre_hook(add) for linear in squares]
+        count = 0
         for sample in samples[:: 1 + sum(len(sample.tokens) for sample in samples) // WHITENING_TOKENS]:
             next(self.unroll(collate([sample], self.device), 1))
             count += len(sample.tokens)

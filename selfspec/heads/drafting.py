@@ -58,9 +58,12 @@ class DraftHeads:
     """
 
     def __init__(self, backend: Backend, heads: list[Head], vocabulary: DraftVocabulary, prefix_only: bool) -> None:
-        self.backend, self.vocabulary, self.prefix_only = backend, vocabulary, prefix_only
+        self.backend = backend
+        self.vocabulary = vocabulary
+        self.prefix_only = prefix_only
         self.heads = list(map(copy.copy, heads))  # their modules are shared with other groups, but not their places
-        self.specs, self.taps = [head.spec for head in heads], list[int]()
+        self.specs = [head.spec for head in heads]
+        self.taps = list[int]()
         for head in self.heads:
             if prefix_only and not head.can_be_prefix_only:
                 raise SelfSpecError(
@@ -167,7 +170,8 @@ class TensorPass(HeadPass):
         return self.layer(x, self.layout, self.cache, self.keys_only)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
-        layout, index = self.layout, self.cache_layer + spare
+        layout = self.layout
+        index = self.cache_layer + spare
         self.cache.write(index, layout.slots, keys, values)
         if self.keys_only:
             return queries
@@ -180,7 +184,8 @@ class HeadLoader:
     """Builds a set's heads for one backend, each when it is first asked for."""
 
     def __init__(self, backend: Backend, heads: HeadSet) -> None:
-        self.backend, self.heads = backend, heads
+        self.backend = backend
+        self.heads = heads
         self._loaded: dict[int, Head] = {}
         self._groups: dict[tuple[tuple[int, ...], bool], DraftHeads] = {}
 
@@ -198,7 +203,8 @@ class HeadLoader:
 
     @cached_property
     def _vocabulary(self) -> DraftVocabulary:
-        parts, counts = self.backend.parts, self.heads.token_counts
+        parts = self.backend.parts
+        counts = self.heads.token_counts
         if self.heads.vocabulary == len(counts) and not counts.any():  # it came with the model
             return WholeVocabulary(parts)
         return DraftVocabulary(parts, F.pad(counts, (0, parts.vocabulary_size - len(counts))), self.heads.vocabulary)

@@ -39,7 +39,8 @@ from selfspec.utils.quoting import shell
 EPSILON = 1e-6
 RECORDED = 4  # states of each token: its embedding and three taps. A cache has a spare layer for each.
 
-ATTENTION, MLP = "midlayer.self_attn.", "midlayer.mlp."
+ATTENTION = "midlayer.self_attn."
+MLP = "midlayer.mlp."
 # How fast each matrix learns, and the layer whose inputs it shares.
 STEPS = {
     "fc": (1.0, "fc"),
@@ -102,7 +103,9 @@ class Design(BaseModel):
     @classmethod
     def usual(cls, parts: ModelParts, taps: list[int] | None = None) -> "Design":
         """It has the model's key heads, since SGLang budgets a head's cache as one more layer of the model's."""
-        width, last, depth = parts.config.hidden_size, parts.shapes[-1], parts.depth
+        width = parts.config.hidden_size
+        last = parts.shapes[-1]
+        depth = parts.depth
         # The engines read the config as Llama's, whose width must divide by its heads.
         most = min(parts.config.num_attention_heads, 1024)
         heads = max((n for n in range(last.heads, most + 1, last.heads) if width % n == 0), default=last.heads)
@@ -148,8 +151,10 @@ class Eagle3Module(nn.Module):
 class _Layer(nn.Module):
     def __init__(self, width: int, design: Design) -> None:
         super().__init__()
-        queries, keys = design.heads * design.head_size, design.key_value_heads * design.head_size
-        self.head_size, inner = design.head_size, design.intermediate_size
+        queries = design.heads * design.head_size
+        keys = design.key_value_heads * design.head_size
+        self.head_size = design.head_size
+        inner = design.intermediate_size
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm = (
             nn.RMSNorm(width, EPSILON) for _ in range(3)
         )
@@ -159,7 +164,8 @@ class _Layer(nn.Module):
         self.mlp = _linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width))
 
     def forward(self, embeddings: Tensor, before: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        attention, mlp = self.self_attn, self.mlp
+        attention = self.self_attn
+        mlp = self.mlp
         both = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(before)], -1)
         queries, keys, values = (
             attention[name](both).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
@@ -181,7 +187,10 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Eagle3Head(Head):
-    kind, title, tags, settings = "eagle3", "EAGLE-3 head", ("eagle3",), ("taps",)
+    kind = "eagle3"
+    title = "EAGLE-3 head"
+    tags = ("eagle3",)
+    settings = ("taps",)
     export_formats: ClassVar = {"eagle3": "eagle3-head", "gguf": "eagle3-head.gguf"}
     export_width = 2  # an engine cannot add the context's tokens to the vocabulary, so it gets more of the common ones
     sees_first_token = False
@@ -271,14 +280,17 @@ class Eagle3Head(Head):
         moments, sums = (torch.zeros(shape, device=self.device) for shape in ((inputs + width, inputs), (RECORDED,)))
         gains = torch.zeros(2, width, device=self.device)
         for sample in samples:
-            states, learned = sample.states.to(self.device).float(), sample.learned
-            finals, (embeddings, *taps) = states[0], states[1:]
+            states = sample.states.to(self.device).float()
+            learned = sample.learned
+            finals = states[0]
+            (embeddings, *taps) = states[1:]
             both = torch.cat([*map(shift, taps), embeddings, finals], -1)[learned]
             moments.addmm_(both.T, both[:, :inputs])
             sizes = sample.sizes[2:].median(1).values
             sums += F.pad(sizes, (1, 0), value=1).to(sums) * len(both)
             gains += torch.stack([self.model_norm(finals) * finals, finals.square()]).sum(1)
-        sums, gains = total(sums), total(gains)
+        sums = total(sums)
+        gains = total(gains)
         count = sums[0]
         squares, targets = total(moments).div_(count).split(inputs)
         of_tokens = whiten(precise(squares[tapped:, tapped:]), float(count)).float().to(self.device)
@@ -295,7 +307,8 @@ class Eagle3Head(Head):
 
     def _pass_on_the_token(self, matrix: Tensor, whitener: Tensor) -> None:
         """Makes attention add `matrix` times the token's embedding: keys equal queries, so each token sees itself."""
-        design, width = self.design, len(matrix)
+        design = self.design
+        width = len(matrix)
         queries, keys, values, output = (self._weight(f"{ATTENTION}{name}_proj") for name in "qkvo")
         sharing = design.heads // design.key_value_heads
 
@@ -378,7 +391,8 @@ class Eagle3Head(Head):
 
     def _write_folder(self, path: Path, tensors: Tensors, tokens: Tensor) -> None:
         """For vLLM and SGLang. `tokens` are those that the LM head's rows stand for."""
-        design, size = self.design, self.parts.vocabulary_size
+        design = self.design
+        size = self.parts.vocabulary_size
         if len(tokens) < size:
             offered = torch.zeros(size, dtype=torch.bool).index_fill_(0, tokens, True)
             tensors = tensors | {"d2t": tokens - torch.arange(len(tokens)), "t2d": offered}
@@ -414,7 +428,9 @@ class Eagle3Head(Head):
         """Not in float16, to which llama.cpp would round the taps too: the first token's can pass its range."""
         import gguf
 
-        design, width, size = self.design, self.parts.config.hidden_size, self.parts.vocabulary_size
+        design = self.design
+        width = self.parts.config.hidden_size
+        size = self.parts.vocabulary_size
         settings = {
             "file_type": gguf.LlamaFileType.MOSTLY_BF16,
             "block_count": 1,
@@ -474,7 +490,8 @@ class Eagle3Head(Head):
 
 def _read_folder(folder: Path) -> tuple[Tensors, Tensor, list[int]]:
     """The tensors, tokens and taps that an engine finds in an export."""
-    config, tensors = LlamaConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
+    config = LlamaConfig.from_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
     tokens = torch.arange(config.draft_vocab_size) + tensors.get("d2t", 0)
     return {name: t.clone() for name, t in tensors.items()}, tokens, config.eagle_aux_hidden_state_layer_ids
 
@@ -483,7 +500,8 @@ def _read_gguf(path: Path) -> tuple[Tensors, Tensor, list[int]]:
     import gguf
 
     reader = gguf.GGUFReader(path)
-    found, head_size = {t.name: t for t in reader.tensors}, reader.fields["eagle3.attention.key_length"].contents()
+    found = {t.name: t for t in reader.tensors}
+    head_size = reader.fields["eagle3.attention.key_length"].contents()
     tensors = {}
     for ours, theirs in GGUF_NAMES.items():
         stored = found[f"{theirs}.weight"]

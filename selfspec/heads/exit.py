@@ -51,7 +51,9 @@ class ExitModule(nn.Module):
 
 
 class ExitHead(Head):
-    kind, title, can_be_prefix_only = "exit", "exit head", True
+    kind = "exit"
+    title = "exit head"
+    can_be_prefix_only = True
     summary = (
         "With this head the model's first layers draft tokens and its other layers verify them, so it generates\n"
         "faster with the same output. It loads with selfspec, not as a peft adapter of the base."
@@ -83,7 +85,8 @@ class ExitHead(Head):
         return self.module.twin
 
     def draft(self, tokens: HeadPass) -> Tensor:
-        exits, exits_before = tokens.state(self.spec.layer), tokens.parent_state(self.spec.layer)
+        exits = tokens.state(self.spec.layer)
+        exits_before = tokens.parent_state(self.spec.layer)
         finals = torch.zeros_like(exits) if self.prefix_only else tokens.parent_state()
         return self.module(exits, finals, exits_before, tokens.run_layer)
 
@@ -105,7 +108,8 @@ class ExitHead(Head):
     @classmethod
     def specs_to_train(cls, recipe: Recipe, parts: ModelParts, initial: list[HeadSpec]) -> list[HeadSpec]:
         """An accelerator can afford to try several exits, and may favour a deeper one."""
-        known, rank = {spec.layer: spec for spec in initial}, recipe.rank or DEFAULT_RANK
+        known = {spec.layer: spec for spec in initial}
+        rank = recipe.rank or DEFAULT_RANK
         usual = {min(layer, max(1, parts.depth // 4)) for layer in ((2,) if parts.device.type == "cpu" else (1, 2, 4))}
         layers = recipe.exit_layers or list(known) or sorted(usual)
         return [known.get(layer) or HeadSpec(kind=cls.kind, layer=layer, rank=rank) for layer in layers]
@@ -113,7 +117,8 @@ class ExitHead(Head):
     def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
         from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 
-        module, width = self.module, self.parts.config.hidden_size
+        module = self.module
+        width = self.parts.config.hidden_size
         for weight in module.parameters():  # a CPU's LayerNorm refuses narrower weights than its input
             weight.data = weight.data.to(self.training_dtype if weight.ndim > 1 else torch.float32)
         module.fuse.float()
@@ -145,7 +150,8 @@ class ExitHead(Head):
         """Whitens the inputs, and starts a new head's `fuse` as a ridge regression on the last layer's output."""
         fuse = self.module.get_parameter("fuse.modules_to_save.default.weight")
         width, inputs = fuse.shape
-        moments, sums = fuse.new_zeros(inputs + width, inputs), fuse.new_zeros(2)
+        moments = fuse.new_zeros(inputs + width, inputs)
+        sums = fuse.new_zeros(2)
         for sample in samples:
             finals, exits = sample.states[[0, 1 + self.place]].to(self.device).float()
             both = torch.cat([exits, shift(finals), shift(exits), finals], -1)[sample.learned]
@@ -161,7 +167,8 @@ class ExitHead(Head):
         self.fit_whiteners(self.lora_whiteners, samples, total)
 
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
-        exits, before = batch.states[1 + self.place], batch.states[0]
+        exits = batch.states[1 + self.place]
+        before = batch.states[0]
         layer = UnrolledLayer(self.parts, self.module.twin, exits, batch.positions)
         for _ in range(steps):
             with self.autocast():

@@ -18,8 +18,11 @@ from selfspec.heads.vocabulary import DraftVocabulary
 
 class TracedPass(HeadPass):
     def __init__(self, token: TracedToken, head: Head, parents_are_verified: bool) -> None:
-        self.token, self.head, self.parents_are_verified = token, head, parents_are_verified
-        self.positions, self.taps = token.positions, head.taps(head.spec)
+        self.token = token
+        self.head = head
+        self.parents_are_verified = parents_are_verified
+        self.positions = token.positions
+        self.taps = head.taps(head.spec)
 
     def state(self, tap: int) -> Tensor:
         return self.token.state(1 + self.taps.index(tap))
@@ -40,7 +43,10 @@ class FusedHead:
     """The same steps as `DraftHeads`, for one head. It raises NotUnderstood if the kernel cannot run that."""
 
     def __init__(self, backend: CpuBackend, head: Head, vocabulary: DraftVocabulary, window: int | None) -> None:
-        self.backend, self.head, self.vocabulary, self.window = backend, head, vocabulary, window
+        self.backend = backend
+        self.head = head
+        self.vocabulary = vocabulary
+        self.window = window
         self._trunk = backend.trunk_program(head.taps(head.spec), head.spec.layer)
         self._root, self._below = (backend.trace(self._draft, is_root) for is_root in (True, False))
         self._entries, self._logits = backend.trace(self._draft, True, False), backend.trace(self._read_out)
@@ -52,10 +58,8 @@ class FusedHead:
         return nodes.run(self._logits, [start]).view(len(tree.tokens), tree.size - start, -1)
 
     def catch_up(self, cache: KVCache, count: int) -> None:
-        lengths, none = (
-            cast(KernelCache, cache).committed,
-            torch.empty(len(cache.rows), 0, dtype=torch.long, device="cpu"),
-        )
+        lengths = cast(KernelCache, cache).committed
+        none = torch.empty(len(cache.rows), 0, dtype=torch.long, device="cpu")
         for left in range(count, 0, -CHUNK):
             ends = [max(length - max(left - CHUNK, 0), 0) for length in lengths]
             tokens = KernelPass(self.backend, [(cache, none, None, ends)])
@@ -69,7 +73,8 @@ class FusedHead:
 
     def _traceable(self, token: TracedToken) -> Head:
         head = copy.copy(self.head)
-        head.module, head.model_norm = token.traceable(head.module), token.traceable(head.model_norm)
+        head.module = token.traceable(head.module)
+        head.model_norm = token.traceable(head.model_norm)
         return head
 
     def _draft(self, token: TracedToken, parents_are_verified: bool, keeps_output: bool = True) -> None:
@@ -78,7 +83,8 @@ class FusedHead:
             token.keep_state(FINAL, output)
 
     def _read_out(self, token: TracedToken) -> Tensor:
-        words, normed = self.vocabulary, self._traceable(token).normalize(token.state(FINAL))
+        words = self.vocabulary
+        normed = self._traceable(token).normalize(token.state(FINAL))
         matrix = cast(KernelMatrix, words.weights)
         logits = token.tracer.matmul(normed, matrix.shape[0], lambda: [matrix.struct, matrix])
         return words.shape_logits(logits) + words.bias

@@ -73,7 +73,8 @@ class Design(Record):
 class MtpModule(nn.Module):
     def __init__(self, parts: ModelParts, tensors: Tensors) -> None:
         super().__init__()
-        like, width = head_like(parts), parts.config.hidden_size
+        like = head_like(parts)
+        width = parts.config.hidden_size
         tensors = {_our_name(key, parts.depth): tensor for key, tensor in tensors.items()}
 
         def take(name: str, *shape: int) -> Tensor:
@@ -98,10 +99,15 @@ class MtpModule(nn.Module):
 class MtpHead(Head):
     """It comes with a model, trained already."""
 
-    kind, title, sees_first_token = "mtp", "MTP head", False
+    kind = "mtp"
+    title = "MTP head"
+    sees_first_token = False
     module: MtpModule
     summary = "This is the model's multi-token prediction head, tuned to it. It makes the same output come faster."
-    tags, settings, is_shipped, format_version = ("mtp",), ("rank",), True, 4
+    tags = ("mtp",)
+    settings = ("rank",)
+    is_shipped = True
+    format_version = 4
     export_formats: ClassVar = {"mtp": "model-with-mtp"}
 
     # Drafting
@@ -147,7 +153,8 @@ class MtpHead(Head):
         keys = {_our_name(key, self.parts.depth).replace("layers.0.", "layer."): key for key in initial}
         targets = {name: key for name in linear_names(module) if (key := keys.get(f"{name}.weight"))}
         get_peft_model(module, LoraConfig(r=self.spec.rank, lora_alpha=self.spec.rank, target_modules=list(targets)))
-        self.whiteners, self.factors = dict[str, Tensor](), dict[str, Learned]()
+        self.whiteners = dict[str, Tensor]()
+        self.factors = dict[str, Learned]()
         for name, key in targets.items():
             a, b = (module.get_parameter(f"{name}.lora_{part}.default.weight") for part in "AB")
             if a.shape[1] <= 2 * self.parts.config.hidden_size:  # wider inputs would cost too much
@@ -218,7 +225,8 @@ class MtpHead(Head):
     @classmethod
     def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
         """Under their stored names."""
-        tensors, keys = dict[str, Tensor](), set[str]()
+        tensors = dict[str, Tensor]()
+        keys = set[str]()
         for path in sorted(folder.glob("*.safetensors")):
             with safe_open(path, "pt") as file:
                 keys.update(own := file.keys())
@@ -234,7 +242,8 @@ class MtpHead(Head):
     @torch.no_grad()
     def export(self, format: str, path: Path, source: ExportSource) -> None:
         """The base's copies of the embedding and LM head would be stale, so the fine-tune's take their place."""
-        parts, tensors = self.parts, dict(source.tensors)
+        parts = self.parts
+        tensors = dict(source.tensors)
         for name in Design.model_validate(self.spec.design).copies:
             end = parts.embedding if name == COPIES[0] else parts.lm_head
             with align_module_device(end):
@@ -253,7 +262,8 @@ class MtpHead(Head):
 
     @classmethod
     def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
-        vllm, gguf = json.dumps({"method": "mtp", "num_speculative_tokens": ENGINE_DRAFTS}), shell(f"{export}.gguf")
+        vllm = json.dumps({"method": "mtp", "num_speculative_tokens": ENGINE_DRAFTS})
+        gguf = shell(f"{export}.gguf")
         lines = [
             "# vLLM",
             f"vllm serve {shell(export)} --speculative-config {shlex.quote(vllm)}",
@@ -297,7 +307,8 @@ def _without_fp8(tensors: Tensors, folder: Path) -> Tensors:
     tensors = dict(tensors)
     quantization = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
     for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
-        scales, weight = tensors.pop(name), tensors[key := name.replace("weight_scale_inv", "weight")]
+        scales = tensors.pop(name)
+        weight = tensors[key := name.replace("weight_scale_inv", "weight")]
         for axis, size in enumerate(quantization.get("weight_block_size") or (128, 128)):
             scales = scales.repeat_interleave(size, axis).narrow(axis, 0, weight.shape[axis])
         tensors[key] = (weight.float() * scales).bfloat16()
@@ -306,7 +317,8 @@ def _without_fp8(tensors: Tensors, folder: Path) -> Tensors:
 
 def _load_layer(parts: ModelParts, tensors: Tensors) -> nn.Module:
     """As the only layer of a model, so that transformers converts the stored weights, and stacks the experts."""
-    config, index = copy.deepcopy(parts.config), parts.keyed[-1]
+    config = copy.deepcopy(parts.config)
+    index = parts.keyed[-1]
     for name, value in list(vars(config).items()):
         if name.endswith("layer_types") and value and len(value) == parts.depth:
             setattr(config, name, [value[index]])

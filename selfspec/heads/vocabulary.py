@@ -32,11 +32,14 @@ class DraftVocabulary:
     """A fixed number of slots, so that compiled rounds never change shape."""
 
     def __init__(self, parts: ModelParts, counts: Tensor, size: int) -> None:
-        self.like, self.shape_logits = head_like(parts), parts.shape_logits
+        self.like = head_like(parts)
+        self.shape_logits = parts.shape_logits
         self.read = row_reader(parts.lm_head, self.like)
         common = commonest(counts, size)
-        self.common, self.common_slots = set(common.tolist()), len(common)
-        self.full_size, self.spare = len(counts), min(CONTEXT_SLOTS, len(counts))
+        self.common = set(common.tolist())
+        self.common_slots = len(common)
+        self.full_size = len(counts)
+        self.spare = min(CONTEXT_SLOTS, len(counts))
         self.tokens = F.pad(common, (0, self.spare)).to(self.like.device)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)  # minus infinity for an empty slot
         weights = self.read(self.tokens)
@@ -74,7 +77,8 @@ class DraftVocabulary:
             if token not in self.common and token not in self._slot_of:
                 free = len(self._slot_of) < self.spare
                 slot = self.common_slots + len(self._slot_of) if free else self._slot_of.pop(next(iter(self._slot_of)))
-                self._slot_of[token], changes[slot] = slot, token
+                self._slot_of[token] = slot
+                changes[slot] = token
         if changes:
             slots, ids = upload([list(changes), list(changes.values())], self.like.device)
             self.tokens[slots] = ids
@@ -100,7 +104,8 @@ class DraftVocabulary:
 def likeliest_in_kernel(logits: Tensor, ids: Tensor, count: int, sharpness: float) -> tuple[Tensor, Tensor]:
     """A softmax and a top-k in one call. `ids` has the token of each column."""
     *nodes, size = logits.shape
-    probs, tokens = logits.new_empty(*nodes, count), ids.new_empty(*nodes, count)
+    probs = logits.new_empty(*nodes, count)
+    tokens = ids.new_empty(*nodes, count)
     outputs = pointer(probs, probs.shape), pointer(tokens, probs.shape, torch.long)
     inputs = pointer(logits, logits.shape), pointer(ids, (size,), torch.long)
     load_library().likeliest(*outputs, *inputs, math.prod(nodes), size, count, sharpness)

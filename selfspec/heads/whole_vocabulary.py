@@ -33,7 +33,8 @@ class _Seen:
 
 class WholeVocabulary(DraftVocabulary):
     def __init__(self, parts: ModelParts) -> None:
-        self.like, self.shape_logits = head_like(parts), parts.shape_logits
+        self.like = head_like(parts)
+        self.shape_logits = parts.shape_logits
         self.full_size = self.common_slots = parts.vocabulary_size
         self.tokens = torch.arange(self.full_size, device=self.like.device)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)
@@ -44,7 +45,8 @@ class WholeVocabulary(DraftVocabulary):
             packed = pack(weights.bfloat16(), None, Arena(), bits=8) if is_packed(parts.model) else None
             self.weights = packed if isinstance(packed, KernelMatrix) else weights.to(self.like.dtype)
         self._calls = weakref.WeakKeyDictionary[object, _Seen]()
-        self._narrowed, self._shown = ExitStack(), torch.empty(0)
+        self._narrowed = ExitStack()
+        self._shown = torch.empty(0)
         self._rare: frozenset[int] | None = None  # that are on offer beside the low ids; None if all are
         self.clear()
 

@@ -112,7 +112,8 @@ def _suits_splitting(query: Tensor, key: Tensor, value: Tensor) -> bool:
 def count_chunks(stacked: Tensor, key: Tensor) -> int:
     """The kernel gives each key head's queries to one multiprocessor, so a few tokens would leave most idle."""
     batch, heads, queries, _ = stacked.shape
-    chunks, blocks = 1, batch * heads * -(-queries // QUERIES_A_BLOCK)
+    chunks = 1
+    blocks = batch * heads * -(-queries // QUERIES_A_BLOCK)
     # Compiled code serves every bucket of slots, so its count must not depend on theirs.
     slots = COMPILED_SLOTS if torch.compiler.is_compiling() else key.shape[2]
     while 2 * chunks <= min(BLOCKS // blocks, slots // SHORTEST_CHUNK):
@@ -161,7 +162,8 @@ mark_constant(can_split)
 
 @functools.cache
 def _try_splitting(device: torch.device, dtype: torch.dtype, key_size: int, value_size: int) -> bool:
-    generator, slots = torch.Generator().manual_seed(0), torch.arange(4 * SHORTEST_CHUNK, device=device)
+    generator = torch.Generator().manual_seed(0)
+    slots = torch.arange(4 * SHORTEST_CHUNK, device=device)
     query, key, value = (
         torch.randn(1, 2, *shape, generator=generator, device="cpu").to(device, dtype)
         for shape in ((3, key_size), (len(slots), key_size), (len(slots), value_size))

@@ -64,7 +64,8 @@ def share_matmuls(clone: nn.Module) -> None:
 
 def _as_one(tensors: list[Tensor]) -> Tensor | None:
     """A view of them all, if they follow one another in one storage."""
-    first, offset = tensors[0].detach(), tensors[0].storage_offset()
+    first = tensors[0].detach()
+    offset = tensors[0].storage_offset()
     for tensor in tensors:
         is_beside = tensor.untyped_storage() is first.untyped_storage() and tensor.storage_offset() == offset
         if not (is_beside and tensor.is_contiguous()):
@@ -77,7 +78,9 @@ class _SharedMatmul:
     """The first sibling that is called computes the outputs of all."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, sizes: list[int]) -> None:
-        self.weight, self.bias, self.sizes = weight, bias, sizes
+        self.weight = weight
+        self.bias = bias
+        self.sizes = sizes
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # each sibling's input and output
 
     def output(self, place: int, x: Tensor) -> Tensor:
@@ -90,7 +93,9 @@ class _SharedMatmul:
 class _Share(nn.Module):
     def __init__(self, matmul: _SharedMatmul, place: int) -> None:
         super().__init__()
-        self.matmul, self.place, self.weight = matmul, place, matmul.weight.split(matmul.sizes)[place]
+        self.matmul = matmul
+        self.place = place
+        self.weight = matmul.weight.split(matmul.sizes)[place]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matmul.output(self.place, x)

@@ -70,7 +70,9 @@ def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> l
             source = next(kind for kind in reversed(kinds) if kind.name == name)
             kinds.append(LayerKind(name, source.window, source.keys_of))
             continue
-        keys, values, shape = getattr(held, "keys", None), getattr(held, "values", None), None
+        keys = getattr(held, "keys", None)
+        values = getattr(held, "values", None)
+        shape = None
         if isinstance(keys, Tensor) and isinstance(values, Tensor) and keys.ndim == 4:
             shape = LayerShape(keys.shape[1], keys.shape[3], values.shape[3], values.dtype, keys.device)
         convs = {slot: state for slot, state in getattr(held, "conv_states", {}).items() if state is not None}

@@ -77,7 +77,8 @@ class ModelParts(Skeleton):
             raise self.refusal("has recurrent state that cannot be rolled back")
         self.keyed = [index for index, kind in enumerate(self.kinds) if kind.shape]  # layers with their own keys
         self.shapes = [kind.shape for kind in self.kinds if kind.shape]
-        self.device, self.dtype = self.shapes[0].device, self.shapes[-1].dtype
+        self.device = self.shapes[0].device
+        self.dtype = self.shapes[-1].dtype
         end = min(PAST, getattr(self.config, "max_position_embeddings", None) or PAST)
         positions = self.clamp(torch.arange(end - 2, end, device=self.input_device)[None])
         rehearsal = Rehearsal(self, self.sample, positions)
@@ -151,12 +152,14 @@ class ModelParts(Skeleton):
         """What Gemma 4 feeds each layer besides the last one's output, [rows, tokens, layer, size]."""
         if tokens is None or not self.has_layer_inputs:
             return None
-        tokens, decoder = self._without_placeholders(tokens), self.decoder
+        tokens = self._without_placeholders(tokens)
+        decoder = self.decoder
         return decoder.project_per_layer_inputs(self.embedding(tokens), decoder.get_per_layer_inputs(tokens, None))
 
     def rotations(self, like: Tensor, positions: Tensor, index: int) -> Any:
         """What turns the queries and keys of layer `index`, and of any of the same kind. It may be None."""
-        kind, positions = self.kind(index), self.clamp(positions)
+        kind = self.kind(index)
+        positions = self.clamp(positions)
         if not self.rotary or kind.keys_of is None:
             return None
         if not self._rotary_by_type:

@@ -91,7 +91,8 @@ def head_like(parts: ModelParts) -> Tensor:
 
 def copy_last_layer(parts: ModelParts) -> nn.Module:
     """New modules over the frozen weights of the last layer with keys. Plain ones are shared, so never change them."""
-    source, like = parts.layers[parts.keyed[-1]], head_like(parts)
+    source = parts.layers[parts.keyed[-1]]
+    like = head_like(parts)
     layer = empty_layer(parts, parts.keyed[-1])
     _fill(layer, source, like)
     return layer.eval()
@@ -125,10 +126,12 @@ def _dequantize_experts(empty: nn.Module, source: Any, like: Tensor) -> None:
 
 
 def _from_fp8(experts: Any, name: str, like: Tensor) -> Tensor:
-    stack, scales = getattr(experts, name).detach(), getattr(experts, f"{name}_scale_inv").detach()
+    stack = getattr(experts, name).detach()
+    scales = getattr(experts, f"{name}_scale_inv").detach()
     if not stack.is_floating_point():
         raise SelfSpecError("An exit head cannot copy FP4 experts. Train one with --head eagle3, which copies none.")
-    weights, (outputs, inputs) = like.new_empty(stack.shape), stack.shape[1:]
+    weights = like.new_empty(stack.shape)
+    (outputs, inputs) = stack.shape[1:]
     rows, columns = experts.block_size or (outputs // scales.shape[1], inputs // scales.shape[2])
     for weight, narrow, scale in zip(weights, stack, scales, strict=True):  # a whole stack is too large for float32
         spread = scale.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
@@ -146,7 +149,8 @@ def _from_mxfp4(experts: Any, name: str, like: Tensor) -> Tensor:
 
 def empty_layer(parts: ModelParts, index: int) -> nn.Module:
     """Like that layer, with no weights yet, and without the branches that need more than keys and values."""
-    kind, config = type(parts.layers[index]), private_config(parts)
+    kind = type(parts.layers[index])
+    config = private_config(parts)
     for name in ("hidden_size_per_layer_input", "attn_temperature_tuning"):  # of Gemma 4 and Llama 4
         if setting := getattr(config, name, None):
             setattr(config, name, type(setting)(0))
@@ -174,8 +178,10 @@ def copy_norm(parts: ModelParts) -> nn.Module:
     norm = copy.copy(source)
     for hooked in ("forward", "_old_forward", "_hf_hook"):
         vars(norm).pop(hooked, None)
-    norm._forward_pre_hooks, norm._forward_hooks = OrderedDict(), OrderedDict()
-    norm._parameters, norm._buffers = dict(source._parameters), dict(source._buffers)
+    norm._forward_pre_hooks = OrderedDict()
+    norm._forward_hooks = OrderedDict()
+    norm._parameters = dict(source._parameters)
+    norm._buffers = dict(source._buffers)
     _share_tensors(source, norm, head_like(parts))
     return norm
 

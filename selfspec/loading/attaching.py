@@ -27,7 +27,8 @@ START = "base_model.model."  # of every stored name
 FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\b")
 WRAPPING = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 # Where the language model lies in a text-only class, and in a wrapper that also takes images.
-ALONE, WRAPPED = "model.", "model.language_model."
+ALONE = "model."
+WRAPPED = "model.language_model."
 
 
 @dataclass(frozen=True)

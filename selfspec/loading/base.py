@@ -59,7 +59,8 @@ def _config_of_base(name: str, fine_tune: Any, arguments: dict[str, Any]) -> Pre
 
 
 def _check_holds_model(name: str, arguments: dict[str, Any]) -> None:
-    snapshot, remedy = locate(name, **arguments), "Check the path."
+    snapshot = locate(name, **arguments)
+    remedy = "Check the path."
     if any(map(snapshot.has, MODEL_CONFIGS)):
         return
     if files := snapshot.matching("*.gguf"):

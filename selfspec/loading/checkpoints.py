@@ -45,7 +45,8 @@ def _place(name: str, arguments: dict[str, Any], files: tuple[str, ...] = ()) ->
             with gguf_place(name, arguments, tensors=()) as place:
                 yield place
             return
-        snapshot, trust = locate(name, **arguments), pick(arguments, ("trust_remote_code",))
+        snapshot = locate(name, **arguments)
+        trust = pick(arguments, ("trust_remote_code",))
         files += CODE_FILES if arguments.get("trust_remote_code") else ()
         yield str(snapshot.fetch(*snapshot.matching(*files))), trust
 

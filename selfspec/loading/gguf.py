@@ -53,11 +53,13 @@ def is_gguf(name: str) -> bool:
 def _parts(name: str, arguments: dict[str, Any]) -> tuple[Path, ...]:
     """All of them, whichever is named."""
     if (path := Path(name)).is_file():
-        snapshot, file = locate(path.parent), path.name
+        snapshot = locate(path.parent)
+        file = path.name
     elif path.is_absolute() or len(path.parts) < 3 or path.parent.is_dir():
         raise SelfSpecError(f"There is no file {name}. Give its path, or for the Hub OWNER/REPOSITORY/FILE.gguf.")
     else:
-        snapshot, file = locate("/".join(path.parts[:2]), **arguments), "/".join(path.parts[2:])
+        snapshot = locate("/".join(path.parts[:2]), **arguments)
+        file = "/".join(path.parts[2:])
     part = PART.search(file)
     files = [PART.sub(f"-{number + 1:05}", file) for number in range(int(part[1]))] if part else [file]
     folder = snapshot.fetch(*files)
@@ -194,7 +196,8 @@ def restore_scalars(name: str, arguments: dict[str, Any], model: Any) -> set[str
 
 def check_all_used(name: str, arguments: dict[str, Any], model: Any) -> None:
     """transformers skips, without a word, the tensors for which the model has no place."""
-    depth, sizes = model.config.num_hidden_layers, read_header(name, arguments).sizes
+    depth = model.config.num_hidden_layers
+    sizes = read_header(name, arguments).sizes
     sharing = range(depth - getattr(model.config, "num_kv_shared_layers", 0), depth)  # take others' keys and values
     idle = ("output.weight", *(f"blk.{layer}.attn_{role}" for layer in sharing for role in "kv"))
     native = [key for key in sizes if (layer_of(key) or 0) >= depth]  # an MTP head's

@@ -48,7 +48,8 @@ def complete_config(header: Header) -> Any:
 
 
 def _dropped_settings(header: Header, usual: Any) -> dict[str, Any]:
-    kind, depth = usual.model_type, header.get("block_count")
+    kind = usual.model_type
+    depth = header.get("block_count")
     found = {name: header.get(key) for key, name in SETTINGS.items()}
     found |= {name: tensor in header.sizes for name, tensor in BIASES.items()}
     if isinstance(pattern := header.get("attention.sliding_window_pattern"), int) and pattern:
@@ -80,7 +81,8 @@ def _complete_rope(header: Header, config: Any, rope: dict[str, Any]) -> None:
             raise _unsupported(f"rope.scaling.{key}")
     kind = header.get("rope.scaling.type", "linear")
     factor = 1.0 if kind == "none" else header.get("rope.scaling.factor") or header.get("rope.scale_linear") or 1.0
-    context, strength = config.max_position_embeddings, header.get("rope.scaling.attn_factor", 1.0)
+    context = config.max_position_embeddings
+    strength = header.get("rope.scaling.attn_factor", 1.0)
     original = {"original_max_position_embeddings": header.get("rope.scaling.original_context_length", context)}
     divisors, short, long = (header.ropes.get(name) for name in ROPE_TENSORS)
     if short and long:
@@ -111,7 +113,8 @@ def _as_llama3(config: Any, rope: dict[str, Any], divisors: list[float]) -> dict
     """The settings of Llama 3.1 and 3.2, if they give these divisors. Unlike LongRoPE they suit every fast path."""
     if "full_attention" in config.rope_parameters:
         return None
-    scaling, trial = LLAMA3 | {"factor": max(divisors), "original_max_position_embeddings": 8192}, copy.copy(config)
+    scaling = LLAMA3 | {"factor": max(divisors), "original_max_position_embeddings": 8192}
+    trial = copy.copy(config)
     trial.rope_parameters = rope | scaling
     scaled = ROPE_INIT_FUNCTIONS["llama3"](trial, "cpu")[0]
     wanted = rope["rope_theta"] ** -(torch.arange(len(divisors)) / len(divisors)) / torch.tensor(divisors)

@@ -113,7 +113,8 @@ def asking_once(answers: dict[Any, Snapshot] | None = None) -> Iterator[dict[Any
 
 def locate(name: str | Path, **arguments: Any) -> Snapshot:
     """Takes transformers' arguments. Whatever keeps the Hub from answering, a cached copy serves, with a notice."""
-    name, subfolder = str(name), arguments.get("subfolder") or ""
+    name = str(name)
+    subfolder = arguments.get("subfolder") or ""
     if Path(name).is_dir():
         return Snapshot(name, Path(name), subfolder)
     revision = arguments.get("revision") or "main"
@@ -146,7 +147,8 @@ def _ask(name: str, revision: str, subfolder: str, hub: dict[str, Any]) -> Snaps
             return Snapshot(name, cached, subfolder, obstacle=TimeoutError("timed out"))
         patience = PATIENCE_IF_CACHED if cached else PATIENCE
         state = HfApi().model_info(name, revision=revision, timeout=patience, token=hub.get("token"))
-        commit, files = str(state.sha), tuple(file.rfilename for file in state.siblings or ())
+        commit = str(state.sha)
+        files = tuple(file.rfilename for file in state.siblings or ())
         snapshot = Snapshot(name, storage / "snapshots" / commit, subfolder, files, hub)
         snapshot.fetch(*filter(snapshot.has, MODEL_CONFIGS))  # a gated repository lists its files to anyone
     except Exception as error:  # the client lets its transport's own errors through
@@ -231,7 +233,8 @@ def _explain(name: str, error: BaseException) -> str:
 
 
 def _explain_refusal(name: str, error: HfHubHTTPError) -> str:
-    status, said = _status(error), error.response.headers.get("X-Error-Message") or ""
+    status = _status(error)
+    said = error.response.headers.get("X-Error-Message") or ""
     if status == 401 and re.search("expired|invalid (credentials|user token|token)", said, re.IGNORECASE):
         return f"The Hub rejects your token as expired or invalid, so {name} is out of reach. For a new one, {LOG_IN}."
     if status == 403 and ("fine-grained" in said or ("permission" in said and not isinstance(error, GatedRepoError))):
@@ -242,7 +245,8 @@ def _explain_refusal(name: str, error: HfHubHTTPError) -> str:
         return f"{name} has been disabled on the Hub. Ask its owner, or use a copy of your own."
     if isinstance(error, RevisionNotFoundError):
         return f"{name} has no such revision. Check the branch, tag or commit."
-    path, is_unknown = error.response.url.path, isinstance(error, RepositoryNotFoundError)
+    path = error.response.url.path
+    is_unknown = isinstance(error, RepositoryNotFoundError)
     if "/resolve/" in path and status == 404 and not is_unknown:
         return f"The Hub lists {path.rpartition('/')[2]} in {name}, but does not serve it. Check HF_ENDPOINT."
     if is_unknown or status in (401, 404):

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from selfspec.loading.hub import PATIENCE, Snapshot, locate
 
-WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 VALUES = 2048  # from the start of each tensor

@@ -148,7 +148,8 @@ def _unshare(model: Any, modules: list[nn.Module]) -> None:
 
 
 def _unpack(module: Any, kind: type[nn.Module], weights: dict[Matrix, nn.Parameter]) -> None:
-    matrix, bias = module.matrix, module.bias
+    matrix = module.matrix
+    bias = module.bias
     if matrix not in weights:
         weights[matrix] = nn.Parameter(module.unpacked(), requires_grad=False)
     module.__class__ = kind

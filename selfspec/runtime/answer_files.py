@@ -60,7 +60,8 @@ class AnswerFile:
         """Takes as many of `prompts` as the file answers. It is changed only once all of it has proved to be ours."""
         self._settings = settings
         self._file.seek(0)
-        end, line = 0, b"\n"
+        end = 0
+        line = b"\n"
         for number, line in enumerate(self._file, 1):
             if line.strip():
                 try:
@@ -95,7 +96,8 @@ class AnswerFile:
 
     def _is_torn(self, line: bytes) -> bool:
         """Whether it is the start of the line that comes next. A power cut may leave zeros in its place."""
-        start, written = f'{{"index": {self.count}, "messages": '.encode(), line.rstrip(b"\0\r\n")
+        start = f'{{"index": {self.count}, "messages": '.encode()
+        written = line.rstrip(b"\0\r\n")
         return not self._file.read().strip() and written[: len(start)] == start[: len(written)]
 
     def _check(self, record: Any, prompt: Prompt | None, number: int) -> None:

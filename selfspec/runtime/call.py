@@ -55,7 +55,9 @@ class GenerateCall:
     def __init__(self, runtime: Runtime, returns_cache: bool = True) -> None:
         """A result that is a dict holds a copy of the cache, as in transformers, unless not `returns_cache`."""
         self.returns_cache = returns_cache
-        self.runtime, self.model, self.tuned = runtime, runtime.backend.parts.model, runtime.tuned
+        self.runtime = runtime
+        self.model = runtime.backend.parts.model
+        self.tuned = runtime.tuned
         # Through the class, because a model that was exported for serving has had its `generate` replaced by ours.
         self.stock_generate = functools.partial(type(self.model).generate, self.model)
         self.cache_keyword = cache_keyword(self.model)
@@ -135,7 +137,8 @@ class GenerateCall:
     def _request(self, input_ids: torch.Tensor, streamer: Any, **prepared: Any) -> Request | Obstacle:
         """From what transformers passes to a decoding method."""
         config = prepared.pop("generation_config")
-        processors, criteria = prepared.pop("logits_processor"), prepared.pop("stopping_criteria")
+        processors = prepared.pop("logits_processor")
+        criteria = prepared.pop("stopping_criteria")
         given = prepared.get("attention_mask")
         mask = torch.ones(input_ids.shape, dtype=torch.bool) if given is None else given.bool().cpu()
         cache = prepared.get(self.cache_keyword)
@@ -160,7 +163,8 @@ class GenerateCall:
         for name in ("token_healing", "cache_implementation", "dola_layers", "penalty_alpha"):
             if self._setting(name, arguments) not in (None, False, "dynamic", "hybrid"):
                 return Obstacle(f"`{name}`")
-        ids, mask = _prompt(arguments), arguments.get("attention_mask")
+        ids = _prompt(arguments)
+        mask = arguments.get("attention_mask")
         if ids is not None and mask is not None and mask.shape != ids.shape:
             return MISSHAPEN_MASK
         return None
@@ -168,7 +172,8 @@ class GenerateCall:
     def _prepare(self, arguments: dict[str, Any]) -> Request | Obstacle:
         """Lets transformers merge and check the arguments. It would drop the streamer and the tokenizer on the way."""
         arguments = dict(arguments)
-        streamer, tokenizer = arguments.pop("streamer", None), arguments.pop("tokenizer", None)
+        streamer = arguments.pop("streamer", None)
+        tokenizer = arguments.pop("tokenizer", None)
         if stop_strings := self._setting("stop_strings", arguments):
             if tokenizer is None:
                 raise SelfSpecError("stop_strings needs the model's tokenizer: pass tokenizer= to generate.")
@@ -220,7 +225,8 @@ class GenerateCall:
         return None
 
     def _check_prompt(self, arguments: dict[str, Any]) -> None:
-        ids, parts = _prompt(arguments), self.runtime.backend.parts
+        ids = _prompt(arguments)
+        parts = self.runtime.backend.parts
         if ids is None:
             if arguments.get("inputs_embeds") is None:  # then transformers starts from the BOS token
                 check_tokens(torch.as_tensor(self._setting("bos_token_id", arguments) or 0), parts.config.vocab_size)
@@ -240,7 +246,8 @@ class GenerateCall:
             check_origin(arguments.get(keyword), ids, arguments.get("attention_mask"))
 
     def _check_lengths(self, config: Any, mask: torch.Tensor, cache: Any) -> None:
-        parts, longest = self.runtime.backend.parts, int(mask.sum(1).max())
+        parts = self.runtime.backend.parts
+        longest = int(mask.sum(1).max())
         if parts.position_table and longest > parts.position_table.num_embeddings:
             raise SelfSpecError(
                 f"The prompt has {longest} tokens, but the model has only "

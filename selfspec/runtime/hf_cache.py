@@ -70,7 +70,8 @@ def cached_length(cache: DynamicCache | None) -> int:
 
 def load_cache(request: Request, ours: KVCache, parts: ModelParts) -> list[int]:
     """Copies the caller's cache into ours, and returns how many tokens each row then has."""
-    cache, mask = request.cache, request.mask
+    cache = request.cache
+    mask = request.mask
     if not (past := cached_length(cache)):
         return [0] * len(mask)
     lengths = mask[:, :past].sum(1).tolist()
@@ -126,8 +127,10 @@ def check_origin(cache: Any, input_ids: Tensor, mask: Tensor | None) -> None:
 
 def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: ModelParts) -> None:
     """Appends what stock `generate` would have: every column but the last, padding included."""
-    cache, mask = request.cache, request.mask
-    past, end = cached_length(cache), sequences.shape[1] - 1
+    cache = request.cache
+    mask = request.mask
+    past = cached_length(cache)
+    end = sequences.shape[1] - 1
     mask = F.pad(mask, (0, end - mask.shape[1]), value=True)
     slots = (mask.cumsum(1) - 1).clamp(min=0)[:, past:]
     extended = copy.copy(cache)  # so that an interrupt leaves the caller's as it was
@@ -137,7 +140,8 @@ def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: Mode
         _extend_states(extended, ours, parts, end - past)
     for index in parts.keyed:
         keys, values = ours.layer(index)
-        rows, columns = ours.rows.to(keys.device), slots.to(keys.device)
+        rows = ours.rows.to(keys.device)
+        columns = slots.to(keys.device)
         extended.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
     states = [state[..., : int(slots.max()) + 1, :].clone() for state in ours.states]
     tokens = sequences[:, :end].to("cpu", copy=True)

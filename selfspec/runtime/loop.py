@@ -33,7 +33,8 @@ WATCHED_PIECE = 192  # tokens of a prompt between two reports of progress, on a 
 def generate(runtime: Runtime, choice: Choice, request: Request) -> Text:
     text = Text(request, runtime.backend.parts.device, pause=runtime.backend.parts.rope_threshold)
     _check_padding(text, runtime.backend.parts.vocabulary_size)
-    run, watch = Run(runtime, choice, text), runtime.watch_prefill
+    run = Run(runtime, choice, text)
+    watch = runtime.watch_prefill
     try:
         run.load()
         total = run.left
@@ -54,8 +55,12 @@ class Run:
 
     def __init__(self, runtime: Runtime, choice: Choice, text: Text, drafts: Answers | None = None) -> None:
         """It must be closed. N-gram lookup drafts from `drafts`, in the place of earlier answers."""
-        backend, memory, request = runtime.backend, runtime.memory, text.request
-        self.backend, self.text, self.notice = backend, text, runtime.notice
+        backend = runtime.backend
+        memory = runtime.memory
+        request = text.request
+        self.backend = backend
+        self.text = text
+        self.notice = runtime.notice
         self._memory = memory
         self.scopes = list(map(memory.scope_of, text.texts))
         drafter, acceptor = runtime.prepare(choice, text, drafts or memory.answers(self.scopes[0]))
@@ -77,7 +82,8 @@ class Run:
             sizes = (len(text.rows), slots, taps)
             lent = backend.lend_cache(*sizes) if drafter.has_few_shapes else nullcontext(backend.new_cache(*sizes))
             lease = Lease(lent, kind, memory.adapters)
-        self._lease, self.cache = lease, lease.cache
+        self._lease = lease
+        self.cache = lease.cache
         self.decoder = Decoder(backend, self.cache, text, drafter, acceptor)
 
     @property
@@ -87,7 +93,8 @@ class Run:
 
     def load(self) -> None:
         """Fills the cache with what is known of the prompts. Until the prefill begins, it may be called again."""
-        text, lease = self.text, self._lease
+        text = self.text
+        lease = self._lease
         self.cache.grow(max(map(len, self._prompts)) + self.decoder.drafter.max_nodes)
         if not self._prefixes:
             self._done = load_cache(text.request, self.cache, self.backend.parts)
@@ -123,7 +130,8 @@ class Run:
 
     def emit_first(self) -> None:
         """The token after the prompt. A repeated prompt gets the very bits that it got before."""
-        text, cache = self.text, self.cache
+        text = self.text
+        cache = self.cache
         if self._prefixes and len(text.rows) > 1:  # now, since a row that ends early leaves the cache
             self._prefixes.store(self._lease, self._prompts)
         with self.backend.autograd_off():
@@ -134,7 +142,9 @@ class Run:
 
     def finish(self) -> None:
         """After the last round."""
-        text, request, parts = self.text, self.text.request, self.backend.parts
+        text = self.text
+        request = self.text.request
+        parts = self.backend.parts
         parts.check_position(max(map(len, text.texts)) - 2)
         self.remember()
         if not all(text.finished):
@@ -197,7 +207,9 @@ def finish_plainly(text: Text, ours: KVCache, parts: ModelParts) -> None:
     model's own forward takes one token at a time, with the inputs that it would get from stock `generate`.
     `text` has paused with all its rows at one column, and `ours` holds them.
     """
-    request, model, keyword = text.request, parts.model, cache_keyword(parts.model)
+    request = text.request
+    model = parts.model
+    keyword = cache_keyword(parts.model)
     cache = DynamicCache(config=parts.config) if request.cache is None else copy.copy(request.cache)
     extend_cache(replace(request, cache=cache), text.sequences, ours, parts)
     only_last = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}

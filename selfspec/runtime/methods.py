@@ -18,7 +18,8 @@ def no_shape(shape: Shape) -> Shape:
 
 
 def tree_shape(shape: Shape) -> Shape:
-    length, width = shape.length or 1, shape.width or 1
+    length = shape.length or 1
+    width = shape.width or 1
     size = shape.size or min(MAX_DRAFT_SIZE, max(8, length * width))
     if max(length, width) > size:
         raise SelfSpecError(f"has a tree of draft_size={size}, which cannot be that long or wide. Raise draft_size.")

@@ -69,7 +69,8 @@ class Lease:
 
     def __init__(self, lent: AbstractContextManager[KVCache], kind: Hashable = None, adapters: Hashable = ()) -> None:
         """A call may go on in another's cache only if the two are of one `kind`."""
-        self._stack, self.kind = ExitStack(), kind
+        self._stack = ExitStack()
+        self.kind = kind
         self.cache = self._stack.enter_context(lent)
         # With other taps a cache holds other states. A head's own layer comes along, though the head redoes it.
         self.layout = (adapters, tuple(self.cache.taps), tuple(map(len, self.cache.tensors)))
@@ -86,7 +87,9 @@ class Lease:
 class PrefixCache:
     def __init__(self, budget: int, is_limit: bool, is_hybrid: bool, notice: Callable[[str], None]) -> None:
         """The latest conversation may exceed the `budget` of bytes, unless that `is_limit`."""
-        self.budget, self.is_limit, self.notice = budget, is_limit, notice
+        self.budget = budget
+        self.is_limit = is_limit
+        self.notice = notice
         self._checkpoints = Checkpoints(budget // 2 * is_hybrid, 0 if is_limit else LEAST_CHECKPOINTS)
         self._blocks = BlockTrie(budget - self._checkpoints.budget)
         self._latest: Lease | None = None
@@ -180,7 +183,8 @@ class PrefixCache:
         if not (lease.held and lease.cache.is_whole):
             lease.close()
             return
-        size, budget = len(lease.held) * lease.cache.token_size, self._blocks.budget
+        size = len(lease.held) * lease.cache.token_size
+        budget = self._blocks.budget
         if size <= budget < self.latest_size or (self.is_limit and size > budget):
             try:
                 self.store(lease, [lease.held])
@@ -193,7 +197,8 @@ class PrefixCache:
             self._blocks.trim(budget - size)
 
     def _load_row(self, lease: Lease, place: int, text: Keys) -> int:
-        tensors, known = lease.row(place), len(lease.held)
+        tensors = lease.row(place)
+        known = len(lease.held)
         for other in (self._latest, *self._running):
             if other and other.layout == lease.layout and (shared := shared_length(other.held, text)) > known:
                 for target, source in zip(tensors, other.row(0), strict=True):

@@ -27,7 +27,8 @@ class Row:
     """It is its own text's streamer. While it is paused it holds the text, but no cache."""
 
     def __init__(self, runtime: Runtime, task: Task) -> None:
-        self.runtime, self.task = runtime, task
+        self.runtime = runtime
+        self.task = task
         self.text: Text | None = None  # None for a task that cannot be cut into rounds
         self.is_decoding = self._has_begun = False
         self._run: Run | None = None
@@ -35,7 +36,8 @@ class Row:
 
     def prepare(self) -> None:
         """Lets transformers check the task's arguments."""
-        task, parts = self.task, self.runtime.backend.parts
+        task = self.task
+        parts = self.runtime.backend.parts
         context = getattr(parts.config, "max_position_embeddings", None)
         if context and len(task.ids) > context and not parts.rope_threshold:  # such a rope stretches
             raise SelfSpecError(
@@ -64,7 +66,8 @@ class Row:
     def open(self) -> None:
         """Takes a cache. After a pause the answer so far is prefilled like a prompt."""
         assert self.text is not None
-        task, drafts = self.task, None
+        task = self.task
+        drafts = None
         if self._acceptor:  # another variant may have been prepared during the pause
             self.runtime.follow_model()
         if task.prediction:
@@ -110,7 +113,8 @@ class Row:
 
     def prefill(self, most: int) -> None:
         """One piece of the work before the first token."""
-        run, task = self.run, self.task
+        run = self.run
+        task = self.task
         with matmuls_in_order():  # so that a token gets the same bits in any piece, and in a round
             if not self._has_begun:  # another row may meanwhile have prefilled the same
                 run.load()
@@ -138,7 +142,9 @@ class Row:
             self.run.finish()
 
     def put(self, tokens: Tensor) -> None:
-        task, text, token = self.task, self.run.text, int(tokens)
+        task = self.task
+        text = self.run.text
+        token = int(tokens)
         if task.logprobs is not None:
             task.token_logprobs += score(text.take_logits(), [token], task.logprobs)
         if task.ended is not None or task.add(token):
@@ -162,7 +168,9 @@ class Row:
 
     def _score_prompt(self) -> None:
         """From the last layer's states, which the cache holds for every token."""
-        task, backend, start = self.task, self.run.backend, len(self.task.prompt_logprobs)
+        task = self.task
+        backend = self.run.backend
+        start = len(self.task.prompt_logprobs)
         tokens = task.ids[start + 1 : start + 1 + SCORED]
         with backend.autograd_off():
             states = self.run.cache.read_state(FINAL, torch.arange(start, start + len(tokens))[None])
@@ -175,7 +183,8 @@ class _Enough(Exception):
 
 class _Streamer:
     def __init__(self, task: Task) -> None:
-        self.task, self._has_prompt = task, False
+        self.task = task
+        self._has_prompt = False
 
     def put(self, tokens: Tensor) -> None:
         for token in tokens.flatten().tolist() if self._has_prompt else ():

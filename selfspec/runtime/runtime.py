@@ -70,7 +70,10 @@ class Runtime:
     ) -> None:
         """`tuned` is the PeftModel around the backend's model, and `shipped` the head among the model's own files."""
         self.heads = adapter.head_set if adapter else shipped
-        self.adapter, self.options, self.tuned, self.remember = adapter, options, tuned, remember
+        self.adapter = adapter
+        self.options = options
+        self.tuned = tuned
+        self.remember = remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self.watch_prefill: Callable[[int, int], None] | None = None  # is told the tokens done, and those in all
         self._get_tokenizer = get_tokenizer
@@ -224,7 +227,8 @@ class Runtime:
             self.adapter.check(backend.parts)
         if notice := backend.notice:
             self.notice(notice)
-        keys, loader = tuning_keys(backend, self.heads), HeadLoader(backend, self.heads) if self.heads else None
+        keys = tuning_keys(backend, self.heads)
+        loader = HeadLoader(backend, self.heads) if self.heads else None
         if (key := keys[0]) not in self._tunings:
             stored = find_tuning(keys, [spec.layer for spec in self.heads.specs] if self.heads else [])
             self._tunings[key] = stored or keep_costs(key, measure_tuning(backend, loader))
@@ -251,8 +255,11 @@ class Runtime:
 
     def prepare(self, choice: Choice, text: Text, answers: Answers | None = None) -> tuple[Drafter, Acceptor]:
         """N-gram lookup drafts from the text, and from `answers`."""
-        request, noise = text.request, text.noise
-        state, acceptor, tuning = self._active, choice.method.acceptor(text, self.backend), self.tuning
+        request = text.request
+        noise = text.noise
+        state = self._active
+        acceptor = choice.method.acceptor(text, self.backend)
+        tuning = self.tuning
         if request.generator:  # which nothing else draws from, so any call may draw ahead
             sizes = (len(text.rows), self.backend.parts.vocabulary_size)
             text.noise = noise or Noise(*sizes, request.input_ids.device, text.device, request.generator)

@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 MAX_RUNNING = 16
 # Tokens of a prompt between two rounds: on a CPU while others run, on a CPU alone, and on a GPU.
-SHARED_PIECE, LONE_PIECE, GPU_PIECE = 32, 96, 512
+SHARED_PIECE = 32
+LONE_PIECE = 96
+GPU_PIECE = 512
 LONG_PROMPT, ROUNDS_BESIDE = 256, 4  # while more tokens than this are left, each piece is followed by so many rounds
 TURN = 0.2  # seconds for which one variant runs while others wait, since a switch takes some milliseconds
 NO_VARIANT = object()
@@ -39,16 +41,20 @@ class Scheduler:
 
     def __init__(self, runtime: Runtime, max_running: int = MAX_RUNNING, memory: int | None = None) -> None:
         """`memory` is for the caches of the running tasks, in bytes. By default it is half of what is free."""
-        self.runtime, self.max_running = runtime, max_running
+        self.runtime = runtime
+        self.max_running = max_running
         self.memory = free_memory(runtime.backend.parts.device) // 2 if memory is None else memory
         self._cache_size = runtime.cache_size(runtime.default_taps)
         self._waiting: deque[Row] = deque()
         self._running: list[Row] = []  # oldest first
         self._actions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._changed, self._is_stopped = threading.Condition(), False
+        self._changed = threading.Condition()
+        self._is_stopped = False
         self._variant: Hashable = NO_VARIANT
         self._turns: deque[Hashable] = deque()  # the variants that run, the present one first
-        self._turn_ends, self._pieces, self._rounds_owed = 0.0, 0, 0
+        self._turn_ends = 0.0
+        self._pieces = 0
+        self._rounds_owed = 0
 
     @property
     def waiting(self) -> int:
@@ -85,8 +91,11 @@ class Scheduler:
 
     def stop(self) -> None:
         with self._changed:
-            rows, actions, self._is_stopped = [*self._running, *self._waiting], self._actions, True
-            self._waiting, self._actions = deque(), deque()
+            rows = [*self._running, *self._waiting]
+            actions = self._actions
+            self._is_stopped = True
+            self._waiting = deque()
+            self._actions = deque()
             self._changed.notify()
         for row in rows:
             row.task.end(Stopped())
@@ -261,7 +270,8 @@ class Scheduler:
         if self._rounds_owed and len(prompts) < len(rows) and row.run.left > LONG_PROMPT:
             self._rounds_owed -= 1
             return
-        self._pieces, self._rounds_owed = self._pieces + 1, ROUNDS_BESIDE - 1
+        self._pieces = self._pieces + 1
+        self._rounds_owed = ROUNDS_BESIDE - 1
         on_cpu = self.runtime.backend.parts.device.type == "cpu"
         with self._failing_alone(row):
             row.prefill(GPU_PIECE if not on_cpu else SHARED_PIECE if len(self._running) > 1 else LONE_PIECE)
@@ -276,7 +286,8 @@ class Scheduler:
                 row.run.decoder.step()
 
     def _decode_together(self, rows: list[Row]) -> None:
-        backend, drafts = rows[0].run.backend, {}
+        backend = rows[0].run.backend
+        drafts = {}
         with backend.autograd_off():
             for row in rows:
                 with self._failing_alone(row):

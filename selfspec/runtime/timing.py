@@ -34,7 +34,8 @@ class Stopwatch:
     """A streamer that notes when pieces arrive. It passes them on, if there is another."""
 
     def __init__(self, inner: Streamer | None = None) -> None:
-        self.inner, self.start = inner, time.perf_counter()
+        self.inner = inner
+        self.start = time.perf_counter()
         self.pieces: list[tuple[float, int]] = []
 
     def put(self, tokens: Tensor) -> None:

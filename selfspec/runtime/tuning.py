@@ -33,7 +33,8 @@ logger = logging.getLogger(__name__)
 
 SHORT = 8  # tokens of context
 # A long context, and the tokens that read it: enough for attention to stand out against a pass.
-CPU_TRIAL, GPU_TRIAL = (1024, 8), (2000, 32)
+CPU_TRIAL = (1024, 8)
+GPU_TRIAL = (2000, 32)
 SLOW_PASS = 0.06  # seconds; a slower model is measured at fewer sizes, so that loading stays quick
 COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
 STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it
@@ -65,12 +66,15 @@ def measure_costs(backend: Backend, loader: HeadLoader | None, repeats: int) -> 
 
 def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: int, few: int, repeats: int) -> Costs:
     """Real rounds on an empty cache, in turns. A trial is a chain of so many tokens, or 0 for the head's draft."""
-    device, pool = backend.parts.device, ListPool if backend.traits.free_host_reads else TensorPool
+    device = backend.parts.device
+    pool = ListPool if backend.traits.free_host_reads else TensorPool
 
     def run(tokens: int, context: int = SHORT, verify: bool = True) -> float:
         ones = torch.ones(1, tokens or DRAFTED.copied, dtype=torch.long, device=device)
         varied = ones.cumsum(1) * 397 % backend.parts.vocabulary_size  # equal tokens would all choose the same experts
-        tree, done, inputs = Tree.of_chain(varied), 0, DraftInputs(ones, ones.float() / 2)
+        tree = Tree.of_chain(varied)
+        done = 0
+        inputs = DraftInputs(ones, ones.float() / 2)
         cache.reserve([context], tokens or DRAFTED.size + 1)
 
         def work() -> None:
@@ -100,7 +104,8 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
     if cache.keeps_shapes:
         turn()  # records the graphs
     best = steady_times(turn, repeats - slow) if repeats > 1 else turn()
-    times, low_passes = dict(zip(trials, best, strict=False)), _rising(best[len(trials) :])
+    times = dict(zip(trials, best, strict=False))
+    low_passes = _rising(best[len(trials) :])
 
     passes = _rising([times[size, SHORT] for size in sizes])
     reading = max(times[1, long] - passes[0], 0) / long
@@ -126,7 +131,9 @@ def _rising(passes: list[float]) -> list[float]:
 
 def measure_matching(backend: Backend, picker: Picker) -> tuple[float, float]:
     """The seconds that matching on the device takes for the root, and for each further node."""
-    device, vocabulary, (_, many) = backend.parts.device, backend.parts.vocabulary_size, GPU_TRIAL
+    device = backend.parts.device
+    vocabulary = backend.parts.vocabulary_size
+    (_, many) = GPU_TRIAL
 
     def matching_time(cache: KVCache, nodes: int) -> float:
         tree = Tree.of_chain(torch.zeros(1, nodes, dtype=torch.long, device=device))
@@ -147,14 +154,16 @@ def measure_tuning(backend: Backend, loader: HeadLoader | None, repeats: int = 2
 
 def tuning_keys(backend: Backend, heads: HeadSet | None) -> list[str]:
     """Best first. The later ones tell fewer widths of weights apart; released versions stored tunings under them."""
-    parts, model = backend.parts, backend.parts.model
+    parts = backend.parts
+    model = backend.parts.model
     weights = (parts.dtype, is_packed(model), str(getattr(model.config, "quantization_config", None)))
     placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
     specs = heads and [(spec.layer, spec.rank, spec.agreement) for spec in heads.specs]
     shared = digest(architecture(model.config), weights, placement, specs, heads and heads.vocabulary)
     if not (bits := {part.matrix.bits for part in packed_modules(model)}):
         return [shared]
-    keys, blind = [digest(shared, sorted(bits))], []
+    keys = [digest(shared, sorted(bits))]
+    blind = []
     if not is_quantized(model):
         keys.append(digest(shared, sorted({2 if size <= 16 else 4 for size in bits})))
         blind.append(shared)
@@ -181,7 +190,8 @@ def find_tuning(keys: list[str], exits: list[int]) -> Tuning | None:
             if tuning := _read(path, exits):
                 return tuning
             logger.warning("%s cannot be used, so costs are measured afresh. Run `selfspec tune` to replace it.", path)
-        path, now = _costs_path(keys[0]), time.time()
+        path = _costs_path(keys[0])
+        now = time.time()
         installed = max(Path(file).stat().st_mtime for file in (__file__, torch.__file__))  # new code has new costs
         if max(installed, now - COSTS_LAST) < path.stat().st_mtime < now + COSTS_LAST:
             return _read(path, exits)

@@ -72,7 +72,8 @@ def save_checkpoint(
         progress.checksums = progress.checksums | {name: checksum(tensor) for name, tensor in content.items()}
         return content
 
-    files, progress.format_version = {}, head_type(progress.exits[0].kind).format_version
+    files = {}
+    progress.format_version = head_type(progress.exits[0].kind).format_version
     if progress.whiteners is None:
         progress.whiteners = uuid.uuid4().hex
         files[WHITENERS_FILE.format(progress.whiteners)] = save(
@@ -173,7 +174,8 @@ def check_weights(folder: Path, resumed: Progress, fresh: Progress) -> None:
         return
     is_same = same_weights(resumed.fingerprint, fresh.fingerprint)
     if is_same and resumed.logits and "loading" not in changes(resumed, fresh.identity):
-        before, now = torch.tensor(resumed.logits), torch.tensor(fresh.logits)
+        before = torch.tensor(resumed.logits)
+        now = torch.tensor(fresh.logits)
         is_same = bool((now - before).norm() <= LOGITS_TOLERANCE * before.norm())
     if not is_same:
         raise _another_run(folder, "was made with other weights than the model has now. Put those back to finish it")
@@ -198,7 +200,8 @@ def open_initial(name: str) -> Adapter:
     progress, tensors = read_checkpoint(folder, whiteners=False)
     if head_type(progress.exits[0].kind).is_shipped:  # the weights that it changes lie with the whiteners
         progress, tensors = read_checkpoint(folder)
-    heads, counts = {}, tensors["token_counts"].clone()
+    heads = {}
+    counts = tensors["token_counts"].clone()
     for spec in progress.exits:
         own = {name.partition("/")[2]: t.clone() for name, t in tensors.items() if name.startswith(f"{spec.layer}/")}
         weights = {name: tensor for name, tensor in own.items() if not name.endswith((".momentum", ".whitener"))}

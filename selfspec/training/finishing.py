@@ -32,7 +32,9 @@ from selfspec.training.trainer import Trainer
 from selfspec.utils.machine import describe
 
 HELD_OUT_TOKENS = 4096
-PROMPTS, NEW_TOKENS, WARM_UP_TOKENS = 6, 64, 4
+PROMPTS = 6
+NEW_TOKENS = 64
+WARM_UP_TOKENS = 4
 LEAST_GAIN = 1.05  # so short a trial cannot tell less from noise
 MOST_LOSS = 0.02  # of agreement at a draft's first token, which tuning may trade for the later ones
 
@@ -94,7 +96,8 @@ def finish(
     """The run should be over by `end`, and has kept `reserve` seconds for this."""
     outcome = Outcome(save(adapter))
     try:
-        held_out, common = _write_held_out(trainer, 0.35 * reserve), trainer.common_tokens(trainer.vocabulary)
+        held_out = _write_held_out(trainer, 0.35 * reserve)
+        common = trainer.common_tokens(trainer.vocabulary)
         score = functools.partial(score_head, samples=held_out, common=common, lm_head=trainer.lm_head)
         exits = list(map(score, trainer.students))
         if adapter.config.kind.is_shipped:
@@ -125,7 +128,8 @@ def _keep_the_better(
     """A head that came with its model may be better than a short run can leave it."""
     student.swap_with_start()
     start = score(student)
-    before, after = start.agreement or 0, tuned.agreement or 0
+    before = start.agreement or 0
+    after = tuned.agreement or 0
     notes.append(f"Held-out agreement was {before:.3f} before this run, and is {after:.3f} after it.")
     if after < before - MOST_LOSS:
         notes.append("So the head is saved as it was before. Try more tokens, or a lower learning_rate in a recipe.")
@@ -136,7 +140,8 @@ def _keep_the_better(
 
 def _write_held_out(trainer: Trainer, seconds: float) -> list[Sample]:
     tokens = min(HELD_OUT_TOKENS, max(256, trainer.progress.tokens // 10))
-    deadline, rows = time.monotonic() + seconds, trainer.rows_for(tokens, seconds)
+    deadline = time.monotonic() + seconds
+    rows = trainer.rows_for(tokens, seconds)
     plans = itertools.islice(trainer.writer.held_out(), tokens)
     return trainer.teacher.write(plans, tokens, rows, torch.Generator().manual_seed(0), deadline)
 
@@ -160,7 +165,8 @@ def try_adapter(
         for spec in adapter.config.exits
     ]
     # The model's own settings may ask for beams, stop strings or anything else that this is not about.
-    own, stops = model.generation_config, sorted(stop_tokens(model))
+    own = model.generation_config
+    stops = sorted(stop_tokens(model))
     model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0)
     try:
         comparison = _compare(runtime, prompts[:PROMPTS], deadline)
@@ -175,14 +181,16 @@ def try_adapter(
 
 def _compare(runtime: Runtime, prompts: list[Tensor], deadline: float) -> Comparison | None:
     """Each prompt goes to all three, starting with another each time, so that drift hits them alike."""
-    parts, headless = runtime.backend.parts, Runtime(runtime.backend, None, runtime.options)
+    parts = runtime.backend.parts
+    headless = Runtime(runtime.backend, None, runtime.options)
     ways = [
         functools.partial(GenerateCall(which).generate, choose(name))
         for which, name in ((runtime, "auto"), (headless, "auto"), (runtime, "off"))
     ]
     runs: list[list[Timed]] = [[] for _ in ways]
     for number, prompt in enumerate(prompts):
-        ids, room = prompt[None].to(parts.device), (parts.position_limit or 1 << 30) - len(prompt)
+        ids = prompt[None].to(parts.device)
+        room = (parts.position_limit or 1 << 30) - len(prompt)
         for generate in () if number else ways:
             generate(input_ids=ids[:, :WARM_UP_TOKENS], max_new_tokens=WARM_UP_TOKENS)
         affordable = (deadline - time.monotonic()) / runtime.tuning.costs.verify(1) / (len(ways) + 1)

@@ -77,7 +77,8 @@ def train(
     fit_threads()
     accelerator = _accelerator(job)
     if not accelerator.is_main_process:
-        report, say = _keep_quiet, _keep_quiet
+        report = _keep_quiet
+        say = _keep_quiet
     with _float32_by_default(), _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
         with asking_once():  # so that all its loads see one commit
             run = _Run(job, accelerator, say)
@@ -128,7 +129,8 @@ def _claim_output(job: Job) -> Iterator[None]:
         raise SelfSpecError(f"{output} holds a finished adapter. Choose another --output, or pass --overwrite.")
     if any((output / file).exists() for file in MODEL_CONFIGS):
         raise SelfSpecError(f"{output} holds a model. Give the adapter a folder of its own with --output.")
-    is_new, lock = not output.exists(), FileLock(output / ".lock", timeout=0)
+    is_new = not output.exists()
+    lock = FileLock(output / ".lock", timeout=0)
     try:
         output.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -147,7 +149,9 @@ def _claim_output(job: Job) -> Iterator[None]:
 
 class _Run:
     def __init__(self, job: Job, accelerator: Accelerator, say: Callable[[str], None]) -> None:
-        self.job, self.accelerator, recipe = job, accelerator, job.recipe
+        self.job = job
+        self.accelerator = accelerator
+        recipe = job.recipe
         config = load_config(job.model, **job.loader)
         self.initial = open_start(job.init, job.loader) if job.init else None
         if not is_fine_tune(job.model, **job.loader):
@@ -165,7 +169,8 @@ class _Run:
         self.resumed = self._find_checkpoint()
         named = recipe.head or (self.resumed.exits[0].kind if self.resumed else None)
         if not job.init and (own := find_start(job.model, job.loader, recipe, named, say)):
-            self.initial, self.identity["own_head"] = own, digest(own.config.checksums)
+            self.initial = own
+            self.identity["own_head"] = digest(own.config.checksums)
             self.resumed = self.resumed and self._find_checkpoint()  # which refuses one that began from another head
         depth = config.get_text_config(decoder=True).num_hidden_layers
         kind_to_train(recipe, depth, self._initial_specs, job.init)  # so that bad settings fail before the load
@@ -191,9 +196,11 @@ class _Run:
         begun = self.resumed.exits if self.resumed else self._initial_specs
         self.specs = self.kind.specs_to_train(recipe, self.parts, begun)
         self.origin = self.initial.config.base.origin if self.initial else None
-        self.fingerprint, size = take_fingerprint(self.parts), self.parts.vocabulary_size
+        self.fingerprint = take_fingerprint(self.parts)
+        size = self.parts.vocabulary_size
         revision = job.loader.get("revision")
-        self.commit, self.license = cached_commit(job.model, revision), find_license(job.model, revision)
+        self.commit = cached_commit(job.model, revision)
+        self.license = find_license(job.model, revision)
         inherited = self.initial and self.initial.config.vocabulary
         self.vocabulary = min(size, self.job.recipe.vocabulary or inherited or usual_vocabulary(size))
 
@@ -221,7 +228,8 @@ class _Run:
 
     def _find_checkpoint(self) -> Progress | None:
         """A resumed run keeps the defaults that it began with."""
-        job, progress = self.job, None
+        job = self.job
+        progress = None
         defaults = Recipe.model_fields.keys() - job.recipe.model_fields_set
         if self.accelerator.is_main_process:  # other nodes need not see its disk
             progress = find_progress(job.output, self.identity, job.overwrite, defaults)
@@ -230,7 +238,8 @@ class _Run:
             kept = {
                 name: progress.identity[name] for name in (defaults - set(progress.chosen)) & progress.identity.keys()
             }
-            self.job, self.identity = replace(job, recipe=job.recipe.model_copy(update=kept)), self.identity | kept
+            self.job = replace(job, recipe=job.recipe.model_copy(update=kept))
+            self.identity = self.identity | kept
         return progress
 
     def _resume(self, fresh: Progress, say: Callable[[str], None]) -> Progress | None:
@@ -250,14 +259,17 @@ class _Run:
         return resumed.model_copy(update=update | {"sizes": resumed.sizes.model_copy(update=resized)})
 
     def prepare(self, report: Callable[[Update], None], say: Callable[[str], None]) -> Trainer:
-        job, recipe, parts = self.job, self.job.recipe, self.parts
+        job = self.job
+        recipe = self.job.recipe
+        parts = self.parts
         context = parts.position_limit or getattr(parts.config, "max_position_embeddings", None) or 2048
         ends = named_ends(parts.model, self.tokenizer, job.model, **job.loader)
         template = ChatTemplate.of(parts.model, self.tokenizer, ends)
         writer = TextPlanner(template, recipe, job.source, job.keep_answers, context, job.system)
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if parts.device.type == "cpu" else writer.usual_longest()
-        students, taps = [], list[int]()
+        students = []
+        taps = list[int]()
         for spec in self.specs:
             torch.manual_seed(recipe.seed + spec.layer)
             initial = self.initial.heads[spec.layer] if self.initial else None
@@ -309,7 +321,9 @@ class _Run:
         trainer.run(self.start, budget and budget - self.reserve, checkpoint)
 
     def finish(self, trainer: Trainer) -> Outcome:
-        job, progress, revision = self.job, trainer.progress, self.job.loader.get("revision")
+        job = self.job
+        progress = trainer.progress
+        revision = self.job.loader.get("revision")
         before = self.initial.config.training if self.initial else Training()
 
         def save(adapter: Adapter) -> Adapter:

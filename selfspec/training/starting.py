@@ -118,7 +118,8 @@ def _read_head(
     kind: type[Head], name: str, place: dict[str, Any], config: PreTrainedConfig
 ) -> tuple[HeadSpec, Tensors] | None:
     """Of a model in shards, only those that hold the head are downloaded."""
-    snapshot, depth = locate(name, **place), config.get_text_config(decoder=True).num_hidden_layers
+    snapshot = locate(name, **place)
+    depth = config.get_text_config(decoder=True).num_hidden_layers
     files = {"model.safetensors", f"{kind.kind}.safetensors"}
     if snapshot.has(INDEX_FILE):
         shards = json.loads((snapshot.fetch(INDEX_FILE) / INDEX_FILE).read_bytes()).get("weight_map", {})
@@ -136,7 +137,8 @@ def _lineage(name: str, place: dict[str, Any]) -> Iterator[Place]:
         yield name, place
         if not (base := _recorded_base(name, place)) or base == name:
             return
-        name, place = base, _elsewhere(place)
+        name = base
+        place = _elsewhere(place)
 
 
 def _recorded_base(name: str, place: dict[str, Any]) -> str | None:

@@ -46,8 +46,12 @@ class Teacher:
         `spells_end` tells whether an answer has ended its turn in words, where the model has no token for that.
         """
         self.spells_end = spells_end
-        self.backend, self.stop_tokens, self.longest, self.slots = backend, stop_tokens, longest, slots or 64
-        self.taps, self.device = list(taps), backend.parts.device
+        self.backend = backend
+        self.stop_tokens = stop_tokens
+        self.longest = longest
+        self.slots = slots or 64
+        self.taps = list(taps)
+        self.device = backend.parts.device
         # A pass of its own would stream all the weights for a few tokens, so a short prefill goes a token a step.
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
         self.longest_inline_prefill = 12 if self.device.type == "cpu" else None
@@ -70,7 +74,9 @@ class Teacher:
         cache = self.backend.new_cache(rows, self.slots, self.taps, heads=False)
         live: dict[int, _Row] = {}
         samples: list[Sample] = []
-        learned, held, overflows = 0, 0, self.overflows
+        learned = 0
+        held = 0
+        overflows = self.overflows
         while learned < tokens and held < (1 + PREFILLED_PER_DECODED) * tokens + self.longest * rows:
             before = learned
             for index in range(rows):
@@ -108,11 +114,13 @@ class Teacher:
 
     def _prefill(self, row: _Row, cache: KVCache, index: int, cached: list[int], room: int) -> int:
         """Runs the row's next fixed tokens, and returns how many positions were learned."""
-        start, answer = row.cached, 0
+        start = row.cached
+        answer = 0
         while row.steps and isinstance(step := row.steps[0], Prefill):
             row.steps.popleft()
             if step.is_answer:
-                row.prompt_length, answer = len(row.tokens), min(len(step.tokens), room)
+                row.prompt_length = len(row.tokens)
+                answer = min(len(step.tokens), room)
             row.tokens += step.tokens[:answer] if step.is_answer else step.tokens
         end = len(row.tokens) - 1
         if end >= self.longest:

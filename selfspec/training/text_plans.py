@@ -171,7 +171,8 @@ class TextPlanner:
         before = before if chat else (self.template.tokenizer.bos_token or "") + before
         kinds = self.openings["chat" if chat else "plain"]
         (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
-        topic, text = rng.choice(self.openings["topics"]), before
+        topic = rng.choice(self.openings["topics"])
+        text = before
         plan: TextPlan = []
         for part in kind["parts"]:
             if isinstance(part, int):

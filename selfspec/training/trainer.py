@@ -52,10 +52,18 @@ class Trainer:
         progress: Progress,
         report: Callable[[Update], None],
     ) -> None:
-        self.accelerator, self.recipe, self.teacher, self.writer = accelerator, recipe, teacher, writer
-        self.students, self.lm_head, self.token_counts, self.vocabulary = students, lm_head, token_counts, vocabulary
-        self.progress, self.report = progress, report
-        self.rank, self.ranks = accelerator.process_index, accelerator.num_processes
+        self.accelerator = accelerator
+        self.recipe = recipe
+        self.teacher = teacher
+        self.writer = writer
+        self.students = students
+        self.lm_head = lm_head
+        self.token_counts = token_counts
+        self.vocabulary = vocabulary
+        self.progress = progress
+        self.report = report
+        self.rank = accelerator.process_index
+        self.ranks = accelerator.num_processes
         self.loss: float | None = None
         self._plans = self._open_plans()
         self._start = self._end = 0.0
@@ -94,7 +102,8 @@ class Trainer:
     def run(self, start: float, seconds: float | None, checkpoint: Callable[[], None]) -> None:
         """`start` is when the run would have begun had it never been interrupted, on the monotonic clock."""
         progress = self.progress
-        self._start, self._end = start, start + (seconds or float("inf"))
+        self._start = start
+        self._end = start + (seconds or float("inf"))
         while not self._is_finished():
             began = time.monotonic()
             samples = self._fill_buffer()
@@ -108,7 +117,8 @@ class Trainer:
             ended = time.monotonic()
             progress.buffers += 1
             progress.tokens += tokens
-            progress.seconds, progress.teacher_share = ended - start, (written - began) / (ended - began)
+            progress.seconds = ended - start
+            progress.teacher_share = (written - began) / (ended - began)
             checkpoint()
 
     def _is_finished(self) -> bool:
@@ -120,13 +130,16 @@ class Trainer:
         return self.writer.training(self.rank, self.ranks, self.progress.scripts[self.rank])
 
     def _fill_buffer(self) -> list[Sample]:
-        progress, sizes, now = self.progress, self.progress.sizes, time.monotonic()
+        progress = self.progress
+        sizes = self.progress.sizes
+        now = time.monotonic()
         wanted = sizes.buffer_tokens * self.ranks
         if self.recipe.tokens:
             left = self.recipe.tokens - progress.tokens
             wanted = -(-left // -(-left // wanted))  # buffers of equal size, so that the last is no scrap
         quota = (wanted + self.rank) // self.ranks
-        deadline, count = now + (self._end - now) * progress.teacher_share, 0
+        deadline = now + (self._end - now) * progress.teacher_share
+        count = 0
 
         def on_tokens(tokens: int) -> None:
             nonlocal count
@@ -167,7 +180,9 @@ class Trainer:
         return int(min(quota, pace * seconds))
 
     def _learn(self, samples: list[Sample], tokens: int) -> None:
-        recipe, progress, rng = self.recipe, self.progress, self._random("order")
+        recipe = self.recipe
+        progress = self.progress
+        rng = self._random("order")
         seen = torch.cat([torch.zeros(0, dtype=torch.long), *(s.top_tokens[:, :2].flatten() for s in samples)])
         self.token_counts += self._sum(torch.bincount(seen, minlength=len(self.token_counts)))
         if progress.buffers == 0:
@@ -197,7 +212,8 @@ class Trainer:
         if batch:
             # The softmax runs over common tokens and the batch's own, much as in drafting.
             offered = common.index_fill(0, torch.cat([batch.tokens, batch.top_tokens[:, 0]]), True)
-            lm_rows, row_of = self.lm_head[offered], torch.where(offered, offered.cumsum(0) - 1, -1)
+            lm_rows = self.lm_head[offered]
+            row_of = torch.where(offered, offered.cumsum(0) - 1, -1)
         for student in self.students:
             weights = list(student.weights.values())
             loss = (
@@ -219,7 +235,8 @@ class Trainer:
         self.accelerator.log(metrics, step=self.progress.steps)
 
     def _report(self, share: float, buffer_tokens: int, written: int) -> None:
-        budget, tokens = self.recipe.tokens, self.progress.tokens
+        budget = self.recipe.tokens
+        tokens = self.progress.tokens
         done = (tokens + share * buffer_tokens) / budget if budget else self._clock_share()
         self.report(Update(min(done, 1.0), tokens + written, self.loss))
 
@@ -244,9 +261,11 @@ def fit_sizes(parts: ModelParts, recipe: Recipe, taps: int, longest: int, proces
 
     The `processes` on this machine share its memory, though each has an accelerator of its own.
     """
-    on_cpu, config = parts.device.type == "cpu", parts.config
+    on_cpu = parts.device.type == "cpu"
+    config = parts.config
     host = free_memory(torch.device("cpu")) // processes
-    free, width = host if on_cpu else free_memory(parts.device), config.hidden_size
+    free = host if on_cpu else free_memory(parts.device)
+    width = config.hidden_size
     cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in parts.shapes)
     slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
     row = slack * longest * (cache + parts.dtype.itemsize * width * (1 + taps)) + 12 * config.vocab_size

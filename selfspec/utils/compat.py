@@ -64,7 +64,8 @@ def calls_function(forward: Callable[..., Any], name: str) -> bool:
 
 def with_functions(forward: Any, stand_ins: dict[str, Any]) -> Any:
     """A copy of `forward`, and of its decorators, that finds `stand_ins` in the place of its module's functions."""
-    scope, cells = forward.__globals__, forward.__closure__
+    scope = forward.__globals__
+    cells = forward.__closure__
     if inner := getattr(forward, "__wrapped__", None):
         cells = tuple(CellType(with_functions(inner, stand_ins)) if c.cell_contents is inner else c for c in cells)
     else:

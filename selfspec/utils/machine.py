@@ -119,7 +119,8 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + reusable
     import psutil
 
-    available, allowed = int(psutil.virtual_memory().available), cgroup_memory()
+    available = int(psutil.virtual_memory().available)
+    allowed = cgroup_memory()
     return available if allowed is None else min(available, allowed)
 
 

@@ -90,20 +90,26 @@ class KernelPass:
 
     def __init__(self, backend: CpuBackend, parts: Sequence[tuple[KVCache, Tensor, Tensor | None, list[int]]]) -> None:
         self.caches = [cast(KernelCache, cache) for cache, *_ in parts]
-        self._is_text, self._kept, rows, extent = parts[0][2] is None, [], [], 0
+        self._is_text = parts[0][2] is None
+        self._kept = []
+        rows = []
+        extent = 0
         for cache, (_, tokens, parents, lengths) in zip(self.caches, parts, strict=True):
-            (count, nodes), longest = tokens.shape, max(lengths)
+            (count, nodes) = tokens.shape
+            longest = max(lengths)
             if longest + nodes > cache.capacity or count != len(cache.rows) or min(lengths) < 0:
                 raise RuntimeError("The pass does not fit the cache.")  # C would not notice
             self._kept.append(arrays := [part.contiguous() for part in (tokens, parents) if part is not None])
             starts = [ffi.cast("i64 *", pointer(array, (count, nodes), torch.long)) for array in arrays]
             # A plain step notes nothing, so that `off` pays nothing for drafts.
             notes = bool(backend.low_bit) and longest + nodes >= VIEW_FROM and nodes > 1 and not cache.recent
-            view, extent = (notes, cache.recent, bool(cache.recent)), max(extent, longest + nodes)
+            view = (notes, cache.recent, bool(cache.recent))
+            extent = max(extent, longest + nodes)
             for row, length in enumerate(lengths):
                 own = (*(start + row * nodes for start in starts), ffi.NULL)[:2]
                 rows.append((ffi.NULL, row, length, 0, nodes, 0, *own, *view))
-        self._sequences, table = ffi.new("Sequence[]", rows), backend.rotations.up_to(extent)
+        self._sequences = ffi.new("Sequence[]", rows)
+        table = backend.rotations.up_to(extent)
         self._kept.append([table])
         fields = [self._sequences, len(rows), backend.parts.vocabulary_size, pointer(table, table.shape)]
         self._struct = ffi.new("Pass *", fields)
@@ -119,19 +125,24 @@ class KernelPass:
         for cache, start in zip(self.caches, starts or [0] * len(self.caches), strict=True):
             buffers = cache.buffers(program, 0 if self._is_text else self._sequences[place].nodes)
             for row in self._sequences[place : (place := place + len(cache.rows))]:
-                row.buffers, row.start = buffers, max(start, -row.length)
-                row.first, count = firsts[row.row] if firsts else 0, count + row.nodes - row.start
+                row.buffers = buffers
+                row.start = max(start, -row.length)
+                row.first = firsts[row.row] if firsts else 0
+                count = count + row.nodes - row.start
         output = torch.empty(count, program.output_size, dtype=torch.float32, device="cpu")
-        self._struct.output, (threads, precision) = pointer(output, output.shape), call_settings()
+        self._struct.output = pointer(output, output.shape)
+        (threads, precision) = call_settings()
         precision = precision if self._is_text or precision == ENUMS.UNROUNDED else ENUMS.IN_ORDER
         check(load_library().run_program(program.struct, self._struct, threads, precision))
         return output
 
 
 def _trunk(token: TracedToken, taps: Taps, depth: int) -> None:
-    hidden, start = token.embed(), 0
+    hidden = token.embed()
+    start = 0
     for stop in sorted(tap for tap in taps if tap <= depth):
-        hidden, start = token.layers(token.parts.layers[start:stop], start, hidden), stop
+        hidden = token.layers(token.parts.layers[start:stop], start, hidden)
+        start = stop
         token.keep_state(1 + taps.index(stop), hidden)
 
 

@@ -16,7 +16,8 @@ from selfspec.hf.parts import ModelParts
 from selfspec.utils.compat import calls_function
 
 # From VIEW_FROM tokens on, the low-bit draft attends to the last RECENT and to one span's worth of the others.
-VIEW_FROM, RECENT = 640, 128
+VIEW_FROM = 640
+RECENT = 128
 VIEW_BLOCKS = ENUMS.SPAN // ENUMS.BLOCK
 
 
@@ -38,7 +39,8 @@ class KernelCache(KVCache):
 
     def keep(self, paths: Tensor | None) -> None:
         if paths is not None:
-            rows, paths = len(self.rows), paths.contiguous()
+            rows = len(self.rows)
+            paths = paths.contiguous()
             moves = pointer(self.lengths, (rows, 1), torch.long), pointer(paths, (rows, paths.shape[1]), torch.long)
             for tensor in self.tensors:
                 load_library().keep(pointer(tensor, tensor.shape), *tensor.shape, *moves, paths.shape[1])
@@ -73,7 +75,8 @@ class KernelCache(KVCache):
 
     def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
         super()._replace(change)
-        self._masses, self._tables = change(self._masses), {}
+        self._masses = change(self._masses)
+        self._tables = {}
 
 
 class HybridKernelCache(HybridCache, KernelCache):
@@ -87,17 +90,22 @@ class HybridKernelCache(HybridCache, KernelCache):
                 state.value = state.value.mT.contiguous().mT  # shaped as in transformers, laid out for the kernel
         self._logs: dict[Hashable, Tensor] = {}
         self._logged: dict[Program, int] = {}  # how many nodes each has logged in this round
-        self._most_nodes, self._described = 0, self.recurrences
+        self._most_nodes = 0
+        self._described = self.recurrences
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         super().reserve(lengths, nodes)
         if nodes > self._most_nodes:
-            self._most_nodes, self._logs, self._tables = nodes, {}, {}
+            self._most_nodes = nodes
+            self._logs = {}
+            self._tables = {}
 
     def commit(self, paths: list[list[int]]) -> None:
-        logged, self._logged = self._logged, {}
+        logged = self._logged
+        self._logged = {}
         for program, nodes in logged.items():
-            kept, buffers = [ffi.new("i64[]", [n for n in path if n < nodes]) for path in paths], self.buffers(program)
+            kept = [ffi.new("i64[]", [n for n in path if n < nodes]) for path in paths]
+            buffers = self.buffers(program)
             rows = [{"buffers": buffers, "row": n, "nodes": len(path), "tokens": path} for n, path in enumerate(kept)]
             check(load_library().commit(program.struct, rows, len(rows), count_threads()))
 
@@ -108,7 +116,8 @@ class HybridKernelCache(HybridCache, KernelCache):
         if nodes > self._most_nodes:
             raise RuntimeError("The tree does not fit the cache.")  # C would not notice
         if self._described is not self.recurrences:  # a draft works on copies
-            self._described, self._tables = self.recurrences, {}
+            self._described = self.recurrences
+            self._tables = {}
         if nodes and program.is_recurrent:
             self._logged[program] = nodes
         return super().buffers(program)

@@ -23,9 +23,11 @@ class PackedExperts(nn.Module):
 
     def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
         super().__init__()
-        self.is_transposed, self.matrices = getattr(stock, "is_transposed", True), dict[str, list[Any]]()
+        self.is_transposed = getattr(stock, "is_transposed", True)
+        self.matrices = dict[str, list[Any]]()
         for name in _weight_names(stock):
-            weights, biases = stock._parameters.pop(name), stock._parameters.pop(_bias_name(name), None)
+            weights = stock._parameters.pop(name)
+            biases = stock._parameters.pop(_bias_name(name), None)
             weights = weights.mT if self.is_transposed else weights
             self.matrices[name] = [
                 pack(weight, None if biases is None else biases[n], arena, bits) for n, weight in enumerate(weights)
@@ -62,9 +64,11 @@ class PackedExperts(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name not in vars(self).get("_parameters", ()):
             return getattr(self.stock, name) if self._is_stocks(name) else super().__getattr__(name)
-        stacks, stock = self._stacks(), self.stock
+        stacks = self._stacks()
+        stock = self.stock
         hooks = {key: value for key, value in vars(self).items() if "hook" in key}
-        self.__class__, self.__dict__ = type(stock), vars(stock) | hooks
+        self.__class__ = type(stock)
+        self.__dict__ = vars(stock) | hooks
         self._parameters.update({key: nn.Parameter(stack, requires_grad=False) for key, stack in stacks.items()})
         return getattr(self, name)
 

@@ -43,7 +43,8 @@ class TracedToken:
     """Made and used inside `with tracer`. Its tensors are shaped [1, 1, ...], as for one row of one token."""
 
     def __init__(self, tracer: Tracer, parts: ModelParts, rotations: Rotations) -> None:
-        self.tracer, self.width = tracer, parts.config.hidden_size
+        self.tracer = tracer
+        self.width = parts.config.hidden_size
         self.tokens, self.positions = (tracer.header(field, torch.long) for field in (ENUMS.TOKEN, ENUMS.POSITION))
         self.is_text = tracer.header(ENUMS.IS_TEXT, torch.bool)
         self._rotations = rotations.split(self._load(ENUMS.LOAD_POSITION, rotations.size))
@@ -79,12 +80,14 @@ class TracedToken:
 
     def layers(self, layers: Sequence[nn.Module], first: int, hidden: Tensor) -> Tensor:
         """Over the cache's layers from `first` on."""
-        parts, layer_inputs = self.parts, None
+        parts = self.parts
+        layer_inputs = None
         if layers and first < parts.depth and parts.has_layer_inputs:
             (parts := copy.copy(parts)).decoder = self.traceable(parts.decoder)
             layer_inputs = parts.layer_inputs(self.tokens)
         for index, layer in enumerate(layers, first):
-            kind, cache = parts.kind(index), LayerCache(self, index)
+            kind = parts.kind(index)
+            cache = LayerCache(self, index)
             if kind.is_chunked:
                 raise NotUnderstood("attends in chunks", layer)
             arguments = parts.layer_arguments(self.positions, self._rotations.get(kind.name))
@@ -117,7 +120,9 @@ class TracedToken:
 
         With `layer`, it notes where it looks under that number, and in a draft looks only there.
         """
-        tracer, shape, (_, heads, _, size) = self.tracer, self.parts.kind(index).shape, queries.shape
+        tracer = self.tracer
+        shape = self.parts.kind(index).shape
+        (_, heads, _, size) = queries.shape
         assert shape is not None
         if size != shape.key_size or heads % shape.heads or (sinks is not None and tracer.is_traced(sinks)):
             raise NotUnderstood("has queries or sinks that do not fit its keys")
@@ -125,7 +130,8 @@ class TracedToken:
         views = [-1 if layer is None else tracer.buffer((role, layer)) for role in ("masses", "view")]
         sizes = [heads, shape.heads, size, shape.value_size, window or 0]
         factors = [size**-0.5 if scaling is None else scaling, 0 if self._skips_cap else cap or 0]
-        queries, mixed = tracer.dense(queries[0, :, 0], 1), tracer.new(1, 1, heads, shape.value_size)
+        queries = tracer.dense(queries[0, :, 0], 1)
+        mixed = tracer.new(1, 1, heads, shape.value_size)
         step = Operation(ENUMS.ATTEND, (1, 1, 1), tracer.operand(mixed), tracer.operand(queries, queries.stride()))
         step.details = lambda: [ffi.new("Attention *", [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views])]
         tracer.operations.append(step)
@@ -150,7 +156,8 @@ class TracedToken:
             clone.config = self._config
 
     def _embed(self, module: PackedEmbedding, tokens: Tensor) -> Tensor:
-        tracer, matrix = self.tracer, module.matrix
+        tracer = self.tracer
+        matrix = module.matrix
         assert isinstance(matrix, KernelMatrix)
         row = tracer.new(*tokens.shape, matrix.shape[1])
         step = Operation(ENUMS.EMBED, (1, 1, 1), tracer.operand(row), tracer.operand(tokens))
@@ -161,10 +168,13 @@ class TracedToken:
     def _experts(self, module: PackedExperts, x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         if len(routing := (*routing, *named.values())) != 2:
             raise NotUnderstood("gives every expert every token", module.stock)
-        tracer, (chosen, weights), (up, down) = self.tracer, routing, module.matrices.values()
+        tracer = self.tracer
+        (chosen, weights) = routing
+        (up, down) = module.matrices.values()
 
         def matmul(matrices: list[KernelMatrix], inputs: Tensor) -> Tensor:
-            outputs, inputs = tracer.new(chosen.numel(), matrices[0].shape[0]), tracer.dense(inputs, 1)
+            outputs = tracer.new(chosen.numel(), matrices[0].shape[0])
+            inputs = tracer.dense(inputs, 1)
             operands = tracer.operand(outputs), tracer.operand(inputs, inputs.stride()), tracer.operand(places)
             step = Operation(ENUMS.ROUTED_MATMUL, (len(matrices), len(outputs), 1), *operands)
             step.details = describe_matrices(matrices)
@@ -181,7 +191,8 @@ class TracedToken:
         return y
 
     def _store(self, kind: int, buffer: tuple[str, int], heads: Tensor) -> None:
-        tracer, heads = self.tracer, self.tracer.dense(heads, 1)
+        tracer = self.tracer
+        heads = self.tracer.dense(heads, 1)
         source = tracer.operand(heads, heads.stride())
         tracer.operations.append(Operation(kind, (1, *heads.shape), a=source, index=tracer.buffer(buffer)))
 
@@ -204,7 +215,8 @@ class LayerCache:
         return self.entries(self.index)
 
     def entries(self, index: int) -> tuple[Tensor, ...]:
-        shape, placeholder = self.token.parts.kind(index).shape, self.token.tracer.placeholder
+        shape = self.token.parts.kind(index).shape
+        placeholder = self.token.tracer.placeholder
         assert shape is not None
         keys = placeholder("the keys of earlier tokens", 1, shape.heads, 1, shape.key_size)
         values = placeholder("the values of earlier tokens", 1, shape.heads, 1, shape.value_size)
@@ -226,9 +238,12 @@ class LayerCache:
 
     def recur(self, kind: int, slot: int | None, record: Tensor, size: int, **fields: Any) -> Tensor:
         """A convolution's or a scan's `size` outputs. The tensors among the fields are weights."""
-        tracer, record, key = self.token.tracer, self.token.tracer.dense(record), (self.index, slot)
+        tracer = self.token.tracer
+        record = self.token.tracer.dense(record)
+        key = (self.index, slot)
         fields |= {"state": tracer.buffer(("recurrence", key)), "log": tracer.buffer(("log", key, record.numel()))}
-        y, fields["record_size"] = tracer.new(size), record.numel()
+        y = tracer.new(size)
+        fields["record_size"] = record.numel()
         struct = {name: pointer(x, x.shape) if isinstance(x, Tensor) else x for name, x in fields.items()}
         step = Operation(kind, (1, 1, 1), tracer.operand(y), tracer.operand(record))
         step.details = lambda: [ffi.new("Recurrence *", struct), fields]
@@ -237,7 +252,8 @@ class LayerCache:
 
     def scan(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
         """See recurrent.h. The first three are [..., heads, size]; queries and keys may have fewer heads."""
-        (groups, key_size), (heads, value_size) = key.shape[-2:], value.shape[-2:]
+        (groups, key_size) = key.shape[-2:]
+        (heads, value_size) = value.shape[-2:]
         if decay.numel() != heads:
             raise NotUnderstood("decays each channel of its state on its own")
         if value_size % ENUMS.SCAN_COLUMNS:
@@ -261,14 +277,16 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    cache, (index, values) = getattr(attention_mask, "cache", None), getattr(key, "entries", (0, None))
+    cache = getattr(attention_mask, "cache", None)
+    (index, values) = getattr(key, "entries", (0, None))
     if cache is None or value is not values:
         raise NotUnderstood("alters its mask, keys or values before it attends")
     if unknown := [name for name, x in others.items() if x is not None and name not in IDLE_ARGUMENTS]:
         raise NotUnderstood(f"attends with {unknown[0]}")
     if dropout:
         raise NotUnderstood("is in training mode")
-    token, window = cache.token, cache.token.parts.window(cache.index)
+    token = cache.token
+    window = cache.token.parts.window(cache.index)
     has_view = cache.index < token.parts.depth and (window or VIEW_FROM) >= VIEW_FROM
     return token.attend(index, query, scaling, window, softcap, s_aux, cache.index if has_view else None), None
 

@@ -30,7 +30,8 @@ def describe_matrix(module: nn.Module) -> Callable[[], list[Any]]:
 
     def details() -> list[Any]:
         struct = ffi.new("Matrix *", matrix.in_use.struct[0])
-        struct.loras, struct.lora_count = loras, len(loras)
+        struct.loras = loras
+        struct.lora_count = len(loras)
         return [struct, loras, module]
 
     return details
@@ -49,7 +50,8 @@ def _active(module: Any) -> list[str]:
 
 
 def _is_plain(module: Any, name: str) -> bool:
-    dropout, factors = module.lora_dropout[name], (module.lora_A[name], module.lora_B[name])
+    dropout = module.lora_dropout[name]
+    factors = (module.lora_A[name], module.lora_B[name])
     return not (dropout.training and getattr(dropout, "p", 0)) and all(
         type(factor) is nn.Linear
         and factor.bias is None
@@ -60,6 +62,8 @@ def _is_plain(module: Any, name: str) -> bool:
 
 
 def _describe_lora(module: Any, name: str, shape: torch.Size) -> list[Any]:
-    (outputs, inputs), down, up = shape, module.lora_A[name].weight, module.lora_B[name].weight
+    (outputs, inputs) = shape
+    down = module.lora_A[name].weight
+    up = module.lora_B[name].weight
     rank = len(down)
     return [pointer(down, (rank, inputs)), pointer(up, (outputs, rank)), rank, float(module.scaling[name])]

@@ -78,13 +78,16 @@ class ShortVocabulary:
     def __init__(self, model: LowBitModel) -> None:
         size = model.lm_head.shape[0] if model.lm_head else 1
         self._width: int = model.lm_head.panels.width if model.lm_head else 1
-        self._count, self._share = -(-size // self._width), model.lm_head_share
+        self._count = -(-size // self._width)
+        self._share = model.lm_head_share
         self._chosen = {
             *range(min(COMMON, size) // self._width),
             *range(max(size - SPECIAL, 0) // self._width, self._count),
         }
-        self._followed, self._misses = 0, 0.0
-        self.panels, self.pays = torch.empty(0, dtype=torch.long, device="cpu"), False
+        self._followed = 0
+        self._misses = 0.0
+        self.panels = torch.empty(0, dtype=torch.long, device="cpu")
+        self.pays = False
 
     def follow(self, tokens: list[int]) -> float:
         """Takes in the text's new tokens. Returns the share of the model's weights that a draft step then reads."""

@@ -36,7 +36,8 @@ class Packed(nn.Module):
     def convert(cls, module: nn.Module, matrix: Matrix) -> None:
         for name in ("weight", "bias"):
             module._parameters.pop(name, None)
-        module.__class__, vars(module)["matrix"] = cls, matrix
+        module.__class__ = cls
+        vars(module)["matrix"] = matrix
 
     @property
     @torch.inference_mode(False)  # where a tensor would not count its changes
@@ -180,8 +181,10 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     attention's value projection, which is small and suffers most.
     """
     fit_threads()
-    arena, end_bits = Arena(), bits and 8
-    embedding, lm_head = model.get_input_embeddings(), model.get_output_embeddings()
+    arena = Arena()
+    end_bits = bits and 8
+    embedding = model.get_input_embeddings()
+    lm_head = model.get_output_embeddings()
     is_fresh = not (is_packed(embedding) or is_packed(lm_head))  # asking for a packed weight would unpack it
     tied = is_fresh and embedding.weight.data_ptr() == lm_head.weight.data_ptr()
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
@@ -225,7 +228,8 @@ def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iter
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
     for name in (name for name in names if not _is_read_directly(root, name)):
         module: Any = root.get_submodule(name)
-        weight, transposed = module.weight, isinstance(module, Conv1D)
+        weight = module.weight
+        transposed = isinstance(module, Conv1D)
         own_bits = bits and (8 if "v_proj" in name.split(".") else bits)
         own_bits = None if "modules_to_save" in name.split(".") else own_bits  # what a fine-tune trained stays exact
         if matrix := pack(weight.T if transposed else weight, module.bias, arena, own_bits):

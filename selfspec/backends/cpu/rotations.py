@@ -11,9 +11,11 @@ class Rotations:
     """One table, [position, size]. Each kind of layer has its own columns: cosines, then sines."""
 
     def __init__(self, parts: ModelParts) -> None:
-        self.parts, self._layers = parts, {kind.name: index for index, kind in enumerate(parts.kinds)}
+        self.parts = parts
+        self._layers = {kind.name: index for index, kind in enumerate(parts.kinds)}
         self._layers |= {parts.kind(index).name: index for index in parts.keyed}
-        self._table, self._frequencies = torch.empty(0, dtype=torch.float32, device="cpu"), [torch.empty(0)]
+        self._table = torch.empty(0, dtype=torch.float32, device="cpu")
+        self._frequencies = [torch.empty(0)]
         self._sizes = {name: [part.shape[1] for part in pair] for name, pair in self._pairs(1).items()}
         self.size = sum(map(sum, self._sizes.values()))
 
@@ -36,7 +38,8 @@ class Rotations:
         return self._table
 
     def _pairs(self, count: int) -> dict[str | None, list[Tensor]]:
-        positions, pairs = self.parts.clamp(torch.arange(count, device="cpu")[None]), {}
+        positions = self.parts.clamp(torch.arange(count, device="cpu")[None])
+        pairs = {}
         for name, index in self._layers.items():
             if (pair := self.parts.rotations(self._table, positions, index)) is None:
                 continue

@@ -57,7 +57,8 @@ def _norm_forward(norm: Any) -> Callable[..., Tensor] | None:
         return None
     if len(inspect.signature(norm.forward).parameters) > 1:  # a gated one
         return None
-    probe, (x, gains) = copy.copy(norm), _samples((2, 1, len(weight)), weight.shape)
+    probe = copy.copy(norm)
+    (x, gains) = _samples((2, 1, len(weight)), weight.shape)
     probe._parameters = {"weight": gains}
     x[0] *= _epsilon(norm) ** 0.5  # where epsilon matters
     return next((ours for ours in (_rms_norm, _offset_rms_norm) if _agree(ours, type(norm).forward, probe, x)), None)
@@ -88,7 +89,8 @@ def _attention_forward(attention: nn.Module) -> Callable[..., Any] | None:
     forward = type(attention).forward
     if not calls_function(forward, ROTARY) or not (stock := inspect.unwrap(forward).__globals__.get(ROTARY)):
         return None
-    ours, inputs = partial(_rotate, stock), _samples((2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8))
+    ours = partial(_rotate, stock)
+    inputs = _samples((2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8))
     return with_functions(forward, {ROTARY: ours}) if _agree(ours, stock, *inputs) else None
 
 
@@ -99,7 +101,8 @@ def _rotate(stock: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     query, key, cos, sin = inputs
     if len({(part.shape[-1], part.dtype) for part in inputs}) > 1 or (query.ndim, cos.ndim) != (4, 3):
         return stock(*inputs)
-    half, both = sin.shape[-1] // 2, torch.cat([query, key], 1)
+    half = sin.shape[-1] // 2
+    both = torch.cat([query, key], 1)
     if "signed" not in vars(sin):
         vars(sin)["signed"] = torch.cat([-sin[..., :half], sin[..., half:]], -1)[:, None]
     rotated = torch.addcmul(both * cos[:, None], both.roll(half, -1), vars(sin)["signed"])
@@ -127,7 +130,8 @@ def _experts_forward(experts: Any) -> Callable[..., Tensor] | None:
 
 def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Gathers the chosen experts where they are few. Otherwise every expert takes every token, and none is copied."""
-    (tokens, top), count = top_k_index.shape, len(experts.down_proj)
+    (tokens, top) = top_k_index.shape
+    count = len(experts.down_proj)
     if tokens > FEW_TOKENS:
         return type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
     gathers = COPYING * tokens * top < count

@@ -44,7 +44,8 @@ class Recorder:
     """Records CUDA graphs for one model. They share their scratch memory, so they must run one after another."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.is_on = device, True
+        self.device = device
+        self.is_on = True
         self.failures: Counter[Hashable] = Counter()  # of each step
         self._noticed: set[str] = set()
         self._stream: torch.cuda.Stream | None = None
@@ -94,7 +95,8 @@ class Recorder:
 
     def _capture(self, work: Callable[[], object], pool: "torch.cuda._POOL_HANDLE") -> torch.cuda.CUDAGraph:
         """Unlike `torch.cuda.graph`, it leaves the stream, the allocator and the generator sound after a failure."""
-        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.device.index]
+        graph = torch.cuda.CUDAGraph()
+        generator = torch.cuda.default_generators[self.device.index]
         with torch.cuda.stream(self._stream):
             # A capture locks the generator's state against every thread, so it is given a spare one.
             state = generator.graphsafe_get_state()
@@ -205,7 +207,8 @@ class Graphs:
             del self._graphs[next(iter(self._graphs))]
         before = region.read()
         eager = step(*buffers)
-        after, result = region.read(), self._buffers_for(eager, (name, "out"))
+        after = region.read()
+        result = self._buffers_for(eager, (name, "out"))
         try:
             # Results leave the scratch memory, which the next graph uses too.
             replay = self.recorder.record(lambda: _copy(_tensors(result), _tensors(step(*buffers))))

@@ -41,7 +41,8 @@ class StaticHybridCache(StaticCache, HybridCache):
         if nodes > self._room:
             self._room = 1 << (nodes - 1).bit_length()
             for state in self.recurrences.values():
-                state.log, state.room = {}, self._room
+                state.log = {}
+                state.room = self._room
             if self.graphs:
                 self.graphs.clear()
         super().reserve(lengths, nodes)
@@ -55,7 +56,8 @@ class StaticHybridCache(StaticCache, HybridCache):
         counts = [[length - settled] for length, settled in zip(lengths, self.settled.tolist(), strict=True)]
         states = list(self.recurrences.values())
         if self._is_logging and max(counts) > [0] and all(state.log for state in states):
-            commit, inputs = partial(_commit, states), (upload(counts, self.rows.device), self._paths)
+            commit = partial(_commit, states)
+            inputs = (upload(counts, self.rows.device), self._paths)
             region = partial(Region, [state.value for state in states], (self.rows[:, 0],))
             with torch.no_grad():
                 self.graphs.run(_commit, commit, inputs, region=region) if self.graphs else commit(*inputs)
@@ -63,7 +65,8 @@ class StaticHybridCache(StaticCache, HybridCache):
         self.forget_log()
 
     def forget_log(self) -> None:
-        self._is_logging, self._paths = False, None
+        self._is_logging = False
+        self._paths = None
 
 
 def _commit(states: list[State], counts: Tensor, paths: Tensor | None) -> None:

@@ -53,7 +53,8 @@ class ModuleStack:
     def __init__(
         self, parts: ModelParts, layers: Sequence[nn.Module], first: int, fuse: Callable[[nn.Module], nn.Module]
     ) -> None:
-        self.parts, self.first = parts, first
+        self.parts = parts
+        self.first = first
         config = private_config(parts)
 
         def configure(clone: Any) -> None:
@@ -65,10 +66,12 @@ class ModuleStack:
         ]
 
     def __call__(self, hidden: Tensor, layout: PassLayout, cache: KVCache, keys_only: bool = False) -> Tensor:
-        parts, by_kind = self.parts, {}
+        parts = self.parts
+        by_kind = {}
         layer_inputs = parts.layer_inputs(layout.tokens) if self.first < parts.depth else None
         for index, layer in enumerate(self.layers, self.first):
-            kind, writer = parts.kind(index), self.writer_type(parts, cache, index, layout)
+            kind = parts.kind(index)
+            writer = self.writer_type(parts, cache, index, layout)
             if (key := (kind.name, kind.window)) not in by_kind:
                 positions = layout.positions.to(hidden.device)
                 by_kind[key] = parts.layer_arguments(positions, parts.rotations(hidden, positions, index))

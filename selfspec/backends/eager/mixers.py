@@ -84,7 +84,8 @@ def delta_rule(
     **_: Any,
 ) -> tuple[Tensor, MixerWriter]:
     """Gated DeltaNet, and Kimi's, which decays each key channel on its own. Tensors start [rows, tokens, heads]."""
-    cache, readers = initial_state, torch.stack([query, key]).float()
+    cache = initial_state
+    readers = torch.stack([query, key]).float()
     if use_qk_l2norm_in_kernel:
         readers = readers * torch.rsqrt(readers.square().sum(-1, keepdim=True) + 1e-6)
     query, key = _to_heads(readers, value.shape[2])
@@ -101,7 +102,8 @@ def mamba2(mixer: Any, x: Tensor, b: Tensor, c: Tensor, step: Tensor, cache: Mix
     if cache.layout.branch is None:  # as in transformers, which limits the steps of a prompt alone
         step = step.clamp(*mixer.time_step_limit)
     query, key = _to_heads(torch.stack([c, b]).unflatten(-1, (mixer.n_groups, -1)).float(), mixer.num_heads)
-    heads, step = x.unflatten(-1, (mixer.num_heads, -1)), step[..., None]
+    heads = x.unflatten(-1, (mixer.num_heads, -1))
+    step = step[..., None]
     parts = (query, key, heads * step, step * -mixer.A_log.float().exp()[:, None])
     query, key, value, decay = (part.transpose(1, 2) for part in parts)
     cache.scan.as_matrices = lambda state: state.mT
@@ -154,7 +156,9 @@ def _stand_in(clone: nn.Module) -> None:
 
 
 class HybridBackend(Backend):
-    cache_type, static_cache_type, stack_type = HybridCache, StaticHybridCache, HybridStack
+    cache_type = HybridCache
+    static_cache_type = StaticHybridCache
+    stack_type = HybridStack
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
         if options.compile:

@@ -40,7 +40,8 @@ class ChainDraw:
         self._copied_tip = 0
 
     def extend(self, probs_by_node: Mapping[int, Sequence[Tensor]]) -> None:
-        proposal, chains = self.proposal, self.proposal.chains
+        proposal = self.proposal
+        chains = self.proposal.chains
         # Listed once, so that draws from one distribution hold the same tensor even if that is a row of a matrix.
         drafters = {node: list(probs_by_node[node]) for node in self.frontier}
         depth = len(chains[0])
@@ -120,15 +121,20 @@ class SampledDrafter(Drafter):
 
     def __init__(self, heads: DraftHeads, size: int, depth: int, new_draw: Callable[[int, Choose], Draw]) -> None:
         """`new_draw` takes a row, and the way to pick a token."""
-        self.max_nodes, self.taps = size + 1, heads.taps
-        self.state, self.depth, self.new_draw = HeadState(heads, None), depth, new_draw
+        self.max_nodes = size + 1
+        self.taps = heads.taps
+        self.state = HeadState(heads, None)
+        self.depth = depth
+        self.new_draw = new_draw
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         builder = TreeBuilder(self.state.heads, cache, self.state.roots(text, cache))
         draws = [self.new_draw(row, draw if text.request.config.do_sample else _likeliest) for row in text.rows]
         places = _grow(builder, draws, text.request.warp)
-        copied, proposals = [draw.copied for draw in draws], [draw.proposal for draw in draws]
-        sizes, depth = list(map(len, places)), self.depth
+        copied = [draw.copied for draw in draws]
+        proposals = [draw.proposal for draw in draws]
+        sizes = list(map(len, places))
+        depth = self.depth
         return SampledDraft(
             builder.tree, depth, builder.nodes_done, depth, copied, sizes=sizes, proposals=proposals, places=places
         )
@@ -143,7 +149,8 @@ def chains(setup: Setup, prefix_only: bool = False) -> Drafter:
 def mixed_chains(setup: Setup) -> Drafter:
     """As in SpecInfer, the chains come from several drafters: each of the model's heads, and n-gram lookup."""
     assert setup.loader is not None
-    (length, width), lookups = _sides(setup), [NgramLookup(tokens) for tokens in setup.text.texts]
+    (length, width) = _sides(setup)
+    lookups = [NgramLookup(tokens) for tokens in setup.text.texts]
     layers = [spec.layer for spec in setup.loader.heads.default_first]
     layers.sort(key=lambda layer: layer != setup.tuning.exit_layer)
 
@@ -162,7 +169,9 @@ def star_or_chain(setup: Setup) -> Drafter:
 
 def sequoia_tree(setup: Setup) -> Drafter:
     """The best static tree for the head's acceptance rates and this machine's costs."""
-    shape, spec, text = setup.shape, setup.spec, setup.text
+    shape = setup.shape
+    spec = setup.spec
+    text = setup.text
     assert spec is not None
     rates = (spec.sampled_rates if text.request.config.do_sample else spec.greedy_rates)[: shape.width]
 
@@ -176,7 +185,8 @@ def sequoia_tree(setup: Setup) -> Drafter:
 
 
 def _of_shape(setup: Setup, parents: tuple[int, ...]) -> Drafter:
-    size, depth = len(parents) - 1, tree_depth(parents)
+    size = len(parents) - 1
+    depth = tree_depth(parents)
     return SampledDrafter(setup.heads(), size, depth, lambda row, choose: ShapeDraw(parents, choose))
 
 
@@ -207,7 +217,8 @@ def _grow(builder: TreeBuilder, draws: Sequence[Draw], warp: Callable[[Tensor], 
             new = range(len(place), len(drawn.proposal.tokens))
             level.append([(place[drawn.proposal.parents[node]], drawn.proposal.tokens[node]) for node in new])
             place += range(builder.tree.size, builder.tree.size + len(new))
-        start, widest = builder.tree.size, max(map(len, level))
+        start = builder.tree.size
+        widest = max(map(len, level))
         padded = torch.tensor([nodes + [(0, 0)] * (widest - len(nodes)) for nodes in level])
         builder.grow_to(builder.tree.with_children(*padded.to(builder.tree.tokens.device).unbind(2)))
     return places
@@ -228,7 +239,9 @@ def star(length: int, width: int) -> tuple[int, ...]:
 
 
 def tree_depth(parents: Sequence[int]) -> int:
-    node, depth = len(parents) - 1, 0
+    node = len(parents) - 1
+    depth = 0
     while node:
-        node, depth = parents[node], depth + 1
+        node = parents[node]
+        depth = depth + 1
     return depth

@@ -41,7 +41,8 @@ class RuleAcceptor(Acceptor):
         self.rules = rules
 
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: KVCache) -> Accepted:
-        emitter, finished = Emitter(text, draft), [not text.goes_on(row) for row in text.rows]
+        emitter = Emitter(text, draft)
+        finished = [not text.goes_on(row) for row in text.rows]
         walk(emitter, logits, [place for place, is_over in enumerate(finished) if is_over])
         for place in (place for place, is_over in enumerate(finished) if not is_over):
             _judge(emitter, place, self.rules[text.rows[place]], logits[place])
@@ -50,7 +51,9 @@ class RuleAcceptor(Acceptor):
 
 def _judge(emitter: Emitter, place: int, rule: Rule, logits: Tensor) -> None:
     assert isinstance(emitter.draft, SampledDraft)
-    text, proposal, nodes = emitter.text, emitter.draft.proposals[place], emitter.draft.places[place]
+    text = emitter.text
+    proposal = emitter.draft.proposals[place]
+    nodes = emitter.draft.places[place]
     group = [text.rows[place]]
 
     @cache
@@ -58,7 +61,8 @@ def _judge(emitter: Emitter, place: int, rule: Rule, logits: Tensor) -> None:
         return text.score(group, logits[nodes[node]][None], [proposal.tokens[step] for step in proposal.path(node)])
 
     verdict = rule(proposal, cache(lambda node: to_probs(scored(node)[1])[0].cpu()), draw)
-    path, tokens = [0, *verdict.path], [*(proposal.tokens[node] for node in verdict.path), verdict.extra]
+    path = [0, *verdict.path]
+    tokens = [*(proposal.tokens[node] for node in verdict.path), verdict.extra]
     # Before any token is emitted, since `scored` extends the text.
     kept = [scored(node) for node in path] if text.request.keeps_scores or text.request.keeps_logits else []
     for step, token in enumerate(tokens):
@@ -71,7 +75,9 @@ def _judge(emitter: Emitter, place: int, rule: Rule, logits: Tensor) -> None:
 
 
 def chain_shape(usual_width: int, shape: Shape) -> Shape:
-    length, width, size = shape.length, shape.width, shape.size
+    length = shape.length
+    width = shape.width
+    size = shape.size
     if size and not width:
         width = max(1, size // length) if length else max(n for n in range(1, usual_width + 1) if size % n == 0)
     width = width or usual_width

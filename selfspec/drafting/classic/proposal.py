@@ -167,13 +167,15 @@ def compete(p: Tensor, q: Tensor, draws: int, weight: float = 1.0) -> Competitio
     if draws == 1:
         return Competition(p, q, weight, rho=1.0, tries=1.0)
     support = q.nonzero().squeeze(1)
-    wanted, offered = weight * p[support].double(), q[support].double()
+    wanted = weight * p[support].double()
+    offered = q[support].double()
 
     def tries(rho: float) -> float:
         miss = 1 - torch.minimum(offered, wanted / rho).sum().item()
         return sum(miss**earlier for earlier in range(draws))
 
-    low, high = 1.0, float(draws)
+    low = 1.0
+    high = float(draws)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         low, high = (low, middle) if tries(middle) <= middle else (middle, high)

@@ -144,7 +144,9 @@ class SequentialGBV:
             """Block verification of the nodes in `rest`, with no cap on the weight."""
             if weight == 0 or not rest:
                 return place if coin(weight, choose) else None
-            p, q, token = owed(*place), proposal.shared_probs(place.node), proposal.tokens[rest[0]]
+            p = owed(*place)
+            q = proposal.shared_probs(place.node)
+            token = proposal.tokens[rest[0]]
             if reached := visit(_Place(rest[0], carried(place, token)), rest[1:], weight * ratio(p, q, token)):
                 return reached
             if weight >= 1 or coin(residual(p, q, weight).weight, choose):

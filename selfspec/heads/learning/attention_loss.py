@@ -21,7 +21,8 @@ WATCHED_ATTENTION = "selfspec_watched"
 WIDEST_SPREAD = 6.0  # the standard deviation of one query's scores; a frozen layer's is 1 to 3
 SAMPLED_QUERIES = 16  # of a row, to measure the spread
 GUIDED_HEADS = slice(None, None, 3)  # the others are free to look elsewhere
-LOOK_WEIGHT, READ_WEIGHT = 0.5, 0.3
+LOOK_WEIGHT = 0.5
+READ_WEIGHT = 0.3
 
 
 class AttentionLoss:
@@ -50,7 +51,8 @@ class AttentionLoss:
 
     def see(self, queries: Tensor, keys: Tensor, scaling: float | None = None) -> None:
         if not self.seen:
-            self.seen["queries"], self.seen["keys"] = queries * (scaling or queries.shape[-1] ** -0.5), keys
+            self.seen["queries"] = queries * (scaling or queries.shape[-1] ** -0.5)
+            self.seen["keys"] = keys
 
     def see_output(self, output: Tensor) -> None:
         if self.seen:
@@ -80,13 +82,15 @@ class AttentionLoss:
 
     def _scores(self, heads: slice, positions: slice) -> Tensor:
         """[rows, queries, heads, keys]"""
-        queries, keys = self.seen["queries"], self.seen["keys"]
+        queries = self.seen["queries"]
+        keys = self.seen["keys"]
         keys = keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1)
         return (queries[:, heads, positions].to(keys.dtype) @ keys[:, heads].mT).transpose(1, 2)
 
 
 def repeats(text: Tensor) -> Tensor:
     """[rows, t, s]: s is not after t, and tokens s-1 and s are the same as tokens t and t+1."""
-    before, after = F.pad(text[:, :-1], (1, 0), value=PADDING), F.pad(text[:, 1:], (0, 1), value=PADDING)
+    before = F.pad(text[:, :-1], (1, 0), value=PADDING)
+    after = F.pad(text[:, 1:], (0, 1), value=PADDING)
     same = (text[..., None] == before[:, None]) & (after[..., None] == text[:, None])
     return (same & (after != PADDING)[..., None]).tril()

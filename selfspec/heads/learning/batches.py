@@ -114,7 +114,10 @@ class UnrolledLayer:
     def __init__(
         self, parts: ModelParts, layer: nn.Module, like: Tensor, positions: Tensor, sees_first: bool = True
     ) -> None:
-        self.layer, self.like, self.window, self.sees_first = layer, like, parts.window(parts.depth), sees_first
+        self.layer = layer
+        self.like = like
+        self.window = parts.window(parts.depth)
+        self.sees_first = sees_first
         rotations = parts.rotations(like, positions, parts.depth)
         self.arguments = parts.layer_arguments(positions, rotations) | {parts.cache_keyword: _GrowingCache()}
         self.step = 0

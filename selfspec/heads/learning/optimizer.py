@@ -35,7 +35,8 @@ class Learned:
 
 class Muon:
     def __init__(self, matrices: list[Learned], dtype: torch.dtype) -> None:
-        self.matrices, self.dtype = matrices, dtype
+        self.matrices = matrices
+        self.dtype = dtype
         self.momenta = [torch.zeros_like(matrix.weight) for matrix in matrices]
 
     @torch.no_grad()
@@ -130,7 +131,8 @@ class _KernelMatmuls(TorchDispatchMode):
 
     def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
         if missing := -len(right) % INPUT_STEP:
-            left, right = F.pad(left, (0, missing)), F.pad(right, (0, 0, 0, missing))
+            left = F.pad(left, (0, missing))
+            right = F.pad(right, (0, 0, 0, missing))
         return KernelMatrix(PlainPanels(self.library, right.T))(left)
 
 

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from selfspec.errors import SelfSpecError, describe_invalid
 
-MAX_EXITS, MAX_RANK = 64, 8192
+MAX_EXITS = 64
+MAX_RANK = 8192
 MAX_TOKENS = 1 << 20  # of a text, or of a step
 MAX_BYTES, MAX_ALIASES = 1 << 16, 16  # of the file; aliases of aliases multiply
 

@@ -20,7 +20,10 @@ SHARPNESS = torch.logspace(-0.6, 0.6, 49)
 
 class Student:
     def __init__(self, head: Head, initial: Tensors | None) -> None:
-        self.head, self.parts, self.spec, self.is_new = head, head.parts, head.spec, initial is None
+        self.head = head
+        self.parts = head.parts
+        self.spec = head.spec
+        self.is_new = initial is None
         if initial:
             head.check(initial)
         self.norm = head.model_norm = copy_norm(head.parts).float()
@@ -126,7 +129,8 @@ def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.
     Rows of p may sum to under 1, where the rest lies on tokens that q never drafts. Draws after q is used up count
     as misses, since they are uniform over a whole vocabulary.
     """
-    owed, q = targets.to(generator.device, torch.float32), drafts.to(generator.device, torch.float32)
+    owed = targets.to(generator.device, torch.float32)
+    q = drafts.to(generator.device, torch.float32)
     reached = owed.new_ones(len(owed), 1)
     tiny = torch.finfo(q.dtype).tiny
     rates = []
@@ -136,7 +140,8 @@ def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.
         taken = torch.minimum(owed, offered)
         accepted = taken.sum(1, keepdim=True)
         rates.append(accepted.mean().item())
-        owed, reached = owed - taken, (reached - accepted).clamp_(min=0)
+        owed = owed - taken
+        reached = (reached - accepted).clamp_(min=0)
         noise = torch.empty_like(q).exponential_(generator=generator).clamp_(min=tiny)
         q = q.scatter(1, ((offered - taken) / noise).argmax(1, keepdim=True), 0.0)
         q /= q.sum(1, keepdim=True).clamp_(min=tiny)

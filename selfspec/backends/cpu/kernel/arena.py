@@ -27,7 +27,8 @@ class Arena:
                 region.madvise(mmap.MADV_HUGEPAGE)
             memory = torch.frombuffer(region, dtype=torch.uint8)
             self._free = memory[-memory.data_ptr() % HUGE_PAGE :]
-        self._free_before, self._free = self._free, self._free[size + -size % 64 :]
+        self._free_before = self._free
+        self._free = self._free[size + -size % 64 :]
         return self._free_before[:size].view(dtype).view(shape)
 
     def give_back(self) -> None:

@@ -40,7 +40,8 @@ def compilers() -> list[list[str]]:
 
 def open_kernel(load: Callable[[str], Any], *extra_flags: str) -> Any:
     """A compiler may be there and not work, as without the C library's headers. Then the next one is tried."""
-    flags, faults = (*FLAGS, NATIVE, "-shared", "-fPIC", *extra_flags), []
+    flags = (*FLAGS, NATIVE, "-shared", "-fPIC", *extra_flags)
+    faults = []
     for compiler in compilers():
         try:
             return _open_with(compiler, flags, load)

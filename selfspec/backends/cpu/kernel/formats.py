@@ -21,7 +21,9 @@ class Panels:
     scales: Tensor | None = None
 
     def __init__(self, library: Any, shape: torch.Size) -> None:
-        self.library, self.shape, self.width = library, shape, library.panel_width()
+        self.library = library
+        self.shape = shape
+        self.width = library.panel_width()
         self.count = -(-shape[0] // self.width)
 
     @property
@@ -50,7 +52,9 @@ class PlainPanels(Panels):
 
     def __init__(self, library: Any, weight: Tensor, arena: Arena | None = None) -> None:
         super().__init__(library, weight.shape)
-        (outputs, inputs), width, self.dtype = weight.shape, self.width, weight.dtype
+        (outputs, inputs) = weight.shape
+        width = self.width
+        self.dtype = weight.dtype
         paired = weight.dtype == torch.bfloat16 and inputs % 32 == 0 and library.request_amx()
         self.format = library.PAIRED if paired else FLOATS.index(weight.dtype)
         weight = weight.unflatten(1, (-1, 2 if paired else 1))  # AMX takes two inputs at once
@@ -71,21 +75,26 @@ class PlainPanels(Panels):
 class TwelvePanels(Panels):
     """bfloat16 in 12 bits, exactly: see twelve.h. It may be used only if `is_whole`."""
 
-    dtype, bits = torch.bfloat16, 12
+    dtype = torch.bfloat16
+    bits = 12
 
     def __init__(self, library: Any, weight: Tensor, arena: Arena | None = None) -> None:
         super().__init__(library, weight.shape)
-        self.format, inputs, weight = library.TWELVE, weight.shape[1], weight.contiguous()
+        self.format = library.TWELVE
+        inputs = weight.shape[1]
+        weight = weight.contiguous()
         self.data = allocate((self.count, inputs * 3 // 4, self.width), torch.int16, arena)
         self.scales = torch.empty(self.count * self.width, dtype=torch.float32)
-        room, counts = int(MOST_CORRECTIONS * inputs * self.width) + 4, torch.empty(self.count, dtype=torch.long)
+        room = int(MOST_CORRECTIONS * inputs * self.width) + 4
+        counts = torch.empty(self.count, dtype=torch.long)
         self.corrections = torch.empty(self.count, room, dtype=torch.long)
         self.starts = torch.zeros(self.count + 1, dtype=torch.long)
         arrays = pointer(counts, (self.count,), torch.long), room, pointer(weight, self.shape, self.dtype)
         check(library.pack_twelve(self.describe(), *arrays, count_threads()))
         self.is_whole = bool(counts.min() >= 0)
         used = torch.arange(room) < counts[:, None]
-        self.corrections, self.starts[1:] = self.corrections[used], counts.cumsum(0)
+        self.corrections = self.corrections[used]
+        self.starts[1:] = counts.cumsum(0)
 
     def describe(self) -> Any:
         struct = super().describe()
@@ -101,8 +110,10 @@ class GroupPanels(Panels):
 
     def __init__(self, library: Any, shape: torch.Size, level_bits: int, arena: Arena | None = None) -> None:
         super().__init__(library, shape)
-        self.format, self.level_bits = library.INT4 if level_bits == 4 else library.INT8, level_bits
-        groups, lanes = -(-shape[1] // library.GROUP), self.width // 2
+        self.format = library.INT4 if level_bits == 4 else library.INT8
+        self.level_bits = level_bits
+        groups = -(-shape[1] // library.GROUP)
+        lanes = self.width // 2
         self.data = allocate((self.count, groups, 1 + 2 * level_bits, lanes), torch.int32, arena)
         self.scales = torch.zeros(self.count * self.width, dtype=torch.float32)
         self._ranges = self.data[:, :, 0].view(torch.int16)  # [panel, group, output]
@@ -125,11 +136,13 @@ class GroupPanels(Panels):
     def by_output(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each output's ranges, levels and scale, in a layout that is the same on any CPU."""
         ids = torch.arange(self.shape[0])
-        panel, lane = ids // self.width, ids % self.width
+        panel = ids // self.width
+        lane = ids % self.width
         return self._ranges[panel, :, lane], self._levels[panel, :, :, lane % 2, lane // 2], self.scales[ids]
 
     def set_outputs(self, ids: Tensor, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
-        panel, lane = ids // self.width, ids % self.width
+        panel = ids // self.width
+        lane = ids % self.width
         self._ranges[panel, :, lane], self._levels[panel, :, :, lane % 2, lane // 2], self.scales[ids] = outputs
 
 

@@ -58,8 +58,13 @@ class KernelMatrix(Matrix):
     """In one of our own kernel's formats."""
 
     def __init__(self, panels: Panels, bias: Tensor | None = None) -> None:
-        self.panels, self.bias, self.library, self.shape = panels, bias, panels.library, panels.shape
-        self.bits, self.is_quantized, self.struct = panels.bits, isinstance(panels, GroupPanels), panels.describe()
+        self.panels = panels
+        self.bias = bias
+        self.library = panels.library
+        self.shape = panels.shape
+        self.bits = panels.bits
+        self.is_quantized = isinstance(panels, GroupPanels)
+        self.struct = panels.describe()
         self.struct.bias = pointer(bias, self.shape[:1])
         self.draft: KernelMatrix | None = None  # a copy in 4 bits
 
@@ -102,7 +107,8 @@ class KernelMatrix(Matrix):
     @contextmanager
     def only(self, panels: Tensor) -> Iterator[None]:
         """Within it, matmuls compute just the outputs of these panels, and give -inf for the others."""
-        self.struct.chosen, self.struct.chosen_count = pointer(panels, (len(panels),), torch.long), len(panels)
+        self.struct.chosen = pointer(panels, (len(panels),), torch.long)
+        self.struct.chosen_count = len(panels)
         try:
             yield
         finally:
@@ -129,7 +135,8 @@ class FbgemmMatrix(Matrix):
     """For machines without a compiler: PyTorch's own kernel for float16 weights."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.shape, self.bias = weight.shape, bias
+        self.shape = weight.shape
+        self.bias = bias
         self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous(), bias)
 
     def __call__(self, x: Tensor) -> Tensor:

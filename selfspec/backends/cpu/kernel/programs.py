@@ -69,9 +69,11 @@ class Operation:
 class Program:
     def __init__(self, operations: Sequence[Operation], buffers: Sequence[Hashable], output: Value | None) -> None:
         """`buffers` names the parts of a cache that the operations refer to by number."""
-        self.operations, self.buffers = _needed(operations, output), list(buffers)
+        self.operations = _needed(operations, output)
+        self.buffers = list(buffers)
         self._homes = _share_memory(self.operations)
-        self._output, self.output_size = output and self._homes[output], output.size if output else 0
+        self._output = output and self._homes[output]
+        self.output_size = output.size if output else 0
         self._offsets, self._scratch_size = _lay_out(self.operations, self._homes, self._output)
         self.operations = [step for step in self.operations if not self._is_idle(step)]
         self.is_recurrent = any(step.kind in (ENUMS.CONVOLVE, ENUMS.SCAN) for step in self.operations)
@@ -107,7 +109,8 @@ class Program:
 
 def _needed(operations: Sequence[Operation], output: Value | None) -> list[Operation]:
     """Those on which the output or the cache depends."""
-    wanted, needed = {output}, []
+    wanted = {output}
+    needed = []
     for step in reversed(operations):
         if step.writes_cache or not wanted.isdisjoint(step.results):
             wanted.update(step.values)
@@ -120,7 +123,8 @@ def _share_memory(operations: Sequence[Operation]) -> dict[Value, Value]:
     last_use = {value: step for step in operations for value in step.values}
     homes: dict[Value, Value] = {}
     for step in operations:
-        result, inputs = step.y.source, (step.a, step.b, step.c)
+        result = step.y.source
+        inputs = (step.a, step.b, step.c)
         if step.kind <= ENUMS.WHERE and isinstance(result, Value) and result not in homes:
             is_whole = step.sizes[0] * step.sizes[1] * step.sizes[2] == result.size
             for old in step.values[1:]:
@@ -146,12 +150,15 @@ def _lay_out(
             if home.offset is not None:
                 offsets[home] = home.offset
                 continue
-            start, length = LINE, -(-home.size // LINE) * LINE
+            start = LINE
+            length = -(-home.size // LINE) * LINE
             for first, end in sorted(taken.values()):
                 if start + length <= first:
                     break
                 start = end
-            offsets[home], taken[home], size = start, (start, start + length), max(size, start + length)
+            offsets[home] = start
+            taken[home] = (start, start + length)
+            size = max(size, start + length)
         for home in (home for home in used if last_use[home] is step):
             taken.pop(home, None)
     return offsets, size | LINE  # tokens that lay a power of two apart would evict one another from the caches

@@ -29,7 +29,8 @@ class Tracer(Builder, TorchDispatchMode):
     """Within `with`, each of PyTorch's operators adds the operations that compute it."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = function.overloadpacket.__name__, kwargs or {}
+        name = function.overloadpacket.__name__
+        kwargs = kwargs or {}
         if function.is_view or name in PASSED_ON:
             return function(*args, **kwargs)
         if name == "repeat" and set(args[1]) == {1} and not self.is_traced(args[0]):  # GPT-J's table, for each row
