@@ -12,8 +12,8 @@ from selfspec.drafting.base import Method, chain_draft
 from selfspec.drafting.classic.drafters import chains
 from selfspec.drafting.classic.methods import by_rule
 from selfspec.drafting.classic.proposal import Verdict
-from selfspec.heads import HEADS
 from selfspec.heads.base import Head
+from selfspec.heads.kinds import HEADS
 from selfspec.heads.learning.batches import shift, unit
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime.methods import METHODS

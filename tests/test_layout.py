@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import selfspec
-from selfspec.heads import HEADS
+from selfspec.heads.kinds import HEADS
 from selfspec.runtime.methods import METHODS
 
 # A module imports only from its own folder and from later groups.

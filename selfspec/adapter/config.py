@@ -13,8 +13,8 @@ from transformers import PreTrainedConfig
 
 from selfspec.backends.cpu.packing import is_quantized
 from selfspec.errors import SelfSpecError
-from selfspec.heads import HEADS, head_type
 from selfspec.heads.base import Head, HeadSpec
+from selfspec.heads.kinds import HEADS, head_type
 from selfspec.heads.learning.recipe import MAX_EXITS
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import copy_norm, head_like, linear_names, read_weight

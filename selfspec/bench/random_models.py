@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from selfspec.adapter.config import AdapterConfig, Base, take_fingerprint
 from selfspec.adapter.files import Adapter
-from selfspec.heads import head_type
 from selfspec.heads.base import HeadSpec
+from selfspec.heads.kinds import head_type
 from selfspec.hf.parts import ModelParts
 from selfspec.utils.machine import emulates_bfloat16
 

@@ -14,7 +14,7 @@ from selfspec.bench.variants import Variant, variant
 from selfspec.decoding.matching import matching
 from selfspec.drafting.costs import Costs, Plan, Tuning, best_plan, tree_plan, typical_costs
 from selfspec.errors import SelfSpecError
-from selfspec.heads import head_type
+from selfspec.heads.kinds import head_type
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime.methods import METHODS
 from selfspec.runtime.timing import Timed

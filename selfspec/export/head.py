@@ -12,8 +12,8 @@ from selfspec.adapter.hub import find_adapter, open_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError
 from selfspec.export.model import write_with_head
-from selfspec.heads import HEADS
 from selfspec.heads.base import ExportSource, Head
+from selfspec.heads.kinds import HEADS
 from selfspec.loading.base import load_base, load_tokenizer
 from selfspec.loading.fine_tunes import unwrap
 from selfspec.utils.files import staging

@@ -18,8 +18,8 @@ from selfspec.adapter.files import Adapter, load_adapter, save_adapter
 from selfspec.adapter.hub import ADAPTER_FOLDER
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.heads import copy_shipped_head, find_shipped_head
 from selfspec.heads.base import ExportSource
+from selfspec.heads.kinds import copy_shipped_head, find_shipped_head
 from selfspec.hf.parts import ModelParts, stop_tokens
 from selfspec.loading.base import load_base, load_config, load_tokenizer
 from selfspec.loading.checkpoints import is_wrapper

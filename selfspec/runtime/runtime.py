@@ -20,8 +20,8 @@ from selfspec.drafting.costs import Tuning
 from selfspec.drafting.ngram import Answers
 from selfspec.drafting.planner import Corrections
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.heads import find_shipped_head
 from selfspec.heads.drafting import HeadLoader, HeadSet
+from selfspec.heads.kinds import find_shipped_head
 from selfspec.hf.changes import Snapshot
 from selfspec.loading.fine_tunes import needs_peft
 from selfspec.runtime.memory import Memory

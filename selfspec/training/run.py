@@ -21,8 +21,8 @@ from selfspec.backends.choosing import choose_backend
 from selfspec.chat.templates import ChatTemplate
 from selfspec.data import PromptSource
 from selfspec.errors import SelfSpecError
-from selfspec.heads import kind_to_train
 from selfspec.heads.base import HeadSpec
+from selfspec.heads.kinds import kind_to_train
 from selfspec.heads.learning.recipe import Recipe, usual_vocabulary
 from selfspec.heads.learning.student import Student
 from selfspec.hf.weights import head_like, read_weight

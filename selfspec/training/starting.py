@@ -24,8 +24,8 @@ from selfspec.adapter.config import (
 from selfspec.adapter.files import Adapter, checksum
 from selfspec.adapter.hub import NotAnAdapter
 from selfspec.errors import SelfSpecError
-from selfspec.heads import HEADS, foreign_settings
 from selfspec.heads.base import Head, HeadSpec, Tensors
+from selfspec.heads.kinds import HEADS, foreign_settings
 from selfspec.heads.learning.recipe import Recipe, usual_vocabulary
 from selfspec.hf.parts import ModelParts
 from selfspec.loading.base import load_config

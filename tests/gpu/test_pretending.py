@@ -17,7 +17,7 @@ from selfspec.bench.random_models import untrained_head
 from selfspec.decoding.decoder import Decoder
 from selfspec.decoding.matching import DeviceMatching
 from selfspec.decoding.recurrent import Scan
-from selfspec.heads import HEADS
+from selfspec.heads.kinds import HEADS
 from selfspec.heads.learning.batches import Sample, collate
 from selfspec.heads.learning.optimizer import Learned, Muon, orthogonalize
 from selfspec.heads.learning.recipe import Recipe
