@@ -1,4 +1,4 @@
-"""The one exception that selfspec raises for bad input."""
+"""The exceptions that selfspec raises for bad input."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ class SelfSpecError(ValueError):
     """A fault that the user can mend. Its message names the cause and the remedy."""
 
 
+class PromptTooLongError(SelfSpecError):
+    """The prompt does not fit the model's context, or its cache could never fit the machine."""
+
+
 def describe_invalid(error: Any) -> str:
-    """A pydantic ValidationError on one line."""
+    """Puts a pydantic ValidationError on one line."""
     return "; ".join(
         f"{'.'.join(map(str, fault['loc'])) or 'content'}: {fault['msg']}" for fault in error.errors()[:3]
     )
