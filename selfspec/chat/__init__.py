@@ -1,1 +1,1 @@
-"""A model's side of a chat: how a conversation is written for it, where its turn ends, and how its reply is read."""
+"""Writes a conversation for a model, knows where its turn ends, and reads its reply. Start at `templates.py`."""

@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call.
+"""Describes the ways in which models write a tool call.
 
 A family is data. transformers' response parser reads a reply by it, and the server writes a grammar from it. Those
 below hold what no chat template tells, such as the other spellings that their models use. Any other family is learned

@@ -1,4 +1,4 @@
-"""Short conversations that ask a chat template what it shows, what it drops, and how it writes a reply."""
+"""Asks a chat template, in short conversations, what it shows, what it drops, and how it writes a reply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ def turn(role: str, content: str, **fields: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Habits:
-    """What a chat template shows by itself. `fitting.py` makes up for the rest."""
+    """These say what a chat template shows by itself. `fitting.py` makes up for the rest."""
 
     shows_system: bool
     shows_two_systems: bool

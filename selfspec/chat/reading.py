@@ -1,4 +1,4 @@
-"""From an answer's tokens to what its reader gets: whole characters, no stop string, and each part in its place."""
+"""Turns an answer's tokens into what its reader gets: whole characters, no stop string, and each part in its place."""
 
 import ast
 import json
@@ -78,7 +78,8 @@ class Detokenizer:
         if token in self.hidden:
             return ""
         self._waiting.append(token)
-        if not (text := self.rest()) or text.endswith(BROKEN):
+        text = self.rest()
+        if not text or text.endswith(BROKEN):
             return ""
         self._sent = self._waiting
         self._waiting = []
@@ -119,9 +120,11 @@ class StopStrings:
     def add(self, text: str, is_shown: bool = True) -> str:
         """Text that is not shown can still be part of a stop string."""
         self._shown += list(text) if is_shown else [""] * len(text)
-        text = self._held = self._held + text
-        # The one that ends first, so that the answer does not depend on how its text was split into tokens.
-        if places := [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]:
+        self._held += text
+        text = self._held
+        places = [(text.index(stop) + len(stop), text.index(stop)) for stop in self.stops if stop in text]
+        if places:
+            # The one that ends first counts, so that the answer does not depend on how it was split into tokens.
             end, start = min(places)
             self.has_stopped = True
             self.found = text[start:end] if text[start:end] in self._asked else ""
@@ -151,7 +154,7 @@ class ReplyParser:
         self.functions = functions
         self.may_end_early = bool(functions) and not several
         self.is_done = False  # the rest of the answer is not wanted
-        self.markers: Sequence[str] = ()  # special tokens that the parser must see, and the client must not
+        self.markers: Sequence[str] = ()  # special tokens that the parser must see, and the reader must not
         self._types = {name: parameter_types(parameters) for name, parameters in functions.items()}
         tools: list[Any] = [{"name": name, "parameters": types} for name, types in self._types.items()]
         loaded = load_response_template(template)
@@ -159,7 +162,8 @@ class ReplyParser:
         self._fields = loaded.fields
         self._text = ""
         self._has_failed = False
-        self._read = self._sent = 0  # how much of the text the parser's events cover, and how much the pieces do
+        self._read = 0  # how much of the text the parser's events cover
+        self._sent = 0  # how much of it the pieces cover
         self._spaces: dict[Kind, str] = {}  # for each kind that has begun, the whitespace that it ends in so far
         self._ends_in_content = True
         self.is_reasoning = False
@@ -170,13 +174,16 @@ class ReplyParser:
 
     def end(self) -> list[Piece]:
         pieces = self._parse(lambda: self._parser.finalize()[1])
-        return [*pieces, Piece("content", self._spaces.get("content", "") * self._ends_in_content)]
+        spaces = self._spaces.get("content", "") if self._ends_in_content else ""
+        return [*pieces, Piece("content", spaces)]
 
     def _parse(self, parse: Callable[[], list[dict[str, Any]]]) -> list[Piece]:
         pieces: list[Piece] = []
         try:
-            for event in () if self._has_failed or self.is_done else parse():
-                pieces += [] if self.is_done else self._take(event)
+            events = [] if self._has_failed or self.is_done else parse()
+            for event in events:
+                if not self.is_done:
+                    pieces += self._take(event)
         except (ValueError, LookupError, TypeError, RecursionError):
             self._has_failed = True
         if self._has_failed:
@@ -185,37 +192,51 @@ class ReplyParser:
         return pieces
 
     def _take(self, event: dict[str, Any]) -> list[Piece]:
+        """The parser's events do not say where they lie in the text, so each is found there again."""
         field = self._fields[event["field"]]
-        is_call = event["field"] == "tool_calls"
         self.is_reasoning = field.name in REASONING and event["type"] != "region_close"
-        if event["type"] == "region_open":
-            if field.open_re and (opening := field.open_re.search(self._text, self._read)):
-                self._read = opening.end()
-            self._ends_in_content &= not is_call and field.name not in REASONING
-            return []
         if event["type"] == "region_chunk":
-            text = event["text"]
-            self._read = max(self._text.find(text, self._read), self._read) + len(text)
-            if is_call:
-                return []
-            self._sent = self._read
-            for marker in self.markers:
-                text = text.replace(marker, "")
-            return self._words("reasoning_content" if field.name in REASONING else "content", text)
-        if closing := field.close_re and field.close_re.match(self._text, self._read):
+            return self._take_chunk(field, event["text"])
+        if event["type"] == "region_close":
+            return self._take_close(field, event["value"])
+        opening = field.open_re and field.open_re.search(self._text, self._read)
+        if opening:
+            self._read = opening.end()
+        if field.name in ("tool_calls", *REASONING):
+            self._ends_in_content = False
+        return []
+
+    def _take_chunk(self, field: Any, text: str) -> list[Piece]:
+        start = max(self._text.find(text, self._read), self._read)
+        self._read = start + len(text)
+        if field.name == "tool_calls":  # a call is sent whole
+            return []
+        self._sent = self._read
+        for marker in self.markers:
+            text = text.replace(marker, "")
+        return self._words("reasoning_content" if field.name in REASONING else "content", text)
+
+    def _take_close(self, field: Any, value: Any) -> list[Piece]:
+        is_call = field.name == "tool_calls"
+        closing = field.close_re and field.close_re.match(self._text, self._read)
+        if closing:
             self._read = closing.end()
         elif is_call and field.close_re and field.content not in SELF_CLOSING:
             raise ValueError("The call was cut short.")
-        calls = list(map(self._call, functions_in(event["value"]))) if is_call else []
+        calls = list(map(self._call, functions_in(value))) if is_call else []
         self._sent = self._read
-        self.is_done = bool(calls) and self.may_end_early
-        return [piece for call in (calls[:1] if self.is_done else calls) for piece in call]
+        if calls and self.may_end_early:
+            self.is_done = True
+            return calls[0]
+        return [piece for call in calls for piece in call]
 
     def _words(self, kind: Kind, text: str) -> list[Piece]:
         """Whitespace that only parts one region from another is dropped. A plain answer keeps all of its own."""
         if kind in self._spaces or (kind == "content" and self._ends_in_content):
             text = self._spaces.get(kind, "") + text
-        elif not (text := text.lstrip()):
+        elif text.strip():
+            text = text.lstrip()
+        else:
             return []
         words = text.rstrip()
         self._spaces[kind] = text[len(words) :]
@@ -261,7 +282,8 @@ class Reader:
 
     def add(self, token: int) -> list[Piece]:
         pieces = self._sort(self._release(token))
-        self.reasoning_tokens += bool(self.parser and self.parser.is_reasoning)
+        if self.parser and self.parser.is_reasoning:
+            self.reasoning_tokens += 1
         return pieces
 
     def end(self) -> list[Piece]:

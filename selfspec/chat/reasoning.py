@@ -1,4 +1,4 @@
-"""How a model sets its reasoning apart from its answer, and how that reasoning is brought to an end."""
+"""Finds how a model sets its reasoning apart from its answer, and brings that reasoning to an end."""
 
 import re
 from dataclasses import dataclass, replace

@@ -37,7 +37,7 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class Dialect:
-    """The form in which a chat template wants a conversation. Most want none of this."""
+    """This is the form in which a chat template wants a conversation. Most want none of this."""
 
     parts: bool = False  # the content as a list of parts, as for a model that also takes images
     tool_list: bool = False  # a list of tools, even an empty one
@@ -121,7 +121,7 @@ def _is_markup(token: str) -> bool:
 
 @dataclass(frozen=True)
 class Chat:
-    """A rendered conversation."""
+    """A rendered conversation keeps the marks around the control tokens that its users have spelled."""
 
     tokenizer: Any
     marked: str

@@ -1,4 +1,4 @@
-"""What we must understand of a JSON Schema ourselves, where a call's arguments are not written as JSON."""
+"""Takes a JSON Schema apart, for a family whose calls' arguments are not written as JSON."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,13 +11,14 @@ STEPS = 10_000  # steps through references and unions, for one value
 
 
 def choices(schema: Any, root: Schema) -> list[Schema]:
-    """The plain schemas of which a value must fit one: each has no reference or union, and at most one type."""
+    """Returns plain schemas of which a value must fit one. Each has no reference or union, and at most one type."""
     found: list[Schema] = []
     waiting = [schema]
     for _ in range(STEPS):
         if not waiting:
             return found
-        if (schema := waiting.pop()) is False:
+        schema = waiting.pop()
+        if schema is False:
             continue
         schema = dict(schema) if isinstance(schema, dict) else {}
         if parts := list(_unfolded(schema, root)):
@@ -28,7 +29,7 @@ def choices(schema: Any, root: Schema) -> list[Schema]:
 
 
 def _unfolded(schema: Schema, root: Schema) -> Iterator[Any]:
-    """One step towards `choices`. It takes from `schema` the keyword that it follows."""
+    """Takes one step towards `choices`, and removes from `schema` the keyword that it follows."""
     if "$ref" in schema:
         yield _merged(_target(schema.pop("$ref"), root), schema)
     elif parts := schema.pop("allOf", None):
@@ -66,7 +67,7 @@ def _target(reference: str, root: Schema) -> Any:
 
 
 def parameter_types(parameters: Schema) -> Schema:
-    """For transformers' parser, which casts an argument by its `type` and follows no reference."""
+    """Returns a flat schema, since transformers' parser casts an argument by its `type` and follows no reference."""
     types: dict[str, list[str]] = {}
     try:
         for whole in choices(parameters, parameters):

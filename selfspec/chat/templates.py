@@ -38,7 +38,7 @@ class Dropped(Refused):
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, with all that a few probe conversations tell about it."""
+    """Holds a tokenizer's chat template, with all that a few probe conversations tell about it."""
 
     def __init__(self, tokenizer: Any, named_ends: Iterable[int] = (), vocabulary_size: int | None = None) -> None:
         """`named_ends` are those of the model's files. `vocabulary_size` is the model's, not the tokenizer's."""
@@ -91,7 +91,8 @@ class ChatTemplate:
         if self._first_dropped(text, messages, tools, variables, habits) is not None:
             habits = replace(habits, shows_system=False)
             text = self._apply(messages, tools, variables, habits)
-            if (index := self._first_dropped(text, messages, tools, variables, habits)) is not None:
+            index = self._first_dropped(text, messages, tools, variables, habits)
+            if index is not None:
                 raise Dropped(index, messages[index]["role"])
         return Chat(self.tokenizer, text)
 

@@ -1,4 +1,4 @@
-"""One turn of a chat, as the command line asks for it: from messages to the arguments of `generate`, and back."""
+"""Makes the command line's turns of a chat: messages become arguments of `generate`, and tokens a reply."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ def with_system(system: str | None, messages: Sequence[Message]) -> list[Message
 
 @dataclass
 class Turn:
-    """A prompt, and its reply as that is written."""
+    """Holds a prompt, and reads its reply as that is written."""
 
     ids: list[int]
     arguments: dict[str, Any]  # of `generate`
@@ -62,7 +62,7 @@ class Turn:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply, in the form in which a template takes it back."""
+        """Returns the reply, in the form in which a template takes it back."""
         message: dict[str, Any] = {"role": "assistant", "content": text_of(self.pieces, "content")}
         if thoughts := text_of(self.pieces, "reasoning_content"):
             message["reasoning_content"] = thoughts

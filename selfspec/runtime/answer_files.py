@@ -26,7 +26,7 @@ WINDOW = 256  # answers that may wait for an earlier one before they are written
 
 @dataclass(frozen=True)
 class Settings:
-    """All that an answer depends on, beside its prompt."""
+    """An answer depends on these, and on its prompt."""
 
     name: str  # of the model
     files: list[str]  # a digest of the model's, and of its base's
@@ -49,12 +49,14 @@ def _digest(settings: Mapping[str, Any], prompt: Prompt) -> str:
 
 
 class AnswerFile:
-    """A line for each prompt. Its `key` is a digest of the prompt and the settings, so other ones are noticed."""
+    """Each line answers a prompt. Its `key` is a digest of the prompt and the settings, so other ones are noticed."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
         self._file = file
-        self.count = self.errors = self.cut_short = 0  # lines
+        self.count = 0  # lines
+        self.errors = 0
+        self.cut_short = 0
 
     def skip_answered(self, prompts: Iterator[Prompt], settings: Settings) -> None:
         """Takes as many of `prompts` as the file answers. It is changed only once all of it has proved to be ours."""
@@ -77,8 +79,7 @@ class AnswerFile:
             self._append(b"\n")
 
     def write(self, prompt: Prompt, result: dict[str, Any]) -> None:
-        extras = {name: value for name in ("category", "tools") if (value := getattr(prompt, name))}
-        record = {"index": self.count, "messages": prompt.messages, **extras, **_origin(prompt), **result}
+        record = {"index": self.count, "messages": prompt.messages, **_origin(prompt), **result}
         record |= {"key": self._settings.key(prompt, FORMAT_VERSION), "format_version": FORMAT_VERSION}
         self._append(json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
         self._count(record)
@@ -95,7 +96,7 @@ class AnswerFile:
             self.cut_short += 1
 
     def _is_torn(self, line: bytes) -> bool:
-        """Whether it is the start of the line that comes next. A power cut may leave zeros in its place."""
+        """Tells whether it is the start of the line that comes next. A power cut may leave zeros in its place."""
         start = f'{{"index": {self.count}, "messages": '.encode()
         written = line.rstrip(b"\0\r\n")
         return not self._file.read().strip() and written[: len(start)] == start[: len(written)]
@@ -121,10 +122,16 @@ class AnswerFile:
 
 
 def _origin(prompt: Prompt) -> dict[str, Any]:
-    """Returns what joins an answer to its row. A cell that JSON has no type for, such as a date, becomes text."""
+    """Returns the rest of a prompt's row. A cell that JSON has no type for, such as a date, becomes text."""
     origin = prompt.origin
     fields = to_jsonable_python(origin.fields, inf_nan_mode="null", bytes_mode="base64", fallback=str)
-    parts = {"file": origin.file, "line": origin.line, "fields": fields}
+    parts = {
+        "category": prompt.category,
+        "tools": prompt.tools,
+        "file": origin.file,
+        "line": origin.line,
+        "fields": fields,
+    }
     return {name: value for name, value in parts.items() if value}
 
 
@@ -132,8 +139,9 @@ def _origin(prompt: Prompt) -> dict[str, Any]:
 def open_answers(path: Path) -> Iterator[AnswerFile]:
     if path.exists() and not path.is_file():
         raise SelfSpecError(f"{path} is not a file. Give --output a name such as answers.jsonl.")
+    lock = Path(f"{path.resolve()}.lock")
     try:
-        with path.open("a+b") as file, FileLock(lock := Path(f"{path.resolve()}.lock"), timeout=0):
+        with path.open("a+b") as file, FileLock(lock, timeout=0):
             try:
                 yield AnswerFile(path, file)
                 os.fsync(file.fileno())
