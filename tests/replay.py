@@ -6,6 +6,7 @@ As in a real graph, a number that was passed at capture stays, and a tensor that
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from selfspec.backends.cuda.backend import CudaBackend
 from selfspec.backends.cuda.graphs import Recorder, check_model
 from selfspec.decoding.backend import Options
 from selfspec.model import SelfSpecModel
@@ -51,9 +52,14 @@ class TapeRecorder(Recorder):
         return tape.replay
 
 
+class TapeBackend(CudaBackend):
+    @staticmethod
+    def open_recorder(parts):
+        return check_model(TapeRecorder(parts.device), parts.model)
+
+
 def wrap(base, adapter=None):
     """Rounds as on CUDA: of a fixed shape, matched on the device, and replayed."""
     model = SelfSpecModel.from_model(base, adapter)
-    options = Options(open_recorder=lambda model, device: check_model(TapeRecorder(device), model))
-    model._runtime = Runtime.open(base, model._runtime.adapter, options)
+    model._runtime = Runtime.open(base, model._runtime.adapter, Options(backend=TapeBackend))
     return model

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from selfspec import SelfSpecError
-from selfspec.decoding.backend import Backend
+from selfspec.backends.eager.backend import EagerBackend
 from selfspec.decoding.decoder import Drafter
 from selfspec.drafting.base import Method, chain_draft
 from selfspec.drafting.classic.drafters import chains
@@ -101,8 +101,8 @@ def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path
 
 
 def test_a_new_backend(adapter_folder):
-    class FunctionalLogits(Backend):
-        def logits(self, final):
+    class FunctionalLogits(EagerBackend):
+        def _logits(self, final):
             return torch.nn.functional.linear(self.parts.norm(final), self.parts.lm_head.weight)
 
     with mock.patch("selfspec.backends.choosing.BACKENDS", [FunctionalLogits]):

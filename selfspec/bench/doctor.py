@@ -132,7 +132,7 @@ def report_path(report: Report, model: SelfSpecModel) -> None:
         rounds = "replayed as CUDA graphs"
     else:
         rounds = "not replayed, as " + ("only CUDA has graphs" if parts.device.type != "cuda" else "graphs are off")
-    report.line("rounds", "compiled, " * bool(backend.compiler) + rounds)
+    report.line("rounds", "compiled, " * bool(backend.options.compile) + rounds)
     sources = {"a head": runtime.heads, "a 4-bit copy": backend.low_bit, "n-gram lookup": True}
     report.line("drafts come from", ", ".join(name for name, is_used in sources.items() if is_used))
     with report.attempt("a first call"):  # only a recording shows that a model's layers can be recorded

@@ -10,7 +10,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,24 @@ FINAL = 0  # the state for the last layer's output; those of the taps follow it
 
 Result = TypeVar("Result")
 AnyCache = TypeVar("AnyCache", bound="KVCache")
+
+
+class RecurrentPart:
+    """A view of a hybrid's recurrent states. Any other model's is empty, and false."""
+
+    def __init__(self, cache: Any = None) -> None:
+        self._cache = cache
+        self.states: dict[tuple[int, int | None], Any] = cache.recurrences if cache else {}
+
+    def __bool__(self) -> bool:
+        return bool(self.states)
+
+    def settle(self, lengths: list[int]) -> None:
+        if self._cache:
+            self._cache.settle(lengths)
+
+    def begin_text(self, positions: Tensor) -> None:
+        self._cache.begin_text(positions)
 
 
 class KVCache:
@@ -64,6 +82,27 @@ class KVCache:
     @property
     def tensors(self) -> list[Tensor]:
         return [*self.keys, *self.values, *self.states]
+
+    @property
+    def recurrent(self) -> RecurrentPart:
+        return RecurrentPart()
+
+    @property
+    def nbytes(self) -> int:
+        recurrent = [
+            tensor for state in self.recurrent.states.values() for tensor in (state.value, *state.log.values())
+        ]
+        return sum(tensor.nbytes for tensor in (*self.tensors, *recurrent))
+
+    def suits(self, rows: int, slots: int, taps: Sequence[int]) -> bool:
+        """Says whether another call had better empty this cache than make a new one."""
+        return False  # it has recorded nothing
+
+    def empty(self) -> None:
+        """Makes it as good as new, for another call."""
+        for tensor in self.tensors:
+            tensor.zero_()  # a mask does not hide what is not a number
+        self.set_first([0] * len(self.rows))
 
     @property
     def token_size(self) -> int:

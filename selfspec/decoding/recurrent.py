@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.decoding.cache import KVCache
+from selfspec.decoding.cache import KVCache, RecurrentPart
 from selfspec.hf.parts import ModelParts
 
 CHUNK, NARROW_CHUNK = 64, 8  # tokens of plain text at once; the second where each key channel has its own decay
@@ -166,6 +166,10 @@ class HybridCache(KVCache):
         self.settled = torch.zeros(rows, dtype=torch.long, device="cpu")  # how many tokens each row's states hold
         self._paths: Tensor | None = None
         self._spare: dict[tuple[int, int | None], State] = {}
+
+    @property
+    def recurrent(self) -> RecurrentPart:
+        return RecurrentPart(self)
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         self.settle(lengths)

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from selfspec.adapter.files import load_adapter
-from selfspec.decoding.backend import Backend, Options
+from selfspec.backends.cuda.backend import CudaBackend
+from selfspec.decoding.backend import Options
 from selfspec.decoding.decoder import Decoder
 from selfspec.decoding.picking import Picker, match
 from selfspec.decoding.text import Text
@@ -180,7 +181,7 @@ def test_a_round_makes_no_tensor_on_another_device_and_reads_no_value(adapter_fo
     parts = ModelParts(base)
     base.to(meta)
     parts.device, parts.shapes = meta, [replace(shape, device=meta) for shape in parts.shapes]
-    backend = Backend(parts, Options())
+    backend = CudaBackend(parts, Options())
     heads, cache = HeadLoader(backend, adapter.head_set).load([2]), backend.new_cache(2, 64, [2])
     cache.set_first([1, 2])
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():

@@ -47,7 +47,7 @@ def count_kernels(base):
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_plain_step_has_a_third_fewer_kernels_and_joined_weights_save_three_a_layer(family):
     base = tiny.make_model(family).bfloat16()
-    with mock.patch("selfspec.decoding.backend.fused", lambda module, is_recorded: module):
+    with mock.patch("selfspec.backends.cuda.backend.fused", lambda module, is_recorded: module):
         unfused = count_kernels(base)
     users = count_kernels(base)
     join_weights(base)

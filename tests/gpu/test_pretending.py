@@ -122,7 +122,7 @@ def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
     with pretend(base):
         model = SelfSpecModel.from_model(base, compile=False)
         with (
-            mock.patch("selfspec.decoding.backend.GPU_CHUNK", 8),
+            mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8),
             mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
             mock.patch("selfspec.runtime.runtime.measure_matching", return_value=(0, 0)),
             mock.patch("selfspec.hf.attention.F", mock.Mock(scaled_dot_product_attention=watched)),
@@ -140,7 +140,7 @@ def test_a_prompts_mask_is_built_only_for_a_layer_that_reads_it(family, built):
     with pretend(base):
         backend = choose_backend(base)
         with (
-            mock.patch("selfspec.decoding.backend.GPU_CHUNK", 8),
+            mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8),
             mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
             mock.patch("selfspec.backends.eager.layers.visible", wraps=visible) as building,
             torch.no_grad(),

@@ -10,15 +10,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, HybridKernelCache, KernelCache
+from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, KernelCache, kernel_cache
 from selfspec.backends.cpu.kernel.interface import ENUMS, check, ffi, pointer
 from selfspec.backends.cpu.kernel.library import call_settings, load_library
 from selfspec.backends.cpu.kernel.programs import Program
 from selfspec.backends.cpu.kernel.tracing import Tracer
 from selfspec.backends.cpu.layers import TracedToken
+from selfspec.backends.cpu.packed import PackedBackend, matmuls_of
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.backends.cpu.rotations import Rotations
-from selfspec.decoding.backend import Backend, Options
+from selfspec.decoding.backend import Options, Precision
 from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import PassLayout, Tree
 from selfspec.hf.parts import ModelParts
@@ -26,9 +27,8 @@ from selfspec.hf.parts import ModelParts
 Taps = tuple[int, ...]
 
 
-class CpuBackend(Backend):
-    tuning_name = "FusedRunner"
-    notice = None
+class CpuBackend(PackedBackend):
+    description = "on the CPU kernel"
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
@@ -37,7 +37,13 @@ class CpuBackend(Backend):
     def __init__(self, parts: ModelParts, options: Options) -> None:
         self.rotations = Rotations(parts)
         super().__init__(parts, options)
-        self.traits = replace(self.traits, same_bits_in_any_tree=True, traces=True, draft_context=ENUMS.SPAN + RECENT)
+        self.traits = replace(
+            self.traits,
+            same_bits_in_any_tree=True,
+            traces=True,
+            draft_context=ENUMS.SPAN + RECENT,
+            tuning_key=("FusedRunner", False),
+        )
         self._programs: dict[Hashable, Program] = {}
 
     def trace(self, step: Callable[..., Tensor | None], *arguments: object) -> Program:
@@ -47,13 +53,16 @@ class CpuBackend(Backend):
 
     def new_cache(self, rows: int, slots: int, taps: Sequence[int] = (), heads: bool = True) -> KVCache:
         self.rotations.follow_model()  # a call starts here
-        return (HybridKernelCache if self.parts.is_hybrid else KernelCache)(self.parts, rows, slots, taps, heads)
+        return kernel_cache(self.parts, rows, slots, taps, heads)
 
-    def run(self, tokens: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
-        if isinstance(cache, HybridKernelCache):
-            cache.begin_text(layout.positions)
+    def run(
+        self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> Tensor:
+        if cache.recurrent:
+            cache.recurrent.begin_text(layout.positions)
         text = KernelPass(self, [(cache, tokens, None, layout.positions[:, 0].tolist())])
-        self._run_layers(text, [0])
+        with matmuls_of(precision):
+            self._run_layers(text, [0])
         return cache.read_state(FINAL, layout.slots)
 
     def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
@@ -62,21 +71,22 @@ class CpuBackend(Backend):
     def trunk_program(self, taps: Sequence[int], depth: int) -> Program:
         return self._program(_trunk, tuple(taps), depth)
 
-    def verify(self, tree: Tree, cache: KVCache, nodes_done: int = 0) -> Tensor:
-        return self.verify_each([(tree, cache, nodes_done)])[0]
+    def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
+        with matmuls_of(precision):
+            return self.verify_each([(tree, cache, exited)])[0]
 
     def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]]) -> list[Tensor]:
         if len({tuple(cache.taps) for _, cache, _ in rounds}) != 1:  # their programs differ
             return super().verify_each(rounds)
         trees = KernelPass.over(self, [(tree, cache) for tree, cache, _ in rounds])
-        self._run_layers(trees, [nodes_done for *_, nodes_done in rounds])
+        self._run_layers(trees, [exited for *_, exited in rounds])
         logits = trees.run(self._program(_logits))
         parts = logits.split([tree.tokens.numel() for tree, *_ in rounds]) if len(rounds) > 1 else [logits]
         return [part.view(*tree.tokens.shape, -1) for part, (tree, *_) in zip(parts, rounds, strict=True)]
 
-    def _run_layers(self, tokens: "KernelPass", nodes_done: list[int]) -> None:
+    def _run_layers(self, tokens: "KernelPass", exited: list[int]) -> None:
         if taps := tuple(tokens.caches[0].taps):
-            tokens.run(self.trunk_program(taps, max(taps)), nodes_done)
+            tokens.run(self.trunk_program(taps, max(taps)), exited)
         tokens.run(self._program(_rest, taps))
 
     def _program(self, step: Callable[..., Tensor | None], *arguments: Hashable) -> Program:

@@ -133,3 +133,7 @@ class HybridKernelCache(HybridCache, KernelCache):
     def _narrow(self, rows: slice | list[int]) -> None:
         super()._narrow(rows)
         self._logs, self._logged = {key: log[rows] for key, log in self._logs.items()}, dict(self._logged)
+
+
+def kernel_cache(parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> KernelCache:
+    return (HybridKernelCache if parts.is_hybrid else KernelCache)(parts, rows, capacity, taps, heads)

@@ -37,19 +37,9 @@ class StaticCache(KVCache):
         self.graphs = recorder and Graphs(recorder)
         self.gap = torch.zeros_like(self.rows[:, 0])
 
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
-
     def suits(self, rows: int, slots: int, taps: Sequence[int]) -> bool:
         wanted = _capacity(rows, slots)
         return (len(self.rows), self.taps) == (rows, list(taps)) and wanted <= self.capacity <= MOST_SLACK * wanted
-
-    def empty(self) -> None:
-        """For another call."""
-        for tensor in self.tensors:
-            tensor.zero_()  # a mask does not hide what is not a number
-        self.set_first([0] * len(self.rows))
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         self.grow(slots := max(lengths) + nodes)

@@ -27,10 +27,6 @@ MOST_FAILURES = 3  # shapes of one step, after which no other of its shapes is t
 TOLERANCE = 0.01  # of the largest value; a kernel that sums with atomics does not repeat its own bits
 
 
-def open_recorder(model: nn.Module, device: torch.device) -> "Recorder | None":
-    return check_model(Recorder(device), model) if device.type == "cuda" else None
-
-
 def check_model(recorder: "Recorder", model: nn.Module) -> "Recorder | None":
     """None, with a notice, where a replay would leave out part of the model's work."""
     if {weight.device for weight in model.parameters()} != {recorder.device}:

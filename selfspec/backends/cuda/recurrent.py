@@ -23,10 +23,6 @@ class StaticHybridCache(StaticCache, HybridCache):
         self._room = 0  # nodes in each log
         self._is_logging = False  # a replay runs no Python, so the logs cannot tell whether they are this round's
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + sum(tensor.nbytes for tensor in self._recurrent_tensors())
-
     def empty(self) -> None:
         super().empty()
         for tensor in (*self._recurrent_tensors(), self.settled):

@@ -3,23 +3,18 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from selfspec.decoding.backend import Stack as Stack
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.tree import PassLayout
 from selfspec.hf.attention import CausalMask, additive_mask, private_config
 from selfspec.hf.kinds import LayerKind
 from selfspec.hf.parts import ModelParts, layer_output
 from selfspec.utils.compat import set_forward
-
-
-class Stack(Protocol):
-    """Consecutive layers. With `keys_only`, the caller wants the cache filled and ignores the result."""
-
-    def __call__(self, hidden: Tensor, layout: PassLayout, cache: KVCache, keys_only: bool = False) -> Tensor: ...
 
 
 @dataclass

@@ -1,13 +1,12 @@
-"""The backend for hybrids, whose mixers carry a state from token to token beside attention.
+"""Runs the layers of hybrids, whose mixers carry a state from token to token beside attention.
 
 It calls the model's own layers, with stand-ins for the functions by which a mixer looks back along the text. All
 else that a mixer does is token by token, so its own forward can then run a tree. The stand-ins go by the kind of
 layer, not by the family, and take the arguments of the functions that they replace.
 """
 
-import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -15,17 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from selfspec.backends.cuda.recurrent import StaticHybridCache
 from selfspec.backends.eager.layers import ModuleStack, Writer, with_clones
-from selfspec.decoding.backend import Backend, Options
-from selfspec.decoding.cache import KVCache
 from selfspec.decoding.recurrent import HybridCache, Scan, Window
-from selfspec.decoding.tree import PassLayout
 from selfspec.hf.kinds import is_mixer
 from selfspec.hf.parts import ModelParts
 from selfspec.utils.compat import set_forward, with_functions
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -153,21 +146,3 @@ class HybridStack(ModuleStack):
 def _stand_in(clone: nn.Module) -> None:
     if is_mixer(clone):
         set_forward(clone, with_functions(type(clone).forward, STAND_INS))
-
-
-class HybridBackend(Backend):
-    cache_type = HybridCache
-    static_cache_type = StaticHybridCache
-    stack_type = HybridStack
-
-    def __init__(self, parts: ModelParts, options: Options) -> None:
-        if options.compile:
-            logger.warning("A hybrid's rounds cannot be compiled, so they run as they do by default.")
-        super().__init__(parts, replace(options, compile=None) if options.compile else options)
-        self.pads_prompts = False  # padding would enter the states
-
-    def run(self, tokens: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
-        assert isinstance(cache, HybridCache)
-        if layout.branch is None:
-            cache.begin_text(layout.positions)
-        return super().run(tokens, layout, cache)
