@@ -26,6 +26,7 @@ from selfspec.chat.templates import ChatTemplate
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.exit import ExitHead
 from selfspec.heads.learning.batches import collate, group
+from selfspec.heads.learning.loss import distillation_loss
 from selfspec.heads.learning.optimizer import fast_matmuls
 from selfspec.heads.learning.recipe import Recipe, load_recipe
 from selfspec.heads.learning.student import Student
@@ -115,7 +116,7 @@ def throughput() -> None:
 
     def learn_one_epoch() -> None:
         for part in group(samples, 1024 if lm_rows.is_cpu else 2048, random.Random(0)):
-            loss = student.loss(collate(part, device), lm_rows, row_of, Recipe(), guidance=1)
+            loss = distillation_loss(student, collate(part, device), lm_rows, row_of, Recipe(), guidance=1)
             student.step(list(torch.autograd.grad(loss, list(student.weights.values()))), 1e-3)
 
     student.begin(samples, lambda total: total)

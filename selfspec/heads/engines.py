@@ -1,4 +1,4 @@
-"""What the commands for other engines have in common, whatever the kind of head."""
+"""The commands for other engines have these parts in common, whatever the kind of head."""
 
 from selfspec.utils.quoting import shell
 

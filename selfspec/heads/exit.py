@@ -1,4 +1,4 @@
-"""The exit head, which is the default. It drafts from the state that a token has after the model's first layers.
+"""The exit head is the default. It drafts from the state that a token has after the model's first layers.
 
     x = fuse([exit state of a token ; last-layer state of the one before ; exit state of the one before])
     y = draft layer(x)
@@ -35,7 +35,7 @@ LORA_STEP = 5.0  # LoRA learns this many times faster than `fuse`, which starts 
 
 
 class ExitModule(nn.Module):
-    """The modules that peft wraps for training, and whose names the stored tensors follow."""
+    """This holds the modules that peft wraps for training. The stored tensors follow their names."""
 
     def __init__(self, parts: ModelParts) -> None:
         super().__init__()
@@ -47,7 +47,9 @@ class ExitModule(nn.Module):
         self, exits: Tensor, finals_before: Tensor, exits_before: Tensor, run_layer: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Training and drafting differ only in `run_layer`, which brings the draft layer's mask and cache."""
-        return run_layer(self.fuse(unit(torch.stack([exits, finals_before, exits_before], -2)).flatten(-2)))
+        inputs = torch.stack([exits, finals_before, exits_before], -2)  # [rows, tokens, 3, width]
+        fused = self.fuse(unit(inputs).flatten(-2))
+        return run_layer(fused)
 
 
 class ExitHead(Head):
@@ -74,7 +76,8 @@ class ExitHead(Head):
         dtype = torch.bfloat16 if is_packed(self.parts.model) else self.parts.dtype  # rounding changes only drafts
         self.module.fuse = plain_linear(tensors[FUSE].to(self.device, dtype))
         for name in self.lora_targets:
-            a, b = (tensors[f"{PEFT_PREFIX}{name}.lora_{part}.weight"].to(self.device, torch.float32) for part in "AB")
+            a = tensors[f"{PEFT_PREFIX}{name}.lora_A.weight"].to(self.device, torch.float32)
+            b = tensors[f"{PEFT_PREFIX}{name}.lora_B.weight"].to(self.device, torch.float32)
             linear: Any = self.module.get_submodule(name)
             merged = linear.weight.to(torch.float32, copy=True).addmm_(b, a)
             self.module.set_submodule(name, plain_linear(merged.to(dtype), linear.bias))
@@ -87,8 +90,8 @@ class ExitHead(Head):
     def draft(self, tokens: HeadPass) -> Tensor:
         exits = tokens.state(self.spec.layer)
         exits_before = tokens.parent_state(self.spec.layer)
-        finals = torch.zeros_like(exits) if self.prefix_only else tokens.parent_state()
-        return self.module(exits, finals, exits_before, tokens.run_layer)
+        finals_before = torch.zeros_like(exits) if self.prefix_only else tokens.parent_state()
+        return self.module(exits, finals_before, exits_before, tokens.run_layer)
 
     # Training
 
@@ -110,7 +113,9 @@ class ExitHead(Head):
         """An accelerator can afford to try several exits, and may favour a deeper one."""
         known = {spec.layer: spec for spec in initial}
         rank = recipe.rank or DEFAULT_RANK
-        usual = {min(layer, max(1, parts.depth // 4)) for layer in ((2,) if parts.device.type == "cpu" else (1, 2, 4))}
+        wanted = (2,) if parts.device.type == "cpu" else (1, 2, 4)
+        deepest = max(1, parts.depth // 4)
+        usual = {min(layer, deepest) for layer in wanted}
         layers = recipe.exit_layers or list(known) or sorted(usual)
         return [known.get(layer) or HeadSpec(kind=cls.kind, layer=layer, rank=rank) for layer in layers]
 
@@ -142,7 +147,8 @@ class ExitHead(Head):
         if name.startswith("fuse."):
             return Learned(weight, self.scale, self.whitener)
         if ".lora_A" in name:
-            return Learned(weight, LORA_STEP, self.lora_whiteners.get(name.partition(".lora_A")[0]))
+            whitener = self.lora_whiteners.get(name.partition(".lora_A")[0])
+            return Learned(weight, LORA_STEP, whitener)
         frozen = self.module.get_parameter(name.partition(".lora_B")[0] + ".base_layer.weight")
         return Learned(weight, LORA_STEP * float(frozen.float().norm()) / self.spec.rank**0.5)
 
@@ -150,8 +156,8 @@ class ExitHead(Head):
         """Whitens the inputs, and starts a new head's `fuse` as a ridge regression on the last layer's output."""
         fuse = self.module.get_parameter("fuse.modules_to_save.default.weight")
         width, inputs = fuse.shape
-        moments = fuse.new_zeros(inputs + width, inputs)
-        sums = fuse.new_zeros(2)
+        moments = fuse.new_zeros(inputs + width, inputs)  # inputs by inputs, above targets by inputs
+        sums = fuse.new_zeros(2)  # the number of tokens, and the sum of their states' sizes
         for sample in samples:
             finals, exits = sample.states[[0, 1 + self.place]].to(self.device).float()
             both = torch.cat([exits, shift(finals), shift(exits), finals], -1)[sample.learned]
@@ -168,12 +174,14 @@ class ExitHead(Head):
 
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
         exits = batch.states[1 + self.place]
-        before = batch.states[0]
+        finals = batch.states[0]  # the model's own at first, and then the head's guesses
         layer = UnrolledLayer(self.parts, self.module.twin, exits, batch.positions)
         for _ in range(steps):
+            finals_before = shift(finals.where(batch.has_history, 0))
             with self.autocast():
-                before = unit(self.module(exits, shift(before * batch.has_history), shift(exits), layer).float())
-            yield before
+                output = self.module(exits, finals_before, shift(exits), layer)
+                finals = unit(output.float())
+            yield finals
 
     def checkpoint_weights(self) -> Tensors:
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
@@ -184,14 +192,14 @@ class ExitHead(Head):
 
     @classmethod
     def from_checkpoint(cls, tensors: Tensors) -> Tensors:
-        """Without what peft adds to the names while it trains."""
+        """Drops what peft adds to the names while it trains."""
         return {
             FUSE if name.startswith("fuse.") else PEFT_PREFIX + name.replace(".default.", "."): tensor
             for name, tensor in tensors.items()
             if name.endswith(".default.weight")
         }
 
-    # The stored form: a peft adapter of the module
+    # The stored form is the module's LoRA, as peft would save it
 
     def stored_tensors(self) -> Tensors:
         tensors = self.from_checkpoint(self.checkpoint_weights())
@@ -227,8 +235,9 @@ class ExitHead(Head):
 
     @classmethod
     def upgrade(cls, tensors: Tensors, version: int) -> Tensors:
-        is_old = version == 1 and FUSE in tensors  # a missing tensor is reported when the head is built
-        return tensors | {FUSE: _with_third_input(tensors[FUSE])} if is_old else tensors
+        if version == 1 and FUSE in tensors:  # a missing tensor is reported when the head is built
+            return tensors | {FUSE: _with_third_input(tensors[FUSE])}
+        return tensors
 
 
 def upgrade_checkpoint(tensors: Tensors, version: int) -> tuple[list[HeadSpec], Tensors]:
@@ -253,7 +262,7 @@ def _with_third_input(fuse: Tensor) -> Tensor:
 
 
 def _lora_settings(rank: int, targets: list[str]) -> dict[str, Any]:
-    """Arguments for peft's LoraConfig. Alpha equals the rank, so a layer's change is plain B @ A."""
+    """Returns the arguments for peft's LoraConfig. Alpha equals the rank, so a layer's change is plain B @ A."""
     return {"r": rank, "lora_alpha": rank, "target_modules": targets, "modules_to_save": ["fuse"]}
 
 

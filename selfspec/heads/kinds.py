@@ -1,4 +1,4 @@
-"""The kinds of head. Each is one file, and nothing outside this folder knows one from another."""
+"""This file lists the kinds of head. Nothing outside this folder knows one from another."""
 
 import logging
 from pathlib import Path
@@ -30,35 +30,40 @@ def head_type(kind: str) -> type[Head]:
 
 
 def kind_to_train(recipe: Recipe, depth: int, initial: list[HeadSpec], initial_name: str | None) -> type[Head]:
-    """The recipe's, or that of the heads that the run starts from, or the default. It checks the recipe too."""
+    """Returns the recipe's kind, or that of the initial heads, or the default. It checks the recipe too."""
     inherited = initial[0].kind if initial else None
     name = recipe.head or inherited or ExitHead.kind
     if name not in HEADS:
         raise SelfSpecError(f"There is no kind of head named {name!r}. Choose from: {', '.join(HEADS)}.")
     if inherited not in (None, name):
         raise SelfSpecError(f"{initial_name} holds an {inherited} head, not an {name} head. Drop --init or --head.")
-    if foreign := foreign_settings(recipe, HEADS[name]):
+    foreign = foreign_settings(recipe, HEADS[name])
+    if foreign:
         raise SelfSpecError(f"An {name} head has no {foreign[0]}. Leave that out, or change --head.")
     HEADS[name].check_recipe(recipe, depth, initial, initial_name)
     return HEADS[name]
 
 
 def foreign_settings(recipe: Recipe, kind: type[Head]) -> list[str]:
-    """Those that the recipe changes, and that only other kinds take."""
+    """Returns the settings that the recipe changes, and that only other kinds take."""
     others = [setting for other in HEADS.values() for setting in other.settings if setting not in kind.settings]
     return [setting for setting in others if getattr(recipe, setting) != Recipe.model_fields[setting].default]
 
 
 def find_shipped_head(parts: ModelParts, place: dict[str, Any]) -> HeadSet | None:
-    """The head among the model's own files. `place` has the arguments with which those were found."""
+    """Loads the head among the model's own files. `place` has the arguments with which those were found."""
     folder = _folder(parts.model.name_or_path, place)
+    if folder is None:
+        return None
     for kind in HEADS.values():
         try:
-            if not (folder and (found := kind.shipped_with(folder, parts.depth))):
+            found = kind.shipped_with(folder, parts.depth)
+            if not found:
                 continue
             spec, tensors = found
             with torch.inference_mode(False):  # later calls may be outside it
-                (head := kind(parts, spec)).load(tensors)
+                head = kind(parts, spec)
+                head.load(tensors)
         except (KeyError, OSError, RuntimeError, SafetensorError, ValueError) as error:
             logger.warning(
                 "The %s in %s cannot be used (%s), so it is left out.", kind.title, folder, first_line(error)
@@ -79,16 +84,22 @@ def _set_of(head: Head) -> HeadSet:
 
 
 def copy_shipped_head(parts: ModelParts, place: dict[str, Any], output: Path) -> None:
-    """Beside weights that transformers has saved, which leaves the head out."""
+    """Puts the model's own head beside weights that transformers has saved, since it leaves the head out."""
     folder = _folder(parts.model.name_or_path, place)
+    if folder is None:
+        return
     for kind in HEADS.values():
-        if folder and (found := kind.shipped_with(folder, parts.depth)):
-            save_file(found[1], output / kind.tensor_file(found[0]))
+        found = kind.shipped_with(folder, parts.depth)
+        if found:
+            spec, tensors = found
+            save_file(tensors, output / kind.tensor_file(spec))
 
 
 def _folder(name: str, place: dict[str, Any]) -> Path | None:
-    """Where the model's files lie. Nothing is downloaded."""
+    """Finds where the model's files lie. Nothing is downloaded."""
     if not name or Path(name).is_file():
         return None
     root = Path(name) if Path(name).is_dir() else cached_root(name, place.get("revision"), place.get("cache_dir"))
-    return root / (place.get("subfolder") or "") if root else None
+    if not root:
+        return None
+    return root / (place.get("subfolder") or "")

@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) head that some checkpoints hold, and that transformers leaves out when it loads.
+"""Some checkpoints hold a multi-token prediction (MTP) head, which transformers leaves out when it loads.
 
 y = norm(layer(fuse([norm(embedding of a token) ; norm(normed last-layer state of the one before)])))
 
@@ -52,20 +52,24 @@ DEEPSEEK_NAMES = {  # under the number of the layer after the model's last; GLM 
 }
 COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the model's, which some of those heads hold again
 QWEN_FAMILIES = ("qwen3_5", "qwen3_next")
-QWEN_COUNT, DEEPSEEK_COUNT = "mtp_num_hidden_layers", "num_nextn_predict_layers"  # of a head's layers, in a config
+# A config counts a head's layers in one of these fields.
+QWEN_COUNT = "mtp_num_hidden_layers"
+DEEPSEEK_COUNT = "num_nextn_predict_layers"
 # Assumed, not measured: llama.cpp's tests expect 2.78 tokens a round from three drafts of Qwen3.5-4B's head.
 RATES = [0.75, 0.1, 0.04, 0.02]
 
 DEFAULT_RANK = 64
 LORA_STEP = 2.0  # less than an exit head's, since this one starts near its goal
-LORA_A, LORA_B = ".lora_A", ".lora_B"  # after a weight's name, in a checkpoint
+# In a checkpoint, these follow a weight's name.
+LORA_A = ".lora_A"
+LORA_B = ".lora_B"
 
 SHARD = "model-mtp.safetensors"
 DROPPED_BY_LLAMA_CPP = ("deepseek_v3",)  # read from the source of f5e6915c2
 
 
-class Design(Record):
-    """What an export needs besides the head's tensors, to have the layout of the model that it came with."""
+class MtpDesign(Record):
+    """An export needs this besides the head's tensors, to have the layout of the model that it came with."""
 
     copies: list[Literal["embed_tokens.weight", "shared_head.head.weight"]]
 
@@ -78,7 +82,8 @@ class MtpModule(nn.Module):
         tensors = {_our_name(key, parts.depth): tensor for key, tensor in tensors.items()}
 
         def take(name: str, *shape: int) -> Tensor:
-            if (tensor := tensors.pop(f"{name}.weight", None)) is None or tensor.shape != shape:
+            tensor = tensors.pop(f"{name}.weight", None)
+            if tensor is None or tensor.shape != shape:
                 raise SelfSpecError(f"The MTP head's {name} is missing, or has another shape than {shape}.")
             return tensor.to(like, copy=True)
 
@@ -88,7 +93,9 @@ class MtpModule(nn.Module):
             return module
 
         self.fuse = plain_linear(take("fuse", width, 2 * width))
-        self.embedding_norm, self.state_norm, self.norm = map(norm, ("embedding_norm", "state_norm", "norm"))
+        self.embedding_norm = norm("embedding_norm")
+        self.state_norm = norm("state_norm")
+        self.norm = norm("norm")
         self.layer = _load_layer(parts, tensors).to(like.device)
 
     def forward(self, embeddings: Tensor, before: Tensor, run_layer: Callable[[Tensor], Tensor]) -> Tensor:
@@ -119,7 +126,8 @@ class MtpHead(Head):
     def attach(self, parts: ModelParts, place: int, prefix_only: bool) -> None:
         super().attach(parts, place, prefix_only)
         if not is_packed(self.parts.model):  # the user may have moved or cast the model since
-            self.module.to((like := head_like(self.parts)).device)
+            like = head_like(self.parts)
+            self.module.to(like.device)
             if self.module.norm.weight.dtype != like.dtype:
                 self.module.to(like.dtype)
 
@@ -129,7 +137,8 @@ class MtpHead(Head):
 
     def draft(self, tokens: HeadPass) -> Tensor:
         before = tokens.parent_state()
-        before = self.model_norm(before) if tokens.parents_are_verified else before
+        if tokens.parents_are_verified:
+            before = self.model_norm(before)
         return self.module(tokens.state(0), before, tokens.run_layer)
 
     def normalize(self, output: Tensor) -> Tensor:
@@ -142,21 +151,23 @@ class MtpHead(Head):
         return [spec.model_copy(update={"rank": recipe.rank or spec.rank or DEFAULT_RANK}) for spec in initial]
 
     def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
-        """LoRA on every linear layer. A mixture's router and routed experts stay as they are."""
+        """Puts LoRA on every linear layer. A mixture's router and routed experts stay as they are."""
         from peft import LoraConfig, get_peft_model
 
         assert initial
         self.start = {key: tensor.clone() for key, tensor in initial.items()}
-        self.module = module = MtpModule(self.parts, initial).eval()
+        module = MtpModule(self.parts, initial).eval()
+        self.module = module
         for weight in module.parameters():  # a CPU's norms refuse narrower weights than their input
             weight.data = weight.data.to(self.training_dtype if weight.ndim > 1 else torch.float32)
         keys = {_our_name(key, self.parts.depth).replace("layers.0.", "layer."): key for key in initial}
-        targets = {name: key for name in linear_names(module) if (key := keys.get(f"{name}.weight"))}
+        targets = {name: keys[f"{name}.weight"] for name in linear_names(module) if f"{name}.weight" in keys}
         get_peft_model(module, LoraConfig(r=self.spec.rank, lora_alpha=self.spec.rank, target_modules=list(targets)))
         self.whiteners = dict[str, Tensor]()
         self.factors = dict[str, Learned]()
         for name, key in targets.items():
-            a, b = (module.get_parameter(f"{name}.lora_{part}.default.weight") for part in "AB")
+            a = module.get_parameter(f"{name}.lora_A.default.weight")
+            b = module.get_parameter(f"{name}.lora_B.default.weight")
             if a.shape[1] <= 2 * self.parts.config.hidden_size:  # wider inputs would cost too much
                 self.whiteners[name] = torch.eye(a.shape[1], device=self.device)
             # Steps are relative to the frozen weights' size, so that one learning rate suits every model.
@@ -208,7 +219,7 @@ class MtpHead(Head):
     def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
         if spec.layer or spec.design is None:
             raise ValueError("an MTP head needs a design, and has no layer")
-        Design.model_validate(spec.design)
+        MtpDesign.model_validate(spec.design)
 
     # Among a model's own files
 
@@ -224,12 +235,13 @@ class MtpHead(Head):
 
     @classmethod
     def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
-        """Under their stored names."""
+        """The tensors keep their stored names."""
         tensors = dict[str, Tensor]()
         keys = set[str]()
         for path in sorted(folder.glob("*.safetensors")):
             with safe_open(path, "pt") as file:
-                keys.update(own := file.keys())
+                own = file.keys()
+                keys.update(own)
                 tensors |= {key: file.get_tensor(key) for key in own if _our_name(key, depth)}
         if not any(_our_name(key, depth) == "fuse.weight" for key in tensors):
             return None  # they are only a layer that the config leaves out
@@ -244,13 +256,14 @@ class MtpHead(Head):
         """The base's copies of the embedding and LM head would be stale, so the fine-tune's take their place."""
         parts = self.parts
         tensors = dict(source.tensors)
-        for name in Design.model_validate(self.spec.design).copies:
+        for name in MtpDesign.model_validate(self.spec.design).copies:
             end = parts.embedding if name == COPIES[0] else parts.lm_head
             with align_module_device(end):
                 tensors[f"model.layers.{parts.depth}.{name}"] = end.weight.to("cpu", copy=True)
         _add_shard(path, tensors)
         config = json.loads((path / "config.json").read_bytes())
-        config.get("text_config", config)[QWEN_COUNT if "mtp.fc.weight" in tensors else DEEPSEEK_COUNT] = 1
+        count = QWEN_COUNT if "mtp.fc.weight" in tensors else DEEPSEEK_COUNT
+        config.get("text_config", config)[count] = 1
         (path / "config.json").write_bytes(json_bytes(config))
         # An engine given a wrong head still writes the right text, only slower, so no one else would notice.
         with reading_back():
@@ -282,8 +295,10 @@ class MtpHead(Head):
 
 def _add_shard(folder: Path, tensors: Tensors) -> None:
     """Every engine reads an index. Not all read a file that lies beside a single `model.safetensors`."""
-    if (single := folder / SAFE_WEIGHTS_NAME).exists():
-        with safe_open(single := single.rename(folder / "model-00001-of-00001.safetensors"), "pt") as file:
+    single = folder / SAFE_WEIGHTS_NAME
+    if single.exists():
+        single = single.rename(folder / "model-00001-of-00001.safetensors")
+        with safe_open(single, "pt") as file:
             weights = dict.fromkeys(file.keys(), single.name)
         index = {"metadata": {"total_size": single.stat().st_size}, "weight_map": weights}
     else:
@@ -295,11 +310,14 @@ def _add_shard(folder: Path, tensors: Tensors) -> None:
 
 
 def _our_name(key: str, depth: int) -> str:
-    """Empty for a tensor that the head has no use for."""
+    """The name is empty for a tensor that the head has no use for."""
     prefix = f"model.layers.{depth}."
     names = DEEPSEEK_NAMES if key.startswith(prefix) else QWEN_NAMES
-    start = next(filter((key := key.removeprefix(prefix)).startswith, names), None)
-    return "" if start is None or not names[start] else names[start] + key.removeprefix(start)
+    key = key.removeprefix(prefix)
+    for theirs, ours in names.items():
+        if key.startswith(theirs):
+            return ours + key.removeprefix(theirs) if ours else ""
+    return ""
 
 
 def _without_fp8(tensors: Tensors, folder: Path) -> Tensors:
@@ -308,7 +326,8 @@ def _without_fp8(tensors: Tensors, folder: Path) -> Tensors:
     quantization = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
     for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
         scales = tensors.pop(name)
-        weight = tensors[key := name.replace("weight_scale_inv", "weight")]
+        key = name.replace("weight_scale_inv", "weight")
+        weight = tensors[key]
         for axis, size in enumerate(quantization.get("weight_block_size") or (128, 128)):
             scales = scales.repeat_interleave(size, axis).narrow(axis, 0, weight.shape[axis])
         tensors[key] = (weight.float() * scales).bfloat16()
@@ -316,7 +335,7 @@ def _without_fp8(tensors: Tensors, folder: Path) -> Tensors:
 
 
 def _load_layer(parts: ModelParts, tensors: Tensors) -> nn.Module:
-    """As the only layer of a model, so that transformers converts the stored weights, and stacks the experts."""
+    """Loads it as a model's only layer, so that transformers converts the stored weights, and stacks the experts."""
     config = copy.deepcopy(parts.config)
     index = parts.keyed[-1]
     for name, value in list(vars(config).items()):
@@ -328,6 +347,7 @@ def _load_layer(parts: ModelParts, tensors: Tensors) -> nn.Module:
     ends = {"embed_tokens.weight": torch.zeros(1, config.hidden_size), "norm.weight": torch.zeros(config.hidden_size)}
     settings = {"config": config, "dtype": parts.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = type(parts.decoder).from_pretrained(None, state_dict=tensors | ends, use_kernels=False, **settings)
-    if faults := [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]:
+    faults = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if faults:
         raise SelfSpecError(f"The MTP head's {min(faults)} is missing, quantised or misshapen.")
     return model.layers[0]

@@ -22,7 +22,8 @@ from selfspec.drafting.costs import best_plan, predict_speedup
 from selfspec.errors import first_line
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.learning.batches import Sample
-from selfspec.heads.learning.student import Student, score_head
+from selfspec.heads.learning.scores import score_head
+from selfspec.heads.learning.student import Student
 from selfspec.hf.parts import stop_tokens
 from selfspec.runtime.call import GenerateCall
 from selfspec.runtime.methods import choose

@@ -1,5 +1,6 @@
-"""The training loop: the teacher fills a buffer, the heads learn from it, and the run is checkpointed."""
+"""In the training loop the teacher fills a buffer, the heads learn from it, and the run is checkpointed."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from selfspec.errors import SelfSpecError
 from selfspec.heads.learning.batches import Batch, Sample, collate, group
+from selfspec.heads.learning.loss import distillation_loss
 from selfspec.heads.learning.optimizer import fast_matmuls
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.learning.student import Student
@@ -29,7 +31,7 @@ TOKENS_PER_ROW = 256  # a buffer too small for this would hold little but the st
 
 @dataclass(frozen=True)
 class Update:
-    """For a progress bar."""
+    """This is what a progress bar shows."""
 
     done: float  # from 0 to 1
     tokens: int
@@ -66,10 +68,11 @@ class Trainer:
         self.ranks = accelerator.num_processes
         self.loss: float | None = None
         self._plans = self._open_plans()
-        self._start = self._end = 0.0
+        self._start = 0.0
+        self._end = 0.0
 
     def snapshot(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The live tensors that each buffer changes, and those that the first one sets for good."""
+        """Returns the live tensors that each buffer changes, and those that the first one sets for good."""
 
         def of_heads(part: Callable[[Student], dict[str, Tensor]]) -> dict[str, Tensor]:
             return {f"{s.spec.layer}/{name}": tensor for s in self.students for name, tensor in part(s).items()}
@@ -91,11 +94,13 @@ class Trainer:
             live.copy_(self._sum(live))
 
     def notes(self) -> list[str]:
-        overflows = f"{self.teacher.overflows:,} texts were dropped, since the model overflowed on them."
-        return self.writer.notes() + [overflows] * bool(self.teacher.overflows)
+        notes = list(self.writer.notes())
+        if self.teacher.overflows:
+            notes.append(f"{self.teacher.overflows:,} texts were dropped, since the model overflowed on them.")
+        return notes
 
     def common_tokens(self, size: int) -> Tensor:
-        """A mask over the vocabulary."""
+        """Returns a mask over the vocabulary."""
         marks = torch.zeros_like(self.token_counts, dtype=torch.bool)
         return marks.index_fill_(0, commonest(self.token_counts, size), True).to(self.lm_head.device)
 
@@ -136,7 +141,8 @@ class Trainer:
         wanted = sizes.buffer_tokens * self.ranks
         if self.recipe.tokens:
             left = self.recipe.tokens - progress.tokens
-            wanted = -(-left // -(-left // wanted))  # buffers of equal size, so that the last is no scrap
+            buffers = math.ceil(left / wanted)
+            wanted = math.ceil(left / buffers)  # buffers of equal size, so that the last is no scrap
         quota = (wanted + self.rank) // self.ranks
         deadline = now + (self._end - now) * progress.teacher_share
         count = 0
@@ -149,20 +155,22 @@ class Trainer:
         while True:
             rows = self.rows_for(quota, deadline - now)
             generator = torch.Generator().manual_seed(self._random("text").getrandbits(62))
-            self.teacher.plans_taken = count = 0
+            self.teacher.plans_taken = 0
+            count = 0
             try:
                 samples = self.teacher.write(self._plans, quota, rows, generator, deadline, on_tokens)
                 break
             except torch.OutOfMemoryError:
                 if rows == 1:
                     raise SelfSpecError(NO_MEMORY) from None
-                sizes.teacher_rows, self._plans = rows // 2, self._open_plans()
+                sizes.teacher_rows = rows // 2
+                self._plans = self._open_plans()
         taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.plans_taken)
         progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]
         return samples
 
     def rows_for(self, quota: int, seconds: float) -> int:
-        """How many texts the teacher should write at once."""
+        """Returns how many texts the teacher should write at once."""
         return max(1, min(self.progress.sizes.teacher_rows, self._expected_tokens(quota, seconds) // TOKENS_PER_ROW))
 
     def _expected_tokens(self, quota: int, seconds: float) -> int:
@@ -171,12 +179,11 @@ class Trainer:
             return quota
         if self.progress.buffers:
             pace = self.progress.tokens / self.ranks / (self.progress.seconds * self.progress.teacher_share)
+        elif self.lm_head.is_cpu:
+            weights = 12 * self.teacher.backend.parts.depth * self.lm_head.shape[1] ** 2
+            pace = 4e10 / weights
         else:
-            pace = (
-                4e10 / (12 * self.teacher.backend.parts.depth * self.lm_head.shape[1] ** 2)
-                if self.lm_head.is_cpu
-                else 1e4
-            )
+            pace = 1e4
         return int(min(quota, pace * seconds))
 
     def _learn(self, samples: list[Sample], tokens: int) -> None:
@@ -188,7 +195,8 @@ class Trainer:
         if progress.buffers == 0:
             for student in self.students:
                 student.begin(samples, self._sum)
-        common = self.common_tokens(-(-self.vocabulary * 2 // 3))  # the rarest third would cost more than it teaches
+        # The rarest third of the vocabulary would cost more than it teaches.
+        common = self.common_tokens(math.ceil(self.vocabulary * 2 / 3))
         groups = [part for _ in range(recipe.epochs) for part in group(samples, progress.sizes.step_tokens, rng)]
         steps = round(float(self._total(len(groups))) / self.ranks) or 1  # every process must take as many
         for step in range(steps):
@@ -216,12 +224,10 @@ class Trainer:
             row_of = torch.where(offered, offered.cumsum(0) - 1, -1)
         for student in self.students:
             weights = list(student.weights.values())
-            loss = (
-                student.loss(batch, lm_rows, row_of, self.recipe, guidance)
-                if batch
-                else sum(w.sum() for w in weights) * 0
-            )
-            assert isinstance(loss, Tensor)
+            if batch:
+                loss = distillation_loss(student, batch, lm_rows, row_of, self.recipe, guidance)
+            else:
+                loss = 0 * torch.stack([weight.sum() for weight in weights]).sum()
             flat = torch.cat([part.flatten() for part in (loss.detach(), *torch.autograd.grad(loss, weights))])
             flat = self._sum(flat) / self.ranks
             if not flat.isfinite().all():
@@ -231,7 +237,8 @@ class Trainer:
                 )
             gradients = flat[1:].split([weight.numel() for weight in weights])
             student.step([part.view_as(weight) for part, weight in zip(gradients, weights, strict=True)], rate)
-            self.loss = metrics[f"loss/exit_{student.spec.layer}"] = float(flat[0])
+            self.loss = float(flat[0])
+            metrics[f"loss/exit_{student.spec.layer}"] = self.loss
         self.accelerator.log(metrics, step=self.progress.steps)
 
     def _report(self, share: float, buffer_tokens: int, written: int) -> None:
@@ -247,7 +254,7 @@ class Trainer:
         return random.Random(repr((self.recipe.seed, purpose, self.progress.buffers, self.rank)))
 
     def _sum(self, tensor: Tensor) -> Tensor:
-        """Over all processes."""
+        """Sums over all processes."""
         if self.ranks == 1:
             return tensor
         return self.accelerator.reduce(tensor.to(self.accelerator.device), "sum").to(tensor.device)
@@ -257,7 +264,7 @@ class Trainer:
 
 
 def fit_sizes(parts: ModelParts, recipe: Recipe, taps: int, longest: int, processes: int = 1) -> Sizes:
-    """Powers of two and their halfway points, so that a little more free memory changes nothing.
+    """The sizes are powers of two and their halfway points, so that a little more free memory changes nothing.
 
     The `processes` on this machine share its memory, though each has an accelerator of its own.
     """
@@ -272,12 +279,14 @@ def fit_sizes(parts: ModelParts, recipe: Recipe, taps: int, longest: int, proces
     row += 4 * sum(state.numel() for kind in parts.kinds for state in kind.states)
     step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
     buffer_token = (1 + PREFILLED_PER_DECODED) * 2 * width * (1 + taps)
+    # A CPU is busy at a few dozen rows, and learns most from many small steps.
+    most_rows = 48 if on_cpu else 512
+    most_in_step = 1024 if on_cpu else 4096
+    most_in_buffer = 32768 if on_cpu else 262144
     return Sizes(
-        # A CPU is busy at a few dozen rows, and learns most from many small steps.
-        teacher_rows=recipe.teacher_rows or _round_down(0.7 * free / row, 1, 48 if on_cpu else 512),
-        step_tokens=recipe.step_tokens or _round_down(0.5 * free / step_token, 128, 1024 if on_cpu else 4096),
-        buffer_tokens=recipe.buffer_tokens
-        or _round_down(0.25 * host / buffer_token, 2048, 32768 if on_cpu else 262144),
+        teacher_rows=recipe.teacher_rows or _round_down(0.7 * free / row, 1, most_rows),
+        step_tokens=recipe.step_tokens or _round_down(0.5 * free / step_token, 128, most_in_step),
+        buffer_tokens=recipe.buffer_tokens or _round_down(0.25 * host / buffer_token, 2048, most_in_buffer),
     )
 
 

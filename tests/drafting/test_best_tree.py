@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from selfspec.drafting.best_tree import best_tree, fastest_tree
 from selfspec.drafting.classic.drafters import star
 from selfspec.drafting.classic.rules import multi_step
-from selfspec.heads.learning.student import measure_rates
+from selfspec.heads.learning.scores import measure_rates
 from tests.drafting.classic import toys
 from tests.drafting.classic.exact import expected_accepted, shape
 

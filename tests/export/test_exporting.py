@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 
-from selfspec.heads import eagle3
+from selfspec.heads import eagle3_export
 from tests import tiny
 from tests.shrinking import save_small
 
@@ -51,13 +51,13 @@ def test_a_folder_that_is_not_its_source_is_discarded(cli, adapter_folder, tmp_p
 
 @pytest.mark.parametrize("format", ["eagle3", "gguf"])
 def test_a_head_that_is_not_its_source_is_discarded(cli, eagle3_folder, tmp_path, format):
-    add, save = gguf.GGUFWriter.add_tensor, eagle3.save
+    add, save = gguf.GGUFWriter.add_tensor, eagle3_export.save
     with (
         mock.patch(
             "gguf.GGUFWriter.add_tensor", lambda self, name, t, **more: add(self, name, t[::-1].copy(), **more)
         ),
         mock.patch.object(
-            eagle3, "save", lambda tensors, more: save({n: t.flip(0) for n, t in tensors.items()}, more)
+            eagle3_export, "save", lambda tensors, more: save({n: t.flip(0) for n, t in tensors.items()}, more)
         ),
     ):
         status, _, messages = cli("export", tmp_path / "new/out", "--model", eagle3_folder, "--format", format)

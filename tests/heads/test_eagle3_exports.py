@@ -18,7 +18,7 @@ from selfspec.backends.choosing import choose_backend
 from selfspec.decoding.tree import Tree
 from selfspec.export.head import export_head
 from selfspec.heads.drafting import HeadLoader
-from selfspec.heads.eagle3 import GGUF_NAMES
+from selfspec.heads.eagle3_export import GGUF_NAMES
 from tests import tiny
 
 SHAPES = {

@@ -16,7 +16,6 @@ from safetensors.torch import load, load_file
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.heads.learning.recipe import Recipe, load_recipe
-from selfspec.heads.learning.student import Student
 from selfspec.model import SelfSpecModel
 from selfspec.training import checkpoint, run, trainer
 from selfspec.training.teacher import Teacher
@@ -42,12 +41,13 @@ def unbroken(model_folder, tmp_path_factory):
 
 def on_second_buffer(effect):
     """Patches the head's loss, once a checkpoint exists."""
-    loss, save = Student.loss, mock.Mock(side_effect=run.save_checkpoint)
+    loss = trainer.distillation_loss
+    save = mock.Mock(side_effect=run.save_checkpoint)
 
-    def faulty(self, *arguments):
-        return effect(loss(self, *arguments)) if save.called else loss(self, *arguments)
+    def faulty(*arguments):
+        return effect(loss(*arguments)) if save.called else loss(*arguments)
 
-    return mock.patch.object(Student, "loss", faulty), mock.patch.object(run, "save_checkpoint", save)
+    return mock.patch.object(trainer, "distillation_loss", faulty), mock.patch.object(run, "save_checkpoint", save)
 
 
 def interrupt(loss):

@@ -5,13 +5,13 @@ from unittest import mock
 import pytest
 
 from selfspec.adapter.files import load_adapter
-from selfspec.heads.eagle3 import Design
+from selfspec.heads.eagle3_module import Eagle3Design
 from selfspec.training import run
 from tests import tiny
 
 
 def test_a_run_that_began_with_more_key_heads_resumes_with_them(model_folder, tmp_path):
-    usual, save = Design.usual, run.save_checkpoint
+    usual, save = Eagle3Design.usual, run.save_checkpoint
     settings = {"head": "eagle3", "rank": None, "vocabulary": 100, "tokens": 200, "buffer_tokens": 100}
 
     def save_and_stop(*arguments):
@@ -19,7 +19,9 @@ def test_a_run_that_began_with_more_key_heads_resumes_with_them(model_folder, tm
         raise KeyboardInterrupt
 
     with (
-        mock.patch.object(Design, "usual", lambda *given: usual(*given).model_copy(update={"key_value_heads": 4})),
+        mock.patch.object(
+            Eagle3Design, "usual", lambda *given: usual(*given).model_copy(update={"key_value_heads": 4})
+        ),
         mock.patch.object(run, "save_checkpoint", save_and_stop),
         pytest.raises(KeyboardInterrupt),
     ):

@@ -1,1 +1,1 @@
-"""What any kind of head learns with: the recipe, the teacher's samples, the losses and the optimiser."""
+"""Any kind of head learns with these: the recipe, the batches, the distillation loss and the optimiser."""

@@ -1,10 +1,11 @@
-"""Two losses on a draft layer's attention, which the next-token loss alone leaves useless.
+"""Two losses guide a draft layer's attention, which the next-token loss alone leaves useless.
 
 Under Muon its scores grow until each head sees one token and no gradient is left. And it is slow to find out that
 text repeats itself, because looking in the right place pays only once what is read there is passed on.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,9 +60,10 @@ class AttentionLoss:
             self.seen.setdefault("output", output)
 
     def saturation(self) -> Tensor:
-        """Zero while every head's scores are narrow enough to learn."""
-        stride = -(-self.seen["queries"].shape[2] // SAMPLED_QUERIES)
-        variances = self._scores(slice(None), slice(None, None, stride)).float().var(-1, correction=0).mean((0, 1))
+        """This loss is zero while every head's scores are narrow enough to learn."""
+        stride = math.ceil(self.seen["queries"].shape[2] / SAMPLED_QUERIES)
+        scores = self._scores(slice(None), slice(None, None, stride)).float()
+        variances = scores.var(-1, correction=0).mean((0, 1))
         return (variances / WIDEST_SPREAD**2).clamp(min=1).log().square().mean()
 
     def copying(self, text: Tensor, surprise: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -81,7 +83,7 @@ class AttentionLoss:
         return LOOK_WEIGHT * (anywhere - there).mean() + READ_WEIGHT * read
 
     def _scores(self, heads: slice, positions: slice) -> Tensor:
-        """[rows, queries, heads, keys]"""
+        """Returns the attention's scores as [rows, queries, heads, keys]."""
         queries = self.seen["queries"]
         keys = self.seen["keys"]
         keys = keys.repeat_interleave(queries.shape[1] // keys.shape[1], 1)
@@ -89,7 +91,7 @@ class AttentionLoss:
 
 
 def repeats(text: Tensor) -> Tensor:
-    """[rows, t, s]: s is not after t, and tokens s-1 and s are the same as tokens t and t+1."""
+    """Marks [rows, t, s] where s is not after t, and tokens s-1 and s are the same as tokens t and t+1."""
     before = F.pad(text[:, :-1], (1, 0), value=PADDING)
     after = F.pad(text[:, 1:], (0, 1), value=PADDING)
     same = (text[..., None] == before[:, None]) & (after[..., None] == text[:, None])

@@ -1,4 +1,4 @@
-"""The teacher's samples, their padded batches, and what a head needs to unroll a draft over a whole batch."""
+"""The teacher's samples are padded into batches here, over which a head can unroll a draft at every position."""
 
 import random
 from dataclasses import dataclass, replace
@@ -17,7 +17,10 @@ PADDING = -1
 
 @dataclass(frozen=True)
 class Sample:
-    """One text. Entry t of `top_tokens` and `top_logits` is the teacher's distribution after `learned[t]`."""
+    """A sample is one text.
+
+    Entry t of `top_tokens` and `top_logits` is the teacher's distribution after `learned[t]`.
+    """
 
     tokens: Tensor  # [length]
     states: Tensor  # [1 + taps, length, width]: the last layer's output, then each tap's, at unit length
@@ -52,9 +55,11 @@ class Batch:
     def stretched(self, longest: int, rng: random.Random) -> "Batch":
         """Each row skips some positions at one place, so that short texts teach attention over long distances."""
         rows, length = self.text.shape
-        skips = [(rng.randrange(length), int(rng.random() ** 2 * max(0, longest - length))) for _ in range(rows)]
+        room = max(0, longest - length)
+        skips = [(rng.randrange(length), int(rng.random() ** 2 * room)) for _ in range(rows)]
         places, sizes = self.positions.new_tensor(skips).split(1, dim=1)
-        return replace(self, positions=self.positions + sizes * (self.positions >= places))
+        positions = torch.where(self.positions >= places, self.positions + sizes, self.positions)
+        return replace(self, positions=positions)
 
 
 def collate(samples: list[Sample], device: torch.device, has_history: list[bool] | None = None) -> Batch:
@@ -78,7 +83,10 @@ def collate(samples: list[Sample], device: torch.device, has_history: list[bool]
 
 
 def group(samples: list[Sample], tokens: int, rng: random.Random) -> list[list[Sample]]:
-    """Shuffled groups of about `tokens` padded tokens. Texts of like length go together, with a jitter for variety."""
+    """Returns shuffled groups of about `tokens` padded tokens.
+
+    Texts of like length go together, with a jitter for variety.
+    """
     groups: list[list[Sample]] = []
     for sample in sorted(samples, key=lambda sample: -len(sample.tokens) * rng.uniform(1, 1.1)):
         if groups and (len(groups[-1]) + 0.5) * len(groups[-1][0].tokens) <= tokens:
@@ -105,7 +113,9 @@ def unrolled_mask(positions: Tensor, step: int, window: int | None, sees_first: 
     blocks = [behind >= step] + [behind == step - earlier for earlier in range(1, step + 1)]
     if not sees_first:
         blocks[0] &= (positions > 0) | (behind == 0)
-    return torch.cat([block if window is None else block & (behind < window) for block in blocks], 1)
+    if window is not None:
+        blocks = [block & (behind < window) for block in blocks]
+    return torch.cat(blocks, 1)
 
 
 class UnrolledLayer:

@@ -1,4 +1,4 @@
-"""Every setting that shapes a training run."""
+"""A recipe holds every setting that shapes a training run."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from selfspec.errors import SelfSpecError, describe_invalid
 MAX_EXITS = 64
 MAX_RANK = 8192
 MAX_TOKENS = 1 << 20  # of a text, or of a step
-MAX_BYTES, MAX_ALIASES = 1 << 16, 16  # of the file; aliases of aliases multiply
+MAX_BYTES = 1 << 16  # of the file
+MAX_ALIASES = 16  # aliases of aliases multiply
 
 
 class Recipe(BaseModel):
@@ -50,7 +51,10 @@ def usual_vocabulary(size: int) -> int:
 
 
 def load_recipe(path: Path | None, **overrides: Any) -> Recipe:
-    """The file's settings, under those given here. A budget given here replaces either kind in the file."""
+    """Reads the file's settings, and lays `overrides` over them.
+
+    A budget given here replaces either kind in the file.
+    """
     settings = _read(path) if path else {}
     overrides = {name: value for name, value in overrides.items() if value is not None}
     if {"tokens", "minutes"} & overrides.keys():
@@ -64,7 +68,9 @@ def load_recipe(path: Path | None, **overrides: Any) -> Recipe:
         ) from error
     if recipe.tokens and recipe.minutes:
         raise SelfSpecError("Both tokens and minutes are set. Give one budget.")
-    return recipe if recipe.tokens or recipe.minutes else recipe.model_copy(update={"minutes": 30.0})
+    if not recipe.tokens and not recipe.minutes:
+        return recipe.model_copy(update={"minutes": 30.0})
+    return recipe
 
 
 def _read(path: Path) -> dict[str, Any]:
