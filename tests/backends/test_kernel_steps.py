@@ -65,7 +65,7 @@ def test_every_step_gives_what_torch_does(loaders, kind, layers, prefix_only, le
     with torch.no_grad():
         ours, expected = (play(loader, layers, prefix_only, lengths, redo, gap) for loader in loaders[kind])
     tolerance = 2e-3 if layers else 1e-4  # only C rounds the inputs of the head's 8-bit matrices
-    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=1e-3)
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=1e-4)
 
 
 @pytest.mark.parametrize("way", [0, 1])
