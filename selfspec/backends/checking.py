@@ -17,7 +17,7 @@ from selfspec.decoding.backend import Backend
 from selfspec.decoding.cache import FINAL
 from selfspec.decoding.tree import Tree
 from selfspec.hf.parts import ModelParts
-from selfspec.hf.sample import Sample, passing_inputs, take_sample
+from selfspec.hf.sample import ForwardSample, passing_inputs, take_sample
 
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.02  # of a state's norm, or the logits'
 NUDGE = 2**-7  # one step of bfloat16
@@ -70,28 +70,28 @@ def measure_noise(parts: ModelParts) -> Tensor:
     return torch.stack([_distances(ours[0], theirs[0]).median() for ours, theirs in pairs]).nan_to_num(0, 0)[:, None]
 
 
-def measure_errors(backend: Backend, sample: Sample) -> Tensor:
+def measure_errors(backend: Backend, sample: ForwardSample) -> Tensor:
     """[stage, token]. The stages are the embedding, each layer, and the logits."""
     parts = backend.parts
     backend = copy.copy(backend)
     backend.options = replace(backend.options, prefill_in_16_bits=False)
-    comparison = Comparison(backend, sample)
+    run = SampleRun(backend, sample)
     root = len(sample.prompt)
     with (
         unrounded_matmuls() if is_quantized(parts.model) else nullcontext(),
-        nullcontext() if backend.traits.traces else passing_inputs(parts.layers, comparison.swap_input),
+        nullcontext() if backend.traits.traces else passing_inputs(parts.layers, run.swap_input),
     ):
-        comparison.prefill()
-        comparison.verify([root, DECOY, root + 1], parents=[0, 0, 0])
-        comparison.cache.keep(torch.tensor([[2]], device=parts.device))
-        comparison.verify([root + 2], parents=[0])
-    return comparison.errors[:, :DECOY].nan_to_num(torch.inf, torch.inf)
+        run.prefill()
+        run.verify([root, DECOY, root + 1], parents=[0, 0, 0])
+        run.cache.keep(torch.tensor([[2]], device=parts.device))
+        run.verify([root + 2], parents=[0])
+    return run.errors[:, :DECOY].nan_to_num(torch.inf, torch.inf)
 
 
-class Comparison:
+class SampleRun:
     """The passes of one backend over one sample. A pass names its tokens by their places in the sample's text."""
 
-    def __init__(self, backend: Backend, sample: Sample) -> None:
+    def __init__(self, backend: Backend, sample: ForwardSample) -> None:
         self.backend = backend
         self.sample = sample
         self.cache = backend.new_cache(1, len(sample.text) + 1)

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from selfspec.backends.cpu.experts import PackedExperts
-from selfspec.backends.cpu.kernel.arena import Arena
-from selfspec.backends.cpu.kernel.matrices import pack
-from selfspec.backends.cpu.packing import Packed
+from selfspec.backends.cpu.packing import pack_matrix
 from selfspec.bench.variants import load_stock
+from selfspec.hf.packed import ExpertMatrices, matrices_of
 from selfspec.model import SelfSpecModel
 from selfspec.utils.machine import best_time
 
@@ -26,7 +24,8 @@ def read_bandwidth(device: torch.device) -> float:
     """Bytes a second, by the faster of a plain sum and our own one-row matmul."""
     weights = torch.ones(PROBE_SHAPE, dtype=torch.float16, device=device)
     readers: list[Callable[[], object]] = [weights.view(torch.float32).sum]
-    if device.type == "cpu" and (matrix := pack(weights, None, Arena())):
+    matrix = pack_matrix(weights) if device.type == "cpu" else None
+    if matrix:
         readers.append(lambda: matrix(torch.ones(1, PROBE_SHAPE[1])))
     return weights.nbytes / min(best_time(read, device) for read in readers * 5)
 
@@ -44,15 +43,20 @@ def streamed_bytes(model: Any) -> int:
 def _bytes_read(module: nn.Module, chosen: int | None, name: str = "") -> float:
     if isinstance(module, nn.Embedding):
         return 0
-    stacks: list[Any] = list(module.matrices.values()) if isinstance(module, PackedExperts) else []
-    matrices = [module.matrix] if isinstance(module, Packed) else [matrix for stack in stacks for matrix in stack]
-    size = sum(matrix.bits * matrix.shape.numel() / 8 for matrix in matrices)
+    size = sum(matrix.bits * matrix.shape.numel() / 8 for matrix in matrices_of(module))
     size += sum(weight.nbytes for weight in module.parameters(recurse=False))
     size += sum(_bytes_read(child, chosen, key) for key, child in module.named_children())
     if not (chosen and name == "experts"):
         return size
-    stacks += [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
-    return size * min(1, chosen / max(1, len(stacks[0] if stacks else list(module.children()))))
+    return size * min(1, chosen / max(1, _count_experts(module)))
+
+
+def _count_experts(experts: nn.Module) -> int:
+    """They may be packed, stacked in tensors, or a module each."""
+    if isinstance(experts, ExpertMatrices):
+        return len(next(iter(experts.matrices.values())))
+    stacks = [weight for weight in experts.parameters(recurse=False) if weight.ndim == 3]
+    return len(stacks[0]) if stacks else len(list(experts.children()))
 
 
 def peak_memory(name: str, ids: list[int], new_tokens: int, stock: bool, **arguments: Any) -> int:

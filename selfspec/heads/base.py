@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -17,8 +16,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from selfspec.backends.cpu.kernel.arena import Arena
-from selfspec.backends.cpu.packing import is_packed, pack_experts, pack_linears
+from selfspec.backends.cpu.packing import is_packed, pack_head
 from selfspec.errors import SelfSpecError
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, collate
@@ -139,8 +137,7 @@ class Head(ABC):
         """Freezes the module. The CPU kernel reads it in 8 bits, which can change only a draft."""
         self.module.eval().requires_grad_(False)
         if is_packed(self.parts.model):
-            for _ in chain(pack_linears(self.module, Arena(), bits=8), pack_experts(self.module, Arena(), bits=8)):
-                pass
+            pack_head(self.module)
 
     @property
     def draft_layer(self) -> nn.Module | None:

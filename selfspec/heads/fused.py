@@ -8,7 +8,6 @@ from torch import Tensor
 
 from selfspec.backends.cpu.backend import CpuBackend, KernelPass
 from selfspec.backends.cpu.cache import KernelCache
-from selfspec.backends.cpu.kernel.matrices import KernelMatrix
 from selfspec.backends.cpu.layers import TracedToken
 from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import CHUNK, Tree
@@ -85,6 +84,5 @@ class FusedHead:
     def _read_out(self, token: TracedToken) -> Tensor:
         words = self.vocabulary
         normed = self._traceable(token).normalize(token.state(FINAL))
-        matrix = cast(KernelMatrix, words.weights)
-        logits = token.tracer.matmul(normed, matrix.shape[0], lambda: [matrix.struct, matrix])
+        logits = token.read_out(words.weights, normed)
         return words.shape_logits(logits) + words.bias

@@ -3,7 +3,6 @@
 The full LM head is a fifth of a small model's weights, far too much to read for each draft level.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -11,11 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.backends.cpu.kernel.arena import Arena
-from selfspec.backends.cpu.kernel.interface import pointer
-from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.backends.cpu.kernel.matrices import KernelMatrix, pack
-from selfspec.backends.cpu.packing import is_packed
+from selfspec.backends.cpu.readout import packed_readout
+from selfspec.backends.readout import Readout
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import head_like, row_reader
 from selfspec.utils.machine import upload
@@ -29,7 +25,7 @@ def commonest(counts: Tensor, size: int) -> Tensor:
 
 
 class DraftVocabulary:
-    """A fixed number of slots, so that compiled rounds never change shape."""
+    """It has a fixed number of slots, so that compiled rounds never change shape."""
 
     def __init__(self, parts: ModelParts, counts: Tensor, size: int) -> None:
         self.like = head_like(parts)
@@ -43,8 +39,7 @@ class DraftVocabulary:
         self.tokens = F.pad(common, (0, self.spare)).to(self.like.device)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)  # minus infinity for an empty slot
         weights = self.read(self.tokens)
-        packed = pack(weights.bfloat16(), None, Arena(), bits=8) if is_packed(parts.model) else None
-        self.weights = packed if isinstance(packed, KernelMatrix) else weights.to(self.like.dtype)
+        self.weights = packed_readout(parts, weights) or Readout(weights.to(self.like.dtype))
         self._served: Callable[[], object] = lambda: None
         self._put_aside = weakref.WeakKeyDictionary[object, tuple[dict[int, int], list[Tensor]]]()
         self.clear()
@@ -55,13 +50,11 @@ class DraftVocabulary:
 
     def serve(self, call: object) -> None:
         """Gives a call back the context's slots as it left them, if others have drafted since. A new one gets none."""
-        if (last := self._served()) is call:
+        last = self._served()
+        if last is call:
             return
         first = self.common_slots
-        weights = (
-            self.weights.storage_from(first) if isinstance(self.weights, KernelMatrix) else [self.weights[first:]]
-        )
-        slots = [self.tokens[first:], self.bias[first:], *weights]
+        slots = [self.tokens[first:], self.bias[first:], *self.weights.storage_from(first)]
         if last is not None:
             self._put_aside[last] = self._slot_of, [part.clone() for part in slots]
         self.clear()
@@ -75,38 +68,24 @@ class DraftVocabulary:
         changes: dict[int, int] = {}
         for token in tokens:
             if token not in self.common and token not in self._slot_of:
-                free = len(self._slot_of) < self.spare
-                slot = self.common_slots + len(self._slot_of) if free else self._slot_of.pop(next(iter(self._slot_of)))
+                slot = self._free_slot()
                 self._slot_of[token] = slot
                 changes[slot] = token
         if changes:
             slots, ids = upload([list(changes), list(changes.values())], self.like.device)
             self.tokens[slots] = ids
             self.bias.index_fill_(0, slots, 0)
-            if isinstance(self.weights, KernelMatrix):
-                self.weights.set_rows(slots, self.read(ids))
-            else:
-                self.weights[slots] = self.read(ids).to(self.weights.dtype)
+            self.weights.set_rows(slots, self.read(ids))
+
+    def _free_slot(self) -> int:
+        if len(self._slot_of) < self.spare:
+            return self.common_slots + len(self._slot_of)
+        oldest = next(iter(self._slot_of))
+        return self._slot_of.pop(oldest)
 
     def logits(self, normed: Tensor) -> Tensor:
-        logits = self.weights(normed) if isinstance(self.weights, KernelMatrix) else F.linear(normed, self.weights)
-        return self.shape_logits(logits) + self.bias
+        return self.shape_logits(self.weights(normed)) + self.bias
 
     def likeliest(self, logits: Tensor, sharpness: float, count: int) -> tuple[Tensor, Tensor]:
-        """The `count` largest probabilities after each node, and their tokens."""
-        count = min(count, self.common_slots)
-        if not isinstance(self.weights, KernelMatrix):
-            probs, slots = (logits * sharpness).softmax(-1).topk(count)
-            return probs, self.tokens[slots]
-        return likeliest_in_kernel(logits, self.tokens, count, sharpness)
-
-
-def likeliest_in_kernel(logits: Tensor, ids: Tensor, count: int, sharpness: float) -> tuple[Tensor, Tensor]:
-    """A softmax and a top-k in one call. `ids` has the token of each column."""
-    *nodes, size = logits.shape
-    probs = logits.new_empty(*nodes, count)
-    tokens = ids.new_empty(*nodes, count)
-    outputs = pointer(probs, probs.shape), pointer(tokens, probs.shape, torch.long)
-    inputs = pointer(logits, logits.shape), pointer(ids, (size,), torch.long)
-    load_library().likeliest(*outputs, *inputs, math.prod(nodes), size, count, sharpness)
-    return probs, tokens
+        """Returns the `count` largest probabilities after each node, and their tokens."""
+        return self.weights.likeliest(logits, self.tokens, min(count, self.common_slots), sharpness)

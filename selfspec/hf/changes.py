@@ -20,7 +20,7 @@ RUN = 1021  # words of 8 bytes; a prime, so that no matrix's rows or columns lin
 SMALL = 1 << 16  # bytes; up to here a copy is quicker than sums
 
 
-class Snapshot:
+class ModelWatch:
     """Every attribute of every module, the code that it runs, and where each tensor lies.
 
     That covers any call that loads, merges, moves or hooks. New values in an old tensor are no change, since every
@@ -61,6 +61,9 @@ class Snapshot:
         return [*chain.from_iterable(self._views), *tuners, *code], places
 
 
+Snapshot = ModelWatch
+
+
 def _functions_of(kind: type) -> list[tuple[Mapping[str, Any], str]]:
     """Where the methods of a family's class lie, and the functions beside it, which people patch too."""
     if issubclass(kind, PreTrainedModel) or not kind.__module__.startswith("transformers"):
@@ -79,7 +82,7 @@ def _is_tuner(owner: object) -> bool:
 
 
 class Values:
-    """What a Snapshot leaves out, and stored states still depend on: new values in an old tensor, and hooks.
+    """What a ModelWatch leaves out, and stored states still depend on: new values in an old tensor, and hooks.
 
     A write through `.data` is counted nowhere, so every tensor is read: a small one is compared with a copy, and a
     large one by its checksums. Packed weights refuse writes, and need neither.

@@ -15,7 +15,7 @@ from selfspec.hf.changes import has_hooks
 from selfspec.hf.kinds import LayerKind, read_kinds
 from selfspec.hf.rehearsal import PAST, Rehearsal
 from selfspec.hf.rope import rope_threshold
-from selfspec.hf.sample import FAILURES, PROMPT, STEPS, Sample, own_forward, sample_text, take_sample
+from selfspec.hf.sample import FAILURES, PROMPT, STEPS, ForwardSample, own_forward, sample_text, take_sample
 from selfspec.hf.scales import apply_scales
 from selfspec.hf.skeleton import Skeleton
 from selfspec.hf.skeleton import cache_keyword as cache_keyword
@@ -93,7 +93,7 @@ class ModelParts(Skeleton):
         if self.prompt_limit and self.prompt_limit < len(self.sample.prompt):
             self.sample = self.take_sample()
 
-    def take_sample(self, number: int = 0) -> Sample:
+    def take_sample(self, number: int = 0) -> ForwardSample:
         """Each `number` gives another text, which stays within the model's limits."""
         length = min(PROMPT, self.prompt_limit or PROMPT) + STEPS
         length = min(length, self.position_limit or length)

@@ -18,7 +18,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from selfspec.errors import first_line
 from selfspec.hf.changes import HOOK_TABLES
 from selfspec.hf.kinds import LayerKind
-from selfspec.hf.sample import FAILURES, Sample
+from selfspec.hf.sample import FAILURES, ForwardSample
 from selfspec.hf.scales import ScaleWatcher
 from selfspec.hf.skeleton import Skeleton, cache_keyword
 from selfspec.utils.compat import set_attention_name
@@ -42,7 +42,7 @@ class Rehearsal:
     """It refuses a model whose forward gives a layer anything that a backend would not."""
 
     @torch.no_grad()
-    def __init__(self, parts: Skeleton, sample: Sample, positions: Tensor) -> None:
+    def __init__(self, parts: Skeleton, sample: ForwardSample, positions: Tensor) -> None:
         """`positions` are the two tokens', [1, 2]. They had best lie where no sample reaches."""
         self._parts = parts
         self._sample = sample

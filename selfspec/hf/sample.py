@@ -23,7 +23,7 @@ FAILURES = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)  #
 
 
 @dataclass(frozen=True)
-class Sample:
+class ForwardSample:
     """It was read as stock `generate` reads: a prompt at once, and then token by token."""
 
     text: list[int]
@@ -42,7 +42,7 @@ def sample_text(vocabulary_size: int, length: int, number: int = 0) -> list[int]
     return [(place * 397 + 11) % vocabulary_size for place in range(number * length, (number + 1) * length)]
 
 
-def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ()) -> Sample:
+def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ()) -> ForwardSample:
     """With `inputs`, each layer runs on its own of those, and not on what it was given."""
     modules = [*parts.layers, parts.norm]
     given: list[list[Tensor]] = [[] for _ in modules]
@@ -70,7 +70,7 @@ def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ())
     if any(passes[0].ndim != 3 for passes in given):
         raise parts.refusal("passes several hidden states from layer to layer")
     states = [torch.cat(passes, 1) for passes in given]
-    return Sample(text, states, torch.cat(logits, 1), cache, extra_outputs)
+    return ForwardSample(text, states, torch.cat(logits, 1), cache, extra_outputs)
 
 
 @torch.no_grad()

@@ -1,9 +1,8 @@
-"""The size of the weights that are packed for the CPU kernel. They are no parameters, so transformers misses them."""
+"""Counts packed weights. They are no parameters, so transformers misses them."""
 
 from torch import nn
 
-from selfspec.backends.cpu.kernel.matrices import Matrix
-from selfspec.backends.cpu.packing import PackedEmbedding, packed_matrices, packed_modules
+from selfspec.hf.packed import Matrix, matrices_of, matrix_of
 
 
 def count_packed(model: nn.Module, exclude_embeddings: bool = False) -> int:
@@ -11,7 +10,7 @@ def count_packed(model: nn.Module, exclude_embeddings: bool = False) -> int:
     matrices = _all_matrices(model)
     biases = sum(len(matrix.bias) for matrix in matrices if matrix.bias is not None)
     if exclude_embeddings:
-        matrices -= {module.matrix for module in packed_modules(model) if isinstance(module, PackedEmbedding)}
+        matrices -= {matrix_of(module) for module in model.modules() if isinstance(module, nn.Embedding)}
     return biases + sum(matrix.shape.numel() for matrix in matrices)
 
 
@@ -20,4 +19,4 @@ def packed_bytes(model: nn.Module) -> int:
 
 
 def _all_matrices(model: nn.Module) -> set[Matrix]:
-    return {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}
+    return {matrix for module in model.modules() for matrix in matrices_of(module)}

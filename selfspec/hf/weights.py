@@ -11,20 +11,19 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from selfspec.backends.cpu.experts import PackedExperts
-from selfspec.backends.cpu.kernel.matrices import KernelMatrix
-from selfspec.backends.cpu.packing import Packed
 from selfspec.errors import SelfSpecError
 from selfspec.hf.attention import private_config
 from selfspec.hf.kinds import is_mixer
+from selfspec.hf.packed import ExpertMatrices, matrix_of
 from selfspec.hf.parts import ModelParts
 
 
 @torch.no_grad()
 def read_weight(module: Any, like: Tensor) -> Tensor:
     """A linear layer's weights, [outputs, inputs]. `like` has the dtype and device of its activations."""
-    if isinstance(module := in_use(module), Packed):
-        return module.matrix.dense()
+    module = in_use(module)
+    if matrix := matrix_of(module):
+        return matrix.dense()
     if type(module) in (nn.Linear, Conv1D):
         with align_module_device(module):
             weight = module.weight.detach().to(like.device)
@@ -54,8 +53,8 @@ def in_use(module: Any) -> Any:
 
 def row_reader(module: Any, like: Tensor) -> Callable[[Tensor], Tensor]:
     """Looks up rows of a linear layer's weights, holding no second copy where the format allows."""
-    if isinstance(module := in_use(module), Packed) and isinstance(module.matrix, KernelMatrix):
-        return module.matrix.rows
+    if matrix := matrix_of(in_use(module)):
+        return matrix.row_reader()
     return read_weight(module, like).__getitem__
 
 
@@ -101,7 +100,8 @@ def copy_last_layer(parts: ModelParts) -> nn.Module:
 def _fill(empty: nn.Module, source: nn.Module, like: Tensor) -> None:
     _share_tensors(source := _unwrapped(source), empty, like)
     for name, part in list(empty.named_children()):
-        if isinstance(original := getattr(source, name), PackedExperts):
+        original = getattr(source, name)
+        if isinstance(original, ExpertMatrices):
             setattr(empty, name, original)
         elif hasattr(original, "down_proj_scale_inv") or hasattr(original, "down_proj_precision_config"):
             _dequantize_experts(part, original, like)

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
-from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.backends.cpu.packing import is_packable, pack_model, packing_obstacle
+from selfspec.backends.cpu.packing import has_kernel, is_packable, pack_model, packing_obstacle
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.joining import join_weights
 from selfspec.hf.kinds import check_supported
@@ -96,7 +95,7 @@ def load_base(
     device = _main_device(arguments.get("device_map")) if device is None else check_device(device)
     if device.type == "mps":
         logger.warning("selfspec has never been tested on MPS. If it fails or is slow, use device='cpu'.")
-    on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and load_library() is not None
+    on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and has_kernel()
     _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
     if on_kernel and quantize and is_gguf(name) and (model := read_quantized_gguf(name, arguments, BITS[quantize])):
         return model

@@ -8,11 +8,10 @@ from accelerate.hooks import ModelHook
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 
-from selfspec.backends.cpu.kernel.formats import GroupPanels
-from selfspec.backends.cpu.kernel.matrices import Matrix
 from selfspec.backends.cpu.packing import Packed, is_packed, pack_model, packed_matrices, packing_obstacle
 from selfspec.errors import SelfSpecError
 from selfspec.hf.changes import Checksums
+from selfspec.hf.packed import Matrix
 from selfspec.loading.attaching import (
     FineTune,
     attach,
@@ -160,9 +159,8 @@ def _unpack(module: Any, kind: type[nn.Module], weights: dict[Matrix, nn.Paramet
 
 
 def _bits(model: Any) -> int | None:
-    """What `quantize` was. A few matrices keep more."""
-    panels = (getattr(matrix, "panels", None) for matrix in packed_matrices(model))
-    return min((some.level_bits for some in panels if isinstance(some, GroupPanels)), default=None)
+    """Returns what `quantize` was. A few matrices keep more bits than that."""
+    return min((matrix.quantized_bits for matrix in packed_matrices(model) if matrix.quantized_bits), default=None)
 
 
 def _pack_again(model: Any, bits: int | None) -> None:

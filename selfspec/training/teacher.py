@@ -21,7 +21,7 @@ PREFILLED_PER_DECODED = 3  # a buffer closes early if it holds more prompt token
 
 
 @dataclass
-class _Row:
+class _Writing:
     steps: deque[Prefill | Decode]
     tokens: list[int] = field(default_factory=list)
     cached: int = 0  # how many of them are in the cache
@@ -72,7 +72,7 @@ class Teacher:
     ) -> list[Sample]:
         """Texts with `tokens` learned positions in all, or fewer at the deadline. Finished rows are refilled."""
         cache = self.backend.new_cache(rows, self.slots, self.taps, heads=False)
-        live: dict[int, _Row] = {}
+        live: dict[int, _Writing] = {}
         samples: list[Sample] = []
         learned = 0
         held = 0
@@ -92,7 +92,7 @@ class Teacher:
                         held += len(row.tokens)
                     if not (plan := self._next_plan(plans)):
                         break
-                    live[index] = _Row(deque(plan))
+                    live[index] = _Writing(deque(plan))
                     if row and time.monotonic() > deadline:  # kept answers are prefilled here, and never reach a step
                         tokens = learned or tokens
             if live and learned < tokens:
@@ -112,7 +112,7 @@ class Teacher:
                 return plan
         return []
 
-    def _prefill(self, row: _Row, cache: KVCache, index: int, cached: list[int], room: int) -> int:
+    def _prefill(self, row: _Writing, cache: KVCache, index: int, cached: list[int], room: int) -> int:
         """Runs the row's next fixed tokens, and returns how many positions were learned."""
         start = row.cached
         answer = 0
@@ -145,7 +145,7 @@ class Teacher:
             row.tops += zip(tokens, logits, strict=True)
         return answer
 
-    def _step(self, live: dict[int, _Row], cache: KVCache, generator: torch.Generator, room: int) -> int:
+    def _step(self, live: dict[int, _Writing], cache: KVCache, generator: torch.Generator, room: int) -> int:
         """Runs each row's next token, and returns how many rows wrote a new one. An empty row runs a dummy."""
         rows = [live.get(index) for index in range(len(cache.rows))]
         inputs = [(row.tokens[row.cached], row.cached) if row else (0, 0) for row in rows]
@@ -167,7 +167,7 @@ class Teacher:
                 self._advance(row, picks[index])
         return written
 
-    def _advance(self, row: _Row, token: int) -> None:
+    def _advance(self, row: _Writing, token: int) -> None:
         step = row.steps[0]
         assert isinstance(step, Decode)
         if step.is_answer:
@@ -189,7 +189,7 @@ class Teacher:
         top = logits.topk(min(TOP, logits.shape[-1]))
         return top.values.cpu(), top.indices.cpu()
 
-    def _samples(self, row: _Row, cache: KVCache, index: int) -> list[Sample]:
+    def _samples(self, row: _Writing, cache: KVCache, index: int) -> list[Sample]:
         if not row.learned:
             return []
         length = row.learned[-1] + 1

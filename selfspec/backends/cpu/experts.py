@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from selfspec.backends.cpu.kernel.arena import Arena
-from selfspec.backends.cpu.kernel.matrices import Matrix, pack
+from selfspec.backends.cpu.kernel.matrices import pack
 from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.errors import SelfSpecError
+from selfspec.hf.packed import ExpertMatrices, Matrix
 from selfspec.utils.compat import apply_gate
 
 LAYOUT = ("is_transposed", "has_gate", "has_bias", "has_post_expert_norm", "num_experts")  # which packing has read
 
 
-class PackedExperts(nn.Module):
+class PackedExperts(ExpertMatrices):
     """Takes the place of a module that holds its experts' weights stacked, by transformers' common interface.
 
     An empty parameter stands for each stack, so that peft finds its targets. Whoever asks for one by its name, to
@@ -24,7 +25,7 @@ class PackedExperts(nn.Module):
     def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
         super().__init__()
         self.is_transposed = getattr(stock, "is_transposed", True)
-        self.matrices = dict[str, list[Any]]()
+        self.matrices = {}
         for name in _weight_names(stock):
             weights = stock._parameters.pop(name)
             biases = stock._parameters.pop(_bias_name(name), None)

@@ -21,12 +21,15 @@ from selfspec.backends.cpu.cache import VIEW_FROM
 from selfspec.backends.cpu.experts import PackedExperts
 from selfspec.backends.cpu.kernel.interface import ENUMS, ffi, pointer
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix
-from selfspec.backends.cpu.kernel.programs import NotUnderstood, Operation
+from selfspec.backends.cpu.kernel.programs import Operation
 from selfspec.backends.cpu.kernel.tracing import Tracer
 from selfspec.backends.cpu.linears import describe_matrices, describe_matrix, kernel_matrix
 from selfspec.backends.cpu.packing import PackedEmbedding
+from selfspec.backends.cpu.readout import KernelReadout
 from selfspec.backends.cpu.rotations import Rotations
 from selfspec.backends.eager.layers import with_clones
+from selfspec.backends.readout import Readout
+from selfspec.backends.traced import NotUnderstood
 from selfspec.hf.changes import is_stock
 from selfspec.hf.kinds import is_mixer
 from selfspec.hf.parts import ModelParts, layer_output
@@ -136,6 +139,11 @@ class TracedToken:
         step.details = lambda: [ffi.new("Attention *", [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views])]
         tracer.operations.append(step)
         return mixed
+
+    def read_out(self, readout: Readout, normed: Tensor) -> Tensor:
+        assert isinstance(readout, KernelReadout)
+        matrix = readout.matrix
+        return self.tracer.matmul(normed, matrix.shape[0], lambda: [matrix.struct, matrix])
 
     def _matmul(self, module: nn.Module, x: Tensor) -> Tensor:
         matrix = kernel_matrix(module)

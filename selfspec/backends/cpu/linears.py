@@ -8,6 +8,9 @@ from torch import nn
 
 from selfspec.backends.cpu.kernel.interface import ffi, pointer
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix
+from selfspec.hf.packed import matrix_of
+from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import in_use
 
 
 def kernel_matrix(module: Any) -> KernelMatrix | None:
@@ -16,7 +19,13 @@ def kernel_matrix(module: Any) -> KernelMatrix | None:
         if module.merged or module.lora_variant or not all(_is_plain(module, name) for name in _active(module)):
             return None
         module = module.base_layer
-    matrix = vars(module).get("matrix")
+    matrix = matrix_of(module)
+    return matrix if isinstance(matrix, KernelMatrix) else None
+
+
+def lm_head_matrix(parts: ModelParts) -> KernelMatrix | None:
+    """Returns the LM head's weights, if they are in the kernel and no LoRA lies around them."""
+    matrix = matrix_of(in_use(parts.lm_head))
     return matrix if isinstance(matrix, KernelMatrix) else None
 
 

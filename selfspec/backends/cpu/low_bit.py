@@ -1,7 +1,7 @@
 """The model in 4 bits. It drafts over the model's own cache, and mostly agrees with it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,13 +10,13 @@ from transformers import PreTrainedModel
 from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix, in_4_bits
 from selfspec.backends.cpu.packing import packed_matrices, packing_obstacle
+from selfspec.backends.cpu.readout import likeliest_in_kernel
+from selfspec.backends.readout import COMMON, SPECIAL
 from selfspec.errors import SelfSpecError
-from selfspec.heads.vocabulary import likeliest_in_kernel
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import in_use
 
 DRAFT_BITS, MOST_BITS = 4.5, 17  # a weight: of the copy, and by default of the model and the copy together
-COMMON, SPECIAL = 32768, 1024  # tokenizers give the lowest ids to common tokens, and the highest to special ones
 MISS_MEMORY = 128  # tokens over which the share of unforeseen ones is averaged
 LEAST_MISSES = 0.04  # that share in English
 MISS_COST = 2.0  # the share of a draft step that must be saved to make up for each share of tokens missed
@@ -60,8 +60,14 @@ class LowBitModel:
     def in_use(self, vocabulary: "ShortVocabulary | None" = None) -> Iterator[None]:
         """Within it, the backend and the heads run the copy. Tokens outside `vocabulary` get the logit -inf."""
         panels = vocabulary.panels if vocabulary and vocabulary.pays else None
-        with in_4_bits(), self.lm_head.only(panels) if self.lm_head and panels is not None else nullcontext():
-            yield
+        if self.lm_head:
+            self.lm_head.choose_panels(panels)
+        try:
+            with in_4_bits():
+                yield
+        finally:
+            if self.lm_head:
+                self.lm_head.choose_panels(None)
 
     def likeliest(self, logits: Tensor, count: int, sharpness: float) -> tuple[Tensor, Tensor]:
         """The `count` largest probabilities after each node, [nodes, count], and their tokens."""

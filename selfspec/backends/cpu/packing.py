@@ -16,10 +16,11 @@ from selfspec.backends.cpu.experts import PackedExperts, has_known_forward, pack
 from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels
 from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.backends.cpu.kernel.matrices import KernelMatrix, Matrix, can_pack, pack
+from selfspec.backends.cpu.kernel.matrices import KernelMatrix, can_pack, pack
 from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.errors import SelfSpecError
 from selfspec.hf.kinds import is_mixer
+from selfspec.hf.packed import Matrix, matrices_of
 from selfspec.hf.parts import check_tokens
 from selfspec.utils.machine import fit_threads
 
@@ -81,6 +82,7 @@ class PackedConv1D(Packed, Conv1D):
 
 
 class PackedEmbedding(Packed, nn.Embedding):  # type: ignore[override]
+    matrix: KernelMatrix
     bias = None  # a tied LM head may have one
     fixed = (*Packed.fixed, "max_norm")
     embed_scale: Tensor  # only Gemma's has one
@@ -100,10 +102,8 @@ def packed_modules(model: nn.Module) -> Iterator[Packed]:
 def packed_matrices(model: nn.Module) -> Iterator[Matrix]:
     """Those that matmuls read, so no embedding of its own."""
     for module in model.modules():
-        if isinstance(module, PackedExperts):
-            yield from chain.from_iterable(module.matrices.values())
-        elif isinstance(module, Packed) and not isinstance(module, PackedEmbedding):
-            yield module.matrix
+        if not isinstance(module, PackedEmbedding):
+            yield from matrices_of(module)
 
 
 def is_packed(model: nn.Module) -> bool:
@@ -119,7 +119,7 @@ def _holds_quantized(model: nn.Module) -> bool:
 
 def is_quantized(model: nn.Module) -> bool:
     """By transformers, or in the kernel's own formats."""
-    return _holds_quantized(model) or any(part.matrix.is_quantized for part in packed_modules(model))
+    return _holds_quantized(model) or any(part.matrix.quantized_bits for part in packed_modules(model))
 
 
 def packing_obstacle(model: PreTrainedModel) -> str | None:
@@ -170,6 +170,11 @@ def check_experts(model: PreTrainedModel) -> None:
             raise SelfSpecError(f"{type(module.stock).__name__} has been given another forward. {UNCHANGEABLE}")
 
 
+def has_kernel() -> bool:
+    """Tells whether the kernel runs here. The first call builds it, or says why it cannot."""
+    return load_library() is not None
+
+
 def is_packable(model: PreTrainedModel) -> bool:
     return all(weight.is_cpu for weight in model.parameters()) and not packing_obstacle(model) and can_pack()
 
@@ -189,7 +194,7 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     tied = is_fresh and embedding.weight.data_ptr() == lm_head.weight.data_ptr()
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
     for weight in chain(
-        pack_linears(lm_head, arena, end_bits), pack_linears(model, arena, bits), pack_experts(model, arena, bits)
+        _pack_linears(lm_head, arena, end_bits), _pack_linears(model, arena, bits), _pack_experts(model, arena, bits)
     ):
         if owners.count(weight.data_ptr()) == 1:
             _release(weight)
@@ -216,6 +221,17 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
             panels.check_finite()
 
 
+def pack_head(module: nn.Module) -> None:
+    """Packs a head's weights in 8 bits, which can change only a draft."""
+    for _ in chain(_pack_linears(module, Arena(), bits=8), _pack_experts(module, Arena(), bits=8)):
+        pass
+
+
+def pack_matrix(weight: Tensor) -> Matrix | None:
+    """Packs one matrix as a model's are packed. It returns None if nothing here beats `F.linear`."""
+    return pack(weight, None, Arena())
+
+
 def _is_plain_table(table: Any) -> bool:
     """Whether it is an embedding that only looks its rows up, and perhaps scales them as Gemma's does."""
     if not isinstance(table, nn.Embedding) or isinstance(table, Packed) or table.max_norm is not None:
@@ -223,7 +239,7 @@ def _is_plain_table(table: Any) -> bool:
     return type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)
 
 
-def pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
+def _pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
     for name in (name for name in names if not _is_read_directly(root, name)):
@@ -243,8 +259,8 @@ def _is_read_directly(root: nn.Module, name: str) -> bool:
     return ".lora_" in f".{name}" or (last == "dt_proj" and is_mixer(root.get_submodule(owner)))
 
 
-def pack_experts(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
-    """As `pack_linears`, for stacked experts."""
+def _pack_experts(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
+    """Does the same as `_pack_linears` for stacked experts."""
     for name, module in list(root.named_modules()):
         if kind := _packed_type(module):
             weights = list(module.parameters())

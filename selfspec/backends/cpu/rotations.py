@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.kernel.programs import NotUnderstood
+from selfspec.backends.traced import NotUnderstood
 from selfspec.hf.parts import ModelParts
 
 

@@ -1,8 +1,7 @@
 """Weight matrices laid out for products with few rows on a CPU. All take and return float32."""
 
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -15,6 +14,7 @@ from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, exact_panels
 from selfspec.backends.cpu.kernel.interface import ENUMS, check, pointer
 from selfspec.backends.cpu.kernel.library import call_settings, load_library
+from selfspec.hf.packed import Matrix
 
 _drafting = ContextVar("drafting", default=False)
 
@@ -33,27 +33,6 @@ def is_drafting() -> bool:
     return _drafting.get()
 
 
-class Matrix(ABC):
-    shape: torch.Size  # [outputs, inputs]
-    bias: Tensor | None
-    bits: float = 16  # of a weight, in memory
-    is_quantized = False
-
-    @abstractmethod
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def dense(self) -> Tensor:
-        """The weights as an ordinary tensor."""
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return self.dense()[ids]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For `copy` and `pickle`. The layout suits only this CPU, and the kernel holds its addresses."""
-        return pack, (self.dense().clone(), self.bias)
-
-
 class KernelMatrix(Matrix):
     """In one of our own kernel's formats."""
 
@@ -63,10 +42,11 @@ class KernelMatrix(Matrix):
         self.library = panels.library
         self.shape = panels.shape
         self.bits = panels.bits
-        self.is_quantized = isinstance(panels, GroupPanels)
+        self.quantized_bits = panels.level_bits if isinstance(panels, GroupPanels) else None
         self.struct = panels.describe()
         self.struct.bias = pointer(bias, self.shape[:1])
         self.draft: KernelMatrix | None = None  # a copy in 4 bits
+        self._chosen: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         outputs, inputs = self.shape
@@ -77,7 +57,7 @@ class KernelMatrix(Matrix):
         arrays = pointer(y, y.shape), pointer(x, x.shape)
         threads, precision = call_settings()
         # PyTorch's layers give a token other last bits in each tree. Rounding them would blow that up into other text.
-        if self.is_quantized and precision != ENUMS.ROUNDED and not is_drafting():
+        if self.quantized_bits and precision != ENUMS.ROUNDED and not is_drafting():
             precision = ENUMS.UNROUNDED
         check(self.library.linear(*arrays, x.numel() // inputs, self.in_use.struct, threads, precision))
         return y
@@ -92,6 +72,9 @@ class KernelMatrix(Matrix):
     def rows(self, ids: Tensor) -> Tensor:
         return self.panels.rows(ids)
 
+    def row_reader(self) -> Callable[[Tensor], Tensor]:
+        return self.rows
+
     def set_rows(self, ids: Tensor, rows: Tensor) -> None:
         """Only of a quantised matrix."""
         assert isinstance(self.panels, GroupPanels)
@@ -104,25 +87,22 @@ class KernelMatrix(Matrix):
         assert isinstance(self.panels, GroupPanels)
         return [self.panels.data[output // self.panels.width :], self.panels.scales[output:]]
 
-    @contextmanager
-    def only(self, panels: Tensor) -> Iterator[None]:
-        """Within it, matmuls compute just the outputs of these panels, and give -inf for the others."""
-        self.struct.chosen = pointer(panels, (len(panels),), torch.long)
-        self.struct.chosen_count = len(panels)
-        try:
-            yield
-        finally:
-            self.struct.chosen = pointer(None, ())
+    def choose_panels(self, panels: Tensor | None) -> None:
+        """From now on, matmuls compute only these panels' outputs, and give -inf for the others. None chooses all."""
+        count = 0 if panels is None else len(panels)
+        self.struct.chosen = pointer(panels, (count,), torch.long)
+        self.struct.chosen_count = count
+        self._chosen = panels  # the struct points into it
 
     def make_draft(self, arena: Arena) -> None:
         """Once only, so the copy outlasts a change of LoRA."""
         self.draft = self.draft or KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Rounding quantised weights again would change them."""
-        if isinstance(self.panels, GroupPanels):
+        """Serves `copy` and `pickle`. The layout suits only this CPU, and the kernel holds its addresses."""
+        if isinstance(self.panels, GroupPanels):  # rounding them again would change them
             return _restore, (self.shape, self.panels.by_output(), self.bias)
-        return super().__reduce__()
+        return pack, (self.dense().clone(), self.bias)
 
 
 def _restore(shape: torch.Size, outputs: tuple[Tensor, Tensor, Tensor], bias: Tensor | None) -> KernelMatrix:
@@ -144,6 +124,9 @@ class FbgemmMatrix(Matrix):
 
     def dense(self) -> Tensor:
         return torch.ops.quantized.linear_unpack_fp16(self._packed)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pack, (self.dense().clone(), self.bias)
 
 
 @cache

@@ -1,31 +1,20 @@
 """A list of the kernel's operations, laid out in memory and described to C. interface.h says what each one does."""
 
-import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from selfspec.backends.cpu.kernel.interface import ENUMS, ffi
 from selfspec.backends.cpu.kernel.matrices import is_drafting
+from selfspec.backends.traced import NotUnderstood as NotUnderstood
 
 LINE = 16  # floats in a cache line
 AXES = 3  # of an operation
 LOOK_BACK = 64  # operations, for a matmul to join
 Number = Tensor | float
-
-
-class NotUnderstood(Exception):
-    """Its text starts with the name of the module that was running."""
-
-    def __init__(self, what: str, module: nn.Module | None = None) -> None:
-        frame = inspect.currentframe()
-        while module is None and (frame := frame and frame.f_back):
-            owner = frame.f_locals.get("self")
-            module = owner if isinstance(owner, nn.Module) and not isinstance(owner, nn.Linear) else None
-        super().__init__(f"{'the model' if module is None else type(module).__name__} {what}")
 
 
 @dataclass(eq=False)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfspec.backends.cpu.kernel.interface import ENUMS
-from selfspec.backends.cpu.kernel.programs import Builder, NotUnderstood, Number, Operation
+from selfspec.backends.cpu.kernel.programs import Builder, Number, Operation
+from selfspec.backends.traced import NotUnderstood
 
 DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool)  # whose values a float32 holds
 PASSED_ON = ("_unsafe_view", "arange", "scalar_tensor")  # a view, and constants

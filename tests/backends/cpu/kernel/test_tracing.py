@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from selfspec.backends.cpu.backend import KernelPass
 from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.backends.cpu.kernel.programs import NotUnderstood
+from selfspec.backends.traced import NotUnderstood
 from selfspec.decoding.cache import FINAL
 from selfspec.model import SelfSpecModel, runtime_of
 

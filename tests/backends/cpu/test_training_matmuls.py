@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from selfspec.backends.cpu import training
 from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.heads.learning import optimizer
 
 sides = st.integers(16, 70)
 
@@ -13,8 +13,8 @@ sides = st.integers(16, 70)
 def small_products_too(monkeypatch):
     if not (library := load_library()) or not library.can_round():
         pytest.skip("this machine has no integer matmuls")
-    monkeypatch.setattr(optimizer, "has_fast_bfloat16", lambda device: False)
-    monkeypatch.setattr(optimizer, "SHORTEST_SIDE", 16)
+    monkeypatch.setattr(training, "has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr(training, "SHORTEST_SIDE", 16)
 
 
 def assert_rounded(results, exact_results):
@@ -31,7 +31,7 @@ def test_a_layer_and_its_gradients_are_close(rows, inputs, outputs, scale, bias)
         y = layer(x)
         return y, *torch.autograd.grad(y.sin().sum() * scale, [x, layer.weight])
 
-    with optimizer.fast_matmuls(x.device):
+    with training.fast_matmuls(x.device):
         results = run()
     assert_rounded(results, run())
 
@@ -39,13 +39,13 @@ def test_a_layer_and_its_gradients_are_close(rows, inputs, outputs, scale, bias)
 def test_the_weights_of_a_sum_count():
     torch.manual_seed(0)
     a, b, c = torch.randn(3, 32, 32)
-    with optimizer.fast_matmuls(a.device):
+    with training.fast_matmuls(a.device):
         results = [torch.addmm(a, b, c, beta=3, alpha=-2)]
     assert_rounded(results, [3 * a - 2 * b @ c])
 
 
 def test_other_dtypes_stay_exact():
     a, b = torch.randn(2, 32, 32, dtype=torch.float64)
-    with optimizer.fast_matmuls(a.device):
+    with training.fast_matmuls(a.device):
         result = a @ b
     assert torch.equal(result, a @ b)
