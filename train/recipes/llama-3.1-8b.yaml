@@ -1,4 +1,4 @@
-# Llama-3.1-8B in bf16 on one 24 GB GPU. Never run on one: docs/training.md has its counted memory and projected time.
+# Llama-3.1-8B in bf16 on one 24 GB GPU. It has never run on one, but docs/training.md has its counted memory.
 #   selfspec train --model meta-llama/Llama-3.1-8B-Instruct --recipe train/recipes/llama-3.1-8b.yaml
 tokens: 4000000
 exit_layers: [1, 2]

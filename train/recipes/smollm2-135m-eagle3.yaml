@@ -1,4 +1,4 @@
-# The EAGLE-3 head that docs/engines.md measures, for SmolLM2-135M-Instruct.
+# This trains the EAGLE-3 head for SmolLM2-135M-Instruct that docs/engines.md checks in llama-server.
 head: eagle3
 tokens: 500000
 taps: [2, 22, 29]
