@@ -1,1 +1,1 @@
-"""The drafters of the default path, and the planners that shape their rounds."""
+"""Drafters guess the next tokens, with a head or by n-gram lookup, and a planner sizes each round's draft."""

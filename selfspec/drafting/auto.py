@@ -30,9 +30,12 @@ class AutoDrafter(Drafter):
         self.ngrams: list[Ngram] = []
 
     def priced_at(self, costs: Costs, longest: float) -> "AutoDrafter":
-        """One for a cheaper model, which reads at most `longest` tokens. It shares the head and the n-grams."""
+        """Returns a drafter for a cheaper model, which reads at most `longest` tokens.
+
+        It shares the head and the n-grams.
+        """
         other = shallow_copy(self)
-        cost_model = CostModel(costs, self.planner.cost_model.exit_layer, self.limits, None)
+        cost_model = CostModel(costs, self.planner.cost_model.trunk_layers, self.limits, None)
         cost_model.longest = longest
         other.planner = Planner(cost_model, self.limits, self.planner.fixed)
         other.planner.ngram_hits = self.planner.ngram_hits
@@ -49,7 +52,8 @@ class AutoDrafter(Drafter):
     def draft(self, text: Text, cache: KVCache) -> Draft:
         self.ngrams = self.look_up(text)
         probs = [self.planner.ngram_probs(ngram) for ngram in self.ngrams]
-        plan = self.planner.plan(probs, sum(text.lengths) / len(text.rows) + 1, text.room, self.sharing)
+        context = sum(text.lengths) / len(text.rows) + 1
+        plan = self.planner.plan(probs, context, text.room, self.sharing)
         if not (self.head and plan.levels):
             return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
         copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []
@@ -69,13 +73,12 @@ def _prior_speedup(setup: Setup) -> float:
     spec = setup.spec
     if not (spec and setup.backend.traits.free_host_reads):
         return PRIOR_SPEEDUP
-    return min(
-        PRIOR_SPEEDUP, ADAPTING * predict_speedup(costs, spec, best_plan(costs, spec, max_size=7, max_levels=3))
-    )
+    plan = best_plan(costs, spec, max_size=7, max_levels=3)
+    return min(PRIOR_SPEEDUP, ADAPTING * predict_speedup(costs, spec, plan))
 
 
 def _limits(setup: Setup) -> Plan:
-    """Bounds on a draft that may stop early. One that may not has this very shape."""
+    """Returns the bounds on a draft that may stop early. One that may not has this very shape."""
     shape = setup.shape
     costs = setup.tuning.costs
     spec = setup.spec
@@ -94,4 +97,9 @@ def _limits(setup: Setup) -> Plan:
         limits = Plan(size=max(cheap, default=1), copied=7)
     size = min(limits.size, shape.size or limits.size)
     length = min(size, shape.length or size)
-    return Plan(min(limits.levels, length), min(limits.width, shape.width or size), size, min(limits.copied, length))
+    return Plan(
+        levels=min(limits.levels, length),
+        width=min(limits.width, shape.width or size),
+        size=size,
+        copied=min(limits.copied, length),
+    )

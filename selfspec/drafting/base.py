@@ -1,4 +1,4 @@
-"""What a drafter is made from, how it pairs with an acceptor, and the drafts that need no model."""
+"""A method pairs a drafter with an acceptor. The drafts that need no model are here too."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from selfspec.decoding.matching import matching
 from selfspec.decoding.text import Text
 from selfspec.decoding.tree import Tree
 from selfspec.drafting.costs import Shape, Tuning
-from selfspec.drafting.ngram import Answers
+from selfspec.drafting.ngram import EarlierAnswers
 from selfspec.drafting.planner import Corrections
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.drafting import DraftHeads, HeadLoader
@@ -24,7 +24,7 @@ from selfspec.utils.machine import upload
 
 @dataclass(frozen=True)
 class Setup:
-    """What a drafter is made from, for one call."""
+    """A drafter is made from this, for one call."""
 
     backend: Backend
     loader: HeadLoader | None  # None for a model with no head
@@ -32,11 +32,11 @@ class Setup:
     corrections: defaultdict[int, Corrections] | None
     text: Text
     shape: Shape
-    answers: Answers | None = None  # of earlier calls
+    answers: EarlierAnswers | None = None  # of earlier calls
 
     @property
     def spec(self) -> HeadSpec | None:
-        """Of the head that this machine favours."""
+        """This describes the head that this machine favours."""
         return self.loader.heads.at(self.tuning.exit_layer) if self.loader else None
 
     def heads(self, layers: Sequence[int] = (), prefix_only: bool = False) -> DraftHeads:
@@ -50,7 +50,7 @@ def as_limits(shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Method:
-    """What a `speculation=` name stands for."""
+    """A method is what a `speculation=` name stands for."""
 
     drafter: Callable[[Setup], Drafter]
     acceptor: Callable[[Text, Backend], Acceptor] = matching
@@ -69,11 +69,14 @@ def chain_draft(text: Text, chains: Sequence[Sequence[int]]) -> Draft:
     """`chains` has equally many tokens for each of `text.rows`."""
     depth = len(chains[0])
     fillers = text.fillers or [-1] * len(chains)
-    tokens = [
-        [text.texts[row][-1], *(chain if filler < 0 else [filler] * depth)]
-        for row, chain, filler in zip(text.rows, chains, fillers, strict=True)
-    ]
-    return Draft(Tree(upload(tokens, text.device), *_links(len(tokens), depth + 1, text.device)), depth, copied=chains)
+    tokens = []
+    for row, chain, filler in zip(text.rows, chains, fillers, strict=True):
+        root = text.texts[row][-1]
+        drafted = chain if filler < 0 else [filler] * depth
+        tokens.append([root, *drafted])
+    parents, ancestors = _links(len(tokens), depth + 1, text.device)
+    tree = Tree(upload(tokens, text.device), parents, ancestors)
+    return Draft(tree, depth, copied=chains)
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""The best static tree for given acceptance rates, by Sequoia's dynamic programme (Chen et al. 2024).
+"""Sequoia's dynamic programme (Chen et al. 2024) finds the best static tree for given acceptance rates.
 
 `rates[k]` is the probability that a node's k-th child is the accepted one, taken to be the same at every node.
 A shape is a tuple of parents, breadth-first, with the root as its own parent. Sizes and depths leave the root out.
@@ -12,36 +12,38 @@ from typing import NamedTuple
 import numpy
 
 
-class _Row(NamedTuple):
-    """By the number of nodes that are spent on a node's children from one slot on."""
+class _Spending(NamedTuple):
+    """Both arrays are indexed by the number of nodes that are spent on a node's children from one slot on."""
 
     tokens: numpy.ndarray  # the most that can be expected
     own: numpy.ndarray  # how many of the nodes then go to that slot's subtree
 
 
-_Table = list[list[_Row]]  # by depth and slot
+_Table = list[list[_Spending]]  # by depth and slot
 
 
 def best_tree(rates: Sequence[float], size: int, depth: int) -> tuple[float, tuple[int, ...]]:
-    """The expected tokens a round, and the shape, of the best tree within this size and depth."""
+    """Returns the expected tokens a round, and the shape, of the best tree within this size and depth."""
     return _best_shape(_table(tuple(rates), size, depth), size, depth)
 
 
 def fastest_tree(
     rates: Sequence[float], cost: Callable[[int, int], float], max_size: int, max_depth: int
 ) -> tuple[int, ...]:
-    """The shape that yields most tokens a second, where a round takes `cost(size, depth)` seconds."""
+    """Returns the shape that yields most tokens a second, where a round takes `cost(size, depth)` seconds."""
     if not rates or max_size < 1 or max_depth < 1:
         raise ValueError(f"No tree has {len(rates)} slots a node, size {max_size} and depth {max_depth}.")
     table = _table(tuple(rates), max_size, max_depth)
     # Limits that a tree cannot fill would price it wrongly, and smaller ones give the same tree.
     room = [0, *itertools.accumulate(min(len(rates) ** depth, max_size) for depth in range(1, max_depth + 1))]
     limits = ((size, depth) for size in range(1, max_size + 1) for depth in range(1, min(size, max_depth) + 1))
-    best = max(
-        (limit for limit in limits if limit[0] <= room[limit[1]]),
-        key=lambda limit: (1 + table[limit[1]][0].tokens[limit[0]]) / cost(*limit),
-    )
-    return _best_shape(table, *best)[1]
+
+    def speed(limit: tuple[int, int]) -> float:
+        size, depth = limit
+        return (1 + table[depth][0].tokens[size]) / cost(size, depth)
+
+    size, depth = max(((size, depth) for size, depth in limits if size <= room[depth]), key=speed)
+    return _best_shape(table, size, depth)[1]
 
 
 @lru_cache(maxsize=16)
@@ -49,7 +51,7 @@ def _table(rates: tuple[float, ...], size: int, depth: int) -> _Table:
     if size < 0 or depth < 0:
         raise ValueError(f"No tree has size {size} and depth {depth}.")
     nodes = numpy.arange(size + 1)
-    nothing = _Row(numpy.zeros(size + 1), numpy.zeros_like(nodes))
+    nothing = _Spending(numpy.zeros(size + 1), numpy.zeros_like(nodes))
     left = nodes[:, None] - nodes[1:]
     table = [[nothing]]
     for _ in range(depth if size else 0):
@@ -57,7 +59,8 @@ def _table(rates: tuple[float, ...], size: int, depth: int) -> _Table:
         level = [nothing]
         for rate in reversed(rates[:size]):
             splits = numpy.where(left >= 0, rate * subtree + level[0].tokens[left], -1)
-            level.insert(0, _Row(splits.max(1).clip(min=0), (splits.argmax(1) + 1) * (nodes > 0)))
+            own = numpy.where(nodes > 0, splits.argmax(1) + 1, 0)
+            level.insert(0, _Spending(splits.max(1).clip(min=0), own))
         table.append(level)
     return table + [[nothing]] * (depth + 1 - len(table))
 

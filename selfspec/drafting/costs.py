@@ -1,4 +1,4 @@
-"""The shapes of a draft, what they cost on this machine, and which fixed one is fastest."""
+"""These are the shapes of a draft, what they cost on this machine, and which fixed one is fastest."""
 
 import bisect
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ TUNING_FORMAT = 1
 
 @dataclass(frozen=True)
 class Shape:
-    """`draft_length`, `draft_width` and `draft_size`. None leaves the choice to the method."""
+    """This holds `draft_length`, `draft_width` and `draft_size`. None leaves the choice to the method."""
 
     length: int | None = None
     width: int | None = None
@@ -39,7 +39,7 @@ class Plan:
 
 
 class Costs(Record):
-    """In seconds."""
+    """All costs are in seconds."""
 
     tokens: list[int] = Field(min_length=2)
     passes: list[float] = Field(min_length=2)  # a full pass over so many tokens, with a short context
@@ -56,16 +56,16 @@ class Costs(Record):
         return self
 
     def verify(self, nodes: float, batch: int = 1, context: float = 0) -> float:
-        """A round with no draft level. `nodes` counts the root."""
+        """Returns the cost of a round with no draft level. `nodes` counts the root."""
         count = nodes * batch
         upper = min(max(bisect.bisect_left(self.tokens, count), 1), len(self.tokens) - 1)
-        (x0, x1) = self.tokens[upper - 1 : upper + 1]
-        (y0, y1) = self.passes[upper - 1 : upper + 1]
+        x0, x1 = self.tokens[upper - 1 : upper + 1]
+        y0, y1 = self.passes[upper - 1 : upper + 1]
         attention = batch * context * (self.reading + (nodes - 1) * self.attending)
         return y0 + (y1 - y0) * (count - x0) / (x1 - x0) + attention
 
     def plus(self, one: float, each: float) -> "Costs":
-        """With more work in every round: `one` for the root, and `each` for every other token."""
+        """Adds work to every round: `one` for the root, and `each` for every other token."""
         passes = [seconds + one + (count - 1) * each for count, seconds in zip(self.tokens, self.passes, strict=True)]
         return self.model_copy(update={"passes": passes})
 
@@ -73,15 +73,15 @@ class Costs(Record):
         passes = [seconds - (1 - LOW_BIT_SHARE) * self.passes[0] for seconds in self.passes]
         return self.low_bit or self.model_copy(update={"passes": passes, "layer": self.layer * LOW_BIT_SHARE})
 
-    def level(self, exit_layer: int, rows: int = 1) -> float:
-        return (self.head + exit_layer * self.layer) * self.verify(rows) / self.passes[0]
+    def level(self, trunk_layers: int, rows: int = 1) -> float:
+        return (self.head + trunk_layers * self.layer) * self.verify(rows) / self.passes[0]
 
-    def round(self, plan: Plan, exit_layer: int, batch: int = 1, context: float = 0) -> float:
-        return self.verify(plan.size + 1, batch, context) + plan.levels * self.level(exit_layer, batch * plan.width)
+    def round(self, plan: Plan, trunk_layers: int, batch: int = 1, context: float = 0) -> float:
+        return self.verify(plan.size + 1, batch, context) + plan.levels * self.level(trunk_layers, batch * plan.width)
 
 
 def typical_costs(samples: Sequence[Costs]) -> Costs:
-    """The median of each cost."""
+    """Takes the median of each cost."""
     tokens = samples[0].tokens
     parts = ("reading", "attending", "head", "layer")
     passes = [median(costs.verify(count) for costs in samples) for count in tokens]
@@ -96,7 +96,7 @@ def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0)
 
 
 def predict_speedup(costs: Costs, spec: HeadSpec, plan: Plan, batch: int = 1, context: float = 0) -> float:
-    """Over plain decoding, from the head's held-out acceptance rates alone."""
+    """Predicts the speed over plain decoding, from the head's held-out acceptance rates alone."""
     tokens = _expected_tokens(tuple(spec.greedy_rates), plan.size, plan.levels)
     return tokens * costs.verify(1, batch, context) / costs.round(plan, spec.layer, batch, context)
 
@@ -119,13 +119,14 @@ def best_exit(costs: Costs, specs: Sequence[HeadSpec]) -> HeadSpec:
     """The first stands unless another is clearly faster here."""
 
     def speedup(spec: HeadSpec) -> float:
-        return predict_speedup(costs, spec, best_plan(costs, spec)) * (1.03 if spec is specs[0] else 1)
+        predicted = predict_speedup(costs, spec, best_plan(costs, spec))
+        return 1.03 * predicted if spec is specs[0] else predicted
 
     return max(specs, key=speedup)
 
 
 class Tuning(Record):
-    """What `auto` knows of one model on this machine."""
+    """A tuning is what `auto` knows of one model on this machine."""
 
     format_version: int = TUNING_FORMAT
     costs: Costs

@@ -1,4 +1,4 @@
-"""N-gram lookup, or prompt lookup: drafts what followed the text's end where that occurred before.
+"""N-gram lookup, or prompt lookup, drafts what followed the text's end where that occurred before.
 
 It looks in the text itself, and in the answers of earlier calls.
 """
@@ -15,39 +15,43 @@ LEAD = max(ANSWER_KEY_LENGTHS)  # tokens of its prompt that stay with an answer,
 
 @dataclass(frozen=True)
 class Ngram:
-    """What followed an earlier occurrence of the text's end."""
+    """This is what followed an earlier occurrence of the text's end."""
 
     tokens: list[int]
     match: int  # how many tokens of the text's end occurred before; 0 if none did
 
 
-class Place(NamedTuple):
+class Continuation(NamedTuple):
     tokens: list[int]  # the end of a prompt, and its answer
     position: int
 
 
-class Answers:
-    """Earlier answers. They only ever become drafts, so a wrong one costs nothing but time."""
+class EarlierAnswers:
+    """This indexes the answers of earlier calls.
+
+    They only ever become drafts, so a wrong one costs nothing but time.
+    """
 
     def __init__(self, budget: int) -> None:
-        self.budget, self.size = budget, 0  # tokens
-        self._starts: dict[int, Place] = {}  # a prompt's hash -> its latest answer, oldest first
-        self._followers: dict[int, Place] = {}  # an n-gram's hash -> the place after its latest occurrence
+        self.budget = budget  # tokens
+        self.size = 0
+        self._starts: dict[int, Continuation] = {}  # a prompt's hash -> its latest answer, oldest first
+        self._followers: dict[int, Continuation] = {}  # an n-gram's hash -> the place after its latest occurrence
 
     def to(self, prompt: list[int]) -> list[int]:
-        """The latest answer to this very prompt, or an empty list."""
+        """Returns the latest answer to this very prompt, or an empty list."""
         start = self._starts.get(hash(tuple(prompt)))
         return start.tokens[start.position :] if start else []
 
-    def after(self, text: list[int]) -> Place | None:
-        """Where an answer last went on from the longest indexed end of `text`."""
+    def after(self, text: list[int]) -> Continuation | None:
+        """Finds where an answer last went on from the longest indexed end of `text`."""
         places = (self._followers.get(hash(tuple(text[-length:]))) for length in ANSWER_KEY_LENGTHS)
         return next(filter(None, places), None)
 
     def store(self, prompt: list[int], answer: list[int]) -> None:
         lead = prompt[-LEAD:]
         key = hash(tuple(prompt))
-        start = Place((lead + answer)[: self.budget], len(lead))
+        start = Continuation((lead + answer)[: self.budget], len(lead))
         if key in self._starts:
             self._drop(key)
         while self.size + len(start.tokens) > self.budget:
@@ -64,18 +68,21 @@ class Answers:
                 del self._followers[gram]
 
 
-def _index(start: Place) -> Iterator[tuple[int, Place]]:
+Answers = EarlierAnswers  # until runtime/ uses the new name
+
+
+def _index(start: Continuation) -> Iterator[tuple[int, Continuation]]:
     for position in range(start.position, len(start.tokens)):
-        place = Place(start.tokens, position)
+        place = Continuation(start.tokens, position)
         for length in ANSWER_KEY_LENGTHS:
             if length <= position:
                 yield hash(tuple(start.tokens[position - length : position])), place
 
 
 class NgramLookup:
-    """For one row of one call."""
+    """A lookup serves one row of one call."""
 
-    def __init__(self, text: list[int], answers: Answers | None = None) -> None:
+    def __init__(self, text: list[int], answers: EarlierAnswers | None = None) -> None:
         """`text` is a prompt, and grows as the caller appends to it."""
         self.text = text
         self.answers = answers
@@ -92,8 +99,11 @@ class NgramLookup:
         if written < len(self._last_answer) and text[self._start :] == self._last_answer[:written]:
             return Ngram(_from(self._last_answer, written, count), LONGEST_MATCH)
         own = self._in_own_text(count, text)
-        if self.answers and (place := self.answers.after(text)) and (match := _match(text, *place)) > own.match:
-            return Ngram(_from(*place, count), match)
+        place = self.answers.after(text) if self.answers else None
+        if place:
+            match = _match(text, place.tokens, place.position)
+            if match > own.match:
+                return Ngram(_from(place.tokens, place.position, count), match)
         return own
 
     def _in_own_text(self, count: int, text: list[int]) -> Ngram:
@@ -105,16 +115,16 @@ class NgramLookup:
                     self._follower[tuple(text[position - length : position])] = position
         self._indexed = len(self.text)
         for length in KEY_LENGTHS:
-            if length < end and (source := self._follower.get(tuple(text[-length:]))):
+            source = self._follower.get(tuple(text[-length:])) if length < end else None
+            if source:
                 # A match that reaches the end of the text goes on with what it has just copied.
-                return Ngram(
-                    [text[source + step % (end - source)] for step in range(count)], _match(text, text, source)
-                )
+                copied = [text[source + step % (end - source)] for step in range(count)]
+                return Ngram(copied, _match(text, text, source))
         return Ngram([text[-1]] * count, 0)
 
 
 def _match(text: list[int], source: list[int], position: int) -> int:
-    """How many tokens before `position` equal the text's last."""
+    """Counts how many tokens before `position` equal the text's last."""
     most = min(position, len(text), LONGEST_MATCH)
     return next((match for match in range(most) if source[position - match - 1] != text[-match - 1]), most)
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from selfspec.drafting.costs import Costs, Plan
 from selfspec.drafting.ngram import LONGEST_MATCH, Ngram
 
-FIRST_STEP, LEAST_STEP = 1 / 4, 1 / 48  # the share of an error that a size takes on, at first and once well known
+FIRST_STEP = 1 / 4  # the share of an error that a size takes on at first
+LEAST_STEP = 1 / 48  # and once it is well known
 SURPRISE = 1.5  # a larger error means that a round was interrupted
 LEAST_SLOPE = 1.02  # a node always costs something; otherwise smaller trees might never be tried again
 # How often a copied token is right after a match of 0, 1, 2, ... tokens, until this text shows otherwise.
@@ -24,7 +25,8 @@ PRIOR_SPEEDUP = 1.4  # the speed-up that a call starts from, unless the costs pr
 # Calls that share a pass still draft one by one, and a level then takes this much longer than it does alone.
 COLD_LEVEL = 1.6
 LEVEL_GAIN = 1.4  # what a round with one level and one leaf yields, over one with n-gram lookup alone
-FIRST_PAUSE, LONGEST_PAUSE = 3, 48  # rounds between probes while the head does not pay; each pause is twice the last
+FIRST_PAUSE = 3  # rounds between probes while the head does not pay; each pause is twice the last
+LONGEST_PAUSE = 48
 
 
 class RoundTime(NamedTuple):
@@ -33,7 +35,7 @@ class RoundTime(NamedTuple):
 
 
 class Corrections:
-    """A factor for each size of tree. A shared machine's memory speed drifts, and that bends the curve."""
+    """Each size of tree has a factor. A shared machine's memory speed drifts, and that bends the curve."""
 
     def __init__(self) -> None:
         self._factors: defaultdict[int, float] = defaultdict(lambda: 1.0)
@@ -57,21 +59,22 @@ class Corrections:
 
 
 class CostModel:
-    """The measured costs, corrected by the rounds that have run since, in plain steps.
+    """It gives the measured costs in plain steps, corrected by the rounds that have run since.
 
     `corrections` holds those of each batch size. With None, the clock changes nothing.
     """
 
     def __init__(
-        self, costs: Costs, exit_layer: int, limits: Plan, corrections: defaultdict[int, Corrections] | None
+        self, costs: Costs, trunk_layers: int, limits: Plan, corrections: defaultdict[int, Corrections] | None
     ) -> None:
         self.costs = costs
-        self.exit_layer = exit_layer
+        self.trunk_layers = trunk_layers
         self.limits = limits
         self.corrections = corrections
         self.longest = math.inf  # context that a pass reads
         self.verify: list[float] = []  # of 0, 1, 2, ... nodes
-        self.level = self.step_seconds = 0.0
+        self.level = 0.0
+        self.step_seconds = 0.0
         self._verify_seconds: list[float] = []
         self._level_seconds = 0.0
         self._batch = 0
@@ -81,12 +84,15 @@ class CostModel:
     def update(self, rows: int, context: float, sharing: int = 1) -> None:
         batch = rows * sharing
         context = min(context, self.longest)
-        if (self._batch, self._context) != (key := (batch, int(context) // 64)):
-            (self._batch, self._context) = key
+        context_band = int(context) // 64
+        if batch != self._batch or context_band != self._context:
+            self._batch = batch
+            self._context = context_band
             self._last = None
             self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
-            self._level_seconds = self.costs.level(self.exit_layer, rows * self.limits.width)
-            self._level_seconds *= sharing * COLD_LEVEL if sharing > 1 else 1
+            self._level_seconds = self.costs.level(self.trunk_layers, rows * self.limits.width)
+            if sharing > 1:
+                self._level_seconds *= sharing * COLD_LEVEL
         curve = self._verify_seconds
         if self.corrections is not None:
             curve = self.corrections[batch].apply(curve)
@@ -103,7 +109,7 @@ class CostModel:
 
 @dataclass
 class Ratio:
-    """A ratio of two sums that forget."""
+    """This is a ratio of two sums that forget."""
 
     top: float
     bottom: float
@@ -118,7 +124,7 @@ class Ratio:
 
 
 class Planner:
-    """For one call of `generate`. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
+    """A planner serves one call. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
 
     def __init__(self, cost_model: CostModel, limits: Plan, fixed: bool, prior_speedup: float = PRIOR_SPEEDUP) -> None:
         self.cost_model = cost_model
@@ -134,26 +140,33 @@ class Planner:
         self._pause = FIRST_PAUSE
 
     def ngram_probs(self, ngram: Ngram) -> list[float]:
-        """That each copied token is right, if those before it are. Each right one lengthens the match."""
-        steps = range(len(ngram.tokens))
-        return [self.ngram_hits[ngram.match and min(ngram.match + step, LONGEST_MATCH)].value for step in steps]
+        """Returns the probability that each copied token is right, if those before it are.
+
+        Each right one lengthens the match.
+        """
+        count = len(ngram.tokens)
+        if not ngram.match:
+            return [self.ngram_hits[0].value] * count
+        return [self.ngram_hits[min(ngram.match + step, LONGEST_MATCH)].value for step in range(count)]
 
     def plan(self, probs: list[list[float]], context: float, room: int, sharing: int = 1) -> Plan:
         """`probs` holds each row's n-gram probabilities, and `room` how many tokens may still follow the next."""
         self.cost_model.update(len(probs), context, sharing)
         self._expected = 0.0
         self.levels = 0
-        chain = [
-            sum(step) / len(step)
-            for step in zip(*(itertools.accumulate(row, operator.mul) for row in probs), strict=True)
-        ]
+        reached = [itertools.accumulate(row, operator.mul) for row in probs]
+        chain = [sum(step) / len(step) for step in zip(*reached, strict=True)]  # averaged over the rows
         self._idle += 1
         head_pays = self.head_speedup.value > 1 or self._idle > self._pause
-        head_pays &= sharing == 1 or self.cost_model.verify[2] + self.cost_model.level < LEVEL_GAIN
+        if sharing != 1 and self.cost_model.verify[2] + self.cost_model.level >= LEVEL_GAIN:
+            head_pays = False
         if self.fixed:
-            drafts = chain[0] > SURE_NGRAM or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
-            self.levels = self.limits.levels if drafts else 0
-            return self.limits if drafts else Plan()
+            is_sure = chain[0] > SURE_NGRAM
+            drafts = is_sure or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
+            if not drafts:
+                return Plan()
+            self.levels = self.limits.levels
+            return self.limits
         if room < 1:
             return Plan()
         if self.limits.levels and head_pays and chain[0] < SURE_NGRAM:
@@ -169,8 +182,8 @@ class Planner:
         cost = self.cost_model.level + self.cost_model.verify[nodes + 2] - self.cost_model.verify[nodes + 1]
         if gain <= self._rate * cost:
             return False
-        self._expected = self._expected + prob
-        self.levels = self.levels + 1
+        self._expected += prob
+        self.levels += 1
         return True
 
     def leaves(self, probs: list[float], nodes: int) -> int:
@@ -182,20 +195,29 @@ class Planner:
     def record(self, nodes: int, ngrams: list[Ngram], emitted: list[list[int]], seconds: float) -> None:
         """Learns from a round over `nodes` nodes. An n-gram is judged whether or not it was drafted."""
         for ngram, tokens in zip(ngrams, emitted, strict=True):
-            for step, (guess, token) in enumerate(zip(ngram.tokens if ngram.match else (), tokens, strict=False)):
-                self.ngram_hits[min(ngram.match + step, LONGEST_MATCH)].add(guess == token, 1, memory=0.99)
-                if guess != token:
-                    break
-        gained = sum(map(len, emitted)) / max(1, sum(map(bool, emitted)))
+            if ngram.match:
+                self._judge(ngram, tokens)
+        running = [tokens for tokens in emitted if tokens]
+        gained = sum(map(len, running)) / max(1, len(running))
         spent = self.cost_model.verify[nodes] + self.levels * self.cost_model.level
         self.cost_model.observe(nodes, self.levels, seconds)
         self.speedup.add(gained, spent)
         if self.levels:
             was_probe = self.head_speedup.value <= 1  # it follows a silence, so what went before counts for less
             self.head_speedup.add(gained, spent, 0.7 if was_probe else MEMORY)
-            self._idle, self._pause = 0, min(2 * self._pause, LONGEST_PAUSE) if was_probe else FIRST_PAUSE
+            self._idle = 0
+            self._pause = min(2 * self._pause, LONGEST_PAUSE) if was_probe else FIRST_PAUSE
         if self._expected:
             self.trust.add(gained - 1, self._expected)
+
+    def _judge(self, ngram: Ngram, emitted: list[int]) -> None:
+        """Counts a hit for each copied token that was right, and a miss for the first that was not."""
+        for step, (guess, token) in enumerate(zip(ngram.tokens, emitted, strict=False)):
+            hits = self.ngram_hits[min(ngram.match + step, LONGEST_MATCH)]
+            if guess != token:
+                hits.add(0, 1, memory=0.99)
+                return
+            hits.add(1, 1, memory=0.99)
 
     @property
     def _rate(self) -> float:

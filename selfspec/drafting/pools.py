@@ -1,4 +1,4 @@
-"""Pools of candidates for the draft tree: the head's tokens and those that n-gram lookup copied, likeliest first.
+"""A pool holds the candidates for the draft tree: the head's tokens and those that n-gram lookup copied.
 
 There are two, which grow the same trees: one for a CPU, and one for a device that the host must not wait for.
 """
@@ -26,7 +26,7 @@ CHAIN_END = -1  # stands for a parent that may not be in the tree yet: the copie
 
 @dataclass(frozen=True)
 class DraftInputs:
-    """What the drafter knows besides the head's logits."""
+    """The drafter knows these besides the head's logits."""
 
     copied: Tensor | None = None  # [batch, count]
     ngram_probs: Tensor | None = None  # [batch, count]: that each is right, if those before it are
@@ -35,20 +35,20 @@ class DraftInputs:
 
 
 def ngram_weight(prior: Prob, by_head: Prob) -> Prob:
-    """Of a copied token, where every other token weighs the head's probability for it."""
+    """Returns a copied token's weight, where every other token weighs the head's probability for it."""
     return prior / (1 - prior) * (NGRAM_FLOOR + NGRAM_GAIN * by_head)
 
 
 class Pool(Protocol):
-    """Candidates that are not in the tree yet. It starts with the copied chain."""
+    """A pool holds the candidates that are not in the tree yet. It starts with the copied chain."""
 
     def __init__(self, root: Tree, inputs: DraftInputs) -> None: ...
 
     def best(self, count: int) -> list[float]:
-        """The probabilities of the next candidates, averaged over the rows."""
+        """Returns the probabilities of the next candidates, averaged over the rows."""
 
     def take(self, count: int) -> Tree:
-        """The tree with the `count` likeliest candidates added."""
+        """Returns the tree with the `count` likeliest candidates added."""
 
     def add_children(self, probs: Tensor, tokens: Tensor) -> None:
         """Adds children, [batch, nodes, count], of the nodes taken last."""
@@ -61,14 +61,14 @@ class Candidate(NamedTuple):
 
 
 class ListPool:
-    """In lists. On a CPU, tensors this small cost more to call than to compute."""
+    """This pool keeps lists. On a CPU, tensors this small cost more to call than to compute."""
 
     def __init__(self, root: Tree, inputs: DraftInputs) -> None:
         roots = root.tokens.tolist()
-        copied, probs = (
-            [[]] * len(roots) if hint is None else hint.tolist() for hint in (inputs.copied, inputs.ngram_probs)
-        )
-        self.rows = list(map(_Row, roots, copied, probs))
+        nothing: list[list] = [[]] * len(roots)
+        copied = nothing if inputs.copied is None else inputs.copied.tolist()
+        probs = nothing if inputs.ngram_probs is None else inputs.ngram_probs.tolist()
+        self.rows = list(map(_RowPool, roots, copied, probs))
 
     def best(self, count: int) -> list[float]:
         by_rank = zip(*(row.likeliest(count) for row in self.rows), strict=True)
@@ -81,15 +81,17 @@ class ListPool:
 
     def add_children(self, probs: Tensor, tokens: Tensor) -> None:
         for row, row_probs, row_tokens in zip(self.rows, probs.tolist(), tokens.tolist(), strict=True):
-            for node, candidates in enumerate(
-                zip(row_probs, row_tokens, strict=True), len(row.tokens) - len(row_tokens)
-            ):
+            first = len(row.tokens) - len(row_tokens)
+            for node, candidates in enumerate(zip(row_probs, row_tokens, strict=True), first):
                 row.add_children(node, *candidates)
 
 
-class _Row:
+class _RowPool:
     def __init__(self, root: list[int], copied: list[int], ngram_probs: list[float]) -> None:
-        self.tokens, self.parents, self.probs = root, [0], [1.0]  # of the nodes taken
+        # These three describe the nodes taken.
+        self.tokens = root
+        self.parents = [0]
+        self.probs = [1.0]
         self.copied = copied
         self.ngram_probs = list(map(_bounded, ngram_probs))
         self.chain = [0]  # the root, and the nodes of the copied tokens taken
@@ -132,12 +134,12 @@ class _Row:
 
 
 def _bounded(prob: float) -> float:
-    """Also where a damaged head gives no number."""
+    """The result is in bounds even where a damaged head gives no number."""
     return min(prob, MOST_PROB) if prob > LEAST_PROB else LEAST_PROB
 
 
 class TensorPool:
-    """In tensors, so that a device drafts without waiting for the host.
+    """This pool keeps tensors, so that a device drafts without waiting for the host.
 
     The candidates form a tree of their own: the root, then the copied chain, then the head's offers.
     """
@@ -146,7 +148,8 @@ class TensorPool:
         self.candidates = root
         self.ngram_probs = inputs.ngram_probs
         self.steps = torch.zeros_like(root.tokens, dtype=torch.float32)  # log probability of each, given its parent
-        self.taken = self.newest = torch.zeros_like(root.tokens)
+        self.taken = torch.zeros_like(root.tokens)
+        self.newest = self.taken
         if inputs.copied is not None and inputs.ngram_probs is not None:
             self.candidates = Tree.of_chain(torch.cat([root.tokens, inputs.copied], 1))
             self.steps = F.pad(_log_prob(inputs.ngram_probs), (1, 0))
@@ -172,6 +175,7 @@ class TensorPool:
     def _weigh_ngram(self, probs: Tensor, tokens: Tensor, ngram_probs: Tensor) -> Tensor:
         """Where a node lies on the copied chain, lets the head and the lookup vote on its children."""
         on_chain = self.newest < ngram_probs.shape[1]
+        # Multiplying by a mask takes the place of a branch, which would have to read the device.
         link = self.newest * on_chain
         prior = ngram_probs.gather(1, link).clamp(max=MOST_PROB) * on_chain
         same = (tokens == self.candidates.tokens.gather(1, link + 1)[..., None]) & on_chain[..., None]
@@ -187,5 +191,5 @@ class TensorPool:
 
 
 def _log_prob(probs: Tensor) -> Tensor:
-    """Strictly negative and finite, whatever a damaged head gives."""
+    """The result is strictly negative and finite, whatever a damaged head gives."""
     return probs.nan_to_num(0).clamp(LEAST_PROB, MOST_PROB).log()

@@ -1,5 +1,6 @@
 """Drafts a tree with the head: a level at a time, the likeliest prefixes first."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -25,7 +26,7 @@ NOISY_BRANCHES = 24  # noise can lift a lower token to the top, but top-k and to
 
 @dataclass(frozen=True)
 class Roots:
-    """Where a draft starts."""
+    """A draft starts from these."""
 
     tokens: Tensor  # [batch, 1]: the last emitted token, not yet in the cache
     redo: int = 0  # committed tokens whose head entries are stale
@@ -33,7 +34,7 @@ class Roots:
 
 
 class TreeBuilder:
-    """A tree while it grows. Each node goes through the trunk exactly once."""
+    """This holds a tree while it grows. Each node goes through the trunk exactly once."""
 
     def __init__(self, heads: DraftHeads, cache: KVCache, roots: Roots) -> None:
         self.heads = heads
@@ -43,25 +44,26 @@ class TreeBuilder:
         self._consulted = 0  # nodes
 
     @property
-    def nodes_done(self) -> int:
-        """How many have been through the trunk."""
+    def exited(self) -> int:
+        """So many nodes have been through the trunk. Verifying resumes from their exit states."""
         return self._consulted if self.heads.runs_trunk else 0
 
     def grow_to(self, tree: Tree) -> None:
-        if (filler := self.roots.filler) is not None:
+        filler = self.roots.filler
+        if filler is not None:
             drafts = torch.where(filler < 0, tree.tokens[:, 1:], filler)
             tree = replace(tree, tokens=torch.cat([self.roots.tokens, drafts], 1))
         self.tree = tree
 
     def consult_heads(self) -> list[Tensor]:
-        """Each head's logits after the newest nodes."""
+        """Returns each head's logits after the newest nodes."""
         start = self._consulted
         self._consulted = self.tree.size
         return self.heads.logits(self.tree, self.cache, start, self.roots.redo)
 
 
 class HeadState:
-    """What the heads have seen of one call's text."""
+    """This tracks what the heads have seen of one call's text."""
 
     def __init__(self, heads: DraftHeads, fixed_redo: int | None) -> None:
         """With `fixed_redo`, every root takes that many tokens along, so that rounds have one shape."""
@@ -77,15 +79,16 @@ class HeadState:
         stale = max(
             lengths[row] - self._synced.get(row, first) for row, first in zip(text.rows, cache.first, strict=True)
         )
-        if stale > (LONGEST_REDO if self.fixed_redo is None else self.fixed_redo):
+        most = LONGEST_REDO if self.fixed_redo is None else self.fixed_redo
+        if stale > most:
             self.heads.catch_up(cache, stale)
             stale = 0
         self._synced = {row: length + 1 for row, length in lengths.items()}
         fillers = text.fillers
         return Roots(
-            upload([text.texts[row][-1:] for row in text.rows], text.device),
-            max(stale, 0) if self.fixed_redo is None else self.fixed_redo,
-            upload([[filler] for filler in fillers], text.device) if fillers else None,
+            tokens=upload([text.texts[row][-1:] for row in text.rows], text.device),
+            redo=max(stale, 0) if self.fixed_redo is None else self.fixed_redo,
+            filler=upload([[filler] for filler in fillers], text.device) if fillers else None,
         )
 
     def rewind(self, length: int) -> None:
@@ -134,7 +137,12 @@ class TreeDrafter(Drafter):
         advisor: Advisor | None = None,
     ) -> Draft:
         """Each row's copied chain competes with the head's tokens, and `advisor` may stop the draft early."""
-        noisy = min(plan.levels, NOISY_LEVELS) if advisor else plan.levels if self.on_host else plan.depth
+        if advisor:
+            noisy = min(plan.levels, NOISY_LEVELS)
+        elif self.on_host:
+            noisy = plan.levels
+        else:
+            noisy = plan.depth
         inputs = DraftInputs(
             copied=upload(list(copied), text.device) if copied else None,
             ngram_probs=upload(list(ngram_probs), text.device, torch.float32) if copied else None,
@@ -143,8 +151,8 @@ class TreeDrafter(Drafter):
         )
         arguments = (self.state.heads, self.state.roots(text, cache), plan, inputs)
         pool = ListPool if self.on_host else TensorPool
-        tree, nodes_done = cache.launch(draft_likely, *arguments, pool, advisor, reach=plan.size + 1)
-        return Draft(tree, plan.depth, nodes_done, plan.levels, copied)
+        tree, exited = cache.launch(draft_likely, *arguments, pool, advisor, reach=plan.size + 1)
+        return Draft(tree, plan.depth, exited, plan.levels, copied)
 
 
 def draft_likely(
@@ -156,22 +164,28 @@ def draft_likely(
     pool_type: type[Pool],
     advisor: Advisor | None = None,
 ) -> tuple[Tree, int]:
-    """The tree, and how many of its nodes have been through the trunk. Without an advisor it reads no value."""
+    """Returns the tree, and how many of its nodes have been through the trunk.
+
+    Without an advisor it reads no value.
+    """
     builder = TreeBuilder(heads, cache, roots)
     pool = pool_type(builder.tree, inputs)
     for level in range(plan.levels):
         if level:
             width = min(plan.width, plan.size - builder.tree.size)
-            if width < 1 or (advisor and not advisor.go_deeper(pool.best(1)[0], builder.tree.size)):
+            if width < 1:
+                break
+            if advisor and not advisor.go_deeper(pool.best(1)[0], builder.tree.size):
                 break
             builder.grow_to(pool.take(width))
-        pool.add_children(*head_candidates(builder, inputs, max(BRANCHES, plan.width, -(-plan.size // plan.levels))))
+        branches = max(BRANCHES, plan.width, math.ceil(plan.size / plan.levels))
+        pool.add_children(*head_candidates(builder, inputs, branches))
     leaves = plan.size + 1 - builder.tree.size
     if advisor:
         leaves = advisor.leaves(pool.best(leaves), builder.tree.size)
     if leaves:
         builder.grow_to(pool.take(leaves))
-    return builder.tree, builder.nodes_done
+    return builder.tree, builder.exited
 
 
 def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) -> tuple[Tensor, Tensor]:
@@ -180,9 +194,12 @@ def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) ->
     vocabulary = builder.heads.vocabulary
     sharpness = builder.heads.specs[0].sharpness
     wanted = branches if inputs.noise is None else max(branches, NOISY_BRANCHES)
-    probs, tokens = (part.to(builder.tree.tokens.device) for part in vocabulary.likeliest(logits, sharpness, wanted))
+    probs, tokens = vocabulary.likeliest(logits, sharpness, wanted)
+    probs = probs.to(builder.tree.tokens.device)
+    tokens = tokens.to(builder.tree.tokens.device)
     if inputs.noise is None or inputs.temperature is None:
         return probs, tokens
+    # The noise that sampling will use is known already, so the tokens that it favours move up.
     depths = builder.tree.depths[:, -tokens.shape[1] :, None].clamp(max=inputs.noise.shape[1] - 1)
     noise = inputs.noise.flatten(1).gather(1, (depths * inputs.noise.shape[2] + tokens).flatten(1))
     tilted = probs.log() - noise.view_as(tokens).log() * (inputs.temperature * sharpness)

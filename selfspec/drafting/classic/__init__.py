@@ -1,1 +1,1 @@
-"""The seven classic methods of speculative sampling. The default path uses nothing from here."""
+"""This folder holds the seven classic methods of speculative sampling. The default path uses nothing from here."""

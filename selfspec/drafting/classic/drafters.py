@@ -24,7 +24,7 @@ SURE_MATCH = 3  # tokens; an n-gram with a match this long takes the place of on
 
 
 class ChainDraw:
-    """`width` independent chains of `length` tokens, merged into a trie. The chains take the drafters in turn.
+    """Draws `width` independent chains of `length` tokens, merged into a trie. The chains take the drafters in turn.
 
     `copied` is one more chain, of fixed tokens. Its own nodes need no drafter, so they stay out of the frontier.
     """
@@ -58,7 +58,7 @@ class ChainDraw:
 
 
 class ShapeDraw:
-    """A fixed shape whose siblings are drawn without replacement from the first drafter, as in Sequoia.
+    """Draws a fixed shape, whose siblings come without replacement from the first drafter, as in Sequoia.
 
     `parents` lists the nodes breadth-first, with the root first as its own parent and siblings in slot order. The
     proposal has the same numbering, unless a node has more children than there are tokens: the excess is left out.
@@ -88,7 +88,7 @@ class ShapeDraw:
 
 
 def _without_replacement(q: Tensor, choose: Choose) -> Iterator[tuple[int, Tensor]]:
-    """Distinct tokens, each with its distribution: q without the earlier ones, then uniform over the rest."""
+    """Yields distinct tokens, each with its distribution: q without the earlier ones, then uniform over the rest."""
     first = choose(q)
     yield first, q
 
@@ -129,14 +129,15 @@ class SampledDrafter(Drafter):
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         builder = TreeBuilder(self.state.heads, cache, self.state.roots(text, cache))
-        draws = [self.new_draw(row, draw if text.request.config.do_sample else _likeliest) for row in text.rows]
+        choose = draw if text.request.config.do_sample else _likeliest
+        draws = [self.new_draw(row, choose) for row in text.rows]
         places = _grow(builder, draws, text.request.warp)
         copied = [draw.copied for draw in draws]
         proposals = [draw.proposal for draw in draws]
         sizes = list(map(len, places))
         depth = self.depth
         return SampledDraft(
-            builder.tree, depth, builder.nodes_done, depth, copied, sizes=sizes, proposals=proposals, places=places
+            builder.tree, depth, builder.exited, depth, copied, sizes=sizes, proposals=proposals, places=places
         )
 
 
@@ -149,15 +150,16 @@ def chains(setup: Setup, prefix_only: bool = False) -> Drafter:
 def mixed_chains(setup: Setup) -> Drafter:
     """As in SpecInfer, the chains come from several drafters: each of the model's heads, and n-gram lookup."""
     assert setup.loader is not None
-    (length, width) = _sides(setup)
+    length, width = _sides(setup)
     lookups = [NgramLookup(tokens) for tokens in setup.text.texts]
     layers = [spec.layer for spec in setup.loader.heads.default_first]
     layers.sort(key=lambda layer: layer != setup.tuning.exit_layer)
 
     def new_draw(row: int, choose: Choose) -> Draw:
         ngram = lookups[row].propose(length)
-        copied = ngram.tokens if ngram.match >= SURE_MATCH and width > 1 else []
-        return ChainDraw(length, width - bool(copied), choose, copied)
+        if ngram.match >= SURE_MATCH and width > 1:
+            return ChainDraw(length, width - 1, choose, ngram.tokens)
+        return ChainDraw(length, width, choose, [])
 
     return SampledDrafter(setup.heads(layers[:width]), length * width, length, new_draw)
 
@@ -168,7 +170,7 @@ def star_or_chain(setup: Setup) -> Drafter:
 
 
 def sequoia_tree(setup: Setup) -> Drafter:
-    """The best static tree for the head's acceptance rates and this machine's costs."""
+    """Drafts the best static tree for the head's acceptance rates and this machine's costs."""
     shape = setup.shape
     spec = setup.spec
     text = setup.text
@@ -234,7 +236,7 @@ def _draft_probs(builder: TreeBuilder, logits: Tensor, warp: Callable[[Tensor], 
 
 
 def star(length: int, width: int) -> tuple[int, ...]:
-    """The shape of `width` chains of `length` tokens that share only the root."""
+    """Returns the shape of `width` chains of `length` tokens that share only the root."""
     return tuple(max(0, node - width) for node in range(length * width + 1))
 
 
@@ -243,5 +245,5 @@ def tree_depth(parents: Sequence[int]) -> int:
     depth = 0
     while node:
         node = parents[node]
-        depth = depth + 1
+        depth += 1
     return depth

@@ -78,10 +78,15 @@ def chain_shape(usual_width: int, shape: Shape) -> Shape:
     length = shape.length
     width = shape.width
     size = shape.size
-    if size and not width:
-        width = max(1, size // length) if length else max(n for n in range(1, usual_width + 1) if size % n == 0)
-    width = width or usual_width
-    length = length or (max(1, size // width) if size else 2)
+    if not width:
+        if size and length:
+            width = max(1, size // length)
+        elif size:
+            width = max(n for n in range(1, usual_width + 1) if size % n == 0)
+        else:
+            width = usual_width
+    if not length:
+        length = max(1, size // width) if size else 2
     if size not in (None, length * width) or length * width > MAX_DRAFT_SIZE:
         raise SelfSpecError(
             f"drafts draft_length x draft_width tokens, here {length} x {width}. "

@@ -1,4 +1,4 @@
-"""What a rule is given and returns, and the arithmetic of probabilities that the rules share.
+"""The rules share these records, and this arithmetic of probabilities.
 
 Throughout, p is the target's distribution of the next token and q the drafter's, both 1-D over the whole vocabulary.
 """
@@ -24,7 +24,7 @@ _BISECTIONS = 20
 
 
 def draw(weights: Tensor) -> int:
-    """The default `Choose`, on torch's global generator. Never picks an index of weight zero."""
+    """This is the default `Choose`, on torch's global generator. It never picks an index of weight zero."""
     cumulative = weights.cumsum(0, dtype=torch.float64)
     total = cumulative[-1].item()
     if not 0 < total < math.inf:
@@ -35,14 +35,14 @@ def draw(weights: Tensor) -> int:
 
 
 def coin(prob: float, choose: Choose) -> bool:
-    """True with the given probability, which may exceed 1. A certain outcome uses no randomness."""
+    """Returns True with the given probability, which may exceed 1. A certain outcome uses no randomness."""
     if prob <= 0 or prob >= 1:
         return prob >= 1
     return choose(torch.tensor([prob, 1 - prob], dtype=torch.float64, device="cpu")) == 0
 
 
 class Slot(NamedTuple):
-    """One draw at a node: the token, the distribution it was really drawn from, and the node it leads to."""
+    """A slot is one draw at a node: the token, the distribution it was really drawn from, and the node it leads to."""
 
     token: int
     probs: Tensor
@@ -51,7 +51,9 @@ class Slot(NamedTuple):
 
 @dataclass(slots=True)
 class Proposal:
-    """A drafted tree, with one node for each distinct prefix. Node 0 is the root, and parents precede children.
+    """A proposal is a drafted tree, with one node for each distinct prefix.
+
+    Node 0 is the root, and parents precede children.
 
     A node keeps every draw as a slot, in the order drawn: sorting them or dropping repeats would bias the rules.
     `chains` holds the nodes of each chain, without the root, if the tree was drawn as chains.
@@ -63,7 +65,7 @@ class Proposal:
     chains: list[list[int]] = field(default_factory=list)
 
     def add(self, node: int, token: int, probs: Tensor) -> int:
-        """Record a draw at `node` and return the child it leads to."""
+        """Records a draw at `node`, and returns the child that it leads to."""
         child = self.child(node, token)
         if child is None:
             child = len(self.tokens)
@@ -77,7 +79,7 @@ class Proposal:
         return next((slot.child for slot in self.slots[node] if slot.token == token), None)
 
     def path(self, node: int) -> list[int]:
-        """The nodes from the root, which is left out, down to `node`."""
+        """Returns the nodes from the root, which is left out, down to `node`."""
         path = []
         while node:
             path.append(node)
@@ -85,7 +87,7 @@ class Proposal:
         return path[::-1]
 
     def shared_probs(self, node: int) -> Tensor:
-        """The one distribution behind all of a node's slots, for the rules that need identically distributed draws."""
+        """Returns the one distribution behind a node's slots, for rules that need identically distributed draws."""
         first, *others = self.slots[node]
         if any(slot.probs is not first.probs for slot in others):
             raise ValueError("This rule needs chains that were all drawn from one drafter.")
@@ -93,7 +95,7 @@ class Proposal:
 
 
 class Verdict(NamedTuple):
-    """The accepted nodes, without the root, and the extra token that follows them."""
+    """A verdict holds the accepted nodes, without the root, and the extra token that follows them."""
 
     path: list[int]
     extra: int
@@ -103,7 +105,7 @@ Rule = Callable[[Proposal, Target, Choose], Verdict]
 
 
 class Residual(NamedTuple):
-    """What a node still owes the target, given that the draws tried so far have failed.
+    """This is what a node still owes the target, given that the draws tried so far have failed.
 
     A node of weight w must yield token x with probability w p(x), and fail with probability 1 - w. The root has
     weight 1.
@@ -114,7 +116,7 @@ class Residual(NamedTuple):
 
 
 def ratio(p: Tensor, q: Tensor, token: int) -> float:
-    """p / q at a token that was drawn from q."""
+    """Returns p / q at a token that was drawn from q."""
     drafted = q[token].item()
     if not drafted > 0:
         raise ValueError(
@@ -124,14 +126,14 @@ def ratio(p: Tensor, q: Tensor, token: int) -> float:
 
 
 def residual(p: Tensor, q: Tensor, weight: float = 1.0) -> Residual:
-    """The residual (w p - q)+ that one draw from q leaves."""
+    """Returns the residual (w p - q)+ that one draw from q leaves."""
     # GBV's weights can pass float32's range, so a large one divides q instead. Only the direction matters then.
     owed = torch.sub(p, q, alpha=1 / weight) if weight >= 1 else (weight * p).sub_(q)
     return settle(owed, p, weight)
 
 
 def settle(owed: Tensor, p: Tensor, weight: float) -> Residual:
-    """Turn `owed`, the part of w p that the draws do not cover, into a residual. Overwrites `owed`."""
+    """Turns `owed`, the part of w p that the draws do not cover, into a residual. It overwrites `owed`."""
     mass = owed.clamp_(min=0).sum().item()
     prob = 1.0 if weight >= 1 else mass / (mass + (1 - weight))
     # An empty residual is sampled only through rounding. Unlike an epsilon, p revives no filtered token.
@@ -140,7 +142,7 @@ def settle(owed: Tensor, p: Tensor, weight: float) -> Residual:
 
 @dataclass(frozen=True, slots=True)
 class Competition:
-    """How k independent draws from one q share a target (SpecTr's k-Seq selection, Sun et al. 2023).
+    """This says how k independent draws from one q share a target (SpecTr's k-Seq selection, Sun et al. 2023).
 
     Draws are tried in turn, each with probability w p / (rho q), and `tries` of them are tried on average.
     Token x then wins with probability tries * min(q, w p / rho), which stays within w p while tries <= rho.
@@ -163,7 +165,7 @@ class Competition:
 
 
 def compete(p: Tensor, q: Tensor, draws: int, weight: float = 1.0) -> Competition:
-    """Find the least rho that is lossless for this many draws."""
+    """Finds the least rho that is lossless for this many draws."""
     if draws == 1:
         return Competition(p, q, weight, rho=1.0, tries=1.0)
     support = q.nonzero().squeeze(1)
@@ -178,5 +180,8 @@ def compete(p: Tensor, q: Tensor, draws: int, weight: float = 1.0) -> Competitio
     high = float(draws)
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        low, high = (low, middle) if tries(middle) <= middle else (middle, high)
+        if tries(middle) <= middle:
+            high = middle
+        else:
+            low = middle
     return Competition(p, q, weight, rho=high, tries=tries(high))

@@ -1,4 +1,4 @@
-"""The rules that accept a sampled draft: functions of probabilities, with no model in sight.
+"""These rules accept a sampled draft. They are functions of probabilities, with no model in sight.
 
 `multi_step` and `k_seq` walk down from the root, and settle one token at a time. The others decide from the leaves
 up, so that a likely continuation can save an unlikely token. They rest on one invariant: averaged over the draws
@@ -16,7 +16,7 @@ from selfspec.drafting.classic.proposal import Choose, Proposal, Target, Verdict
 
 
 def multi_step(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
-    """Try each slot against what the earlier ones left of p.
+    """Tries each slot against what the earlier ones left of p.
 
     On a chain this is speculative sampling (Leviathan et al. 2023; Chen et al. 2023). On a tree it is the rule of
     SpecInfer (Miao et al. 2024) and of Sequoia (Chen et al. 2024), which differ only in the slots' distributions.
@@ -34,9 +34,10 @@ def multi_step(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
 
 
 def k_seq(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
-    """SpecTr (Sun et al. 2023): the surviving chains compete for each token, and all that hold it go on."""
+    """In SpecTr (Sun et al. 2023) the surviving chains compete for each token, and all that hold it go on."""
     node = 0
-    while slots := proposal.slots[node]:
+    while proposal.slots[node]:
+        slots = proposal.slots[node]
         competition = compete(target(node), proposal.shared_probs(node), len(slots))
         token = next((slot.token for slot in slots if coin(competition.prob(slot.token), choose)), None)
         if token is None:
@@ -49,14 +50,18 @@ def k_seq(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
 
 
 def traversal(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
-    """Traversal verification (Weng et al. 2025). On a chain it is block verification (Sun et al. 2024)."""
+    """This is traversal verification (Weng et al.
+
+    2025). 2025). On a chain it is block verification (Sun et al. 2024).
+    """
 
     def visit(node: int, weight: float) -> Verdict | None:
         if weight == 0 or not proposal.slots[node]:
             return Verdict(proposal.path(node), choose(target(node))) if coin(weight, choose) else None
         p = target(node)
         for token, q, child in proposal.slots[node]:
-            if verdict := visit(child, min(1.0, weight * ratio(p, q, token))):
+            verdict = visit(child, min(1.0, weight * ratio(p, q, token)))
+            if verdict:
                 return verdict
             weight, p = residual(p, q, weight)
         return Verdict(proposal.path(node), choose(p)) if coin(weight, choose) else None
@@ -67,7 +72,10 @@ def traversal(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
 
 
 def block_k_seq(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
-    """k-Seq on the weighted target: block verification for one chain, and SpecTr for chains of one token."""
+    """Runs k-Seq on the weighted target.
+
+    It is block verification for one chain, and SpecTr for chains of one token.
+    """
 
     def visit(node: int, weight: float) -> Verdict | None:
         slots = proposal.slots[node]
@@ -86,8 +94,10 @@ def block_k_seq(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
         for child in list(shares):
             # A child's weight is its share, given that the children before it have failed.
             share = shares.pop(child)
-            if share > 0 and (verdict := visit(child, share / (share + sum(shares.values()) + unclaimed))):
-                return verdict
+            if share > 0:
+                verdict = visit(child, share / (share + sum(shares.values()) + unclaimed))
+                if verdict:
+                    return verdict
         weight, p = competition.residual()
         return Verdict(proposal.path(node), choose(p)) if coin(weight, choose) else None
 
@@ -110,7 +120,7 @@ class _Place(NamedTuple):
 
 @dataclass(slots=True)
 class SequentialGBV:
-    """Greedy block verification (Sun et al. 2024), applied to several chains in turn, for the rounds of one sequence.
+    """Applies greedy block verification (Sun et al. 2024) to several chains in turn, over one sequence's rounds.
 
     GBV accepts as much of one chain as any rule can, but a rejection changes the target of every position up to the
     end of that block. Corrections carry the change to the next chain and to later rounds, or the output is biased.
@@ -124,15 +134,21 @@ class SequentialGBV:
     def __call__(self, proposal: Proposal, target: Target, choose: Choose) -> Verdict:
         @cache
         def owed(node: int, corrections: tuple[Correction, ...]) -> Tensor:
-            """The target in force: p, corrected by each correction, oldest first."""
+            """Returns the target in force: p, corrected by each correction, oldest first."""
             if not corrections:
                 return target(node)
             return residual(owed(node, corrections[:-1]), proposal.shared_probs(node), corrections[-1].weight).probs
 
         def carried(place: _Place, token: int) -> tuple[Correction, ...]:
-            """The corrections after `token`. One that q rules out makes their weights infinite, and so ends them."""
+            """Returns the corrections after `token`.
+
+            One that q rules out makes their weights infinite, and so ends them.
+            """
             node, corrections = place
-            if not corrections or (q := proposal.shared_probs(node))[token] == 0:
+            if not corrections:
+                return ()
+            q = proposal.shared_probs(node)
+            if q[token] == 0:
                 return ()
             return tuple(
                 Correction(positions - 1, weight * ratio(owed(node, corrections[:older]), q, token))
@@ -141,13 +157,15 @@ class SequentialGBV:
             )
 
         def visit(place: _Place, rest: list[int], weight: float) -> _Place | None:
-            """Block verification of the nodes in `rest`, with no cap on the weight."""
+            """Verifies the nodes in `rest` as a block, with no cap on the weight."""
             if weight == 0 or not rest:
                 return place if coin(weight, choose) else None
             p = owed(*place)
             q = proposal.shared_probs(place.node)
             token = proposal.tokens[rest[0]]
-            if reached := visit(_Place(rest[0], carried(place, token)), rest[1:], weight * ratio(p, q, token)):
+            child = _Place(rest[0], carried(place, token))
+            reached = visit(child, rest[1:], weight * ratio(p, q, token))
+            if reached:
                 return reached
             if weight >= 1 or coin(residual(p, q, weight).weight, choose):
                 return _Place(place.node, (*place.corrections, Correction(len(rest), weight)))
