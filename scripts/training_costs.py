@@ -85,10 +85,10 @@ def run() -> None:
         patches.enter_context(watch(Trainer, "_fill_buffer", "the teacher"))
         patches.enter_context(watch(Trainer, "_learn", "the heads"))
         patches.enter_context(watch(training, "save_checkpoint", "checkpoints"))
-        patches.enter_context(watch(training._Run, "finish", "scoring and saving"))
+        patches.enter_context(watch(training._TrainingRun, "finish", "scoring and saving"))
         recipe = load_recipe(arguments.recipe, tokens=tokens, buffer_tokens=arguments.buffer_tokens)
         config = training.train(
-            training.Job(folder if arguments.shape else arguments.model, output, recipe)
+            training.TrainingJob(folder if arguments.shape else arguments.model, output, recipe)
         ).adapter.config
     rows = config.training.recipe["teacher_rows"]
     print(f"{describe(device)}: {len(config.exits)} heads, {rows} rows, {tokens:,} tokens.\n")

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from selfspec.heads.learning.recipe import load_recipe
-from selfspec.training.run import Job, train
+from selfspec.training.run import TrainingJob, train
 
 VOCABULARY = 260
 PAD, BOS, EOS = 256, 257, 258
@@ -96,7 +96,7 @@ def train_adapter(model, output, tokens=300, job=None, **settings):
         mock.patch.multiple("selfspec.training.finishing", PROMPTS=1, NEW_TOKENS=8),  # its timings are of no use here
         mock.patch("selfspec.training.trainer.TOKENS_PER_ROW", 96),  # QUICK's answers are short
     ):
-        train(Job(str(model), output, recipe, **job or {}))
+        train(TrainingJob(str(model), output, recipe, **job or {}))
     return output
 
 

@@ -1,1 +1,1 @@
-"""Adapters: trained heads as folders, in this package and on the Hub."""
+"""An adapter is a folder of trained heads. It lies on a disk, on the Hub or inside this package."""

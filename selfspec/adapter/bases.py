@@ -1,4 +1,4 @@
-"""Which model an adapter is loaded with: the one that it records, or the one that `base=` names."""
+"""An adapter is loaded with the model that it records, or with the one that `base=` names."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ Place = tuple[str, dict[str, Any]]  # a model's name, and the arguments with whi
 def find_base(
     adapter: Adapter, name: str | Path, given: str | None = None, revision: str | None = None, **hub: Any
 ) -> Place:
-    """For the adapter `name`. `given` and `revision` are `base=` and `base_revision=`.
+    """Finds the base of the adapter `name`. `given` and `revision` are `base=` and `base_revision=`.
 
     A head that was trained for a fine-tune stands for that fine-tune, so it never runs with the untuned model.
     """
@@ -69,7 +69,7 @@ def _recorded_place(adapter: Adapter) -> dict[str, Any]:
 
 
 def _lies_beneath(adapter: Adapter, given: str, samples: dict[str, Tensor], hub: dict[str, Any]) -> bool:
-    """Whether `given` is the base of the adapter's fine-tune, under any name."""
+    """Tells whether `given` is the base of the adapter's fine-tune, under any name."""
     place = hub | _recorded_place(adapter)
     config = fine_tune_config(str(adapter.config.base.name), place)
     if not (config and config.base_model_name_or_path):
@@ -79,7 +79,7 @@ def _lies_beneath(adapter: Adapter, given: str, samples: dict[str, Tensor], hub:
 
 
 def _holds_the_merge(base: Base, samples: dict[str, Tensor]) -> bool:
-    """Whether its matrices begin with the values that the head saw, and so differ from the untuned model's."""
+    """Tells whether its matrices begin with the values that the head saw, and so differ from the untuned model's."""
     if not (base.fingerprint.linear_weights and samples):
         return False
     tuned = torch.tensor(base.fingerprint.linear_weights)

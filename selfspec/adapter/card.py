@@ -1,4 +1,4 @@
-"""The model card. It is made from the config alone, so it cannot hold anyone's prompts."""
+"""The model card is made from the config alone, so it cannot hold anyone's prompts."""
 
 import re
 from typing import Any
@@ -14,20 +14,19 @@ WITH_COPIES = ", with copied drafts"
 
 
 def is_unedited(card: bytes, config: AdapterConfig) -> bool:
-    """Whether the card says just what we wrote for this config, wherever it has been copied since."""
+    """Tells whether the card says just what we wrote for this config, wherever it has been copied since."""
 
     def gist(text: str) -> list[str]:
         text = re.sub(r"<!-- Written by selfspec[^>]*-->", MARK, text.replace("\\", ""))
         text = text.replace(WITH_COPIES, "")  # which earlier cards did not say
         return re.sub(r'from_pretrained\("[^"]*"|(?<=--adapter ).*(?= --format)', "", text).split()
 
-    return gist(card.decode(errors="replace")) in [
-        gist(ours.decode()) for ours in fallbacks(model_card(config).encode())
-    ]
+    written = fallbacks(model_card(config).encode())
+    return gist(card.decode(errors="replace")) in [gist(ours.decode()) for ours in written]
 
 
 def fallbacks(card: bytes) -> list[bytes]:
-    """The card, and then the same without the metadata that the Hub accepts only from lists of its own."""
+    """Returns the card, and then versions without the metadata that the Hub accepts only from lists of its own."""
     header, end, body = card.partition(b"\n---")
     without = (rb"(?m)\r?\n(%s):.*(\n[ -].*)*" % keys for keys in (b"license", b"base_model", b"license|base_model"))
     return [*dict.fromkeys([card, *(re.sub(lines, b"", header) + end + body for lines in without)])]
@@ -64,8 +63,8 @@ print(model.tokenizer.decode(model.generate(**inputs, max_new_tokens=128)[0]))
 
 
 def export_card(config: AdapterConfig, format: str) -> str:
-    """For a folder that other engines load."""
-    (merging, model) = _whole_model(config)
+    """Returns the card of a folder that other engines load."""
+    merging, model = _whole_model(config)
     folder = "path/to/this/folder"
     commands = merging + config.kind.engine_commands(format, _family(config), model, folder)
     return f"""{_header(config, library=None)}
@@ -83,10 +82,11 @@ Trained and exported by selfspec. The figures below come from selfspec's own dec
 
 
 def serving_commands(config: AdapterConfig, model: str, adapter: str, exports: dict[str, str] | None = None) -> str:
-    """A shell script for every engine. `exports` gives the path of each format that is written already."""
+    """Returns a shell script for every engine. `exports` gives the path of each format that is written already."""
     lines = []
     for format, usual in config.kind.export_formats.items():
-        if not (path := (exports or {}).get(format)):
+        path = (exports or {}).get(format)
+        if not path:
             lines.append(f"selfspec export {usual} {adapter} --format {format}")
         lines.append(config.kind.engine_commands(format, _family(config), model, path or usual))
     return "\n".join(lines)
@@ -101,22 +101,24 @@ def _base(config: AdapterConfig) -> str | None:
 
 
 def _title(config: AdapterConfig) -> str:
-    if not (fine_tune := config.base.fine_tune):
+    fine_tune = config.base.fine_tune
+    if not fine_tune:
         return _base(config) or "a local model"
     is_public = fine_tune.base and not is_path(fine_tune.base)
     return f"{fine_tune.name}, a fine-tune of {fine_tune.base if is_public else 'a local model'}"
 
 
 def _base_for_a_shell(config: AdapterConfig) -> str:
-    """On one line, so that it cannot close a block of code."""
+    """The name stays on one line, so that it cannot close a block of code."""
     return printable(" ".join((_base(config) or "path/to/the/base/model").split()))
 
 
 def _whole_model(config: AdapterConfig) -> tuple[str, str]:
-    """The engines need whole weights: the command that makes them, if any, and their name."""
+    """The engines need whole weights. Returns the command that makes them, if any, and their name."""
     model = _base_for_a_shell(config)
-    merging = f"selfspec export merged --model {shell(model)} --merge\n"
-    return (merging, "merged") if config.base.is_fine_tune and not config.kind.is_shipped else ("", model)
+    if config.base.is_fine_tune and not config.kind.is_shipped:
+        return f"selfspec export merged --model {shell(model)} --merge\n", "merged"
+    return "", model
 
 
 def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
@@ -134,9 +136,9 @@ def _header(config: AdapterConfig, library: str | None = "selfspec") -> str:
 def _facts(config: AdapterConfig) -> str:
     training = config.training
     speed = config.speed
+    unpublished = f"{_title(config)}; not published" if config.base.fine_tune else "not published"
     facts = {
-        "Base model": _base(config)
-        or (f"{_title(config)}; not published" if config.base.fine_tune else "not published"),
+        "Base model": _base(config) or unpublished,
         "Licence of the base model": config.base.license or "not stated; see the base model",
         "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
     }

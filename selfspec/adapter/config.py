@@ -1,4 +1,4 @@
-"""What `selfspec_config.json` holds, and how it recognises its base across dtypes, quantisation and moves."""
+"""`selfspec_config.json` describes the heads, and recognises their base across dtypes, quantisation and moves."""
 
 import os
 import zlib
@@ -43,7 +43,7 @@ class Fingerprint(Record):
 
 
 class Lineage(Record):
-    """What is known of a peft fine-tune even where its files are not."""
+    """This much is known of a peft fine-tune even where its files are not."""
 
     name: str  # its Hub id, or the last part of its path
     base: str | None  # what it lay on in training: a Hub id or a folder
@@ -74,7 +74,7 @@ def is_path(name: str | None) -> bool:
 
 
 class Training(Record):
-    """The budget, summed over all runs that this adapter continues."""
+    """The budget is summed over all runs that this adapter continues."""
 
     tokens: int = 0
     minutes: float = 0
@@ -83,7 +83,7 @@ class Training(Record):
 
 
 class Speed(Record):
-    """Measured at the end of training, greedy, on held-out prompts."""
+    """It is measured at the end of training, greedy, on held-out prompts."""
 
     tokens_per_round: float
     over_plain: float  # which includes the gain from n-gram lookup
@@ -133,7 +133,7 @@ def take_fingerprint(parts: ModelParts) -> Fingerprint:
 
 
 def sample_linears(parts: ModelParts, is_untuned: bool = False) -> list[float] | None:
-    """The first weights of three matrices in the middle layer. None for a quantised model."""
+    """Returns the first weights of three matrices in the middle layer, or None for a quantised model."""
     if is_quantized(parts.model):
         return None
     layer = parts.layers[parts.depth // 2]
@@ -149,7 +149,7 @@ def _embedding(parts: ModelParts, vocabulary_size: int) -> torch.Tensor:
 
 @torch.no_grad()
 def is_related(theirs: Fingerprint, parts: ModelParts) -> bool:
-    """Whether the model is theirs or a fine-tune of it, which may have added tokens."""
+    """Tells whether the model is theirs or a fine-tune of it, which may have added tokens."""
     ours = architecture(parts.config)
     size = theirs.architecture["vocab_size"]
     if ours | {"vocab_size": size} != theirs.architecture or parts.config.vocab_size < size:
@@ -187,8 +187,9 @@ def same_weights(theirs: Fingerprint, ours: Fingerprint) -> bool:
 
 
 def seen_from(folder: Path, base: Base) -> Base:
-    """As the head in `folder` stores it, so that a local base is found again after the two have been moved."""
-    if base.is_local and (path := Path(str(base.name))).exists():
+    """Returns the base as `folder` stores it, so that a local one is found again after the two have been moved."""
+    path = Path(str(base.name))
+    if base.is_local and path.exists():
         with suppress(OSError, ValueError):  # Windows has no path from one drive to another
             relative = Path(os.path.relpath(path, folder.resolve())).as_posix()
             return base.model_copy(update={"relative": relative, "stamp": _stamp(path)})
@@ -207,7 +208,8 @@ def present_name(folder: Path, base: Base) -> str | None:
 
 def _stamp(model: Path) -> int:
     stamp = 0
-    for path in [model] if model.is_file() else sorted([*model.glob("*.safetensors"), *model.glob("*model*.bin")]):
+    files = [model] if model.is_file() else sorted([*model.glob("*.safetensors"), *model.glob("*model*.bin")])
+    for path in files:
         with path.open("rb") as file:
             file.seek(path.stat().st_size // 2)
             stamp = zlib.crc32(file.read(STAMP_BYTES), stamp)

@@ -1,4 +1,4 @@
-"""An adapter in memory, and as a folder of JSON and safetensors files."""
+"""An adapter is saved as a folder of JSON and safetensors files, and loaded from one."""
 
 import json
 import zlib
@@ -41,26 +41,29 @@ class Adapter:
         return HeadSet(config.exits, config.default_exit, self.token_counts, config.vocabulary, self._load_head)
 
     def _load_head(self, parts: ModelParts, spec: HeadSpec) -> Head:
-        (head := self.config.kind(parts, spec)).load(self.heads[spec.layer])
+        head = self.config.kind(parts, spec)
+        head.load(self.heads[spec.layer])
         return head
 
     def check(self, parts: ModelParts) -> None:
-        """That every tensor fits this model."""
+        """Checks that every tensor fits this model."""
         for spec in self.config.exits:
             self.config.kind(parts, spec).check(self.heads[spec.layer])
 
     def with_vocabulary(self, size: int) -> "Adapter":
-        """For a fine-tune that has added tokens. No tensor of a head depends on their number."""
+        """Suits it to a fine-tune that has added tokens. No tensor of a head depends on their number."""
         config = self.config.model_dump()
         config["base"]["fingerprint"]["architecture"]["vocab_size"] = size
         counts = F.pad(self.token_counts, (0, size - len(self.token_counts)))
         return replace(self, config=AdapterConfig.model_validate(config), token_counts=counts)
 
     def without_local_path(self) -> "Adapter":
-        """For other people's eyes."""
+        """Returns a copy that is fit for other people's eyes."""
         base = self.config.base
-        paths = ["name", "relative", "stamp"] * base.is_local + ["origin"] * is_path(base.origin)
-        base = base.model_copy(update=dict.fromkeys(paths))
+        if base.is_local:
+            base = base.model_copy(update={"name": None, "relative": None, "stamp": None})
+        if is_path(base.origin):
+            base = base.model_copy(update={"origin": None})
         if base.fine_tune and is_path(base.fine_tune.base):
             base = base.model_copy(update={"fine_tune": base.fine_tune.model_copy(update={"base": None})})
         return replace(self.with_base(base), moved_from=None)
@@ -70,7 +73,7 @@ class Adapter:
 
 
 def data_files(config: AdapterConfig) -> list[str]:
-    """What loading needs besides the config."""
+    """Lists what loading needs besides the config."""
     return [VOCABULARY_FILE, *map(config.kind.tensor_file, config.exits)]
 
 
@@ -79,7 +82,10 @@ def checksum(tensor: Tensor) -> int:
 
 
 def adapter_files(adapter: Adapter) -> dict[str, bytes]:
-    """Every file by its relative path. The config comes last, since it marks a folder as a finished adapter."""
+    """Returns every file by its relative path.
+
+    The config comes last, since it marks a folder as a finished adapter.
+    """
     kind = adapter.config.kind
     specs = adapter.config.exits
     tensors = {kind.tensor_file(spec): adapter.heads[spec.layer] for spec in specs}
@@ -108,7 +114,7 @@ def save_adapter(adapter: Adapter, folder: Path) -> None:
 
 
 def may_write_card(folder: Path) -> bool:
-    """Never over what a person wrote."""
+    """A card that a person wrote is never overwritten."""
     try:
         return is_unedited((folder / CARD_FILE).read_bytes(), read_config(folder))
     except (FileNotFoundError, NotADirectoryError):

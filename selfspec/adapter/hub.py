@@ -53,7 +53,7 @@ class NotAnAdapter(SelfSpecError):
 
 
 def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> Adapter | None:
-    """The adapter in this folder or repository, or None if it holds something else."""
+    """Returns the adapter in this folder or repository, or None if that holds something else."""
     if Path(name).is_file() or (str(name).lower().endswith(".gguf") and str(name).count("/") > 1):
         return None
     snapshot = locate(name, revision=revision, **hub)
@@ -63,7 +63,7 @@ def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
 
 
 def find_carried(name: str, **arguments: Any) -> Adapter | None:
-    """The adapter that `selfspec export` has put beside a model's weights."""
+    """Finds the adapter that `selfspec export` has put beside a model's weights."""
     snapshot = locate(name, **arguments)
     return _adapter_in(replace(snapshot, subfolder=PurePosixPath(snapshot.subfolder, ADAPTER_FOLDER).as_posix()))
 
@@ -84,16 +84,19 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
         for folder, base in bases.items():
             if str(name).casefold() in (str(base.name).casefold(), folder.name.casefold()):
                 return load_adapter(folder)
-    if adapter := find_adapter(name, revision, **hub):
+    adapter = find_adapter(name, revision, **hub)
+    if adapter:
         return adapter
-    if not Path(name).is_file() and (obstacle := locate(name, revision=revision, **hub).obstacle):
-        with explained(str(name)):
-            raise obstacle
-    if not Path(name).is_file() and locate(name, revision=revision, **hub).has("adapter_config.json"):
-        raise NotAnAdapter(
-            f"{name} is a peft fine-tune, and selfspec's adapters are draft heads. Load it as the model: "
-            f"--model {shell(name)}. To put it on another copy of its base, name that with base=."
-        )
+    if not Path(name).is_file():
+        snapshot = locate(name, revision=revision, **hub)
+        if snapshot.obstacle:
+            with explained(str(name)):
+                raise snapshot.obstacle
+        if snapshot.has("adapter_config.json"):
+            raise NotAnAdapter(
+                f"{name} is a peft fine-tune, and selfspec's adapters are draft heads. Load it as the model: "
+                f"--model {shell(name)}. To put it on another copy of its base, name that with base=."
+            )
     raise NotAnAdapter(
         f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}. `selfspec train` makes adapters, "
         f"and these names stand for bundled ones: {', '.join(str(base.name) for base in bases.values())}."
@@ -101,18 +104,18 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
 
 
 def cached_commit(model: str, revision: str | None = None, cache_dir: str | None = None) -> str | None:
-    """Of a model or a fine-tune that has been downloaded."""
+    """Returns the commit of a model or a fine-tune that has been downloaded."""
     root = None if Path(model).exists() else cached_root(model, revision, cache_dir)
     return root.name if root else None
 
 
 def bundled() -> dict[Path, Base]:
-    """The folder of each adapter in this package, and its base."""
+    """Returns the folder of each adapter in this package, and its base."""
     return {path.parent: read_config(path.parent).base for path in sorted(BUNDLED.glob(f"*/{CONFIG_FILE}"))}
 
 
 def find_bundled(parts: ModelParts) -> Adapter | None:
-    """The one that was made for this model, or for the model of which this is a fine-tune."""
+    """Finds the adapter that was made for this model, or for the model of which this is a fine-tune."""
     for folder, base in bundled().items():
         if is_related(base.fingerprint, parts):
             return load_adapter(folder).with_vocabulary(parts.config.vocab_size)
@@ -120,7 +123,7 @@ def find_bundled(parts: ModelParts) -> Adapter | None:
 
 
 def find_license(model: str, revision: str | None = None) -> str | None:
-    """From the model's card, if it has one that can be reached."""
+    """Reads it from the model's card, if it has one that can be reached."""
     with suppress(Exception):  # a finished run must not be lost over this
         name = (metadata_load(locate(model, revision=revision).fetch(CARD_FILE) / CARD_FILE) or {}).get("license")
         return name if isinstance(name, str) else None
@@ -231,7 +234,11 @@ def _explained(repo_id: str) -> Iterator[None]:
         yield
     except Exception as error:  # the client lets its transport's own errors through
         is_denied = isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)
-        remedy = f"Check that your token may write there: {LOG_IN}." if is_denied else ""
-        remedy = "The Hub is unavailable, or the connection was lost: try again later." if is_outage(error) else remedy
+        if is_outage(error):
+            remedy = "The Hub is unavailable, or the connection was lost: try again later."
+        elif is_denied:
+            remedy = f"Check that your token may write there: {LOG_IN}."
+        else:
+            remedy = ""
         cause = " ".join(str(error).split()) if "Invalid metadata" in str(error) else first_line(error)
         fail(f"Cannot push to {repo_id} ({cause}). {remedy}".strip(), error)

@@ -1,4 +1,4 @@
-"""The command line. Each command imports torch only when it runs, so `--help` is instant."""
+"""The command line has a module for each command. Each imports torch only when it runs, so `--help` is instant."""
 
 import atexit
 import gc
@@ -32,7 +32,8 @@ for command in (
     doctor.doctor,
 ):
     # click would cut its own summary short at the edge of the terminal.
-    app.command(short_help=(command.__doc__ or "").partition(". ")[0].rstrip(".") + ".")(command)
+    summary = (command.__doc__ or "").partition(". ")[0].rstrip(".") + "."
+    app.command(short_help=summary)(command)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -1,4 +1,4 @@
-"""selfspec chat"""
+"""`selfspec chat` holds a conversation in the terminal."""
 
 from typing import Annotated
 

@@ -55,7 +55,7 @@ console = _Console(stderr=True, highlight=False, markup=False, emoji=False, soft
 
 
 def advise(message: str, style: str = "yellow") -> None:
-    """For what the library has said."""
+    """Prints what the library has said."""
     console.print(with_flags(message), style=style)
 
 
@@ -84,7 +84,7 @@ def route_messages() -> None:
 
 
 def track(prompts: Sequence[Item]) -> Iterable[Item]:
-    """Redrawn only between prompts, so that it takes no time from what is measured."""
+    """The bar is redrawn only between prompts, so that it takes no time from what is measured."""
     return progress.track(
         prompts, "Timing", console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     )

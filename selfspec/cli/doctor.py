@@ -1,4 +1,4 @@
-"""selfspec doctor"""
+"""`selfspec doctor` checks the output and the speed on this machine."""
 
 from functools import partial
 from typing import Annotated
@@ -31,7 +31,8 @@ def doctor(
     if shape not in (None, *SHAPES):
         raise SelfSpecError(f"There is no shape named {shape!r}. Choose from: {', '.join(SHAPES)}.")
     arguments = loading.arguments()
-    if not (model or adapter) and (unused := sorted(arguments.keys() - {"device"})):
+    unused = sorted(arguments.keys() - {"device"})
+    if unused and not (model or adapter):
         flag = "device auto" if unused[0] == "device_map" else unused[0].replace("_", "-")
         raise SelfSpecError(f"--{flag} applies only to a model of yours. Add --model, or leave it out.")
     logging.disable_progress_bar()

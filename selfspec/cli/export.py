@@ -1,4 +1,4 @@
-"""selfspec export"""
+"""`selfspec export` writes a model or a head for other programs to load."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""selfspec generate"""
+"""`selfspec generate` answers one prompt, or a file of them."""
 
 import sys
 from pathlib import Path
@@ -43,7 +43,8 @@ def generate(
     """Answer one prompt, or a file of them."""
     if prompts is None:
         flags = {"--output": output, "--split": split, "--data-config": data_config, "--column": column}
-        if given := [flag for flag, value in flags.items() if value is not None]:
+        given = [flag for flag, value in flags.items() if value is not None]
+        if given:
             raise SelfSpecError(f"{given[0]} belongs to --prompts. Give that too, or leave it out.")
         prompt = _read(prompt)
     elif prompt is not None or show_drafts:

@@ -1,4 +1,4 @@
-"""The options that several commands share."""
+"""Several commands share these options."""
 
 import functools
 import inspect
@@ -97,7 +97,7 @@ def loader_arguments(
     trust_remote_code: bool = False,
     base: str | None = None,
 ) -> dict[str, Any]:
-    """For `from_pretrained` or `load_base`. What was left at its default is left out."""
+    """Returns the arguments for `from_pretrained` or `load_base`. What was left at its default is left out."""
     import torch
 
     from selfspec.loading.base import check_device
@@ -123,7 +123,7 @@ def loader_arguments(
 
 @dataclass(frozen=True)
 class Loading:
-    """The options of every command that generates."""
+    """Every command that generates has these options."""
 
     device: Device = None
     dtype: Dtype = Precision.auto
@@ -146,7 +146,7 @@ class Loading:
 
 @dataclass(frozen=True)
 class Answering:
-    """The options of the commands that answer a chat."""
+    """The commands that answer a chat have these options."""
 
     system: Annotated[str | None, Option(help="A system prompt.")] = None
     think: Annotated[
@@ -171,7 +171,7 @@ class Answering:
             _check_finite(name, getattr(self, name) or 0)
 
     def asker(self, model: "SelfSpecModel", context: int | None = None, **arguments: Any) -> "Asker":
-        """Also seeds torch. `arguments` are further ones of `generate`."""
+        """It also seeds torch. `arguments` are further ones of `generate`."""
         import torch
 
         from selfspec.chat.templates import ChatTemplate
@@ -211,7 +211,9 @@ def one_model(argument: str | None, option: str | None) -> str | None:
 
 def names(model: str | None, adapter: str | None) -> tuple[str, str | None]:
     """An adapter given alone names its own base."""
-    return (adapter or DEFAULT_MODEL, None) if model is None else (model, adapter)
+    if model is None:
+        return adapter or DEFAULT_MODEL, None
+    return model, adapter
 
 
 def read_tasks(
@@ -240,7 +242,7 @@ def timed_sampling(temperature: float) -> dict[str, Any]:
 
 
 def check_outputs(json_file: Path | None, plot: Path | None) -> None:
-    """Before minutes of measuring, not after."""
+    """Refuses a bad path before minutes of measuring, not after."""
     for path in filter(None, (json_file, plot)):
         if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise SelfSpecError(f"Cannot write {path}: its folder does not exist or is read-only.")

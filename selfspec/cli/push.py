@@ -1,4 +1,4 @@
-"""selfspec push"""
+"""`selfspec push` uploads an adapter to the Hub."""
 
 from typing import Annotated
 

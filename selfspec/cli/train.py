@@ -1,4 +1,4 @@
-"""selfspec train"""
+"""`selfspec train` trains a head, and says what it gained."""
 
 import os
 import time
@@ -17,6 +17,7 @@ from selfspec.errors import SelfSpecError
 from selfspec.utils.quoting import shell
 
 if TYPE_CHECKING:
+    from selfspec.adapter.config import AdapterConfig
     from selfspec.training.finishing import Comparison, Outcome
     from selfspec.training.trainer import Update
 
@@ -92,13 +93,12 @@ def train(
     )
     if private and not push_to_hub:
         raise SelfSpecError("--private needs --push-to-hub.")
-    keep_answers |= answer_column is not None
+    keep_answers = keep_answers or answer_column is not None
     if data is None and (split or data_config or column or keep_answers):
         raise SelfSpecError("--split, --data-config, --column, --answer-column and --keep-answers need --data.")
-    source = (
-        None
-        if data is None
-        else open_prompts(
+    source = None
+    if data is not None:
+        source = open_prompts(
             data,
             split=split,
             config=data_config,
@@ -106,7 +106,6 @@ def train(
             answer_column=answer_column,
             need_answers=keep_answers,
         )
-    )
     told = source.notes() if source else []
     for note in told:
         console.print(note)
@@ -115,21 +114,22 @@ def train(
 
     output = output or Path(f"{Path(model).resolve().name}-selfspec")
     loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code, base=base)
-    loader |= {"revision": revision} if revision else {}
-    job = run.Job(
-        model,
-        output,
-        settings,
-        source,
-        keep_answers,
-        init,
-        overwrite,
-        push_to_hub,
-        private or None,
-        tracker or [],
-        loader,
-        started,
-        system,
+    if revision:
+        loader["revision"] = revision
+    job = run.TrainingJob(
+        model=model,
+        output=output,
+        recipe=settings,
+        source=source,
+        keep_answers=keep_answers,
+        init=init,
+        overwrite=overwrite,
+        push_to=push_to_hub,
+        private=private or None,
+        trackers=tracker or [],
+        loader=loader,
+        started=started,
+        system=system,
     )
     try:
         with _progress_bar() as report:
@@ -138,7 +138,8 @@ def train(
         console.print(_after_interrupt(output, push_to_hub, private))
         raise Exit(130) from None
     if outcome:
-        for note in [note for note in (source.notes() if source else []) if note not in told] + outcome.notes:
+        untold = [note for note in source.notes() if note not in told] if source else []
+        for note in untold + outcome.notes:
             console.print(note)
         _summarize(outcome, output)
 
@@ -150,9 +151,8 @@ def _after_interrupt(output: Path, repository: str | None, private: bool) -> str
     if (output / CHECKPOINT_FILE).exists():
         return "Interrupted. The same command resumes from the last checkpoint."
     if (output / CONFIG_FILE).exists() and repository:
-        return (
-            f"Interrupted. To upload the adapter: selfspec push {shell(output)} {repository}{' --private' * private}"
-        )
+        flag = " --private" if private else ""
+        return f"Interrupted. To upload the adapter: selfspec push {shell(output)} {repository}{flag}"
     return "Interrupted."
 
 
@@ -165,7 +165,8 @@ def _parse_layers(text: str | None) -> list[int] | None:
 
 @contextmanager
 def _progress_bar() -> Iterator[Callable[["Update"], None]]:
-    columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), left := TimeRemainingColumn())
+    left = TimeRemainingColumn()
+    columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}"), left)
     # The teacher and the head take turns, so the pace is averaged over many minutes.
     bar = Progress(
         *columns, console=console, disable=not console.is_terminal, refresh_per_second=2, speed_estimate_period=3600
@@ -178,7 +179,9 @@ def _progress_bar() -> Iterator[Callable[["Update"], None]]:
             bar.add_task("", total=1, completed=update.done)  # type: ignore[arg-type]
             bar.start()  # only now, or it would fight the loaders' bars
         (task,) = bar.tasks
-        text = f"{update.tokens:,} tokens" + ("" if update.loss is None else f", loss {update.loss:.2f}")
+        text = f"{update.tokens:,} tokens"
+        if update.loss is not None:
+            text += f", loss {update.loss:.2f}"
         bar.update(task.id, completed=update.done, description=text)
         if not console.is_terminal and time.monotonic() > logged + LOG_EVERY:
             logged = time.monotonic()
@@ -207,13 +210,17 @@ def _print_comparison(speeds: "Comparison") -> None:
         )
 
 
+def _head_name(layer: int, config: "AdapterConfig") -> str:
+    if not layer:
+        return config.kind.title
+    return f"{layer} (default)" if layer == config.default_exit else str(layer)
+
+
 def _summarize(outcome: "Outcome", output: Path) -> None:
     config = outcome.adapter.config
     rows = [
         (
-            f"{forecast.layer}{' (default)' * (forecast.layer == config.default_exit)}"
-            if forecast.layer
-            else config.kind.title,
+            _head_name(forecast.layer, config),
             "-" if forecast.agreement is None else f"{forecast.agreement:.3f}",
             f"{forecast.level_cost:.2f} steps",
             f"{forecast.speedup:.2f}x",
@@ -221,15 +228,8 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         for forecast in outcome.forecasts
     ]
     if rows:
-        print_table(
-            (
-                "exit layer" if config.default_exit else "head",
-                "held-out agreement",
-                "cost of a level",
-                "predicted, over off",
-            ),
-            rows,
-        )
+        first = "exit layer" if config.default_exit else "head"
+        print_table((first, "held-out agreement", "cost of a level", "predicted, over off"), rows)
     if outcome.comparison:
         _print_comparison(outcome.comparison)
     console.print(
@@ -237,5 +237,6 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         f"and {config.training.minutes:.1f} minutes of training."
     )
     console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')
-    if formats := ", or ".join(config.kind.export_formats):
+    formats = ", or ".join(config.kind.export_formats)
+    if formats:
         console.print(f"For another engine: selfspec export OUT --model {shell(output)} --format {formats}")

@@ -1,4 +1,4 @@
-"""selfspec tune"""
+"""`selfspec tune` finds the fastest set-up on this machine, and stores it."""
 
 from dataclasses import asdict
 
@@ -62,7 +62,9 @@ def tune(
     if json_file:
         report = {"tuning": tuning.model_dump(), "setups": [asdict(finding) for finding in found]}
         options.write_json(json_file, report)
-    if plot := plot or (path.with_suffix(".png") if can_plot() else None):
+    if plot is None and can_plot():
+        plot = path.with_suffix(".png")
+    if plot:
         plot_bars(
             plot,
             {finding.name: finding.measured for finding in found},

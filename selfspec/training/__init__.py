@@ -1,1 +1,1 @@
-"""A training run: the frozen model writes text, and heads learn to predict it."""
+"""In a training run the frozen model writes text, and heads learn to predict it."""

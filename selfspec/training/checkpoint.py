@@ -1,4 +1,4 @@
-"""The checkpoint of an unfinished run: its files, when a command resumes it, and how another run takes it over.
+"""An unfinished run leaves a checkpoint, which the same command resumes and another run can take over.
 
 It is two safetensors files: what changes, and what never does, which is mostly whiteners.
 """
@@ -33,11 +33,12 @@ FORMAT_VERSION = 4  # the newest that is read. A file gets its kind's `format_ve
 CHECKPOINT_FILE = "checkpoint.safetensors"
 WHITENERS_FILE = "whiteners-{}.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
-LOGITS, LOGITS_TOLERANCE = 256, 0.05  # the second is above what another machine's rounding makes of half precision
+LOGITS = 256
+LOGITS_TOLERANCE = 0.05  # above what another machine's rounding makes of half precision
 
 
 class Sizes(BaseModel):
-    """Fitted to the memory that was free at the start, and then kept, since they shape the result."""
+    """These are fitted to the memory that was free at the start, and then kept, since they shape the result."""
 
     teacher_rows: int
     buffer_tokens: int
@@ -101,7 +102,8 @@ def read_checkpoint(folder: Path, whiteners: bool = True) -> tuple[Progress, dic
     try:
         with safe_open(path, "pt") as file:
             content = json.loads(file.metadata()["progress"])
-        if (version := content["format_version"]) <= FORMAT_VERSION:
+        version = content["format_version"]
+        if version <= FORMAT_VERSION:
             progress = Progress.model_validate(content | {"format_version": FORMAT_VERSION})
             tensors = load_file(path)  # up to format 2, it holds the whiteners too
             if whiteners and progress.whiteners:
@@ -134,13 +136,14 @@ ADJUSTABLE = {
 def find_progress(
     folder: Path, identity: dict[str, Any], overwrite: bool, defaults: Collection[str] = ()
 ) -> Progress | None:
-    """Of the run to continue, if there is one. A default may have changed since it began."""
+    """Returns the progress of the run to continue, if there is one. A default may have changed since it began."""
     if not (folder / CHECKPOINT_FILE).exists():
         return None
     try:
         progress, _ = read_checkpoint(folder)
         unstated = set(defaults) - set(progress.chosen)
-        if changed := [key for key in changes(progress, identity) if key not in ADJUSTABLE | unstated]:
+        changed = [key for key in changes(progress, identity) if key not in ADJUSTABLE | unstated]
+        if changed:
             was = "; ".join(f"{key} was {progress.identity[key]}" for key in changed)
             raise _another_run(
                 folder, f"belongs to a run with other settings ({was}). Repeat that command to finish it"
@@ -157,7 +160,7 @@ def changes(progress: Progress, identity: dict[str, Any]) -> list[str]:
 
 
 def describe_loading(loader: dict[str, Any]) -> str:
-    """For a checkpoint, where `quantize` stands for our own formats and `quantization_config` for bitsandbytes'."""
+    """In a checkpoint, `quantize` stands for our own formats and `quantization_config` for bitsandbytes'."""
     return str({name: value for name, value in loader.items() if name != "token"})
 
 
@@ -194,7 +197,7 @@ def sample_logits(parts: ModelParts) -> list[float]:
 
 
 def open_initial(name: str) -> Adapter:
-    """What `--init` names: an adapter, or the heads of an unfinished run."""
+    """Opens what `--init` names: an adapter, or the heads of an unfinished run."""
     folder = Path(name)
     if (folder / CONFIG_FILE).exists() or not (folder / CHECKPOINT_FILE).exists():
         return open_adapter(name)

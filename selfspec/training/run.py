@@ -1,4 +1,4 @@
-"""A whole training run: check everything that can fail early, train, score the heads, and save the adapter."""
+"""A training run checks all that can fail early, trains and scores the heads, and saves the adapter."""
 
 import contextlib
 import os
@@ -54,7 +54,7 @@ from selfspec.utils.quoting import shell
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     model: str
     output: Path
     recipe: Recipe
@@ -71,7 +71,7 @@ class Job:
 
 
 def train(
-    job: Job, report: Callable[[Update], None] = lambda _: None, say: Callable[[str], None] = print
+    job: TrainingJob, report: Callable[[Update], None] = lambda _: None, say: Callable[[str], None] = print
 ) -> Outcome | None:
     """Returns None in every process but the main one."""
     fit_threads()
@@ -79,9 +79,10 @@ def train(
     if not accelerator.is_main_process:
         report = _keep_quiet
         say = _keep_quiet
-    with _float32_by_default(), _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext():
+    claim = _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext()
+    with _float32_by_default(), claim:
         with asking_once():  # so that all its loads see one commit
-            run = _Run(job, accelerator, say)
+            run = _TrainingRun(job, accelerator, say)
         trainer = run.prepare(report, say)
         run.learn(trainer)
         outcome = run.finish(trainer) if accelerator.is_main_process else None
@@ -105,10 +106,11 @@ def _keep_quiet(news: object) -> None:
     pass
 
 
-def _accelerator(job: Job) -> Accelerator:
+def _accelerator(job: TrainingJob) -> Accelerator:
     from accelerate.tracking import get_available_trackers
 
-    if missing := set(job.trackers) - {str(tracker) for tracker in get_available_trackers()}:
+    missing = set(job.trackers) - {str(tracker) for tracker in get_available_trackers()}
+    if missing:
         raise SelfSpecError(
             f"The tracker {missing.pop()} is unknown or not installed. Install it, or try tensorboard."
         )
@@ -123,7 +125,7 @@ def _accelerator(job: Job) -> Accelerator:
 
 
 @contextlib.contextmanager
-def _claim_output(job: Job) -> Iterator[None]:
+def _claim_output(job: TrainingJob) -> Iterator[None]:
     output = job.output
     if (output / CONFIG_FILE).exists() and not (job.overwrite or (output / CHECKPOINT_FILE).exists()):
         raise SelfSpecError(f"{output} holds a finished adapter. Choose another --output, or pass --overwrite.")
@@ -147,8 +149,8 @@ def _claim_output(job: Job) -> Iterator[None]:
             output.rmdir()
 
 
-class _Run:
-    def __init__(self, job: Job, accelerator: Accelerator, say: Callable[[str], None]) -> None:
+class _TrainingRun:
+    def __init__(self, job: TrainingJob, accelerator: Accelerator, say: Callable[[str], None]) -> None:
         self.job = job
         self.accelerator = accelerator
         recipe = job.recipe
@@ -168,19 +170,23 @@ class _Run:
         }
         self.resumed = self._find_checkpoint()
         named = recipe.head or (self.resumed.exits[0].kind if self.resumed else None)
-        if not job.init and (own := find_start(job.model, job.loader, recipe, named, say)):
+        own = None if job.init else find_start(job.model, job.loader, recipe, named, say)
+        if own:
             self.initial = own
             self.identity["own_head"] = digest(own.config.checksums)
-            self.resumed = self.resumed and self._find_checkpoint()  # which refuses one that began from another head
+            if self.resumed:
+                self.resumed = self._find_checkpoint()  # which refuses one that began from another head
         depth = config.get_text_config(decoder=True).num_hidden_layers
         kind_to_train(recipe, depth, self._initial_specs, job.init)  # so that bad settings fail before the load
         loader = loader_to_resume(self.resumed, job.loader) if self.resumed else job.loader
         self.identity["loading"] = describe_loading(loader)
         if job.push_to and accelerator.is_main_process:
             prepare_repository(job.push_to, job.private)
-        loader = loader | ({"device": accelerator.device} if accelerator.num_processes > 1 else {})
+        if accelerator.num_processes > 1:
+            loader = loader | {"device": accelerator.device}
         base, tuned = unwrap(load_base(job.model, **loader))
-        if method := tuned and needs_peft(tuned):
+        method = tuned and needs_peft(tuned)
+        if method:
             raise SelfSpecError(
                 f"{job.model} is {method}, which only peft's own generate runs. A head would not help."
             )
@@ -216,7 +222,8 @@ class _Run:
             if is_named:
                 raise SelfSpecError(f"{error} Name a whole one with --init BASE, or choose another --head.") from error
             say(f"{error} This run trains a new head of the default kind.")
-            self.initial = self.identity["own_head"] = None
+            self.initial = None
+            self.identity["own_head"] = None
         else:
             why = "" if is_named else " It has seen more text than a new head would. --head chooses another kind."
             say(f"Starting from the {own.config.kind.title} of {own.config.base.name}.{why}")
@@ -235,16 +242,16 @@ class _Run:
             progress = find_progress(job.output, self.identity, job.overwrite, defaults)
         (progress,) = broadcast_object_list([progress])
         if progress:
-            kept = {
-                name: progress.identity[name] for name in (defaults - set(progress.chosen)) & progress.identity.keys()
-            }
+            unstated = defaults - set(progress.chosen)
+            kept = {name: progress.identity[name] for name in unstated & progress.identity.keys()}
             self.job = replace(job, recipe=job.recipe.model_copy(update=kept))
             self.identity = self.identity | kept
         return progress
 
     def _resume(self, fresh: Progress, say: Callable[[str], None]) -> Progress | None:
-        """The checkpoint's progress, with what this command has adjusted."""
-        if not (resumed := self.resumed):
+        """Returns the checkpoint's progress, with what this command has adjusted."""
+        resumed = self.resumed
+        if not resumed:
             return None
         try:
             check_weights(self.job.output, resumed, fresh)
@@ -253,7 +260,8 @@ class _Run:
                 return None
             raise
         adjusted = changes(resumed, self.identity)
-        say(f"Resuming after {resumed.tokens:,} tokens{''.join(f', with other {key}' for key in adjusted)}.")
+        others = "".join(f", with other {key}" for key in adjusted)
+        say(f"Resuming after {resumed.tokens:,} tokens{others}.")
         resized = {key: getattr(fresh.sizes, key) for key in adjusted if key in Sizes.model_fields}
         update = {name: getattr(fresh, name) for name in ("identity", "chosen", "fingerprint", "logits")}
         return resumed.model_copy(update=update | {"sizes": resumed.sizes.model_copy(update=resized)})
@@ -359,11 +367,11 @@ class _Run:
         return outcome
 
 
-def _push(job: Job, repo_id: str, say: Callable[[str], None]) -> None:
+def _push(job: TrainingJob, repo_id: str, say: Callable[[str], None]) -> None:
     try:
         say(f"Pushed: {push_adapter(load_adapter(job.output), repo_id, private=job.private)}")
     except SelfSpecError as error:
+        flag = " --private" if job.private else ""
         raise SelfSpecError(
-            f"{error} The adapter is safe in {job.output}. "
-            f"To retry: selfspec push {shell(job.output)} {repo_id}{' --private' * bool(job.private)}"
+            f"{error} The adapter is safe in {job.output}. To retry: selfspec push {shell(job.output)} {repo_id}{flag}"
         ) from error

@@ -1,4 +1,4 @@
-"""What a run starts from: the adapter that `--init` names, or the head that came with the model or with its base."""
+"""A run starts from the adapter that `--init` names, or from the head that came with the model or its base."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ BASE_KEYS = "_name_or_path model_name"  # under which some trainers record the b
 
 
 def open_start(name: str, loader: dict[str, Any]) -> Adapter:
-    """What `--init` names."""
+    """Opens what `--init` names."""
     try:
         return open_initial(name)
     except NotAnAdapter:
@@ -48,7 +48,8 @@ def open_start(name: str, loader: dict[str, Any]) -> Adapter:
         if not Path(name).is_file() and any(map(locate(name, **place).has, MODEL_CONFIGS)):
             config = load_config(name, **place)
             for kind in HEADS.values():
-                if kind.may_ship_with(config) and (found := _inherited_head(kind, name, place)):
+                found = kind.may_ship_with(config) and _inherited_head(kind, name, place)
+                if found:
                     return found
         raise
 
@@ -56,13 +57,14 @@ def open_start(name: str, loader: dict[str, Any]) -> Adapter:
 def find_start(
     model: str, loader: dict[str, Any], recipe: Recipe, named: str | None, say: Callable[[str], None]
 ) -> Adapter | None:
-    """With no `--init`, the model's own head, unless the user has `named` another kind or set what only those take."""
+    """Finds the model's own head, unless the user has `named` another kind or set what only other kinds take."""
     config = load_config(model, **loader)
     for kind in (kind for kind in HEADS.values() if kind.is_shipped and named in (None, kind.kind)):
         if not named and (foreign_settings(recipe, kind) or not kind.may_ship_with(config)):
             continue
         try:
-            if found := _inherited_head(kind, model, loader):
+            found = _inherited_head(kind, model, loader)
+            if found:
                 if not is_fine_tune(model, **loader):
                     check_architecture(found.config.base, config, free=["vocab_size"])
                 return found
@@ -82,8 +84,9 @@ def recorded_name(model: str) -> str:
 
 
 def describe_fine_tune(model: str, loader: dict[str, Any], parts: ModelParts) -> Lineage | None:
-    """What a head records if `model` is a peft fine-tune."""
-    if not (config := fine_tune_config(model, loader)):
+    """Returns what a head records if `model` is a peft fine-tune."""
+    config = fine_tune_config(model, loader)
+    if not config:
         return None
     return Lineage(
         name=Path(model).resolve().name if Path(model).exists() else model,
@@ -94,7 +97,7 @@ def describe_fine_tune(model: str, loader: dict[str, Any], parts: ModelParts) ->
 
 
 def _inherited_head(kind: type[Head], model: str, loader: dict[str, Any]) -> Adapter | None:
-    """The nearest in the model's line, as if it were an adapter that has had no training."""
+    """Returns the nearest head in the model's line, as if it were an adapter that has had no training."""
     for name, place in _lineage(model, loader):
         config = load_config(name, **place)
         with explained(name):
@@ -128,14 +131,16 @@ def _read_head(
 
 
 def _lineage(name: str, place: dict[str, Any]) -> Iterator[Place]:
-    """The model, the base that it records, that one's base, and so on. A LoRA's own files hold no head."""
+    """Yields the model, the base that it records, that one's base, and so on. A LoRA's own files hold no head."""
     for _ in range(1 + MAX_ANCESTORS):
         if is_gguf(name):
             return
-        if lora := fine_tune_config(name, place):
+        lora = fine_tune_config(name, place)
+        if lora:
             name, place = of_base(lora, place)
         yield name, place
-        if not (base := _recorded_base(name, place)) or base == name:
+        base = _recorded_base(name, place)
+        if not base or base == name:
             return
         name = base
         place = _elsewhere(place)
@@ -146,8 +151,9 @@ def _recorded_base(name: str, place: dict[str, Any]) -> str | None:
     snapshot = locate(name, **place)
     with explained(name):
         config = json.loads((snapshot.fetch("config.json") / "config.json").read_bytes())
-        path = snapshot.folder / CARD_FILE
-        card = path.read_text("utf-8-sig", "replace") if snapshot.has(CARD_FILE) and snapshot.fetch(CARD_FILE) else ""
+        card = ""
+        if snapshot.has(CARD_FILE):
+            card = (snapshot.fetch(CARD_FILE) / CARD_FILE).read_text("utf-8-sig", "replace")
         try:
             named = ModelCard(card, ignore_metadata_errors=True).data.get("base_model") if "base_model" in card else []
         except YAMLError as error:

@@ -1,4 +1,4 @@
-"""Turns prompts into scripts: what the teacher reads, and where it writes on its own."""
+"""Turns prompts into plans, which say what the teacher reads and where it writes on its own."""
 
 import copy
 import itertools
@@ -19,13 +19,13 @@ OPENINGS = Path(__file__).with_name("openings.json")
 SHUFFLE_WINDOW = 4096  # prompts
 HELD_OUT = 32  # prompts at most, and never more than a tenth
 MOST_REFUSED = 20_000  # rows in succession
-MEASURED = 512  # scripts, to find how long the texts get
+MEASURED = 512  # plans, to find how long the texts get
 MARK = "SELFSPEC-PROMPT"  # stands for the user's words in a template
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """Tokens that the teacher is given."""
+    """The teacher is given these tokens."""
 
     tokens: list[int]
     is_answer: bool = False  # the file's own answer, learned like a written one
@@ -33,7 +33,7 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Decode:
-    """Up to `limit` tokens that it writes itself."""
+    """The teacher writes up to `limit` tokens itself."""
 
     limit: int
     temperature: float
@@ -75,21 +75,23 @@ class TextPlanner:
         self._refused_in_a_row = 0
 
     def training(self, share: int, shares: int, skip: int) -> Iterator[TextPlan]:
-        """An endless stream: every `shares`-th script, after the `skip` that this process has had."""
+        """Returns an endless stream of every `shares`-th plan, after the `skip` that this process has had."""
         if self.source is None:
             return (self._invent(self._random("training", n)) for n in itertools.count(share + skip * shares, shares))
         prompts = itertools.islice(enumerate(self._passes()), share + skip * shares, None, shares)
         return (self._answer(row, prompt, self._random("training", n), again) for n, (row, prompt, again) in prompts)
 
     def held_out(self) -> Iterator[TextPlan]:
-        """Greedy answers to prompts that training never sees. With none to spare, the model invents them."""
+        """Plans greedy answers to prompts that training never sees. With none to spare, the model invents them."""
         rows = enumerate(itertools.islice(self.source or (), self.held_out_count))
-        if prompts := [read for row, prompt in rows if (read := self._prompt(row, prompt))]:
+        rendered = (self._prompt(row, prompt) for row, prompt in rows)
+        prompts = list(filter(None, rendered))
+        if prompts:
             return ([given, Decode(self.answer_tokens, 0, is_answer=True)] for given, _ in prompts)
         return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
 
     def usual_longest(self) -> int:
-        """The most tokens that any of the first scripts can come to."""
+        """Returns the most tokens that any of the first plans can come to."""
         aside = copy.copy(self)  # these may never be learned, and must not count in the notes
         aside._start_counting()
         plans = itertools.islice(aside.training(0, 1, 0), MEASURED)
@@ -139,12 +141,13 @@ class TextPlanner:
         return Prefill(tokens), chat
 
     def _answer(self, row: int, prompt: Prompt, rng: random.Random, again: bool) -> TextPlan:
-        """A skipped row gives an empty script, so that the others keep their numbers."""
+        """A skipped row gives an empty plan, so that the others keep their numbers."""
         assert self.source is not None
         keeps_answer = self.keep_answers and prompt.answer
         # A template that has reasoning off by default would close it before the kept thoughts.
         thinks = keeps_answer and "reasoning_content" in prompt.beside_answer
-        if not (read := self._prompt(row, prompt, "medium" if thinks else None)):
+        read = self._prompt(row, prompt, "medium" if thinks else None)
+        if not read:
             self._refused_in_a_row += 1
             if self._refused_in_a_row > min(2 * (self.source.count or MOST_REFUSED), MOST_REFUSED):
                 raise SelfSpecError(f"No prompt suits this model. {self.refusals[row]} Mend the rows of --data.")
@@ -168,7 +171,8 @@ class TextPlanner:
         """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
         chat = self.template.is_chat
         before, after = self._around_user_turn()
-        before = before if chat else (self.template.tokenizer.bos_token or "") + before
+        if not chat:
+            before = (self.template.tokenizer.bos_token or "") + before
         kinds = self.openings["chat" if chat else "plain"]
         (kind,) = rng.choices(kinds, [kind["weight"] for kind in kinds])
         topic = rng.choice(self.openings["topics"])
@@ -179,7 +183,8 @@ class TextPlanner:
                 plan += [Prefill(self._encode(text)), Decode(min(part, self.prompt_tokens // 4), 1.0)]
                 text = ""
             else:
-                text += (part if isinstance(part, str) else rng.choice(part)).replace("{topic}", topic)
+                words = part if isinstance(part, str) else rng.choice(part)
+                text += words.replace("{topic}", topic)
         sampled = not greedy and rng.random() < self.recipe.sampled_share
         plan += [Prefill(self._encode(text + after)), self._written_answer(sampled)]
         return plan

@@ -55,7 +55,7 @@ def rows(path, *conversations, **columns):
 
 
 def train(model, output, source=None):
-    return run.train(run.Job(str(model), output, load_recipe(None, tokens=200, **tiny.QUICK), source))
+    return run.train(run.TrainingJob(str(model), output, load_recipe(None, tokens=200, **tiny.QUICK), source))
 
 
 def test_the_models_generation_config_cannot_break_a_run(model, tmp_path):
