@@ -30,7 +30,8 @@ class Access:
 
         With None for `hosts` it answers to any.
         """
-        self.api_key, self.metrics_key = api_key, metrics_key
+        self.api_key = api_key
+        self.metrics_key = metrics_key
         self.has_metrics = has_metrics or metrics_key is not None
         self.proxies = set(map(_without_port, proxies))
         self.hosts = None if hosts is None else {*LOCAL_NAMES, *map(_without_port, hosts), *self.proxies}

@@ -46,7 +46,9 @@ class Order:
 class Answers:
     def __init__(self, order: Order, worker: Worker, off_loop: Callable[..., Awaitable[Answer]]) -> None:
         """`off_loop(function, *arguments)` runs a function on the thread that compiles grammars."""
-        self.order, self.worker, self.off_loop = order, worker, off_loop
+        self.order = order
+        self.worker = worker
+        self.off_loop = off_loop
         self.begun: list[Answer] = []
         self._indexes = iter(range(order.count))
         self._followers: list[asyncio.Task[None]] = []

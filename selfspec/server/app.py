@@ -43,9 +43,15 @@ T = TypeVar("T")
 class Api:
     def __init__(self, worker: Worker, access: Access, monitor: Monitor, context: int, places: int) -> None:
         """`places` is how many requests may be open, whether they run or wait."""
-        self.worker, self.models, self.uploads = worker, worker.models, Uploads()
-        self.access, self.monitor, self.context, self.places = access, monitor, context, places
-        self.open_requests, self.is_draining = 0, False
+        self.worker = worker
+        self.models = worker.models
+        self.uploads = Uploads()
+        self.access = access
+        self.monitor = monitor
+        self.context = context
+        self.places = places
+        self.open_requests = 0
+        self.is_draining = False
         self.preparers = {one.name: Preparer(self.models, one, context) for one in self.models.served.values()}
         self._preparing = _one_thread(STACK_BYTES)  # tokenising and compiling a schema would stall every stream
         self._started = int(time.time())
@@ -127,7 +133,8 @@ class Api:
                     answers = Answers(await self._off_loop(self._prepare, asked, request), self.worker, self._off_loop)
                     stack.callback(answers.abandon)
                     await answers.begin()
-                    request.state.record.answers, reply = answers, kind(asked, answers)
+                    request.state.record.answers = answers
+                    reply = kind(asked, answers)
                     response = EventStream(request, reply) if asked.stream else WholeReply(await reply.whole())
             except Exception as error:
                 response = error_response(request, error, kind)

@@ -13,8 +13,13 @@ from selfspec.server.history import Message, TextPart, check_question
 from selfspec.server.history import joined as joined
 from selfspec.server.validation import Json, Part, from_text
 
-MAX_MESSAGES, MAX_TOOLS, MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 4096, 128, 16, 256, 1024
-MAX_ANSWERS, MAX_TOP_LOGPROBS = 128, 20
+MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+MAX_ANSWERS = 128
+MAX_TOP_LOGPROBS = 20
 UNLIMITED = -1  # as max_tokens, to llama.cpp, Ollama and LM Studio
 # These are the server's to set: they would replace the conversation or the template, or change how it is encoded.
 RESERVED_VARIABLES = frozenset(

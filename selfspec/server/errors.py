@@ -8,7 +8,9 @@ from contextlib import contextmanager
 class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        self.param = param
+        self.status = status
+        self.code = code
 
     @classmethod
     def unexpected(cls, error: BaseException) -> "ApiError":

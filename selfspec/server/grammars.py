@@ -20,7 +20,8 @@ SPACE = r"/[ \n]{1,2}/?"  # where whitespace is free, a small model may write no
 ANY_TEXT = "/(?s:.*)/"
 MEMBER_BITS = 64  # llguidance can track this many members of an object, in any order
 LOOSE_PATTERN = re.compile(r"(?<!\\)\.|\[\^|\\[DSWs]|\A[^^]|[^$]\Z")  # one that may let a control character through
-DATE, TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)"
+DATE = r"\d{4}-\d\d-\d\d"
+TIME = r"\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)"
 STRING_FORMATS = {
     "date": DATE,
     "time": TIME,
@@ -71,7 +72,8 @@ class Grammar:
     """A grammar that is being written, in Lark's syntax. A method adds the rules for a part, and returns the part."""
 
     def __init__(self, vocabulary: Vocabulary, family: Family) -> None:
-        self.vocabulary, self.family = vocabulary, family
+        self.vocabulary = vocabulary
+        self.family = family
         self._rules: list[str] = []
         self._values: dict[tuple[int, str], str] = {}  # the rule for each schema met so far, which may hold itself
         self._is_lenient = False  # whether the schema at hand may have keywords that are passed over
@@ -115,7 +117,8 @@ class Grammar:
         return " ".join(parts.get(piece) or self.text(piece) for piece in re.split(f"({'|'.join(parts)})", layout))
 
     def _call(self, function: Function) -> str:
-        root, self._is_lenient = function.parameters | {"type": "object"}, not function.strict
+        root = function.parameters | {"type": "object"}
+        self._is_lenient = not function.strict
         if self.family.arguments == "json":
             arguments = self._json(root, ", ?", ": ?")
         else:
@@ -149,7 +152,8 @@ class Grammar:
         unknown = schema.keys() & {"patternProperties", "minProperties", "maxProperties"}
         if unknown and not self._is_lenient:
             raise ValueError(f"this model's calls cannot be held to {min(unknown)}")
-        properties, others = schema.get("properties", {}), schema.get("additionalProperties", True)
+        properties = schema.get("properties", {})
+        others = schema.get("additionalProperties", True)
         required = list(dict.fromkeys(schema.get("required", ())))
         if len(required) > MEMBER_BITS:
             raise ValueError(f"this model's calls cannot be held to more than {MEMBER_BITS} required properties")
@@ -234,7 +238,8 @@ class Grammar:
             kinds = ["string", "number", "boolean", "null", "array", "object"]
             return self._gemma_value(schema | {"type": kinds}, root)
         if kind == "string":
-            quote, body = self.text(GEMMA_QUOTE), _string(schema, [GEMMA_QUOTE, "<tool_call|>"])
+            quote = self.text(GEMMA_QUOTE)
+            body = _string(schema, [GEMMA_QUOTE, "<tool_call|>"])
             if GEMMA_QUOTE not in self.vocabulary.special:
                 return self._lexeme(f"{quote} ({body}) {quote}")
             return f"{quote} {self._letters(schema, body)} {quote}"
@@ -245,8 +250,10 @@ class Grammar:
         return self._json({key: value for key, value in schema.items() if key != "$defs"}, ",", ":")
 
     def _gemma_items(self, schema: Schema, root: Schema) -> str:
-        comma, leading = ' "," " "? ', [self._gemma_value(part, root) for part in schema.get("prefixItems", ())]
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        comma = ' "," " "? '
+        leading = [self._gemma_value(part, root) for part in schema.get("prefixItems", ())]
+        least = schema.get("minItems", 0)
+        most = schema.get("maxItems")
         if schema.get("items") is False or (most is not None and most <= len(leading)):
             return comma.join(leading[:most])
         item = self._gemma_value(schema.get("items", True), root)
@@ -269,7 +276,8 @@ def _string(schema: Schema, closers: Sequence[str]) -> str:
     if pattern := STRING_FORMATS.get(schema.get("format", "")):
         parts.append(f"/{llguidance.regex_to_lark(pattern)}/")
     if pattern := schema.get("pattern"):
-        before, after = (ANY_TEXT * (not pattern.startswith("^")), ANY_TEXT * (not pattern.endswith("$")))
+        before = ANY_TEXT * (not pattern.startswith("^"))
+        after = ANY_TEXT * (not pattern.endswith("$"))
         parts.append(
             f"({before} /{llguidance.regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}/ {after})"
         )

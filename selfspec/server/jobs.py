@@ -26,7 +26,9 @@ class PieceQueue:
     """From the worker to the event loop. It wakes the loop only at the end, or if that waits for a piece."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._lock, self._woken = loop, threading.Lock(), asyncio.Event()
+        self._loop = loop
+        self._lock = threading.Lock()
+        self._woken = asyncio.Event()
         self._pieces: list[Piece] = []
         self._is_wanted = self._is_closed = False
         self._error: ApiError | None = None
@@ -39,7 +41,8 @@ class PieceQueue:
 
     def close(self, error: ApiError | None = None) -> None:
         with self._lock:
-            self._is_closed, self._error = True, error
+            self._is_closed = True
+            self._error = error
             self._wake()
 
     async def batches(self, streams: bool) -> AsyncIterator[list[Piece]]:
@@ -79,8 +82,12 @@ class Job(Task):
     ) -> None:
         """Only a chat has a `transcript`. `wishes` are further fields of a Task."""
         super().__init__(ids=prompt.tokens, arguments=arguments, seed=seed, variant=served, **wishes)
-        self.served, self.client, self.prompt, self.transcript = served, client, prompt, transcript
-        self.reader, self.queue = reader, queue
+        self.served = served
+        self.client = client
+        self.prompt = prompt
+        self.transcript = transcript
+        self.reader = reader
+        self.queue = queue
         self.pieces: list[Piece] = []
 
     @property

@@ -43,9 +43,11 @@ class Server:
         log: Callable[[str], object] = lambda line: None,
     ) -> None:
         keeps_nothing = runtime_of(models.model).remember is False  # then there is nothing to keep apart, or to record
-        self.models, sharing = models, Sharing(trusts_clients or keeps_nothing)
+        self.models = models
+        sharing = Sharing(trusts_clients or keeps_nothing)
         self.worker = Worker(models, sharing, max_running=max_running, memory=memory)
-        self.monitor, context = Monitor(self.worker, log), context_length(models, max_model_len)
+        self.monitor = Monitor(self.worker, log)
+        context = context_length(models, max_model_len)
         self.api = Api(self.worker, access or Access(), self.monitor, context, max_running + max_queue)
         self._reloading = threading.Lock()
         self._retired: dict[Served, set[Record]] = {}  # replaced LoRAs, each with the requests that may still use it
@@ -112,7 +114,8 @@ class Server:
         new = None
         try:
             new = self.models.load_again(old)
-            preparer, description = Preparer(self.models, new, self.api.context), self.models.describe(new)
+            preparer = Preparer(self.models, new, self.api.context)
+            description = self.models.describe(new)
         except Exception as error:  # whatever is wrong with the files, the server goes on
             if new:
                 self.models.unload(new.lora)

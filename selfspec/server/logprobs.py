@@ -32,8 +32,11 @@ class Speller:
 
     def __init__(self, vocabulary: Vocabulary, hidden: Set[int], prompt: str = "") -> None:
         """`hidden` tokens take no room in the answer's text, which follows that of the `prompt`."""
-        self.vocabulary, self.hidden, self.prompt = vocabulary, hidden, prompt
-        self._offset, self._decoder = len(prompt), codecs.getincrementaldecoder("utf-8")("replace")
+        self.vocabulary = vocabulary
+        self.hidden = hidden
+        self.prompt = prompt
+        self._offset = len(prompt)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def for_chat(self, scores: Sequence[Logprob]) -> Json:
         content = [
@@ -51,7 +54,8 @@ class Speller:
 
     def for_prompt(self, first: int, scores: Sequence[Logprob]) -> Json:
         """Nothing predicts the `first` token, so it has no score."""
-        offsets, offset = [], 0
+        offsets = []
+        offset = 0
         for token in (first, *(score.token for score in scores)):
             offsets.append(offset)
             text = self._decoder.decode(self._bytes(token))

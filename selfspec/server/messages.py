@@ -251,7 +251,8 @@ class MessagesBody(Settings):
 class MessagesReply(Reply):
     """Each run of reasoning, each run of text and each call is a block of the content."""
 
-    REQUEST, PREFIX = MessagesBody, "msg_"
+    REQUEST = MessagesBody
+    PREFIX = "msg_"
     NAMES: ClassVar = {
         "messages": "messages",  # without its index, which translation has moved
         "response_format": "output_config.format",
@@ -290,7 +291,8 @@ class MessagesReply(Reply):
         for kind, text in pieces:
             if kind == "name" or kind not in ("arguments", self._kind):
                 yield from self._close()
-                self._kind, self._index = kind, self._index + 1
+                self._kind = kind
+                self._index = self._index + 1
                 block = _block(kind, text if kind == "name" else "")
                 yield {"type": "content_block_start", "index": self._index, "content_block": block}
             if kind == "arguments":

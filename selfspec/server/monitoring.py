@@ -47,7 +47,8 @@ class Record:
 
 class Monitor:
     def __init__(self, worker: Worker, log: Callable[[str], object]) -> None:
-        self.log, self.open = log, set[Record]()
+        self.log = log
+        self.open = set[Record]()
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, label: str = "model") -> Counter:
@@ -119,13 +120,15 @@ class Monitor:
 
 
 def _line(scope: Scope, record: Record) -> str:
-    total, parts = time.perf_counter() - record.arrived, [record.cause]
+    total = time.perf_counter() - record.arrived
+    parts = [record.cause]
     if record.passed_over:
         parts.append(f"passed over {quote(' '.join(dict.fromkeys(record.passed_over)), ' '):.200}")
     if answers := record.answers:
         drafted = sum(answer.job.stats.accepted for answer in answers.begun)
         counts = f"{answers.order.prompt_tokens} tokens in, {answers.written_tokens} out, {drafted} of them drafted"
-        wait, first = record.since_arrival("started"), record.since_arrival("first_token")
+        wait = record.since_arrival("started")
+        first = record.since_arrival("first_token")
         parts += [f"{answers.order.model}: {counts}", f"waited {total if wait is None else wait:.2f} s"]
         parts += [] if first is None else [f"first token {first:.2f} s"]
     parts += [f"total {total:.2f} s", _ending(record.status, answers.begun if answers else [])]

@@ -45,7 +45,9 @@ class Preparer:
     """For one of the served names."""
 
     def __init__(self, models: ServedModels, served: Served, context: int) -> None:
-        self.served, self.tokenizer, self.context = served, served.tokenizer, context
+        self.served = served
+        self.tokenizer = served.tokenizer
+        self.context = context
         self.defaults = models.model.generation_config
         self.template = ChatTemplate.of(served.model, self.tokenizer, served.ends)
         self.size = self.template.vocabulary_size
@@ -57,22 +59,27 @@ class Preparer:
     def prepare(self, body: Body, client: Client) -> Order:
         if isinstance(body, ChatBody):
             prompt, text, transcript = self.encoder.chat(body)
-            prompts, lengths = [prompt], [self._length(body, prompt.tokens, "messages", self.context)]
+            prompts = [prompt]
+            lengths = [self._length(body, prompt.tokens, "messages", self.context)]
         else:
             assert isinstance(body, CompletionBody)
-            prompts, text, transcript = self._prompts(body), "", None
+            prompts = self._prompts(body)
+            text = ""
+            transcript = None
             lengths = [self._length(body, prompt.tokens, "prompt", COMPLETION_TOKENS) for prompt in prompts]
         echo = isinstance(body, CompletionBody) and body.echo
         prediction = self.encoder.prediction(joined(body.prediction.content)) if body.prediction else []
 
         def make(index: int, queue: PieceQueue) -> Answer:
             place, repeat = divmod(index, body.n)
-            tokens, shown = prompts[place].tokens, ""
+            tokens = prompts[place].tokens
+            shown = ""
             if isinstance(body, ChatBody):
                 reader, constraints = self._reply(body, text, tokens)
             else:
                 reader = Reader(self.tokenizer, self.template.special, StopStrings(body.stop), before=tokens)
-                constraints, shown = [self._json(body, None)], self._text(body, place)
+                constraints = [self._json(body, None)]
+                shown = self._text(body, place)
             arguments = self._arguments(body, len(tokens), lengths[place], constraints)
             seed = body.seed if body.seed is None or not repeat else (body.seed + repeat) % 2**64
             basics = self.served, client, prompts[place], transcript, arguments, seed, reader, queue
@@ -95,7 +102,9 @@ class Preparer:
             raise ApiError(f"A request can have {MAX_ANSWERS} answers. Lower n, or give fewer prompts.", "n")
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("max_tokens is 0, which asks for nothing without echo. Raise it.", "max_tokens")
-        prompts, total, most = [], 0, max(self.context, MAX_PROMPT_TOKENS)
+        prompts = []
+        total = 0
+        most = max(self.context, MAX_PROMPT_TOKENS)
         for prompt in map(self.encoder.completion, body.prompt):
             if len(prompt.tokens) > self.context:
                 raise ApiError.too_long("prompt", self.context, len(prompt.tokens))
@@ -149,7 +158,8 @@ class Preparer:
 
     def _reply(self, body: ChatBody, prompt: str, tokens: list[int]) -> tuple[Reader, list[LogitsProcessor | None]]:
         """How a chat's reply is read, and what it is held to."""
-        functions, reasoning = _callable_functions(body), self.template.reasoning
+        functions = _callable_functions(body)
+        reasoning = self.template.reasoning
         several = body.parallel_tool_calls and not isinstance(body.tool_choice, NamedChoice)
         if body.continue_final_message:
             if body.response_format.type != "text" or (functions and body.tool_choice != "auto"):
@@ -225,7 +235,8 @@ def _held(functions: Mapping[str, Function]) -> list[Function]:
 
 
 def _callable_functions(body: ChatBody) -> dict[str, Function]:
-    functions, choice = {tool.function.name: tool.function for tool in body.tools}, body.tool_choice
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    choice = body.tool_choice
     if len(functions) < len(body.tools):
         raise ApiError("Two tools have the same name. Rename one.", "tools")
     if isinstance(choice, NamedChoice):

@@ -22,7 +22,9 @@ class Penalties(LogitsProcessor):
     """OpenAI's `logit_bias` and its two penalties, which count the answer's tokens but not the prompt's."""
 
     def __init__(self, body: Body, prompt_length: int, vocabulary: int) -> None:
-        self.frequency, self.presence, self.start = body.frequency_penalty, body.presence_penalty, prompt_length
+        self.frequency = body.frequency_penalty
+        self.presence = body.presence_penalty
+        self.start = prompt_length
         self._counts: Counter[int] = Counter()
         self._bias = torch.zeros(vocabulary)
         for token, bias in body.logit_bias.items():

@@ -28,8 +28,11 @@ class Reply:
     DONE: ClassVar[str] = ""  # what closes a stream
 
     def __init__(self, request: Any, answers: Answers) -> None:
-        self.request, self.answers, self.order = request, answers, answers.order
-        self.id, self.created = self.PREFIX + uuid.uuid4().hex, int(time.time())
+        self.request = request
+        self.answers = answers
+        self.order = answers.order
+        self.id = self.PREFIX + uuid.uuid4().hex
+        self.created = int(time.time())
 
     @classmethod
     def refusal(cls, error: ApiError) -> Json:
@@ -95,7 +98,10 @@ class Reply:
 
 class CompletionReply(Reply):
     REQUEST: ClassVar[type[Settings]] = CompletionBody
-    PREFIX, OBJECT, CHUNK, DONE = "cmpl-", "text_completion", "text_completion", "data: [DONE]\n\n"
+    PREFIX = "cmpl-"
+    OBJECT = "text_completion"
+    CHUNK = "text_completion"
+    DONE = "data: [DONE]\n\n"
 
     def result(self, answers: list[Answer]) -> Json:
         choices = [self._choice(one, self._message(one, runs(one.job.pieces)), is_last=True) for one in answers]
@@ -115,7 +121,8 @@ class CompletionReply(Reply):
         return {"id": self.id, "object": kind, "created": self.created, "model": self.order.model}
 
     def _chunk(self, choice: Json) -> Json:
-        chunk, options = self._heading(self.CHUNK) | {"choices": [choice]}, self.request.stream_options
+        chunk = self._heading(self.CHUNK) | {"choices": [choice]}
+        options = self.request.stream_options
         if options.continuous_usage_stats:
             return chunk | {"usage": self._usage()}
         return chunk | {"usage": None} if options.include_usage else chunk
@@ -123,7 +130,8 @@ class CompletionReply(Reply):
     def _choice(self, answer: Answer, fields: Json, is_last: bool = False) -> Json:
         choice = {"index": answer.index, **fields, "logprobs": self._logprobs(answer)}
         if answer.echo is not None:
-            choice["text"], answer.echo = answer.echo + fields["text"], None
+            choice["text"] = answer.echo + fields["text"]
+            answer.echo = None
         return choice | {"finish_reason": answer.finish_reason if is_last else None}
 
     def _message(self, answer: Answer, pieces: list[Piece]) -> Json:
@@ -142,13 +150,16 @@ class CompletionReply(Reply):
         return {name: prompt[name] + rest for name, rest in answer.speller.for_answer(answer.new_logprobs()).items()}
 
     def _usage(self) -> Json:
-        read, written = self.order.prompt_tokens, self.answers.written_tokens
+        read = self.order.prompt_tokens
+        written = self.answers.written_tokens
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 class ChatReply(CompletionReply):
     REQUEST = ChatBody
-    PREFIX, OBJECT, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    PREFIX = "chatcmpl-"
+    OBJECT = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def opening(self) -> Iterable[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}

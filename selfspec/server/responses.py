@@ -219,7 +219,8 @@ def _extend(message: Json, item: Part) -> None:
 class ResponsesReply(Reply):
     """Each run of reasoning, each run of text and each call is an item of the output."""
 
-    REQUEST, PREFIX = ResponsesBody, "resp_"
+    REQUEST = ResponsesBody
+    PREFIX = "resp_"
     NAMES: ClassVar = {
         "messages": "input",
         "max_tokens": "max_output_tokens",
@@ -260,7 +261,8 @@ class ResponsesReply(Reply):
         if not self._open:  # clients expect a message, even if the model has said nothing
             yield from self._begin("content", "")
         yield from self._close("completed" if self._kind == "name" else status)
-        read, written = self.order.prompt_tokens, len(answer.job.tokens)
+        read = self.order.prompt_tokens
+        written = len(answer.job.tokens)
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         usage_details = {
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # true counts would leak
@@ -301,7 +303,8 @@ class ResponsesReply(Reply):
         }
         prefix, item = self._call(name) if kind == "name" else items[kind]
         self._open = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress", **item}
-        self._kind, self._text = kind, ""
+        self._kind = kind
+        self._text = ""
         yield self._event("output_item.added", output_index=len(self._output), item=self._open)
         if kind != "name":
             yield self._event("content_part.added", **self._place(), part=self._part())
@@ -321,7 +324,8 @@ class ResponsesReply(Reply):
             yield self._event("content_part.done", **self._place(), part=self._part())
         item["status"] = status
         yield self._event("output_item.done", output_index=len(self._output), item=item)
-        self._output, self._open = [*self._output, item], None
+        self._output = [*self._output, item]
+        self._open = None
 
     def _progress(self, step: str, **fields: Any) -> Json:
         call = "custom_tool_call_input" if self._is_custom else "function_call_arguments"

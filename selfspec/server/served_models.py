@@ -105,7 +105,8 @@ class ServedModels:
         """How it runs, and what drafts for it. Only the model's thread may ask."""
         self.activate(served)
         runtime = self._runtime
-        backend, adapter = runtime.backend, runtime.adapter
+        backend = runtime.backend
+        adapter = runtime.adapter
         if backend.traits.same_bits_in_any_tree:
             path = "on the CPU kernel"
         else:

@@ -22,7 +22,8 @@ class Worker(Scheduler):
         memory: int | None = None,
     ) -> None:
         super().__init__(runtime_of(models.model), max_running, memory)
-        self.models, self.sharing = models, sharing
+        self.models = models
+        self.sharing = sharing
         self._last: tuple[Prompt, Scope] | None = None
 
     def submit(self, task: Task) -> None:
