@@ -1,99 +1,134 @@
-"""The answers to one request: one for each of its prompts, `n` times over."""
+"""One answer to one prompt: a task for the scheduler, whose pieces the event loop reads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+import logging
+import threading
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from selfspec.chat.reading import Piece
-from selfspec.runtime.task import Logprob
-from selfspec.server.jobs import Job, PieceQueue
+from selfspec.chat.reading import Piece, Reader
+from selfspec.errors import PromptTooLongError, SelfSpecError
+from selfspec.runtime.room import NoMemoryError
+from selfspec.runtime.task import Cancelled, Logprob, Stopped, Task
+from selfspec.server.errors import ApiError
 from selfspec.server.logprobs import Speller
-from selfspec.server.worker import Worker
+from selfspec.server.served_models import Served
+from selfspec.server.sharing import Client, EncodedPrompt
 
-AT_ONCE = 4  # of one request's answers, so that a long list of prompts keeps no other client waiting
+logger = logging.getLogger(__name__)
+
+PAUSE = 0.1  # seconds between a stream's writes, since each takes a core from the model for a moment
 
 
-@dataclass(eq=False)
-class Answer:
-    index: int
-    job: Job
-    echo: str | None = None  # the prompt's text, until it has been sent
+@dataclass(eq=False, kw_only=True, repr=False)
+class Answer(Task):
+    """The model's thread writes it. It wakes the event loop only at its end, or if the loop waits for a piece."""
+
+    index: int  # among the answers of its request
+    served: Served
+    client: Client
+    prompt: EncodedPrompt
+    reader: Reader
     speller: Speller | None = None  # if logprobs are wanted
-    calls: int = 0  # that have been sent
-    _scored: int = 0
+    pieces: list[Piece] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._scored = 0  # how many of its logprobs have been reported
+        self._lock = threading.Lock()  # which guards all that follows
+        self._unread: list[Piece] = []
+        self._refusal: ApiError | None = None
+        self._is_closed = False
+        self._is_awaited = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._woken = asyncio.Event()
+
+    @property
+    def ends(self) -> list[int]:
+        return self.arguments["eos_token_id"] or []
+
+    @property
+    def ran_out(self) -> bool:
+        has_ended = bool(self.tokens) and self.tokens[-1] in self.ends
+        if has_ended or self.reader.is_cut:
+            return False
+        return len(self.tokens) == self.arguments["max_new_tokens"]
 
     @property
     def finish_reason(self) -> str:
-        has_calls = any(piece.kind == "name" for piece in self.job.pieces)
-        return "length" if self.job.ran_out else "tool_calls" if has_calls else "stop"
+        if self.ran_out:
+            return "length"
+        has_calls = any(piece.kind == "name" for piece in self.pieces)
+        return "tool_calls" if has_calls else "stop"
+
+    def on_token(self, token: int) -> bool:
+        self._add_pieces(self.reader.add(token))
+        return self.reader.is_cut
+
+    def flush(self) -> None:
+        """Adds what the reader has held back."""
+        self._add_pieces(self.reader.end())
+
+    def on_end(self, error: BaseException | None) -> None:
+        refusal = None if error is None else _as_refusal(error)
+        with self._lock:
+            self._refusal = refusal
+            self._is_closed = True
+            self._wake()
+
+    async def batches(self, streams: bool) -> AsyncIterator[list[Piece]]:
+        """Yields the pieces as they come. Unless it streams, there is one batch, at the end."""
+        self._loop = asyncio.get_running_loop()
+        is_closed = False
+        while not is_closed:
+            pieces: list[Piece] = []
+            with self._lock:
+                self._woken.clear()
+                is_closed = self._is_closed
+                if streams or is_closed:
+                    pieces = self._unread
+                    self._unread = []
+                self._is_awaited = streams and not pieces
+            if pieces:
+                yield pieces
+            if not is_closed:
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), PAUSE if pieces else None)
+        if self._refusal:
+            raise self._refusal
 
     def new_logprobs(self) -> list[Logprob]:
-        scores = self.job.token_logprobs[self._scored :]
+        """Returns those that no earlier call has returned."""
+        scores = self.token_logprobs[self._scored :]
         self._scored += len(scores)
         return scores
 
+    def _add_pieces(self, pieces: list[Piece]) -> None:
+        self.pieces += pieces
+        with self._lock:
+            self._unread += [piece for piece in pieces if piece.text]
+            if self._is_awaited and self._unread:
+                self._wake()
 
-@dataclass(frozen=True)
-class Order:
-    """A request that has passed every check. An answer's grammar and penalties take memory, so each is made late."""
-
-    model: str
-    count: int  # of answers
-    prompt_tokens: int
-    make: Callable[[int, PieceQueue], Answer]
+    def _wake(self) -> None:
+        self._is_awaited = False
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._woken.set)
 
 
-class Answers:
-    def __init__(self, order: Order, worker: Worker, off_loop: Callable[..., Awaitable[Answer]]) -> None:
-        """`off_loop(function, *arguments)` runs a function on the thread that compiles grammars."""
-        self.order = order
-        self.worker = worker
-        self.off_loop = off_loop
-        self.begun: list[Answer] = []
-        self._indexes = iter(range(order.count))
-        self._followers: list[asyncio.Task[None]] = []
-
-    @property
-    def written_tokens(self) -> int:
-        return sum(len(answer.job.tokens) for answer in self.begun)
-
-    async def begin(self) -> Answer | None:
-        """Submits the next one. The first must be begun before the response is, since its grammar may be refused."""
-        if (index := next(self._indexes, None)) is None:
-            return None
-        answer = await self.off_loop(self.order.make, index, PieceQueue(asyncio.get_running_loop()))
-        self.begun.append(answer)
-        self.worker.submit(answer.job)
-        return answer
-
-    async def updates(self, streams: bool) -> AsyncIterator[tuple[Answer, list[Piece] | None]]:
-        """Each answer's pieces as they come, and None at its end."""
-        updates: asyncio.Queue[tuple[Answer, list[Piece] | None] | Exception] = asyncio.Queue()
-
-        async def follow(answer: Answer | None) -> None:
-            try:
-                while answer := answer or await self.begin():
-                    async for pieces in answer.job.queue.batches(streams):
-                        updates.put_nowait((answer, pieces))
-                    answer.job.arguments["logits_processor"].clear()
-                    updates.put_nowait((answer, None))
-                    answer = None
-            except Exception as error:
-                updates.put_nowait(error)
-
-        firsts = [self.begun[0], *[None] * (min(self.order.count, AT_ONCE) - 1)]
-        self._followers = [asyncio.create_task(follow(first)) for first in firsts]
-        left = self.order.count
-        while left:
-            if isinstance(update := await updates.get(), Exception):
-                raise update
-            left -= update[1] is None
-            yield update
-
-    def abandon(self) -> None:
-        """Harmless once all are done."""
-        self._indexes = iter(())
-        for answer in self.begun:
-            self.worker.abandon(answer.job)
-        for follower in self._followers:
-            follower.cancel()
+def _as_refusal(error: BaseException) -> ApiError:
+    """The error's type decides what the client is told."""
+    match error:
+        case ApiError():
+            return error
+        case Stopped() | Cancelled():
+            return ApiError.shutting_down()  # which a client that has hung up never reads
+        case NoMemoryError():  # other requests may have taken it
+            return ApiError("The server is short of memory. Try again later.", status=503, code="out_of_memory")
+        case PromptTooLongError():
+            return ApiError(str(error), code="context_length_exceeded")
+        case SelfSpecError():  # the request's own fault
+            return ApiError(str(error))
+    logger.error("A request failed. %s", "".join(traceback.format_exception(error)))
+    return ApiError.unexpected(error)

@@ -15,16 +15,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from selfspec.server.access import Access, keys_in
-from selfspec.server.answers import Answers, Order
-from selfspec.server.bodies import Settings
 from selfspec.server.errors import ApiError, renaming
 from selfspec.server.grammars import STACK_BYTES
-from selfspec.server.logprobs import within_limit
-from selfspec.server.messages import MessagesBody, MessagesReply
 from selfspec.server.monitoring import Monitor
-from selfspec.server.preparing import Preparer
-from selfspec.server.replies import ChatReply, CompletionReply, Reply
-from selfspec.server.responses import ResponsesReply
+from selfspec.server.orders import Order
+from selfspec.server.preparing import Preparer, within_limit
+from selfspec.server.protocols.base import Body, Reply
+from selfspec.server.protocols.chat import ChatReply
+from selfspec.server.protocols.completions import CompletionReply
+from selfspec.server.protocols.messages import MessagesBody, MessagesReply
+from selfspec.server.protocols.responses import ResponsesReply
 from selfspec.server.served_models import Served
 from selfspec.server.sharing import Client
 from selfspec.server.transport import EventStream, UntilHangUp, Uploads, WholeReply, error_response, json_response
@@ -74,13 +74,16 @@ class Api:
         self._preparing.shutdown(wait=False, cancel_futures=True)
 
     async def health(self) -> Response:
-        status, code = ("draining", 503) if self.is_draining else ("ok", 200)
-        return json_response({"status": status, "requests": self.open_requests}, code)
+        if self.is_draining:
+            return json_response({"status": "draining", "requests": self.open_requests}, 503)
+        return json_response({"status": "ok", "requests": self.open_requests})
 
     async def list_models(self, request: Request) -> Response:
         cards = [self._card(request, served) for served in self.models.served.values()]
-        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
-        return json_response((page if _is_anthropic(request) else {"object": "list"}) | {"data": cards})
+        if _is_anthropic(request):
+            page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+            return json_response(page | {"data": cards})
+        return json_response({"object": "list", "data": cards})
 
     async def show_model(self, request: Request, name: str) -> Response:
         return json_response(self._card(request, self.models.find(name)))
@@ -130,17 +133,17 @@ class Api:
                 asked = await self._off_loop(read_body, kind.REQUEST, raw)
                 request.state.record.passed_over = asked.hosted_tools
                 with renaming(kind.NAMES):
-                    answers = Answers(await self._off_loop(self._prepare, asked, request), self.worker, self._off_loop)
-                    stack.callback(answers.abandon)
-                    await answers.begin()
-                    request.state.record.answers = answers
-                    reply = kind(asked, answers)
+                    order = await self._off_loop(self._prepare, asked, request)
+                    stack.callback(order.abandon)
+                    await order.begin()
+                    request.state.record.order = order
+                    reply = kind(asked, order)
                     response = EventStream(request, reply) if asked.stream else WholeReply(await reply.whole())
             except Exception as error:
                 response = error_response(request, error, kind)
             yield response
 
-    def _prepare(self, asked: Settings, request: Request) -> Order:
+    def _prepare(self, asked: Body, request: Request) -> Order:
         body = within_limit(asked.as_body(), self.context)
         client = Client(
             api_key=repr(keys_in(request)),
@@ -150,9 +153,18 @@ class Api:
             safety_identifier=body.safety_identifier,
             is_forwarded=self.access.is_forwarded(request),
         )
-        return self._preparer(body).prepare(body, client)
+        preparer = self._preparer(body)
+        prompts = preparer.prompts(body)
+        return Order(
+            model=preparer.served.name,
+            prompt_tokens=sum(len(prompt.tokens) for prompt in prompts),
+            count=len(prompts) * body.n,
+            answers=preparer.answers(body, client, prompts),
+            worker=self.worker,
+            off_loop=self._off_loop,
+        )
 
-    def _preparer(self, body: Settings) -> Preparer:
+    def _preparer(self, body: Body) -> Preparer:
         return self.preparers[self.models.find(body.model).name]
 
     async def _off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -164,7 +176,7 @@ def _is_anthropic(request: Request) -> bool:
 
 
 def _reply_to(request: Request) -> type[Reply]:
-    """Its protocol's, which also gives an error its form."""
+    """Returns the reply of the request's protocol, which also gives an error its form."""
     other = MessagesReply if _is_anthropic(request) else Reply
     return REPLIES.get(request.scope["path"].removeprefix("/v1"), other)
 
@@ -180,7 +192,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _one_thread(stack_bytes: int) -> ThreadPoolExecutor:
     usual = threading.stack_size(stack_bytes)
     try:
-        (executor := ThreadPoolExecutor(1, "selfspec-preparing")).submit(lambda: None)  # which starts the thread
+        executor = ThreadPoolExecutor(1, "selfspec-preparing")
+        executor.submit(lambda: None)  # which starts the thread
     finally:
         threading.stack_size(usual)
     return executor

@@ -5,14 +5,15 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import llguidance.hf
+import llguidance
 from llguidance import LLMatcher
 
 from selfspec.chat.families import GEMMA_QUOTE, Family, in_gemma
 from selfspec.chat.reasoning import Reasoning
 from selfspec.chat.schemas import Schema, choices
-from selfspec.server.bodies import Function
 from selfspec.server.errors import ApiError
+from selfspec.server.protocols.tools import Function
+from selfspec.server.vocabulary import GrammarVocabulary
 
 MAX_SCHEMA_CHARACTERS = 100_000
 STACK_BYTES = 256 << 20  # llguidance compiles by recursion, and a long chain of $refs would overflow a usual stack
@@ -35,29 +36,6 @@ XML_WORDS = {
 }  # Qwen's template writes Python's
 
 
-class Vocabulary:
-    """A tokenizer as llguidance reads it. It takes about a second to build."""
-
-    def __init__(self, tokenizer: Any, size: int, ends: list[int], param: str) -> None:
-        try:
-            self.tokenizer = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), ends or None)
-        except ValueError as error:
-            raise ApiError(f"{param}: llguidance cannot read this model's tokenizer ({error}).", param) from None
-        added = tokenizer.added_tokens_encoder.items()
-        # No text in a grammar matches these, so it must name them.
-        self.special = {text: token for text, token in added if self.tokenizer.is_special_token(token)}
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, sorted(self.special, key=len)[::-1])) or '(?!)'})")
-
-    def split(self, text: str) -> list[str]:
-        return list(filter(None, self._splitter.split(text)))
-
-    def encode(self, text: str) -> list[int]:
-        tokens: list[int] = []
-        for piece in self.split(text):
-            tokens += [self.special[piece]] if piece in self.special else self.tokenizer.greedy_tokenize(piece)
-        return tokens
-
-
 def check_size(schemas: Sequence[Schema], param: str) -> None:
     if (size := sum(len(json.dumps(schema, ensure_ascii=False)) for schema in schemas)) > MAX_SCHEMA_CHARACTERS:
         raise ApiError(f"{param}: {size} characters of schema exceed the limit of {MAX_SCHEMA_CHARACTERS}.", param)
@@ -71,7 +49,7 @@ def unenforceable(param: str, cause: str) -> ApiError:
 class Grammar:
     """A grammar that is being written, in Lark's syntax. A method adds the rules for a part, and returns the part."""
 
-    def __init__(self, vocabulary: Vocabulary, family: Family) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, family: Family) -> None:
         self.vocabulary = vocabulary
         self.family = family
         self._rules: list[str] = []

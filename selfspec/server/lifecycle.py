@@ -16,7 +16,7 @@ from selfspec.runtime.scheduler import MAX_RUNNING
 from selfspec.runtime.task import Stopped
 from selfspec.server.access import Access
 from selfspec.server.app import Api
-from selfspec.server.monitoring import Monitor, Record
+from selfspec.server.monitoring import Monitor, RequestRecord
 from selfspec.server.preparing import Preparer, context_length
 from selfspec.server.served_models import Served, ServedModels
 from selfspec.server.sharing import Sharing
@@ -50,7 +50,9 @@ class Server:
         context = context_length(models, max_model_len)
         self.api = Api(self.worker, access or Access(), self.monitor, context, max_running + max_queue)
         self._reloading = threading.Lock()
-        self._retired: dict[Served, set[Record]] = {}  # replaced LoRAs, each with the requests that may still use it
+        self._retired: dict[
+            Served, set[RequestRecord]
+        ] = {}  # replaced LoRAs, each with the requests that may still use it
 
     def run(self, listener: socket.socket) -> None:
         """Until `stop` or an interrupt. Requests that are open then get a 503."""

@@ -4,33 +4,16 @@ import codecs
 from collections.abc import Sequence, Set
 
 from selfspec.runtime.task import Logprob
-from selfspec.server.bodies import Body, ChatBody, CompletionBody
-from selfspec.server.errors import ApiError
-from selfspec.server.grammars import Vocabulary
 from selfspec.server.validation import Json
+from selfspec.server.vocabulary import GrammarVocabulary
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold
-MAX_LOGPROBS = 250_000  # of a request's answers, with their alternatives; each takes some 500 bytes until it is sent
-
-
-def within_limit(body: Body, context: int) -> Body:
-    """Refuses a request for too many logprobs. A chat that names no length gets the longest that is allowed."""
-    if body.alternatives is None:
-        return body
-    answers = body.n * len(body.prompt) if isinstance(body, CompletionBody) else body.n
-    longest = MAX_LOGPROBS // (answers * (1 + body.alternatives))
-    limits = body.model_dump(include={"max_tokens", "max_completion_tokens"}, exclude_none=True)
-    for param, tokens in limits.items():
-        if min(tokens, context) > longest:
-            message = f"A request can report {MAX_LOGPROBS} logprobs, with their alternatives."
-            raise ApiError(f"{message} Lower {param} to {longest}, or ask for fewer answers or alternatives.", param)
-    return body.model_copy(update={"max_tokens": longest}) if isinstance(body, ChatBody) and not limits else body
 
 
 class Speller:
-    """For one answer, whose tokens it must get in order."""
+    """It spells the tokens of one answer, which it must get in order."""
 
-    def __init__(self, vocabulary: Vocabulary, hidden: Set[int], prompt: str = "") -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, hidden: Set[int], prompt: str = "") -> None:
         """`hidden` tokens take no room in the answer's text, which follows that of the `prompt`."""
         self.vocabulary = vocabulary
         self.hidden = hidden
@@ -49,7 +32,8 @@ class Speller:
         offsets = []
         for score in scores:
             offsets.append(self._offset)
-            self._offset += 0 if score.token in self.hidden else len(self._decoder.decode(self._bytes(score.token)))
+            if score.token not in self.hidden:
+                self._offset += len(self._decoder.decode(self._bytes(score.token)))
         return self._columns(scores) | {"text_offset": offsets}
 
     def for_prompt(self, first: int, scores: Sequence[Logprob]) -> Json:

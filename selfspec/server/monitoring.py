@@ -12,8 +12,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, G
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from selfspec.server.answers import Answer, Answers
+from selfspec.server.answers import Answer
 from selfspec.server.errors import ApiError
+from selfspec.server.orders import Order
 from selfspec.server.worker import Worker
 
 HUNG_UP = 499  # nginx's status for a client that left
@@ -24,32 +25,37 @@ LENGTHS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8)
 
 
 @dataclass(eq=False)
-class Record:
-    """Of one request."""
+class RequestRecord:
+    """It gathers what the log and the metrics say about one request."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     arrived: float = field(default_factory=time.perf_counter)
     status: int = HUNG_UP  # until its response is complete
     cause: str = ""  # of its failure
-    answers: Answers | None = None
+    order: Order | None = None
     passed_over: Sequence[str] = ()  # the types of hosted tools
 
+    @property
+    def answers(self) -> list[Answer]:
+        return self.order.begun if self.order else []
+
     def note(self, error: ApiError) -> None:
-        """Its message may quote the client's text."""
+        """The error's message is left out, since it may quote the client's text."""
         self.status = error.status
         self.cause = " ".join(quote(word, "[]") for word in (error.code, error.param) if word)
 
     def since_arrival(self, moment: str) -> float | None:
-        """To the first of its jobs that got that far."""
-        times = (getattr(answer.job, moment) for answer in (self.answers.begun if self.answers else ()))
+        """Returns the seconds until the first of its answers got that far."""
+        times = (getattr(answer, moment) for answer in self.answers)
         return min((time - self.arrived for time in times if time is not None), default=None)
 
 
 class Monitor:
     def __init__(self, worker: Worker, log: Callable[[str], object]) -> None:
         self.log = log
-        self.open = set[Record]()
-        self._registry = registry = CollectorRegistry()
+        self.open = set[RequestRecord]()
+        registry = CollectorRegistry()
+        self._registry = registry
 
         def counter(name: str, meaning: str, label: str = "model") -> Counter:
             return Counter(name, meaning, [label], "selfspec", registry=registry)
@@ -73,10 +79,11 @@ class Monitor:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
     def watch(self, app: ASGIApp) -> ASGIApp:
-        """Routes find a request's Record in `request.state.record`."""
+        """Routes find a request's RequestRecord in `request.state.record`."""
 
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-            record = scope.setdefault("state", {})["record"] = Record()
+            record = RequestRecord()
+            scope.setdefault("state", {})["record"] = record
             status = 0
 
             async def noting(message: Message) -> None:
@@ -96,48 +103,56 @@ class Monitor:
                     self._count(record)
                     self.log(_line(scope, record))
                 self.open.discard(record)
-                record.answers = None  # an idle connection holds on to its last request
+                record.order = None  # an idle connection holds on to its last request
 
         return watched
 
-    def _count(self, record: Record) -> None:
-        """Only at a request's end: a count that rose round by round would show which of its drafts were right."""
+    def _count(self, record: RequestRecord) -> None:
+        """A request counts only at its end. A count that rose each round would show which drafts were right."""
         self._requests.labels(record.status).inc()
-        if (answers := record.answers) is None:
+        if record.order is None:
             return
-        model = answers.order.model
+        model = record.order.model
         for histogram, moment in ((self._wait, "started"), (self._first, "first_token")):
-            if (seconds := record.since_arrival(moment)) is not None:
+            seconds = record.since_arrival(moment)
+            if seconds is not None:
                 histogram.labels(model).observe(seconds)
-        for job in (answer.job for answer in answers.begun if answer.job.started):
-            self._read.labels(model).inc(len(job.prompt.tokens))
-            self._written.labels(model).inc(len(job.tokens))
-            self._drafted.labels(model).inc(job.stats.drafted)
-            self._accepted.labels(model).inc(job.stats.accepted)
-            if len(job.tokens) > 1 and job.first_token and job.ended:
-                self._rate.labels(model).observe((len(job.tokens) - 1) / (job.ended - job.first_token))
-                self._length.labels(model).observe(job.stats.tokens_per_round)
+        for answer in record.answers:
+            if answer.started:
+                self._count_answer(model, answer)
+
+    def _count_answer(self, model: str, answer: Answer) -> None:
+        self._read.labels(model).inc(len(answer.prompt.tokens))
+        self._written.labels(model).inc(len(answer.tokens))
+        self._drafted.labels(model).inc(answer.stats.drafted)
+        self._accepted.labels(model).inc(answer.stats.accepted)
+        if len(answer.tokens) > 1 and answer.first_token and answer.ended:
+            self._rate.labels(model).observe((len(answer.tokens) - 1) / (answer.ended - answer.first_token))
+            self._length.labels(model).observe(answer.stats.tokens_per_round)
 
 
-def _line(scope: Scope, record: Record) -> str:
+def _line(scope: Scope, record: RequestRecord) -> str:
     total = time.perf_counter() - record.arrived
     parts = [record.cause]
     if record.passed_over:
-        parts.append(f"passed over {quote(' '.join(dict.fromkeys(record.passed_over)), ' '):.200}")
-    if answers := record.answers:
-        drafted = sum(answer.job.stats.accepted for answer in answers.begun)
-        counts = f"{answers.order.prompt_tokens} tokens in, {answers.written_tokens} out, {drafted} of them drafted"
+        tools = " ".join(dict.fromkeys(record.passed_over))
+        parts.append(f"passed over {quote(tools, ' '):.200}")
+    if order := record.order:
+        drafted = sum(answer.stats.accepted for answer in order.begun)
+        counts = f"{order.prompt_tokens} tokens in, {order.written_tokens} out, {drafted} of them drafted"
+        parts.append(f"{order.model}: {counts}")
         wait = record.since_arrival("started")
+        parts.append(f"waited {total if wait is None else wait:.2f} s")
         first = record.since_arrival("first_token")
-        parts += [f"{answers.order.model}: {counts}", f"waited {total if wait is None else wait:.2f} s"]
-        parts += [] if first is None else [f"first token {first:.2f} s"]
-    parts += [f"total {total:.2f} s", _ending(record.status, answers.begun if answers else [])]
+        if first is not None:
+            parts.append(f"first token {first:.2f} s")
+    parts += [f"total {total:.2f} s", _ending(record)]
     now = datetime.now().astimezone().isoformat(timespec="seconds")
     request = f"{scope['method']:.10} {quote(scope['path']):.100}"
     return f"{now} {record.id} {request} {record.status} {', '.join(filter(None, parts))}"
 
 
-def _ending(status: int, answers: list[Answer]) -> str:
-    if status == 200:
-        return " ".join(sorted({answer.finish_reason for answer in answers}))
-    return "hung up" if status == HUNG_UP else "failed" if status == 500 else "refused"
+def _ending(record: RequestRecord) -> str:
+    if record.status == 200:
+        return " ".join(sorted({answer.finish_reason for answer in record.answers}))
+    return {HUNG_UP: "hung up", 500: "failed"}.get(record.status, "refused")

@@ -13,15 +13,16 @@ from transformers import LogitsProcessor
 
 from selfspec.chat.families import Family
 from selfspec.chat.reasoning import Reasoning, Tracker
-from selfspec.server.bodies import Body
 from selfspec.server.errors import ApiError
-from selfspec.server.grammars import Vocabulary, unenforceable
+from selfspec.server.grammars import unenforceable
+from selfspec.server.protocols.completions import GenerationBody
+from selfspec.server.vocabulary import GrammarVocabulary
 
 
 class Penalties(LogitsProcessor):
     """OpenAI's `logit_bias` and its two penalties, which count the answer's tokens but not the prompt's."""
 
-    def __init__(self, body: Body, prompt_length: int, vocabulary: int) -> None:
+    def __init__(self, body: GenerationBody, prompt_length: int, vocabulary: int) -> None:
         self.frequency = body.frequency_penalty
         self.presence = body.presence_penalty
         self.start = prompt_length
@@ -47,7 +48,7 @@ class Constraint(LogitsProcessor):
     `generate` calls it once for each emitted token, in order, so a draft needs no state of its own.
     """
 
-    def __init__(self, vocabulary: Vocabulary, reasoning: Reasoning, prompt: str, param: str) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, reasoning: Reasoning, prompt: str, param: str) -> None:
         """The `prompt` may have opened the reasoning. `param` is the field that asked for the grammar."""
         self.vocabulary = vocabulary
         self.param = param

@@ -1,6 +1,5 @@
-"""From a request's messages or text to its tokens, and to the whole units in them that a later request may reuse."""
+"""Turns a request's messages or text into tokens, and finds the whole units that a later request may reuse."""
 
-import copy
 import hashlib
 import json
 from collections.abc import Sequence
@@ -10,67 +9,42 @@ from typing import Any
 
 from selfspec.chat.families import as_json
 from selfspec.chat.fitting import with_instruction
-from selfspec.chat.reading import Piece, functions_of, text_of
 from selfspec.chat.rendering import Message, Refused
 from selfspec.chat.templates import ChatTemplate, Dropped
 from selfspec.runtime.prefix_cache import shared_length
-from selfspec.server.bodies import ChatBody
 from selfspec.server.errors import ApiError
-from selfspec.server.sharing import Prompt
+from selfspec.server.protocols.chat import ChatBody
+from selfspec.server.sharing import EncodedPrompt, add_message
 
 TYPED = "When you need no more tools, answer with JSON alone, which fits this schema: {}"
 SLICE = 1 << 14  # characters that are tokenised at once, to see whether a text can fit
 SLACK = 64  # tokens by which a cut could lengthen a slice
 
 
-class Transcript:
-    """Digests of a conversation, which leave out what clients do not send back as they got it: ids and reasoning."""
-
-    def __init__(self, messages: Sequence[Message], settings: Any) -> None:
-        self._hash = hashlib.sha256(json.dumps(settings).encode())
-        self.exchanges: set[bytes] = set()
-        for message in messages:
-            calls = [call["function"] for call in message.get("tool_calls", ())]
-            digest = self._add(message["role"], message["content"], calls)
-            if message["role"] == "assistant":
-                self.exchanges.add(digest)
-
-    def with_reply(self, pieces: Sequence[Piece]) -> bytes:
-        """What `exchanges` will hold in the request that continues this one."""
-        longer = copy.copy(self)
-        longer._hash = self._hash.copy()
-        return longer._add("assistant", text_of(pieces, "content"), functions_of(pieces))
-
-    def _add(self, role: str, content: str, calls: list[Any]) -> bytes:
-        self._hash.update(json.dumps([role, content.strip(), calls], sort_keys=True).encode())
-        return self._hash.digest()
-
-
 class Encoder:
-    """For one of the served names."""
+    """Each of the served names has one."""
 
     def __init__(self, template: ChatTemplate, context: int) -> None:
         self.template = template
         self.tokenizer = template.tokenizer
         self.context = context
 
-    def completion(self, prompt: str | list[int]) -> Prompt:
+    def completion(self, prompt: str | list[int]) -> list[int]:
         """A raw prompt keeps the special tokens that it spells."""
         if not isinstance(prompt, str):
-            return Prompt(prompt)
+            return prompt
         self._check_length(prompt, "prompt")
-        return Prompt(self.tokenizer.encode(prompt, verbose=False))
+        return self.tokenizer.encode(prompt, verbose=False)
 
     def prediction(self, text: str) -> list[int]:
-        """As much of it as an answer could use."""
+        """Tokenises as much of it as an answer could use."""
         tokens: list[int] = []
         for start in range(0, len(text), SLICE):
             if len(tokens) < self.context:
                 tokens += self.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False, verbose=False)
         return tokens[: self.context]
 
-    def chat(self, body: ChatBody) -> tuple[Prompt, str, Transcript]:
-        """Also the prompt's text."""
+    def chat(self, body: ChatBody) -> EncodedPrompt:
         messages: list[Message] = [message.for_template() for message in body.messages]
         tools = body.tools_for_template()
         variables = self.template.variables_for(body.reasoning_effort) | body.chat_template_kwargs
@@ -89,12 +63,12 @@ class Encoder:
             raise ApiError(f"{param}: {error}", param) from None
         except Refused as error:
             raise ApiError(str(error), "messages") from None
-        transcript = Transcript(messages, [tools, variables])
         opening = shared_length(self._opening(messages, tools, variables), tokens)
-        return Prompt(tokens, opening, frozenset(transcript.exchanges)), chat.text, transcript
+        digest, exchanges = _digests(messages, [tools, variables])
+        return EncodedPrompt(tokens, chat.text, opening, digest, exchanges)
 
     def _opening(self, messages: Sequence[Message], tools: Sequence[Message], variables: Message) -> list[int]:
-        """The tokens that come before the user's first word, whatever that is."""
+        """Returns the tokens that come before the user's first word, whatever that is."""
         system = list(takewhile(lambda turn: turn["role"] == "system", messages))
         with suppress(Refused):
             chats = (
@@ -111,9 +85,22 @@ class Encoder:
         count = 0
         for start in range(0, len(text), SLICE):
             tokens = self.tokenizer.encode(text[start : start + SLICE], add_special_tokens=False, verbose=False)
-            if (count := count + len(tokens) - SLACK) > self.context:
+            count += len(tokens) - SLACK
+            if count > self.context:
                 estimate = count * len(text) // min(start + SLICE, len(text))  # by which agents size a summary
                 raise ApiError.too_long(param, self.context, estimate)
+
+
+def _digests(messages: Sequence[Message], settings: Any) -> tuple[bytes, frozenset[bytes]]:
+    """Returns the digest of the whole chat, and those up to each of the assistant's messages."""
+    digest = hashlib.sha256(json.dumps(settings).encode()).digest()
+    exchanges = set()
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        digest = add_message(digest, message["role"], message["content"], calls)
+        if message["role"] == "assistant":
+            exchanges.add(digest)
+    return digest, frozenset(exchanges)
 
 
 def _continuation(body: ChatBody) -> dict[str, bool]:

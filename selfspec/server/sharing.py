@@ -1,15 +1,17 @@
 """Who may reuse what. Reuse shows in a request's timing, so this decides what clients can learn of one another."""
 
 import hashlib
-from collections.abc import Collection
-from typing import NamedTuple
+import json
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
+from selfspec.chat.reading import Piece, functions_of, text_of
 from selfspec.runtime.exchanges import Exchanges
 from selfspec.runtime.prefix_cache import Scope
 
 
 class Client(NamedTuple):
-    """All that tells one client from another."""
+    """This is all that tells one client from another."""
 
     api_key: str | None = None
     address: str | None = None
@@ -24,10 +26,26 @@ class Client(NamedTuple):
         return self.is_forwarded and not (self.user or self.safety_identifier)
 
 
-class Prompt(NamedTuple):
+class EncodedPrompt(NamedTuple):
+    """It holds a prompt's tokens, and marks the whole units in them that a later request may reuse."""
+
     tokens: list[int]
-    opening: int = 0  # how many of them are the leading system message and the tools
+    text: str = ""  # a raw prompt has it only if the reply shows it
+    opening: int = 0  # how many of the tokens are the leading system message and the tools
+    digest: bytes | None = None  # of a chat's messages
     exchanges: frozenset[bytes] = frozenset()  # a digest of its messages up to each of the assistant's
+
+    def digest_with(self, reply: Sequence[Piece]) -> bytes | None:
+        """Returns what `exchanges` will hold in the request that continues this chat."""
+        if self.digest is None:
+            return None
+        return add_message(self.digest, "assistant", text_of(reply, "content"), functions_of(reply))
+
+
+def add_message(digest: bytes, role: str, content: str, calls: list[Any]) -> bytes:
+    """A chat's digest leaves out what clients do not send back as they got it: ids and reasoning."""
+    message = json.dumps([role, content.strip(), calls], sort_keys=True)
+    return hashlib.sha256(digest + message.encode()).digest()
 
 
 class Sharing:
@@ -41,7 +59,7 @@ class Sharing:
         self.trusts_clients = trusts_clients
         self._exchanges = Exchanges()
 
-    def scope(self, model: str, client: Client, prompt: Prompt) -> Scope:
+    def scope(self, model: str, client: Client, prompt: EncodedPrompt) -> Scope:
         owner = (model, hashlib.sha256(repr(client).encode()).digest())
         if client.cache_salt is not None:
             return Scope(owner)

@@ -20,7 +20,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from selfspec.errors import SelfSpecError
 from selfspec.server.errors import ApiError, renaming
-from selfspec.server.replies import Reply, to_json
+from selfspec.server.protocols.base import Reply, to_json
 
 logger = logging.getLogger(__name__)
 

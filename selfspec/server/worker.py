@@ -7,10 +7,10 @@ from selfspec.model import runtime_of
 from selfspec.runtime.prefix_cache import Scope
 from selfspec.runtime.scheduler import MAX_RUNNING, Scheduler
 from selfspec.runtime.task import Stopped, Task
+from selfspec.server.answers import Answer
 from selfspec.server.errors import ApiError
-from selfspec.server.jobs import Job
 from selfspec.server.served_models import Served, ServedModels
-from selfspec.server.sharing import Prompt, Sharing
+from selfspec.server.sharing import EncodedPrompt, Sharing
 
 
 class Worker(Scheduler):
@@ -24,7 +24,7 @@ class Worker(Scheduler):
         super().__init__(runtime_of(models.model), max_running, memory)
         self.models = models
         self.sharing = sharing
-        self._last: tuple[Prompt, Scope] | None = None
+        self._last: tuple[EncodedPrompt, Scope] | None = None
 
     def submit(self, task: Task) -> None:
         try:
@@ -36,16 +36,17 @@ class Worker(Scheduler):
         self.models.activate(cast(Served, variant))
 
     def start(self, task: Task) -> None:
-        """The choices of one request have the very same prompt. They share a scope, and so its prefill."""
-        job = cast(Job, task)
-        if not (self._last and self._last[0] is job.prompt):
-            self._last = job.prompt, self.sharing.scope(job.served.name, job.client, job.prompt)
-        job.scope = self._last[1]
-        super().start(job)
+        """The `n` answers to one prompt share a scope, and so its prefill."""
+        answer = cast(Answer, task)
+        if not (self._last and self._last[0] is answer.prompt):
+            scope = self.sharing.scope(answer.served.name, answer.client, answer.prompt)
+            self._last = (answer.prompt, scope)
+        answer.scope = self._last[1]
+        super().start(answer)
 
     def finish(self, task: Task) -> None:
-        job = cast(Job, task)
-        job.flush()
-        messages = job.transcript.with_reply(job.pieces) if job.transcript else None
-        self.sharing.record(cast(Scope, job.scope), job.ids, job.tokens, job.ends, messages)
-        super().finish(job)
+        answer = cast(Answer, task)
+        answer.flush()
+        messages = answer.prompt.digest_with(answer.pieces)
+        self.sharing.record(cast(Scope, answer.scope), answer.ids, answer.tokens, answer.ends, messages)
+        super().finish(answer)

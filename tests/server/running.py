@@ -63,7 +63,7 @@ class Running:
         """The choice of a whole answer, after checking that a stream adds up to the same."""
         fields = {"max_tokens": 200} | fields
         whole, state = self.chat(**fields).choices[0], openai.lib.streaming.chat.ChatCompletionStreamState()
-        with mock.patch("selfspec.server.jobs.PAUSE", 0):
+        with mock.patch("selfspec.server.answers.PAUSE", 0):
             for chunk in self.chat(**fields, stream=True):
                 state.handle_chunk(chunk)
         (streamed,) = state.current_completion_snapshot.choices
@@ -101,11 +101,11 @@ class Running:
     def _steering(self, steer_for):
         submit, prompts = self.server.worker.submit, []
 
-        def steering(job):
-            steer, start = steer_for(len(prompts)), len(job.ids)
-            prompts.append(self.tokenizer.decode(job.ids))
-            job.arguments["logits_processor"].insert(0, lambda text, scores: steer(text.shape[1] - start, scores))
-            submit(job)
+        def steering(answer):
+            steer, start = steer_for(len(prompts)), len(answer.ids)
+            prompts.append(self.tokenizer.decode(answer.ids))
+            answer.arguments["logits_processor"].insert(0, lambda text, scores: steer(text.shape[1] - start, scores))
+            submit(answer)
 
         with mock.patch.object(self.server.worker, "submit", steering):
             yield prompts

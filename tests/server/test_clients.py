@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from selfspec.server import extras
-from selfspec.server.bodies import ChatBody
-from selfspec.server.messages import MessagesBody
-from selfspec.server.responses import ResponsesBody
+from selfspec.server.protocols import extras
+from selfspec.server.protocols.chat import ChatBody
+from selfspec.server.protocols.messages import MessagesBody
+from selfspec.server.protocols.responses import ResponsesBody
 from selfspec.server.validation import read_body
 from tests.server import test_responses
 from tests.server.running import HELLO, expected

@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM
 
 from selfspec.errors import SelfSpecError
 from selfspec.model import runtime_of
-from selfspec.server import bodies, grammars, logprobs, preparing, transport, validation
+from selfspec.server import grammars, preparing, transport, validation
 from selfspec.server.lifecycle import Server
+from selfspec.server.protocols import chat, completions, tools
 from selfspec.server.transport import listen
 from tests.server.running import expected, serving, wait_until
 
@@ -165,7 +166,7 @@ def test_a_missing_extra(serve, monkeypatch):
 
 
 def test_the_page_states_each_limit():
-    modules = (bodies, grammars, logprobs, preparing, transport, validation)
+    modules = (chat, completions, tools, grammars, preparing, transport, validation)
     limits = {name: value for module in modules for name, value in vars(module).items()}
     stated = re.findall(r"\d[\d,]*(?: MiB)?", PAGE.partition("## Limits")[2].partition("\n## ")[0])
     for name, value in limits.items():

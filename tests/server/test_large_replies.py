@@ -79,7 +79,7 @@ def test_other_requests_are_answered_while_logprobs_are_spelled(served, stream):
 
 def test_the_logprobs_of_all_a_requests_answers_have_a_limit(served):
     fields = {"top_logprobs": 4, "n": 2, "extra_body": {"ignore_eos": True}}
-    with mock.patch("selfspec.server.logprobs.MAX_LOGPROBS", 100):
+    with mock.patch("selfspec.server.preparing.MAX_LOGPROBS", 100):
         assert served.chat(**fields, max_tokens=10).usage.completion_tokens == 20
         assert served.chat(**fields, max_tokens=None).usage.completion_tokens == 20
         with pytest.raises(openai.BadRequestError, match="Lower max_completion_tokens to 10,"):

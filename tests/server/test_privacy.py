@@ -31,9 +31,9 @@ def watched(model_folder, template=tiny.TEMPLATE, **settings):
     finish, model = Worker.finish, SelfSpecModel.from_pretrained(model_folder, device="cpu")
     model.tokenizer.chat_template = template
 
-    def counting(worker, job):
-        served.reused.append(job.stats.cached_tokens)
-        finish(worker, job)
+    def counting(worker, answer):
+        served.reused.append(answer.stats.cached_tokens)
+        finish(worker, answer)
 
     with running(model, **settings) as served, mock.patch.object(Worker, "finish", counting):
         served.reused = []

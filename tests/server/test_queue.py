@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from selfspec.model import SelfSpecModel
-from selfspec.server.jobs import Job
+from selfspec.server.answers import Answer
 from tests import tiny
 from tests.server.running import HELLO, expected, held, running, wait_until
 
@@ -46,7 +46,7 @@ def test_sixteen_get_their_own_answers_and_one_more_a_429(served, stock):
     wait_for_requests(served, 0)
     wait_until(lambda: not served.server.monitor.open)
     gc.collect()
-    assert sum(type(thing) is Job for thing in gc.get_objects()) <= 1  # the worker's last
+    assert sum(type(thing) is Answer for thing in gc.get_objects()) <= 1  # the worker's last
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -8,12 +8,24 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from selfspec.chat.reading import Piece
-from selfspec.server.answers import Answer, Answers
-from selfspec.server.bodies import MAX_MESSAGES, MAX_TOOLS, UNLIMITED, ChatBody, Effort, Named, Settings, StreamOptions
+from selfspec.server.answers import Answer
 from selfspec.server.errors import ApiError
-from selfspec.server.history import Arguments, Foreign, TextPart, as_result, joined
-from selfspec.server.replies import Reply, call_id, runs
-from selfspec.server.tools import AnyTool, CustomTool, Flattened, Hosted, flat_name, flattened, text_input
+from selfspec.server.orders import Order
+from selfspec.server.protocols.base import UNLIMITED, Body, Reply, call_id, runs
+from selfspec.server.protocols.chat import MAX_MESSAGES, ChatBody, Effort
+from selfspec.server.protocols.completions import StreamOptions
+from selfspec.server.protocols.history import Arguments, Foreign, TextPart, as_result, joined
+from selfspec.server.protocols.tools import (
+    MAX_TOOLS,
+    AnyTool,
+    CustomTool,
+    Flattened,
+    Hosted,
+    Named,
+    flat_name,
+    flattened,
+    text_input,
+)
 from selfspec.server.validation import Copied, Json, Part, by_type, from_text, validated
 
 # Items that ask for something, where any other only tells what has happened.
@@ -24,12 +36,12 @@ REFUSED_ITEMS = {
 }
 
 
-class Text(TextPart):
+class ItemText(TextPart):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]  # type: ignore[assignment]
 
 
 Content = Annotated[
-    list[Annotated[Text | Foreign, by_type(Text, otherwise=Foreign)]],
+    list[Annotated[ItemText | Foreign, by_type(ItemText, otherwise=Foreign)]],
     Field(fail_fast=True),
     from_text(type="input_text"),
 ]
@@ -77,12 +89,12 @@ class ToolsItem(Copied):
     tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
 
-class NamedChoice(Named):
+class ChosenTool(Named):
     type: Literal["function", "custom"]
     namespace: str | None = Field(None, exclude=True)
 
 
-class Format(Part):
+class TextFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Json | None = Field(default=None, alias="schema")
     name: str | None = None
@@ -93,7 +105,7 @@ class Format(Part):
 class TextOptions(Part):
     idle: ClassVar = {"verbosity"}
 
-    format: Format = Format(type="text")
+    format: TextFormat = TextFormat(type="text")
 
 
 class ReasoningOptions(Part):
@@ -107,15 +119,15 @@ AnyItem = Annotated[Part, by_type(MessageItem, ReasoningItem, CallItem, ResultIt
 OneMessage = BeforeValidator(lambda value: [{"role": "user", "content": value}] if isinstance(value, str) else value)
 
 
-class ResponsesBody(Settings):
-    neutral: ClassVar = Settings.neutral | {"top_logprobs": 0, "max_output_tokens": UNLIMITED}
-    idle: ClassVar = Settings.idle | {"max_tool_calls", "image"}  # about hosted tools and images, which are left out
+class ResponsesBody(Body):
+    neutral: ClassVar = Body.neutral | {"top_logprobs": 0, "max_output_tokens": UNLIMITED}
+    idle: ClassVar = Body.idle | {"max_tool_calls", "image"}  # about hosted tools and images, which are left out
 
     input: Annotated[list[AnyItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), OneMessage]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: list[AnyTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -136,9 +148,12 @@ class ResponsesBody(Settings):
     @field_validator("input", mode="before")
     @classmethod
     def _refuse_requests(cls, items: Any) -> Any:
-        for item in items if isinstance(items, list) else ():
-            if isinstance(item, dict) and (refusal := REFUSED_ITEMS.get(str(item.get("type")))):
-                raise ValueError(refusal)
+        if not isinstance(items, list):
+            return items
+        for item in items:
+            kind = str(item.get("type")) if isinstance(item, dict) else ""
+            if kind in REFUSED_ITEMS:
+                raise ValueError(REFUSED_ITEMS[kind])
         return items
 
     @field_validator("include")
@@ -184,7 +199,8 @@ class ResponsesBody(Settings):
         return [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
 
     def _choice(self) -> str | Json:
-        if isinstance(choice := self.tool_choice, str):
+        choice = self.tool_choice
+        if isinstance(choice, str):
             return choice
         return {"type": "function", "function": {"name": flat_name(choice.namespace, choice.name)}}
 
@@ -212,8 +228,10 @@ def _extend(message: Json, item: Part) -> None:
         message["content"].append({"type": "text", "text": joined(item.content)})
     elif isinstance(item, Foreign):
         message["content"].append({"type": "text", "text": item.text})
-    elif isinstance(item, ReasoningItem) and (text := joined(item.content or item.summary)):
-        message["reasoning_content"] = message.get("reasoning_content", "") + text
+    elif isinstance(item, ReasoningItem):
+        text = joined(item.content or item.summary)
+        if text:
+            message["reasoning_content"] = message.get("reasoning_content", "") + text
 
 
 class ResponsesReply(Reply):
@@ -228,17 +246,20 @@ class ResponsesReply(Reply):
         "reasoning_effort": "reasoning.effort",
     }
 
-    def __init__(self, request: ResponsesBody, answers: Answers) -> None:
-        super().__init__(request, answers)
+    def __init__(self, request: ResponsesBody, order: Order) -> None:
+        super().__init__(request, order)
         self._output: list[Json] = []  # the items that are done
         self._open: Json | None = None  # the item that is being written, as it began
-        self._kind, self._text = "", ""  # of that item
+        self._kind = ""  # of that item
+        self._text = ""  # which it holds so far
         self._numbers = itertools.count()
         self._functions = {function.name: function for function in request.functions()}
 
     def result(self, answers: list[Answer]) -> Json:
-        *_, last = *self.add(answers[0], runs(answers[0].job.pieces)), *self.finish(answers[0])
-        return last["response"]
+        """The whole response is what a stream's last event holds."""
+        (answer,) = answers
+        events = [*self.add(answer, runs(answer.pieces)), *self.finish(answer)]
+        return events[-1]["response"]
 
     def opening(self) -> Iterable[Json]:
         return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
@@ -257,18 +278,18 @@ class ResponsesReply(Reply):
                 yield self._progress("delta", delta=text)
 
     def finish(self, answer: Answer) -> Iterator[Json]:
-        status = "incomplete" if answer.job.ran_out else "completed"
+        status = "incomplete" if answer.ran_out else "completed"
         if not self._open:  # clients expect a message, even if the model has said nothing
             yield from self._begin("content", "")
         yield from self._close("completed" if self._kind == "name" else status)
         read = self.order.prompt_tokens
-        written = len(answer.job.tokens)
+        written = len(answer.tokens)
         usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
         usage_details = {
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # true counts would leak
-            "output_tokens_details": {"reasoning_tokens": answer.job.reader.reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": answer.reader.reasoning_tokens},
         }
-        details = {"reason": "max_output_tokens"} if answer.job.ran_out else None
+        details = {"reason": "max_output_tokens"} if answer.ran_out else None
         response = self._response(status) | {"usage": usage | usage_details, "incomplete_details": details}
         yield self._event(status, response=response)
 
@@ -286,7 +307,7 @@ class ResponsesReply(Reply):
         return self._open is not None and self._open["type"] == "custom_tool_call"
 
     def _call(self, name: str) -> tuple[str, Json]:
-        """The prefix of its id, and its item, which names the tool as the client does."""
+        """Returns the prefix of a call's id, and its item, which names the tool as the client does."""
         call = {"call_id": call_id(), "name": name}
         if function := self._functions.get(name):
             call["name"] = function.tool.name
@@ -330,7 +351,8 @@ class ResponsesReply(Reply):
     def _progress(self, step: str, **fields: Any) -> Json:
         call = "custom_tool_call_input" if self._is_custom else "function_call_arguments"
         name = {"name": call, "content": "output_text"}.get(self._kind, "reasoning_text")
-        fields |= {"logprobs": []} if self._kind == "content" else {}
+        if self._kind == "content":
+            fields["logprobs"] = []
         return self._event(f"{name}.{step}", **self._place(), **fields)
 
     def _place(self) -> Json:

@@ -1,4 +1,4 @@
-"""Tools that are no plain functions. A chat template knows only those, so each becomes one, or is passed over."""
+"""The tools that a request offers. A chat template knows only functions, so each becomes one, or is passed over."""
 
 import json
 from collections.abc import Iterator
@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from selfspec.server.bodies import MAX_TOOLS, Function, Named
 from selfspec.server.validation import Copied, Json, Part, by_type
 
+MAX_TOOLS = 128
 # How the types of OpenAI's, Anthropic's and OpenRouter's hosted tools begin. Many end in a date.
 HOSTED = (
     *("web_search", "web_fetch", "file_search", "tool_search", "code_interpreter", "code_execution"),
@@ -17,8 +17,20 @@ HOSTED = (
 TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
+class Named(Part):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.-]{1,128}$")
+
+
+class Function(Named):
+    idle: ClassVar = Part.idle | {"defer_loading", "allowed_callers", "output_schema", "eager_input_streaming"}
+
+    description: str | None = None
+    parameters: Json = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = Field(False, exclude=True)
+
+
 class Hosted(Copied):
-    """A tool that the provider would run. Agents offer these unasked, and get on without them."""
+    """The provider would run this tool. Agents offer such tools unasked, and get on without them."""
 
     type: str
 
@@ -70,14 +82,15 @@ AnyTool = Annotated[
 
 
 class Flattened(NamedTuple):
-    """One of the Responses API's tools, as the model sees it."""
+    """This is how the model sees one of the Responses API's tools."""
 
     tool: FunctionTool | CustomTool
     namespace: Namespace | None = None
 
     @property
     def name(self) -> str:
-        return flat_name(self.namespace.name if self.namespace else None, self.tool.name)
+        namespace = self.namespace.name if self.namespace else None
+        return flat_name(namespace, self.tool.name)
 
     def as_chat(self) -> Json:
         function = self.tool.as_function() | {"name": self.name}
@@ -99,6 +112,7 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 def text_input(arguments: str) -> str:
-    """Of a custom tool's call. If the model has written more than one text, the tool gets it all, and can object."""
+    """Returns a custom tool's input. If the model has written several texts, the tool gets all, and can object."""
     values = list(json.loads(arguments).values())
-    return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
+    is_one_text = len(values) == 1 and isinstance(values[0], str)
+    return values[0] if is_one_text else arguments

@@ -9,23 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from selfspec.chat.reading import Piece
-from selfspec.server.answers import Answer, Answers
-from selfspec.server.bodies import (
-    MAX_MESSAGES,
-    MAX_STOPS,
-    MAX_TOOLS,
-    UNLIMITED,
-    ChatBody,
-    Effort,
-    Function,
-    Named,
-    Settings,
-    Stop,
-)
+from selfspec.server.answers import Answer
 from selfspec.server.errors import ApiError
-from selfspec.server.history import Arguments, Foreign, TextPart, as_result, joined
-from selfspec.server.replies import ERRORS, Reply, call_id, runs
-from selfspec.server.tools import Hosted
+from selfspec.server.orders import Order
+from selfspec.server.protocols.base import ERRORS, UNLIMITED, Body, Reply, call_id, runs
+from selfspec.server.protocols.chat import MAX_MESSAGES, ChatBody, Effort
+from selfspec.server.protocols.completions import MAX_STOPS, Stop
+from selfspec.server.protocols.history import Arguments, Foreign, TextPart, as_result, joined
+from selfspec.server.protocols.tools import MAX_TOOLS, Function, Hosted, Named
 from selfspec.server.validation import Copied, Json, Part, by_type, from_text, validated
 
 SIGNATURE = "unsigned"  # clients send a thinking block back only if it has one
@@ -33,7 +24,7 @@ SIGNATURE = "unsigned"  # clients send a thinking block back only if it has one
 BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class Tool(Named):
+class AnthropicTool(Named):
     idle: ClassVar = Function.idle - {"defer_loading"}
 
     type: Literal["custom"] = "custom"
@@ -76,7 +67,7 @@ class Reference(Copied):
 
 class AddedTool(Copied):
     name: str = ""
-    definition: Annotated[Tool | Foreign, by_type(Tool, otherwise=Foreign)] | None = None
+    definition: Annotated[AnthropicTool | Foreign, by_type(AnthropicTool, otherwise=Foreign)] | None = None
 
 
 class Addition(Copied):
@@ -87,7 +78,8 @@ class Addition(Copied):
 
     @property
     def tool_name(self) -> str:
-        return self.tool.definition.name if isinstance(self.tool.definition, Tool) else self.tool.name
+        definition = self.tool.definition
+        return definition.name if isinstance(definition, AnthropicTool) else self.tool.name
 
 
 class ToolResult(Copied):
@@ -105,7 +97,7 @@ class ToolResult(Copied):
 Block = Annotated[Part, by_type(TextPart, Thinking, ToolUse, ToolResult, Addition, otherwise=Foreign)]
 
 
-class Message(Copied):
+class AnthropicMessage(Copied):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], Field(fail_fast=True), from_text(type="text")] = []
 
@@ -118,7 +110,7 @@ class Message(Copied):
         blocks = [*self.content, *(part for result in self.results for part in result.content)]
         return {block.tool_name for block in blocks if isinstance(block, Reference | Addition)}
 
-    def as_chat(self, tools: Mapping[str, Tool]) -> Iterator[Json]:
+    def as_chat(self, tools: Mapping[str, AnthropicTool]) -> Iterator[Json]:
         """Each result is a message of its own, before the text that comes with it."""
         for result in self.results:
             text = "\n".join(_part(block, tools).text for block in result.content)
@@ -139,7 +131,7 @@ class Message(Copied):
             yield message
 
 
-def _part(block: Any, tools: Mapping[str, Tool]) -> TextPart | Foreign:
+def _part(block: Any, tools: Mapping[str, AnthropicTool]) -> TextPart | Foreign:
     """A tool is described in the place where it is loaded."""
     if not isinstance(block, Reference | Addition):
         return block
@@ -169,7 +161,7 @@ class ThinkingOptions(Part):
     budget_tokens: int | None = Field(default=None, ge=0)
 
 
-class Format(Part):
+class OutputFormat(Part):
     type: Literal["json_schema"]
     json_schema: Json = Field(alias="schema")
 
@@ -178,20 +170,20 @@ class OutputOptions(Part):
     idle: ClassVar = {"task_budget"}  # advice to the model, which Anthropic does not enforce either
 
     effort: Effort | None = None
-    format: Format | None = None
+    format: OutputFormat | None = None
 
 
 class Metadata(Copied):
     user_id: str | None = None
 
 
-AnyTool = Annotated[Tool | Hosted, by_type(Tool, otherwise=Hosted)]
+AnyTool = Annotated[AnthropicTool | Hosted, by_type(AnthropicTool, otherwise=Hosted)]
 
 
-class MessagesBody(Settings):
-    neutral: ClassVar = Settings.neutral | {"max_tokens": UNLIMITED}
+class MessagesBody(Body):
+    neutral: ClassVar = Body.neutral | {"max_tokens": UNLIMITED}
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[TextPart], Field(fail_fast=True), from_text(type="text")] = []
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: list[Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
@@ -222,29 +214,35 @@ class MessagesBody(Settings):
         }
         if form := self.output_config.format:
             fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
-        effort = self.output_config.effort
-        if self.thinking.type in ("adaptive", "between_tools"):  # the model decides, even one that cannot reason
-            fields["chat_template_kwargs"] = {"enable_thinking": True} | (
-                {"reasoning_effort": effort} if effort else {}
-            )
-        else:
-            fields["reasoning_effort"] = (effort or "medium") if self.thinking.type == "enabled" else "none"
-            fields["thinking_token_budget"] = self.thinking.budget_tokens
+        fields |= self._reasoning_fields()
         loaded = (name for message in self.messages for name in message.loaded_tools)
         deferred = {tool.name for tool in tools if tool.defer_loading}
         return validated(ChatBody, self.shared() | fields).describing(deferred.intersection(loaded))
 
-    def _in_order(self) -> list[Message]:
+    def _reasoning_fields(self) -> Json:
+        effort = self.output_config.effort
+        if self.thinking.type in ("adaptive", "between_tools"):  # the model decides, even one that cannot reason
+            variables: Json = {"enable_thinking": True}
+            if effort:
+                variables["reasoning_effort"] = effort
+            return {"chat_template_kwargs": variables}
+        if self.thinking.type == "disabled":
+            effort = "none"
+        return {"reasoning_effort": effort or "medium", "thinking_token_budget": self.thinking.budget_tokens}
+
+    def _in_order(self) -> list[AnthropicMessage]:
         """Claude Code puts pages of instructions after the first question, which a small model then overlooks."""
         first_turn = list(takewhile(lambda message: message.role != "assistant", self.messages))
-        return sorted(first_turn, key=lambda message: message.role != "system") + self.messages[len(first_turn) :]
+        system = [message for message in first_turn if message.role == "system"]
+        question = [message for message in first_turn if message.role != "system"]
+        return system + question + self.messages[len(first_turn) :]
 
-    def _own_tools(self) -> list[Tool]:
+    def _own_tools(self) -> list[AnthropicTool]:
         """A definition in a message replaces an earlier one of that name."""
         blocks = (block for message in self.messages for block in message.content)
         definitions = (block.tool.definition for block in blocks if isinstance(block, Addition))
-        added = {tool.name: tool for tool in definitions if isinstance(tool, Tool)}
-        listed = [tool for tool in self.tools if isinstance(tool, Tool) and tool.name not in added]
+        added = {tool.name: tool for tool in definitions if isinstance(tool, AnthropicTool)}
+        listed = [tool for tool in self.tools if isinstance(tool, AnthropicTool) and tool.name not in added]
         return listed + [tool.model_copy(update={"defer_loading": True}) for tool in added.values()]
 
 
@@ -260,9 +258,11 @@ class MessagesReply(Reply):
         "continue_final_message": "messages",
     }
 
-    def __init__(self, request: MessagesBody, answers: Answers) -> None:
-        super().__init__(request, answers)
-        self._kind, self._index = "", -1  # of the block that is being written
+    def __init__(self, request: MessagesBody, order: Order) -> None:
+        super().__init__(request, order)
+        # These describe the block that is being written.
+        self._kind = ""
+        self._index = -1
 
     @classmethod
     def refusal(cls, error: ApiError) -> Json:
@@ -274,7 +274,7 @@ class MessagesReply(Reply):
 
     def result(self, answers: list[Answer]) -> Json:
         blocks: list[Json] = []
-        for kind, text in runs(answers[0].job.pieces):
+        for kind, text in runs(answers[0].pieces):
             if kind == "arguments":
                 blocks[-1]["input"] = json.loads(text)
             else:
@@ -304,7 +304,7 @@ class MessagesReply(Reply):
 
     def finish(self, answer: Answer) -> Iterator[Json]:
         yield from self._close()
-        yield {"type": "message_delta", "delta": self._ending(answer), "usage": self._usage(len(answer.job.tokens))}
+        yield {"type": "message_delta", "delta": self._ending(answer), "usage": self._usage(len(answer.tokens))}
         yield {"type": "message_stop"}
 
     def _close(self) -> Iterator[Json]:
@@ -321,14 +321,15 @@ class MessagesReply(Reply):
         return heading | {
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": self._usage(self.answers.written_tokens),
+            "usage": self._usage(self.order.written_tokens),
         }
 
     def _ending(self, answer: Answer) -> Json:
         reason = {"length": "max_tokens", "tool_calls": "tool_use", "stop": "end_turn"}[answer.finish_reason]
-        if reason == "max_tokens" and len(answer.job.tokens) != self.request.max_tokens:
+        if reason == "max_tokens" and len(answer.tokens) != self.request.max_tokens:
             reason = "model_context_window_exceeded"
-        if reason == "end_turn" and (stop := answer.job.reader.stops.found):
+        stop = answer.reader.stops.found
+        if reason == "end_turn" and stop:
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         return {"stop_reason": reason, "stop_sequence": None}
 

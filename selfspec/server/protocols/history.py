@@ -31,7 +31,7 @@ class TextPart(Copied):
 
 
 class Foreign(Part):
-    """An image, say, or what a tool that another provider runs has left in the conversation."""
+    """This part is an image, say, or what a tool that another provider runs has left in the conversation."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -98,12 +98,13 @@ class ToolCall(Copied):
     def _as_function(cls, call: Any) -> Any:
         if not isinstance(call, dict):
             return call
-        if isinstance(custom := call.get("custom"), dict):
+        custom = call.get("custom")
+        if isinstance(custom, dict):
             call = call | {"function": {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}}
         return call | {"type": "function"}
 
 
-class Message(Part):
+class ChatMessage(Part):
     neutral: ClassVar = {"tool_calls": [], "images": [], "prefix": False, "partial": False}
     idle: ClassVar = Part.idle | {"id", "timestamp", "metadata", "annotations", "provider_specific_fields"}
 
@@ -132,17 +133,15 @@ class Message(Part):
         return kept
 
     @model_validator(mode="after")
-    def _check_role(self) -> "Message":
+    def _check_role(self) -> "ChatMessage":
         if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
             raise ValueError("Only an assistant's message can have tool_calls or reasoning_content")
         return self
 
     def for_template(self) -> Json:
         role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude={"content"}, exclude_none=True) | {
-            "role": role,
-            "content": joined(self.content),
-        }
+        fields = self.model_dump(exclude={"content"}, exclude_none=True)
+        return fields | {"role": role, "content": joined(self.content)}
 
 
 def as_result(result: Any) -> Any:
@@ -153,7 +152,7 @@ def as_result(result: Any) -> Any:
     return json.dumps(result, ensure_ascii=False)
 
 
-def check_question(messages: Sequence[Message]) -> None:
+def check_question(messages: Sequence[ChatMessage]) -> None:
     """Only what a user has just asked is refused, since an answer that had not read it would be wrong."""
     turns = [index for index, message in enumerate(messages) if message.role not in ("system", "developer")]
     *earlier, index = turns or [len(messages) - 1]
