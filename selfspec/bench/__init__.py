@@ -1,1 +1,1 @@
-"""Timing selfspec beside its peers."""
+"""This folder times selfspec beside its peers, tunes it, and checks it on a machine."""

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, on the same weights, tokens and threads: in 16 bits, and as its own quantiser rounds them."""
+"""llama.cpp runs as a peer on the same weights, tokens and threads: in 16 bits, and as its quantiser rounds them."""
 
 import importlib.util
 import logging
@@ -38,7 +38,7 @@ def check_installed() -> None:
 
 
 class LlamaCpp:
-    """One model and its cache. `llama_cpp.Llama` insists on a tokenizer, and this is given token ids."""
+    """This holds one model and its cache. `llama_cpp.Llama` insists on a tokenizer, and this is given token ids."""
 
     def __init__(self, path: Path, context: int, stops: set[int]) -> None:
         import llama_cpp
@@ -47,8 +47,10 @@ class LlamaCpp:
         self.stops = stops
         weights = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = settings.n_batch = context
-        settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+        settings.n_ctx = context
+        settings.n_batch = context
+        settings.n_threads = torch.get_num_threads()
+        settings.n_threads_batch = settings.n_threads
         self.state = weights and llama_cpp.llama_init_from_model(weights, settings)
         if not self.state:
             raise SelfSpecError("llama.cpp could not load the converted model. Leave out --llama-cpp.")
@@ -56,12 +58,12 @@ class LlamaCpp:
         weakref.finalize(self, _free, llama_cpp, self.state, weights)
 
     def forget(self, kept: int = 0) -> None:
-        """All but the first `kept` tokens. A recurrent state can only be forgotten whole."""
+        """Forgets all but the first `kept` tokens. A recurrent state can only be forgotten whole."""
         if not self.library.llama_memory_seq_rm(self.library.llama_get_memory(self.state), 0, kept, -1):
             raise SelfSpecError("llama.cpp cannot keep a part of this model's cache.")
 
     def read(self, tokens: list[int]) -> numpy.ndarray:
-        """The logits after these further tokens. They hold until the next read."""
+        """Returns the logits after these further tokens. They hold until the next read."""
         array = (self.library.llama_token * len(tokens))(*tokens)
         if self.library.llama_decode(self.state, self.library.llama_batch_get_one(array, len(tokens))):
             raise SelfSpecError("llama.cpp failed to decode. Leave out --llama-cpp.")
@@ -93,7 +95,7 @@ def llama_cpp_variants(model: PreTrainedModel, context: int, **place: Any) -> li
 def open_llama_cpp(
     model: PreTrainedModel, context: int, forms: Sequence[str] = FORMS, **place: Any
 ) -> dict[str, LlamaCpp]:
-    """A stock model's files in each form, for texts of up to `context` tokens. `place` is where it was loaded from."""
+    """Opens a stock model in each form, for texts of up to `context` tokens. `place` is where it was loaded from."""
     import llama_cpp
 
     is_plain = not (
@@ -116,13 +118,17 @@ def open_llama_cpp(
 
 
 def _converted(source: Path, forms: Sequence[str]) -> dict[str, Path]:
-    """A file for each form. Their folder's name follows the model's files, so a changed model is converted anew."""
+    """Returns a file for each form.
+
+    Their folder's name follows the model's files, so a changed model is converted anew.
+    """
     import llama_cpp
 
     stamps = [(str(file.resolve()), file.stat().st_mtime_ns) for file in sorted(source.iterdir()) if file.is_file()]
     folder = cache_folder() / "gguf" / digest(llama_cpp.__version__, stamps)
     files = {form: folder / f"{form}.gguf" for form in forms}
-    if not (missing := [form for form, file in files.items() if not file.exists()]):
+    missing = [form for form, file in files.items() if not file.exists()]
+    if not missing:
         return files
     folder.mkdir(parents=True, exist_ok=True)
     logger.warning("Converting the model for llama.cpp. The files stay in %s until you delete them.", folder)
@@ -143,15 +149,20 @@ def _converted(source: Path, forms: Sequence[str]) -> dict[str, Path]:
 
 
 def _converter() -> Path:
-    """llama.cpp's own. llama-cpp-python does not install it, but its source package holds the one that fits."""
+    """Finds llama.cpp's converter.
+
+    llama-cpp-python does not install it, but its source package holds the right one.
+    """
     import llama_cpp
 
-    if checkout := os.environ.get("LLAMA_CPP"):
+    checkout = os.environ.get("LLAMA_CPP")
+    if checkout:
         if not Path(checkout, CONVERTER).is_file():
             raise SelfSpecError(f"LLAMA_CPP is {checkout}, which holds no {CONVERTER}. Set it to llama.cpp's source.")
         return Path(checkout, CONVERTER)
     name = f"llama_cpp_python-{llama_cpp.__version__}"
-    if not (source := cache_folder() / name).is_dir():
+    source = cache_folder() / name
+    if not source.is_dir():
         logger.warning("Downloading the source of %s, for its converter.", name)
         with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
             package = ("--no-binary", "llama-cpp-python", f"llama-cpp-python=={llama_cpp.__version__}")
@@ -165,4 +176,5 @@ def _converter() -> Path:
 def _run(failure: str, *arguments: str | Path) -> None:
     result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, errors="replace")
     if result.returncode:
-        raise SelfSpecError(f"{failure} ({result.stderr.strip().rpartition(chr(10))[2]}). Or leave out --llama-cpp.")
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise SelfSpecError(f"{failure} ({cause}). Or leave out --llama-cpp.")

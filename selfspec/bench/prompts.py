@@ -1,4 +1,4 @@
-"""The prompts of a benchmark: grouped into tasks, and encoded as the tokens that every variant is given."""
+"""The prompts of a benchmark are grouped into tasks, and encoded as the tokens that every variant is given."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ def open_source(name: str | None, split: str | None, config: str | None, column:
 
 
 def sample_tasks(source: PromptSource, per_task: int | None) -> dict[str, list[Prompt]]:
-    """A fixed sample of each task, spread evenly over its rows."""
+    """Takes a fixed sample of each task, spread evenly over its rows."""
     prompts = list(itertools.islice(source, MOST_READ))
     if len(prompts) == MOST_READ != source.count:
         logger.warning("The prompts are chosen from the first %s.", f"{MOST_READ:,}")

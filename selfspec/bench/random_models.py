@@ -1,4 +1,4 @@
-"""Models and heads with random weights, for checking and timing a device with no download."""
+"""Models and heads with random weights let a device be checked and timed with no download."""
 
 import gc
 import tempfile
@@ -35,7 +35,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any], dict[str, Any]]] =
 
 
 def random_model(shape: str, device: torch.device, dtype: torch.dtype | None = None) -> PreTrainedModel:
-    """In the shape of a real one, and by default in the dtype that it would get on this device."""
+    """It has the shape of a real model, and by default the dtype that it would get on this device."""
     family, sizes, settings, sampling = SHAPES[shape]
     usual = torch.float16 if emulates_bfloat16(device) else torch.bfloat16
     model = build(family, dict(zip(SIZES, sizes, strict=True)) | settings, device, dtype or usual)
@@ -45,7 +45,7 @@ def random_model(shape: str, device: torch.device, dtype: torch.dtype | None = N
 
 @contextmanager
 def saved(make: Callable[[], PreTrainedModel]) -> Iterator[str]:
-    """A temporary folder with the model's files, so that it can be loaded as a user's is."""
+    """Yields a temporary folder with the model's files, so that it can be loaded as a user's is."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         make().save_pretrained(folder, max_shard_size="2GB")  # a shard passes through the host's memory whole
         gc.collect()  # the model need not fit twice
@@ -53,7 +53,7 @@ def saved(make: Callable[[], PreTrainedModel]) -> Iterator[str]:
 
 
 def build(family: str, settings: dict[str, Any], device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
-    """The same weights each time. It has no stop token."""
+    """It gets the same weights each time, and has no stop token."""
     tokens = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
     config = AutoConfig.for_model(family, **settings, **tokens, max_position_embeddings=65536)
     torch.manual_seed(0)

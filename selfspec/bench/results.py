@@ -33,7 +33,7 @@ class Result:
 
     @property
     def by_task(self) -> dict[str, float]:
-        """Decoding tokens a second."""
+        """Returns each task's decoding tokens a second."""
         tasks = dict.fromkeys(case.task for case, run in zip(self.cases, self.runs, strict=True) if run.decoded)
         return {task: pace(self.runs_of(task)) for task in tasks}
 
@@ -58,7 +58,7 @@ class Result:
         return sum(ours.tokens == theirs.tokens for ours, theirs in zip(self.runs, reference.runs, strict=True))
 
     def spread_over(self, other: "Result", task: str) -> tuple[float, float]:
-        """The least and the greatest speed-up among the task's prompts."""
+        """Returns the least and the greatest speed-up among the task's prompts."""
         pairs = zip(self.cases, self.runs, other.runs, strict=True)
         ratios = [pace([a]) / pace([b]) for case, a, b in pairs if case.task == task and a.decoded and b.decoded]
         return min(ratios, default=0), max(ratios, default=0)
@@ -97,7 +97,9 @@ def fastest(results: Sequence[Result], group: str) -> Result:
 
 
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
-    stock, off, auto = (fastest(results, group) for group in ("stock", "off", "auto"))
+    stock = fastest(results, "stock")
+    off = fastest(results, "off")
+    auto = fastest(results, "auto")
     reference = [result for result in results if result.group == "stock"][-1]
     variants = {
         result.name: {
@@ -171,5 +173,6 @@ def plot_bars(
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower())
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:].lower())
     write_files(path.parent, {path.name: image.getvalue()})

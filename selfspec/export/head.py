@@ -1,4 +1,4 @@
-"""A head in a format that another engine loads: alone, or back in its model. What the files hold is up to its kind."""
+"""Writes a head for another engine: alone, or back in its model. What the files hold is up to its kind."""
 
 import importlib.util
 from pathlib import Path
@@ -36,8 +36,10 @@ def export_head(output: Path, format: str, name: str, adapter: str | None, merge
     head = _open_head(name, adapter, format)
     options = {"--model": name, "--adapter": adapter, "--base": loader.get("base")}
     source = " ".join(f"{flag} {shell(value)}" for flag, value in options.items() if value)
-    base, place = (name, {}) if adapter else find_base(head, name, loader.pop("base", None))
-    loader |= place
+    base = name
+    if not adapter:
+        base, place = find_base(head, name, loader.pop("base", None))
+        loader |= place
     if kind.is_shipped:
         with staging(output) as staged:
             write_with_head(staged, format, base, head, merges, loader)
@@ -74,9 +76,14 @@ def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
     head = open_adapter(adapter) if adapter else find_adapter(name)
     if head and format in head.config.kind.export_formats:
         return head
-    found = f"{adapter or name} is an {head.config.kind.title}" if head else f"{name} is not a head"
-    found += ", which only selfspec runs" if head and not head.config.kind.export_formats else ""
-    base = name if adapter or not head else head.config.base.name or "MODEL"
+    base = name
+    found = f"{name} is not a head"
+    if head:
+        found = f"{adapter or name} is an {head.config.kind.title}"
+        if not head.config.kind.export_formats:
+            found += ", which only selfspec runs"
+        if not adapter:
+            base = head.config.base.name or "MODEL"
     raise SelfSpecError(
         f"{found}. --format {format} needs an {kind.title}: train one with "
         f"`selfspec train --model {shell(base)} --head {kind.kind}`, and give its folder as --model."

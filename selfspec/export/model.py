@@ -1,4 +1,4 @@
-"""A whole model with its head: as a folder whose stock `generate` speculates, or as its makers would ship it."""
+"""Writes a model with its head: as a folder whose stock `generate` speculates, or as its makers would ship it."""
 
 import gc
 import logging
@@ -43,7 +43,7 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_p
 
 @dataclass(frozen=True)
 class Expected:
-    """What the source does, and so what its export must do."""
+    """This is what the source does, and so what its export must do."""
 
     logits: Tensor
     stop_tokens: set[int]
@@ -70,7 +70,7 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
 
 
 def write_with_head(folder: Path, format: str, name: str, head: Adapter, merges: bool, loader: dict[str, Any]) -> None:
-    """A checkpoint in the layout of the model with which the head came. A LoRA is merged."""
+    """Writes a checkpoint in the layout of the model with which the head came. A LoRA is merged."""
     if is_fine_tune(name, **loader):
         loader = _for_merging(loader)
     elif merges:
@@ -79,7 +79,7 @@ def write_with_head(folder: Path, format: str, name: str, head: Adapter, merges:
 
 
 def _write_with_head(folder: Path, format: str, name: str, head: Adapter, loader: dict[str, Any]) -> Expected:
-    (whole, tuned) = unwrap(load_base(name, pack=False, **loader))
+    whole, tuned = unwrap(load_base(name, pack=False, **loader))
     tokenizer = load_tokenizer(name, **loader)
     check_architecture(head.config.base, whole.config)
     if _is_quantized(whole):
@@ -147,7 +147,8 @@ def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: d
         _copy_processor(whole.name_or_path, None if merges else source.arguments.get("revision"), folder)
     if head:
         save_adapter(head.without_local_path(), folder / ADAPTER_FOLDER)
-    if ships_a_head := bool(runtime_of(model).heads and not head):
+    ships_a_head = bool(runtime_of(model).heads and not head)
+    if ships_a_head:
         copy_shipped_head(runtime_of(model).backend.parts, source.arguments, folder)
     (folder / "custom_generate").mkdir()
     (folder / "custom_generate" / "generate.py").write_text(STUB)
@@ -171,7 +172,7 @@ def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: d
 
 
 def _check(folder: Path, expected: Expected, loader: dict[str, Any]) -> None:
-    """From the files alone: they must say themselves how they are rounded or quantised."""
+    """It reads the files alone, since they must say themselves how they are rounded or quantised."""
     gc.collect()  # so that the source and its export need not fit in memory together
     place = {key: value for key, value in loader.items() if key in ("device", "device_map", "trust_remote_code")}
     with reading_back():
@@ -222,7 +223,7 @@ def _is_quantized(model: Any) -> bool:
 
 
 def _copy_processor(name: str, revision: str | None, folder: Path) -> None:
-    """A wrapper takes no images without these. As files, since loading them needs the libraries for images."""
+    """A wrapper takes no images without these. They go as files, since loading them needs the libraries for images."""
     snapshot = locate(name, revision=revision)
     for file in filter(snapshot.has, PROCESSOR_FILES):
         shutil.copyfile(snapshot.fetch(file) / file, folder / file)
@@ -230,7 +231,10 @@ def _copy_processor(name: str, revision: str | None, folder: Path) -> None:
 
 @contextmanager
 def _no_notices(module: str) -> Iterator[None]:
-    logging.getLogger(module).addFilter(drop := lambda record: False)
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logging.getLogger(module).addFilter(drop)
     try:
         yield
     finally:

@@ -1,1 +1,1 @@
-"""Loads a base model and its tokenizer in the fastest set-up, whole, or with an error that names the cause."""
+"""This folder finds and loads models, fine-tunes and GGUF files: whole, or with an error that names the cause."""

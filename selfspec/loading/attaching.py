@@ -1,4 +1,4 @@
-"""The one loader of peft's fine-tunes. It puts one onto its base with no tensor lost or rounded."""
+"""This is the one loader of peft's fine-tunes. It puts one onto its base with no tensor lost or rounded."""
 
 import copy
 import re
@@ -33,7 +33,7 @@ WRAPPED = "model.language_model."
 
 @dataclass(frozen=True)
 class FineTune:
-    """What its files hold."""
+    """This is what a fine-tune's files hold."""
 
     name: str
     arguments: dict[str, Any]  # with which they were found
@@ -62,12 +62,12 @@ class FineTune:
 
     @property
     def whole_weights(self) -> dict[str, Tensor]:
-        """All but a LoRA's factors, by the names that the base would give them."""
+        """Returns all but a LoRA's factors, by the names that the base would give them."""
         whole = {key: tensor for key, tensor in self.tensors.items() if not FACTOR.search(key)}
         return {WRAPPING.sub("", key.removeprefix(START)): tensor for key, tensor in whole.items()}
 
     def fitted_to(self, base: Any) -> "FineTune":
-        """With each tensor once, and under the names of the class that `base` has."""
+        """Returns it with each tensor once, and under the names of the class that `base` has."""
         tensors = _without_copies(self.tensors, base.config.get_text_config(decoder=True))
         fitted = replace(self, tensors=tensors, is_changed=True) if len(tensors) < len(self.tensors) else self
         is_wrapped = any(name.startswith(WRAPPED) for name, _ in base.named_modules())
@@ -79,13 +79,13 @@ class FineTune:
 
 
 def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool) -> Any:
-    """With a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named."""
+    """Loads it with a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named."""
     fine_tune = FineTune.read(name, config, arguments)
     base_name, base_arguments = of_base(config, arguments)
     # The base should have the class that was fine-tuned.
     is_text_only = is_wrapper(read_config(base_name, base_arguments)) and not fine_tune.is_of_a_wrapper
     is_beside_base = base_name == str(fine_tune.folder)
-    if is_beside_base:  # where transformers would load the adapter too, if it found it
+    if is_beside_base:  # where transformers would load the fine-tune too, if it found it
         base_arguments["adapter_kwargs"] = {"subfolder": "no adapter"}
     base = read_model(base_name, base_arguments, is_text_only)
     fine_tune = fine_tune.fitted_to(base)
@@ -113,7 +113,7 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
 
 
 def attach(base: Any, fine_tune: FineTune) -> Any:
-    """Through peft itself. transformers' own way to load one drops DoRA's magnitudes, and added tokens."""
+    """It goes through peft itself. transformers' own way to load one drops DoRA's magnitudes, and added tokens."""
     from peft import PeftModelForCausalLM
 
     loading = pick(fine_tune.arguments, OFFLOAD_ARGUMENTS) | {"strict_adapter_check": "error", "torch_device": "cpu"}
@@ -163,7 +163,7 @@ def _without_copies(tensors: dict[str, Tensor], config: Any) -> dict[str, Tensor
 
 
 def _renamed(fine_tune: FineTune, theirs: str, ours: str) -> FineTune:
-    """For a base that is a wrapper where the fine-tune's was not, or the other way round."""
+    """Renames its tensors for a base that is a wrapper where the fine-tune's was not, or the other way round."""
     # Text never passes through the parts that take images.
     kept = (key for key in fine_tune.tensors if key.startswith(START + theirs) or not key.startswith(START + ALONE))
     tensors = {key.replace(START + theirs, START + ours): fine_tune.tensors[key] for key in kept}
@@ -172,7 +172,8 @@ def _renamed(fine_tune: FineTune, theirs: str, ours: str) -> FineTune:
     targets = {key.removeprefix(START).partition(".lora_")[0] for key in tensors if ".lora_" in key}
     if targets and not config.target_parameters:
         config.target_modules = targets
-        config.layers_to_transform = config.layers_pattern = None
+        config.layers_to_transform = None
+        config.layers_pattern = None
     for name, setting in vars(fine_tune.config).items():
         if setting and name in ("rank_pattern", "alpha_pattern"):
             setattr(config, name, {key.replace(theirs, ours, 1): value for key, value in setting.items()})
@@ -211,7 +212,7 @@ def vocabulary_size(base: Any, fine_tune: FineTune) -> int:
 
 
 def names_of_ends(base: Any) -> list[str]:
-    """Of the embedding and the LM head."""
+    """Returns the names of the embedding and the LM head."""
     names = {module: name for name, module in base.named_modules()}
     return [names[base.get_input_embeddings()], names[base.get_output_embeddings()]]
 
@@ -229,7 +230,7 @@ def rewrites_base(config: Any) -> bool:
 
 
 def would_round(base: Any, fine_tune: FineTune) -> list[Tensor]:
-    """The 16-bit weights in whose dtype peft would load or compute. Only a plain LoRA's factors escape that."""
+    """Lists the 16-bit weights in whose dtype peft would load or compute. Only a plain LoRA's factors escape that."""
     weights = dict(base.named_parameters(remove_duplicate=False))
     narrow = [weight for weight in weights.values() if weight.dtype.itemsize < 4]
     stored = fine_tune.whole_weights

@@ -33,13 +33,13 @@ CODE_FILES = ("*.py", "*.json", "*.txt", "custom_generate/*")  # a model's own c
 
 
 def is_wrapper(config: Any) -> bool:
-    """Whether a language model lies inside it, beside the parts that take images."""
+    """Tells whether a language model lies inside it, beside the parts that take images."""
     return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in config.sub_configs
 
 
 @contextmanager
 def _place(name: str, arguments: dict[str, Any], files: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A local folder with these optional files, and the arguments with which transformers reads it."""
+    """Yields a local folder with these optional files, and the arguments with which transformers reads it."""
     with explained(name):
         if is_gguf(name):
             with gguf_place(name, arguments, tensors=()) as place:
@@ -47,13 +47,15 @@ def _place(name: str, arguments: dict[str, Any], files: tuple[str, ...] = ()) ->
             return
         snapshot = locate(name, **arguments)
         trust = pick(arguments, ("trust_remote_code",))
-        files += CODE_FILES if arguments.get("trust_remote_code") else ()
+        if arguments.get("trust_remote_code"):
+            files += CODE_FILES
         yield str(snapshot.fetch(*snapshot.matching(*files))), trust
 
 
 def read_config(name: str, arguments: dict[str, Any]) -> Any:
     with explained(name):
-        if isinstance(config := arguments.get("config"), str):
+        config = arguments.get("config")
+        if isinstance(config, str):
             name = config
         elif config is not None:
             return config
@@ -93,7 +95,7 @@ def read_model(name: str, arguments: dict[str, Any], is_text_only: bool = False)
 
 
 def read_gguf_piece(name: str, arguments: dict[str, Any], tensors: Collection[str]) -> tuple[Any, set[str]]:
-    """The model with these of the file's tensors, and the names of the weights that it lacks."""
+    """Returns the model with these of the file's tensors, and the names of the weights that it lacks."""
     arguments = arguments | {"config": read_config(name, arguments)}
     if arguments.get("device_map") is None:  # the CPU's kernel reads no GGUF blocks
         arguments["quantization_config"] = arguments.get("quantization_config") or GgufConfig(dequantize=True)
@@ -106,7 +108,7 @@ def read_gguf_piece(name: str, arguments: dict[str, Any], tensors: Collection[st
 def _from_pretrained(
     name: str, folder: str, arguments: dict[str, Any], config: Any, is_text_only: bool = False
 ) -> tuple[Any, dict[str, Any]]:
-    """The model, and transformers' report on its weights."""
+    """Returns the model, and transformers' report on its weights."""
     theirs = {key: value for key, value in arguments.items() if key not in OUR_ARGUMENTS}
     # On a GPU transformers would download kernels from the Hub, and put them in place of the layers' own forward.
     theirs.setdefault("use_kernels", theirs.get("kernel_config") is not None)
@@ -122,7 +124,8 @@ def _from_pretrained(
         if "report" not in str(error):
             raise
         raise SelfSpecError(f"The weights of {name} do not fit its config. Download or save it again.") from error
-    model.name_or_path = model.config.name_or_path = name
+    model.name_or_path = name
+    model.config.name_or_path = name
     return model, report
 
 
@@ -146,14 +149,16 @@ def _spare_odd_layers(model: Any) -> None:
 
 
 def _fetch_weights(snapshot: Snapshot, config: Any, arguments: dict[str, Any]) -> None:
-    """The one set that transformers would choose, and a native head that lies apart."""
+    """Downloads the one set that transformers would choose, and a native head that lies apart."""
     variant = f".{arguments['variant']}" if arguments.get("variant") else ""
     safe = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
     pickled = [f"pytorch_model{variant}.bin", f"pytorch_model.bin.index{variant}.json"]
     names = {True: safe, False: pickled, None: safe + pickled}[arguments.get("use_safetensors")]
-    if named := getattr(config, "transformers_weights", None):
+    named = getattr(config, "transformers_weights", None)
+    if named:
         names = [named]
-    if not (file := next(filter(snapshot.has, names), None)):
+    file = next(filter(snapshot.has, names), None)
+    if not file:
         raise snapshot.lacks(f"weights ({names[0]})")
     folder = snapshot.fetch(file, *filter(snapshot.has, ("mtp.safetensors", *getattr(config, "extra_files", ()))))
     if file.endswith(".json"):

@@ -16,7 +16,8 @@ BLOCK = 1 << 20
 def files_digests(name: str, **arguments: Any) -> list[str]:
     """Returns one for a model, and one more for the base of a fine-tune. It takes transformers' arguments."""
     digests = [_digest(name, arguments)]
-    if config := fine_tune_config(name, arguments):
+    config = fine_tune_config(name, arguments)
+    if config:
         digests.append(_digest(*of_base(config, arguments)))
     return digests
 

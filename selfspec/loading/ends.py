@@ -1,4 +1,4 @@
-"""The tokens that a model's files name as the end of an answer."""
+"""Finds the tokens that a model's files name as the end of an answer."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from selfspec.loading.hub import explained, locate
 
 
 def named_ends(model: Any, tokenizer: Any, name: str | None = None, **arguments: Any) -> tuple[int, ...]:
-    """Each token id once, from the generation config, the tokenizer and the config.
+    """Returns each token id once, from the generation config, the tokenizer and the config.
 
     `name` and `arguments` say where the model was loaded from. A fine-tune needs them, since peft does not read its
     generation config.

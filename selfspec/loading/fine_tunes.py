@@ -1,4 +1,4 @@
-"""peft's fine-tunes: finding one's base and tokenizer, taking one apart, and merging it."""
+"""Finds the base and the tokenizer of a peft fine-tune, takes one apart, and merges it."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ ONLY_IN_PEFT = ("ADAPTION_PROMPT", "LILY", "POLY", "SHADOW", "XLORA")
 
 
 def fine_tune_config(name: str, arguments: dict[str, Any]) -> Any:
-    """peft's config, if `name` is a fine-tune. It names the base to load, which the arguments may override."""
+    """Returns peft's config, if `name` is a fine-tune. It names the base to load, which the arguments may override."""
     if is_gguf(name):
         return None
     snapshot = locate(name, **arguments)
@@ -33,20 +33,22 @@ def fine_tune_config(name: str, arguments: dict[str, Any]) -> Any:
             raise ValueError(f"its adapter_config.json is damaged, or needs a newer peft ({error})") from error
         refuse_prompt_learning(config)
         if Path(name).is_dir() and snapshot.has("config.json") and snapshot.matching("model*.safetensors"):
-            config.base_model_name_or_path, config.revision = str(snapshot.folder), None  # as transformers has it
+            config.base_model_name_or_path = str(snapshot.folder)  # as transformers has it
+            config.revision = None
         if arguments.get("base"):
             config.base_model_name_or_path = arguments["base"]
             config.revision = None
         config.revision = arguments.get("base_revision") or config.revision
     base = config.base_model_name_or_path or ""
-    if (before := arguments.get("moved_from")) and Path(base).is_absolute() and not Path(base).exists():
+    before = arguments.get("moved_from")
+    if before and Path(base).is_absolute() and not Path(base).exists():
         moved = Path(name, os.path.relpath(base, before)).resolve()
         config.base_model_name_or_path = str(moved) if moved.exists() else base
     return config
 
 
 def is_fine_tune(name: str, **arguments: Any) -> bool:
-    """Then its sizes are known only once it is loaded: it may add tokens or repeat layers."""
+    """A fine-tune's sizes are known only once it is loaded: it may add tokens or repeat layers."""
     return fine_tune_config(name, arguments) is not None
 
 
@@ -59,7 +61,7 @@ def of_base(fine_tune: Any, arguments: dict[str, Any]) -> tuple[str, dict[str, A
 
 
 def tokenizer_of(name: str, config: Any, arguments: dict[str, Any]) -> Any:
-    """Its own if it has a vocabulary, or else its base's, under any chat template that it brings."""
+    """Loads its own tokenizer if it has a vocabulary, or else its base's, under any chat template that it brings."""
     snapshot = locate(name, **arguments)
     files = snapshot.matching(*TOKENIZER_FILES)
     folder = snapshot.fetch(*files)
@@ -69,14 +71,17 @@ def tokenizer_of(name: str, config: Any, arguments: dict[str, Any]) -> Any:
     with explained(name):
         if "chat_template.jinja" in files:
             tokenizer.chat_template = (folder / "chat_template.jinja").read_text("utf-8")
-        elif template := get_tokenizer_config(str(folder)).get("chat_template"):
-            is_named = isinstance(template, list)
-            tokenizer.chat_template = {one["name"]: one["template"] for one in template} if is_named else template
+            return tokenizer
+        template = get_tokenizer_config(str(folder)).get("chat_template")
+        if template and isinstance(template, list):
+            tokenizer.chat_template = {one["name"]: one["template"] for one in template}
+        elif template:
+            tokenizer.chat_template = template
     return tokenizer
 
 
 def unwrap(model: Any) -> tuple[Any, Any]:
-    """The transformers model, and the PeftModel around it or None."""
+    """Returns the transformers model, and the PeftModel around it or None."""
     model = getattr(model, "_orig_mod", model)
     if not hasattr(model, "get_base_model"):
         return model, None
@@ -101,10 +106,11 @@ def needs_peft(tuned: Any) -> str | None:
 
 
 def merge(tuned: Any) -> Any:
-    """The plain transformers model whose weights hold the fine-tune. `tuned` is spent."""
+    """Returns the plain transformers model whose weights hold the fine-tune. `tuned` is spent."""
     base = tuned.get_base_model()
     try:
-        if method := needs_peft(tuned):
+        method = needs_peft(tuned)
+        if method:
             raise ValueError(f"it is {method}")
         if getattr(tuned.active_peft_config, "layer_replication", None):
             raise ValueError("it repeats layers, whose copies share their weights")
@@ -121,6 +127,7 @@ def merge(tuned: Any) -> Any:
             f"This fine-tune cannot be merged ({first_line(error)}). `selfspec serve` runs it as it is."
         ) from error
     if not merged.get_input_embeddings().weight.equal(merged.get_output_embeddings().weight):
-        merged.config.get_text_config(decoder=True).tie_word_embeddings = merged.config.tie_word_embeddings = False
+        merged.config.get_text_config(decoder=True).tie_word_embeddings = False
+        merged.config.tie_word_embeddings = False
     mark_peft_adapter(merged, False)
     return merged

@@ -36,7 +36,10 @@ def suits_float16(config: PreTrainedConfig, is_quantized: bool) -> bool:
 
 
 def load_in_float16(load: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
-    """`load(arguments)` in float16, or as it is stored if a first text overflows. A later one raises an error."""
+    """Calls `load(arguments)` in float16, or as it is stored if a first text overflows.
+
+    A later one raises an error.
+    """
     model = load(arguments | {"dtype": torch.float16})
     if _survives(unwrap(model)[0]):
         logger.warning(

@@ -1,4 +1,4 @@
-"""The files of a GGUF model: finds them, reads their headers, and writes those tensors that are to be loaded."""
+"""Finds the files of a GGUF model, reads their headers, and writes those tensors that are to be loaded."""
 
 import functools
 import re
@@ -22,7 +22,7 @@ PART = re.compile(r"-\d{5}(?=-of-(\d{5})\.gguf$)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a tensor lies, and how."""
+    """This says where a tensor lies, and how."""
 
     path: Path
     offset: int
@@ -51,8 +51,9 @@ def is_gguf(name: str) -> bool:
 
 
 def _parts(name: str, arguments: dict[str, Any]) -> tuple[Path, ...]:
-    """All of them, whichever is named."""
-    if (path := Path(name)).is_file():
+    """Returns all of a model's files, whichever is named."""
+    path = Path(name)
+    if path.is_file():
         snapshot = locate(path.parent)
         file = path.name
     elif path.is_absolute() or len(path.parts) < 3 or path.parent.is_dir():
@@ -76,7 +77,8 @@ def _read_header(parts: tuple[Path, ...], stamps: object) -> Header:
     readers = _open(parts)
     fields = {key: field for key, field in readers[0].fields.items() if len(field.data) < 4096}
     metadata = {key: field.contents() for key, field in fields.items() if field.data}
-    if (count := metadata.get("split.count") or 1) != len(parts):
+    count = metadata.get("split.count") or 1
+    if count != len(parts):
         raise ValueError(f"it is one of {count} parts. Name them NAME-00001-of-{count:05}.gguf and so on.")
     tensors = [tensor for reader in readers for tensor in reader.tensors]
     ropes = {tensor.name: tensor.data.tolist() for tensor in tensors if tensor.name in ROPE_TENSORS}
@@ -108,7 +110,7 @@ def _read_settings(path: Path, metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def readable_architectures() -> list[str]:
-    """By transformers, whose lists also hold some names that are no decoders."""
+    """Lists those that transformers reads. Its own lists also hold some names that are no decoders."""
     from transformers.integrations.gguf import GGUF_CONFIG_ARCHS
     from transformers.modeling_gguf_pytorch_utils import GGUF_SUPPORTED_ARCHITECTURES
 
@@ -132,7 +134,7 @@ def _open(parts: tuple[Path, ...]) -> list[Any]:
 
 @contextmanager
 def gguf_place(name: str, arguments: dict[str, Any], tensors: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """An empty folder, so that transformers takes nothing that lies beside the file, and the full path of a file.
+    """Yields an empty folder, so that transformers takes nothing that lies beside the file, and a file's full path.
 
     With no `tensors` that is the one which holds the tokenizer. Otherwise it holds just those.
     """
@@ -216,5 +218,6 @@ def _is_expanded(model: Any) -> bool:
 
 def unmark(model: Any) -> None:
     """transformers calls the model quantised, even when it has expanded every weight."""
-    if _is_expanded(model) and (quantizer := getattr(model, "hf_quantizer", None)):
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer and _is_expanded(model):
         quantizer.remove_quantization_config(model)

@@ -38,9 +38,11 @@ def complete_config(header: Header) -> Any:
     usual = AutoConfig.for_model(settings["model_type"])
     config = AutoConfig.for_model(**settings | _dropped_settings(header, usual))
     ropes = getattr(config, "rope_parameters", None) or {}
-    if sliding := ropes.get("sliding_attention"):
+    sliding = ropes.get("sliding_attention")
+    if sliding:
         sliding["rope_theta"] = header.get("rope.freq_base_swa", sliding["rope_theta"])
-    if rope := ropes.get("full_attention", ropes):  # a sliding layer's rope is never scaled
+    rope = ropes.get("full_attention", ropes)  # a sliding layer's rope is never scaled
+    if rope:
         rope["rope_theta"] = header.get("rope.freq_base", rope["rope_theta"])
         if rope["rope_type"] != "proportional":  # Gemma 4's `rope_freqs` only spell that out
             _complete_rope(header, config, rope)
@@ -52,29 +54,34 @@ def _dropped_settings(header: Header, usual: Any) -> dict[str, Any]:
     depth = header.get("block_count")
     found = {name: header.get(key) for key, name in SETTINGS.items()}
     found |= {name: tensor in header.sizes for name, tensor in BIASES.items()}
-    if isinstance(pattern := header.get("attention.sliding_window_pattern"), int) and pattern:
+    pattern = header.get("attention.sliding_window_pattern")
+    if pattern and isinstance(pattern, int):
         pattern = [(layer + 1) % pattern != 0 for layer in range(depth)]
     if pattern:
         found["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
     settings = {name: value for name, value in found.items() if value is not None and hasattr(usual, name)}
-    if head_size := header.get("attention.key_length_swa") or header.get("attention.key_length"):
+    head_size = header.get("attention.key_length_swa") or header.get("attention.key_length")
+    if head_size:
         settings["head_dim"] = head_size
     if kind in GEMMA_27B_LAYERS and head_size:
         share = header.get("embedding_length") // header.get("attention.head_count")
         settings["query_pre_attn_scalar"] = share if depth == GEMMA_27B_LAYERS[kind] else head_size
-    if hasattr(usual, "sliding_window") and (window := header.get("attention.sliding_window")) is not None:
+    window = header.get("attention.sliding_window")
+    if window is not None and hasattr(usual, "sliding_window"):
         settings["sliding_window"] = window or None
     if "falcon" not in kind:  # the first of several parts need not hold the LM head
         settings["tie_word_embeddings"] = "output.weight" not in header.sizes
     ends = [header.metadata.get(f"tokenizer.ggml.{end}") for end in ("eos_token_id", "eot_token_id", "eom_token_id")]
-    if len(stops := [*dict.fromkeys(end for end in ends if end is not None)]) > 1 and kind != "gemma4_text":
+    stops = [*dict.fromkeys(end for end in ends if end is not None)]
+    if len(stops) > 1 and kind != "gemma4_text":
         settings["eos_token_id"] = stops
     return settings
 
 
 def _complete_rope(header: Header, config: Any, rope: dict[str, Any]) -> None:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if (rotated := header.get("rope.dimension_count")) and (rotated < head_size or "partial_rotary_factor" in rope):
+    rotated = header.get("rope.dimension_count")
+    if rotated and (rotated < head_size or "partial_rotary_factor" in rope):
         rope["partial_rotary_factor"] = rotated / head_size
     for key, neutral in NEUTRAL.items():
         if header.get(f"rope.scaling.{key}", neutral[0]) not in neutral:
@@ -90,7 +97,10 @@ def _complete_rope(header: Header, config: Any, rope: dict[str, Any]) -> None:
         rope["factor"] = context / rope["original_max_position_embeddings"]
     elif kind == "yarn" and not divisors:
         rope |= {"rope_type": "yarn", "factor": factor, **original}
-        rope |= {name: value for key, name in YARN.items() if (value := header.get(f"rope.scaling.{key}"))}
+        for key, name in YARN.items():
+            value = header.get(f"rope.scaling.{key}")
+            if value:
+                rope[name] = value
         if strength != 1:
             rope["attention_factor"] = strength * rope.get("attention_factor", 1 + 0.1 * math.log(factor))
     elif kind not in ("linear", "none") or short or long:
@@ -98,7 +108,8 @@ def _complete_rope(header: Header, config: Any, rope: dict[str, Any]) -> None:
     elif divisors or strength != 1:
         divisors = [factor * divisor for divisor in divisors or [1.0] * ((rotated or head_size) // 2)]
         general = _by_divisors(divisors, divisors, strength) | {"original_max_position_embeddings": context}
-        rope |= (strength == 1 and _as_llama3(config, rope, divisors)) or general
+        llama3 = _as_llama3(config, rope, divisors) if strength == 1 else None
+        rope |= llama3 or general
     elif factor != 1:
         rope |= {"rope_type": "linear", "factor": factor}
 
@@ -110,7 +121,10 @@ def _by_divisors(short: list[float], long: list[float], strength: float | None) 
 
 
 def _as_llama3(config: Any, rope: dict[str, Any], divisors: list[float]) -> dict[str, Any] | None:
-    """The settings of Llama 3.1 and 3.2, if they give these divisors. Unlike LongRoPE they suit every fast path."""
+    """Returns the settings of Llama 3.1 and 3.2, if they give these divisors.
+
+    Unlike LongRoPE they suit every fast path.
+    """
     if "full_attention" in config.rope_parameters:
         return None
     scaling = LLAMA3 | {"factor": max(divisors), "original_max_position_embeddings": 8192}

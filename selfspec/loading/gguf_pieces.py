@@ -22,7 +22,7 @@ LEAST_WEIGHTS = 1 << 24  # of a piece
 
 
 def read_quantized_gguf(name: str, arguments: dict[str, Any], bits: int) -> Any:
-    """The packed model. None if the file is too small to gain, or if the kernel cannot run it."""
+    """Returns the packed model, or None if the file is too small to gain or the kernel cannot run it."""
     sizes = read_header(name, arguments).sizes
     pieces = min(MOST_PIECES, sum(sizes.values()) // LEAST_WEIGHTS)
     if pieces < 2:
@@ -80,7 +80,7 @@ class _LeavingMatricesEmpty(TorchFunctionMode):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """With no bar for each piece, and no report of all that it lacks."""
+    """Hides the bar of each piece, and the report of all that it lacks."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False

@@ -20,11 +20,16 @@ EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 VALUES = 2048  # from the start of each tensor
 MOST_TENSORS = 16  # of one layer
 MOST_HEADER_BYTES = 1 << 25
-ROUNDING, SMALLEST = 2**-8, 1e-7  # what storing a value in 16 bits may change: a share of it, or so much near zero
+# Storing a value in 16 bits may change it by this share, or by so much near zero.
+ROUNDING = 2**-8
+SMALLEST = 1e-7
 
 
 def have_same_weights(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool | None:
-    """Of two results of `stored_samples`. None if they cannot tell, as when one is quantised and the rest agrees."""
+    """Compares two results of `stored_samples`.
+
+    It returns None if they cannot tell, as when one is quantised and the rest agrees.
+    """
     shared = first.keys() & second.keys()
     if not all(is_rounded_from(first[key], second[key]) for key in shared):
         return False
@@ -37,7 +42,7 @@ def is_rounded_from(first: Tensor, second: Tensor) -> bool:
 
 
 def stored_samples(name: str, arguments: dict[str, Any]) -> dict[str, Tensor]:
-    """The first values of the embedding and of the middle layer's matrices. It is empty if they cannot be read."""
+    """Reads the first values of the embedding and of the middle layer's matrices, or none if they cannot be read."""
     with suppress(Exception):  # the model may be gone, gated or in another format, or the Hub out of reach
         snapshot = locate(name, **arguments)
         files = _files_by_tensor(snapshot)
@@ -73,13 +78,13 @@ def _layer_of(key: str) -> str | None:
 
 
 def _header(snapshot: Snapshot, file: str) -> tuple[dict[str, Any], int]:
-    """What a safetensors file says of each tensor, and where their values begin."""
+    """Returns what a safetensors file says of each tensor, and where their values begin."""
     (size,) = struct.unpack("<Q", _read(snapshot, file, 0, 8))
     return json.loads(_read(snapshot, file, 8, min(size, MOST_HEADER_BYTES))), 8 + size
 
 
 def _sample(snapshot: Snapshot, file: str, header: dict[str, Any], start: int, key: str) -> Tensor | None:
-    """Not of a quantised matrix, nor of a norm, which some quantisers rescale."""
+    """It skips a quantised matrix, and a norm, which some quantisers rescale."""
     entry = header[key]
     if entry["dtype"] not in DTYPES or len(entry["shape"]) != 2:
         return None

@@ -23,7 +23,8 @@ def check_all_read(name: str, folder: Path, model: Any, unexpected: Iterable[str
     """What lies outside the layers that run, such as a value head or an MTP head, does no harm."""
     suspects = sorted(key for key in unexpected if _would_matter(model, key))
     neutral = _neutral(folder, set(suspects))
-    if unread := [key for key in suspects if key not in neutral]:
+    unread = [key for key in suspects if key not in neutral]
+    if unread:
         if SCALES.search(unread[0]):
             remedy = "transformers cannot read this kind of quantisation. Load the model from which it was made."
         else:
@@ -46,7 +47,7 @@ def _would_matter(model: Any, key: str) -> bool:
 
 
 def _deepest_module(model: Any, key: str) -> tuple[nn.Module, str]:
-    """The last one along the key that the model has, and what is left of the key."""
+    """Returns the last module along the key that the model has, and what is left of the key."""
     path = key.split(".")
     module = model if path[0] in model._modules else model.base_model
     while len(path) > 1 and module._modules.get(path[0]) is not None:
@@ -55,12 +56,17 @@ def _deepest_module(model: Any, key: str) -> tuple[nn.Module, str]:
 
 
 def _neutral(folder: Path, keys: set[str]) -> set[str]:
-    """Those that would change nothing if they were read: biases of zero, and scales of one."""
+    """Returns the keys that would change nothing if they were read: biases of zero, and scales of one."""
     neutral = set()
     for path in folder.glob("*.safetensors") if keys else ():
         with safe_open(path, "pt") as file:
             for key in keys.intersection(file.keys()):
-                idle = 0 if key.endswith(("bias", "zero_point")) else 1 if "scale" in key else None
-                if idle is not None and (file.get_tensor(key).float() == idle).all():
+                if key.endswith(("bias", "zero_point")):
+                    idle = 0
+                elif "scale" in key:
+                    idle = 1
+                else:
+                    continue
+                if (file.get_tensor(key).float() == idle).all():
                     neutral.add(key)
     return neutral
