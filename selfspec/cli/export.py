@@ -23,7 +23,7 @@ def export(
         ),
     ] = None,
     device: options.Device = None,
-    dtype: options.Dtype = options.Precision.auto,
+    dtype: options.Dtype = options.DtypeName.auto,
     quantize: Annotated[options.Bits | None, Option(help="Quantise with bitsandbytes.")] = None,
     trust_remote_code: options.TrustRemoteCode = False,
     base: options.Base = None,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-class Precision(str, Enum):
+class DtypeName(str, Enum):
     auto = "auto"
     bfloat16 = "bfloat16"
     float16 = "float16"
@@ -50,7 +50,7 @@ Device = Annotated[
     Option(help="cpu, cuda, cuda:1, mps, or auto to spread the model. By default the best one."),
 ]
 Dtype = Annotated[
-    Precision,
+    DtypeName,
     Option(help="How the weights are rounded. On a CPU, bfloat16 reads prompts faster."),
 ]
 Quantize = Annotated[
@@ -91,7 +91,7 @@ PlotFile = Annotated[Path | None, Option(help="Write a plot here: .png, .svg or 
 
 def loader_arguments(
     device: str | None,
-    dtype: Precision,
+    dtype: DtypeName,
     quantize: Bits | None,
     low_bit_draft: bool | None = None,
     trust_remote_code: bool = False,
@@ -107,7 +107,7 @@ def loader_arguments(
         arguments["device_map"] = "auto"
     elif device:
         arguments["device"] = check_device(device)
-    if dtype is not Precision.auto:
+    if dtype is not DtypeName.auto:
         short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
         arguments["dtype"] = getattr(torch, short.get(dtype.value, dtype.value))
     if quantize:
@@ -126,7 +126,7 @@ class Loading:
     """Every command that generates has these options."""
 
     device: Device = None
-    dtype: Dtype = Precision.auto
+    dtype: Dtype = DtypeName.auto
     quantize: Quantize = None
     low_bit_draft: LowBitDraft = None
     trust_remote_code: TrustRemoteCode = False

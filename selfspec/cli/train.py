@@ -12,7 +12,7 @@ from typer import Exit, Option
 
 from selfspec.cli import options
 from selfspec.cli.console import console, print_table
-from selfspec.cli.options import Precision
+from selfspec.cli.options import DtypeName
 from selfspec.errors import SelfSpecError
 from selfspec.utils.quoting import shell
 
@@ -71,7 +71,7 @@ def train(
     system: Annotated[str | None, Option(help="A system prompt for every prompt that has none.")] = None,
     revision: Annotated[str | None, Option(help="Of the model.")] = None,
     device: options.Device = None,
-    dtype: options.Dtype = Precision.auto,
+    dtype: options.Dtype = DtypeName.auto,
     quantize: options.Quantize = None,
     trust_remote_code: options.TrustRemoteCode = False,
     base: options.Base = None,

@@ -1,6 +1,6 @@
-"""Prompts from a file, a folder or a Hub data set.
+"""This folder reads prompts from a file, a folder or a Hub data set.
 
-A format's reader yields `Row`s, `shapes` turns each into a `Prompt`, and a `PromptSource` keeps the count.
+A format's reader yields `DataRow`s, `shapes` turns each into a `Prompt`, and a `PromptSource` keeps the count.
 """
 
 from selfspec.data.conversations import Prompt

@@ -1,4 +1,4 @@
-"""Text, chat messages and tools, in their many spellings, brought to the one form that chat templates take."""
+"""Brings text, chat messages and tools, in their many spellings, to the one form that chat templates take."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Origin:
-    """The row from which a prompt came."""
+    """This is the row from which a prompt came."""
 
     file: str | None = None  # within a folder
     line: int = 0
@@ -33,7 +33,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A conversation that ends with the user turn to be answered."""
+    """A prompt is a conversation that ends with the user turn to be answered."""
 
     messages: tuple[dict[str, Any], ...]
     answer: str | None = None
@@ -44,7 +44,7 @@ class Prompt:
 
 
 def clean_text(value: object, what: str) -> str:
-    """A cell as text, with plain line ends and no space around it. An absent cell is empty."""
+    """Returns a cell as text, with plain line ends and no space around it. An absent cell is empty."""
     if value is None or value != value:  # pandas writes an absent cell as NaN
         return ""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
@@ -83,18 +83,22 @@ def read_message(value: object) -> Message:
     content = fields.first(*_CONTENT_KEYS)
     if role == "call":  # ShareGPT has a role for it, with the call as its text
         return message("assistant", "") | {"tool_calls": read_tool_calls(content)}
-    turn = message(
-        role, json.dumps(content, default=str) if isinstance(content, dict) and role == "tool" else _content(content)
-    )
-    if calls := fields.first("toolcalls") or fields.first("functioncall"):
+    is_tool_result = role == "tool" and isinstance(content, dict)
+    turn = message(role, json.dumps(content, default=str) if is_tool_result else _content(content))
+    calls = fields.first("toolcalls") or fields.first("functioncall")
+    if calls:
         turn["tool_calls"] = read_tool_calls(calls)
     elif not fields.present(_CONTENT_KEYS):
         raise BadRow(f"a message has no 'content' or 'value', only {listing(value)}. Rename its text to 'content'.")
-    return turn | {key: text for key in _PASSED_ON if isinstance(text := fields.first(fold(key)), str) and text}
+    for key in _PASSED_ON:
+        text = fields.first(fold(key))
+        if text and isinstance(text, str):
+            turn[key] = text
+    return turn
 
 
 def unread_fields(messages: list[Any]) -> list[str]:
-    """Of messages that `read_message` has accepted."""
+    """The messages are ones that `read_message` has accepted."""
     return [name for value in messages for name in Fields(value).filled() if fold(name) not in _READ]
 
 
@@ -108,7 +112,7 @@ def _content(value: object) -> str:
 
 
 def split_conversation(values: list[object]) -> tuple[list[Message], Message]:
-    """The messages up to the last user turn, and the reply to it, which may be empty."""
+    """Returns the messages up to the last user turn, and the reply to it, which may be empty."""
     messages = [read_message(value) for value in values]
     user_turns = [index for index, turn in enumerate(messages) if turn["role"] == "user"]
     if not user_turns:
@@ -120,7 +124,7 @@ def split_conversation(values: list[object]) -> tuple[list[Message], Message]:
 
 
 def read_history(value: object) -> list[Message] | None:
-    """Earlier turns, as messages or as pairs of a question and its answer. None if they have another form."""
+    """Reads earlier turns, as messages or as pairs of a question and its answer. Any other form gives None."""
     if not isinstance(value, list):
         return None
     if all(map(is_message, value)):
@@ -141,11 +145,11 @@ def read_tools(value: object) -> list[dict[str, Any]]:
 def read_tool_calls(value: object) -> list[dict[str, Any]]:
     calls = []
     for call in _objects(value, "tool calls"):
-        (function, *_) = _objects(call.get("function") or call, "tool calls")
+        function, *_ = _objects(call.get("function") or call, "tool calls")
         rest = call if "function" in call else {}
         arguments = function.get("arguments") or {}
         if isinstance(arguments, str):  # OpenAI's form; templates expect an object
-            (arguments, *_) = _objects(arguments, "tool calls") or [{}]
+            arguments, *_ = _objects(arguments, "tool calls") or [{}]
         calls.append(rest | {"type": "function", "function": {"name": function.get("name"), "arguments": arguments}})
     return calls
 
@@ -153,11 +157,9 @@ def read_tool_calls(value: object) -> list[dict[str, Any]]:
 def _objects(value: object, what: str) -> list[dict[str, Any]]:
     try:
         value = parse_cell(value) if isinstance(value, str) else value
-        items = (
-            [parse_cell(item) if isinstance(item, str) else item for item in value]
-            if isinstance(value, list)
-            else [value]
-        )
+        items: list[Any] = [value]
+        if isinstance(value, list):
+            items = [parse_cell(item) if isinstance(item, str) else item for item in value]
         if all(isinstance(item, dict) for item in items):
             json.dumps(items, ensure_ascii=False).encode()
             return list(map(_without_nulls, items))

@@ -1,4 +1,4 @@
-"""Prompts from files: which ones a path stands for, checked wholly when opened, and read again for each pass."""
+"""Finds the files that a path stands for. They are checked wholly when opened, and read again for each pass."""
 
 import hashlib
 import json
@@ -11,13 +11,13 @@ from pathlib import Path
 
 from selfspec.data.conversations import Prompt
 from selfspec.data.json_files import read_json
-from selfspec.data.rows import Columns, Row, fault, listing
+from selfspec.data.rows import Columns, DataRow, fault, listing
 from selfspec.data.shapes import Shaper
 from selfspec.data.tables import read_parquet, read_table, read_text
 from selfspec.data.text_files import encoding_of, format_suffix
 from selfspec.errors import SelfSpecError
 
-READERS: dict[str, Callable[[Path, Columns], Iterator[Row]]] = {
+READERS: dict[str, Callable[[Path, Columns], Iterator[DataRow]]] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
@@ -58,7 +58,8 @@ def select_in_folder(folder: Path, *, split: str | None, config: str | None) -> 
         raise fault(folder, f"the folder holds no data files. Add some that end in one of {_SUFFIXES}.")
 
     notes = []
-    if ignored := sorted(set(names) - set(chosen)):
+    ignored = sorted(set(names) - set(chosen))
+    if ignored:
         notes.append(f"Ignored files that are not prompt data: {listing(ignored)}.")
     if split is None and _in_split(chosen, "train") and any(_in_split(chosen, name) for name in _HELD_OUT):
         split = "train"
@@ -71,14 +72,14 @@ def select_in_folder(folder: Path, *, split: str | None, config: str | None) -> 
 
 
 def _visible_files(folder: Path) -> list[Path]:
-    """Relative names, in an order that is the same on every system."""
+    """Lists relative names, in an order that is the same on every system."""
     names = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
     visible = (name for name in names if not any(part.startswith((".", "__", "~$")) for part in name.parts))
     return sorted(visible, key=Path.as_posix)
 
 
 def _in_split(names: list[Path], split: str) -> list[Path]:
-    """Those with the split as a word of their name, as in train.csv, train-00001.parquet or train/a.txt."""
+    """Keeps the names that have the split as a word, as in train.csv, train-00001.parquet or train/a.txt."""
     word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
     return [name for name in names if word.search(name.as_posix())]
 
@@ -100,9 +101,8 @@ class LocalPrompts:
         for prompt in self._read(shaper):
             self.count += 1
             # Answers that will not be used cannot change a run.
-            digest.update(
-                json.dumps([prompt.messages, prompt.answer if need_answers else None, *prompt.tools]).encode()
-            )
+            answer = prompt.answer if need_answers else None
+            digest.update(json.dumps([prompt.messages, answer, *prompt.tools]).encode())
         if not self.count:
             raise shaper.nothing_usable(source)
         self.digest = digest.hexdigest()
@@ -112,9 +112,11 @@ class LocalPrompts:
         return self._read(Shaper(self._columns, self._need_answers))
 
     def notes(self) -> list[str]:
-        names = listing(sorted(path.name for path in self._changed))
-        changed = f"{names} changed while in use. What could not be read then was skipped."
-        return self._notes + [changed] * bool(names)
+        notes = list(self._notes)
+        if self._changed:
+            names = listing(sorted(path.name for path in self._changed))
+            notes.append(f"{names} changed while in use. What could not be read then was skipped.")
+        return notes
 
     def _read(self, shaper: Shaper) -> Iterator[Prompt]:
         for path in self._stamps:
@@ -126,7 +128,7 @@ class LocalPrompts:
                     raise
             self._has_changed(path)
 
-    def _prompts(self, shaper: Shaper, row: Row, path: Path) -> list[Prompt]:
+    def _prompts(self, shaper: Shaper, row: DataRow, path: Path) -> list[Prompt]:
         try:
             file = None if path == self._source else path.relative_to(self._source).as_posix()
             return shaper.prompts(row, file)
@@ -145,13 +147,16 @@ class LocalPrompts:
 def _encoding_notes(paths: list[Path]) -> list[str]:
     legacy = defaultdict(list)
     for path in paths:
-        if format_suffix(path) != ".parquet" and not (encoding := encoding_of(path)).lower().startswith("utf"):
+        if format_suffix(path) == ".parquet":
+            continue
+        encoding = encoding_of(path)
+        if not encoding.lower().startswith("utf"):
             legacy[encoding].append(path.name)
     return [f"Read {listing(names)} as {name}. If that is wrong, save it as UTF-8." for name, names in legacy.items()]
 
 
 def _refuse_pointer(path: Path) -> None:
-    """What a clone holds in the place of a large file."""
+    """A clone holds a pointer in the place of a large file."""
     with suppress(OSError), path.open("rb") as file:  # its reader explains a file that cannot be read
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise fault(path, "the file is a Git LFS pointer. Fetch the data with `git lfs pull`.")

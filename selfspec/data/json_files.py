@@ -1,4 +1,4 @@
-"""JSON and JSONL, a row at a time. People mix the two names up, so the content decides."""
+"""Reads JSON and JSONL, a row at a time. People mix the two names up, so the content decides."""
 
 import json
 import re
@@ -8,7 +8,18 @@ from pathlib import Path
 from typing import TextIO
 
 from selfspec.data.conversations import ROLE_KEYS
-from selfspec.data.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Columns, LeftOut, Row, fault, fold, listing
+from selfspec.data.rows import (
+    MAX_CHARACTERS,
+    TOO_DEEP,
+    TOO_LONG,
+    BadRow,
+    Columns,
+    DataRow,
+    LeftOut,
+    fault,
+    fold,
+    listing,
+)
 from selfspec.data.text_files import at_line, format_suffix, open_text
 from selfspec.errors import SelfSpecError
 
@@ -18,16 +29,15 @@ _SPACE = re.compile(r"[\s\ufeff]*(```\w*)?")
 _CONVERSATION = re.compile(rf'\[\s*\{{\s*"({"|".join(ROLE_KEYS)}|content)"\s*:')
 
 
-def read_json(path: Path, columns: Columns) -> Iterator[Row]:
+def read_json(path: Path, columns: Columns) -> Iterator[DataRow]:
     if format_suffix(path) == ".json":
         with open_text(path) as file:
             cursor = _Cursor(file, path)
-            if (
-                not cursor.has_keys("instruction", "instances")
-                and (before := _enter_wrapper(cursor, columns)) is not None
-            ):
+            is_one_row = cursor.has_keys("instruction", "instances")
+            before = None if is_one_row else _enter_wrapper(cursor, columns)
+            if before is not None:
                 yield from _list_rows(cursor)
-                yield Row(str(path), LeftOut(before + _leave_wrapper(cursor)))
+                yield DataRow(str(path), LeftOut(before + _leave_wrapper(cursor)))
                 return
     with open_text(path) as file:
         cursor = _Cursor(file, path)
@@ -38,7 +48,7 @@ def read_json(path: Path, columns: Columns) -> Iterator[Row]:
             yield cursor.row()
 
 
-def _list_rows(cursor: "_Cursor") -> Iterator[Row]:
+def _list_rows(cursor: "_Cursor") -> Iterator[DataRow]:
     cursor.expect("[")
     while not cursor.take("]"):
         yield cursor.row()
@@ -47,12 +57,13 @@ def _list_rows(cursor: "_Cursor") -> Iterator[Row]:
 
 
 def _enter_wrapper(cursor: "_Cursor", columns: Columns) -> list[str] | None:
-    """Move to the list in a file like {"version": 1, "data": [...]}, if the file is one. Returns the keys passed."""
+    """Moves to the list in a file like {"version": 1, "data": [...]}, if the file is one. Returns the keys passed."""
     passed = []
     if not cursor.take("{"):
         return None
     while cursor.peek() == '"':
-        passed.append(key := _key(cursor))
+        key = _key(cursor)
+        passed.append(key)
         if fold(key) in _WRAPPERS and cursor.peek() == "[":
             return passed[:-1]
         if fold(key) in columns.prompt_names:
@@ -65,7 +76,8 @@ def _enter_wrapper(cursor: "_Cursor", columns: Columns) -> list[str] | None:
 def _leave_wrapper(cursor: "_Cursor") -> list[str]:
     passed = []
     while cursor.take(",") and cursor.peek() == '"':
-        passed.append(key := _key(cursor))
+        key = _key(cursor)
+        passed.append(key)
         if fold(key) in (*_WRAPPERS, "test", "validation") and cursor.peek() == "[":
             raise fault(cursor.place, f"{key!r} is a second list of rows. Save each list as a file of its own.")
         cursor.row()
@@ -89,7 +101,7 @@ def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 class _Cursor:
-    """A window that slides over the file, and always holds more than the longest row allowed."""
+    """A window slides over the file, and always holds more than the longest row allowed."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file = file
@@ -105,7 +117,7 @@ class _Cursor:
         return at_line(self._path, self._line)
 
     def peek(self) -> str:
-        """Move to the next character that is not a space, and return it. The end of the file is empty."""
+        """Moves to the next character that is not a space, and returns it. The end of the file is empty."""
         while True:
             if not self._exhausted and len(self._window) - self._at <= MAX_CHARACTERS:
                 more = self._file.read(2 * MAX_CHARACTERS)
@@ -121,7 +133,7 @@ class _Cursor:
         return pattern.match(self._window, self._at) is not None
 
     def has_keys(self, *keys: str) -> bool:
-        """Whether an object with these keys comes next, and is short enough for a row. The cursor stays."""
+        """Tells whether an object with these keys comes next, and is short enough for a row. The cursor stays."""
         try:
             value = self._decoder.raw_decode(self._window, self._at)[0] if self.peek() == "{" else {}
         except (BadRow, RecursionError, ValueError):
@@ -129,9 +141,10 @@ class _Cursor:
         return set(keys) <= set(map(fold, value))
 
     def take(self, char: str) -> bool:
-        found = self.peek() == char
-        self._at += found
-        return found
+        if self.peek() != char:
+            return False
+        self._at += 1
+        return True
 
     def expect(self, char: str) -> None:
         if not self.take(char):
@@ -141,7 +154,7 @@ class _Cursor:
         if self.peek():
             raise self._unexpected("the end of the file after the list of rows")
 
-    def row(self) -> Row:
+    def row(self) -> DataRow:
         if not self.peek():
             raise self._unexpected("a row")
         place = self.place
@@ -159,7 +172,7 @@ class _Cursor:
         if end - self._at > MAX_CHARACTERS:
             raise fault(place, TOO_LONG)
         self._move_to(end)
-        return Row(place, value, line)
+        return DataRow(place, value, line)
 
     def _move_to(self, position: int) -> None:
         self._line += self._window.count("\n", self._at, position)
@@ -176,7 +189,8 @@ class _Cursor:
         return f"not valid JSON: {error.msg.removesuffix(' at')}{where}, near {excerpt!r}. Mend or remove the row."
 
     def _unexpected(self, wanted: str) -> SelfSpecError:
-        if not (found := self.peek()):
+        found = self.peek()
+        if not found:
             return fault(self.place, f"the file ends where {wanted} should follow. Was it cut short? Save it again.")
         return fault(
             self.place, f"expected {wanted}, but found {found!r}. Write one list of rows, or an object a line."

@@ -1,4 +1,4 @@
-"""The row that every format yields: its limits, the column names that are understood, and the lists in its cells."""
+"""Every format yields rows. Here are their limits, the column names that are understood, and the lists in cells."""
 
 import ast
 import json
@@ -35,7 +35,7 @@ _FILLER = re.compile(r"[\s_\-\ufeff\u200b]+")
 
 
 @dataclass(frozen=True)
-class Row:
+class DataRow:
     place: str  # such as "prompts.csv, line 7"
     value: object  # a SkippedRow, if the reader knows that it holds no prompt
     line: int = 0  # on which it starts, or its number where there are no lines
@@ -44,7 +44,7 @@ class Row:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """In a row's place: what a file holds beside its rows."""
+    """This stands in a row's place, and names what a file holds beside its rows."""
 
     names: list[str]
 
@@ -62,13 +62,14 @@ def fault(place: object, cause: object) -> SelfSpecError:
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    """Quote names for a message, which stays short however many and long they are."""
+    """Quotes names for a message, which stays short however many and long they are."""
     quoted = [repr(str(name)[:60]) for name in names]
-    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+    shown = ", ".join(quoted[:most])
+    return f"{shown} and {len(quoted) - most:,} more" if len(quoted) > most else shown
 
 
 def check_limits(value: object) -> None:
-    """Refuse a value that is too long or too deep. It walks level by level, so no depth overflows the stack."""
+    """Refuses a value that is too long or too deep. It walks level by level, so no depth overflows the stack."""
     if isinstance(value, dict) and len(value) > MAX_COLUMNS:
         raise BadRow(TOO_WIDE)
     level = [value]
@@ -86,7 +87,7 @@ def check_limits(value: object) -> None:
 
 @lru_cache(maxsize=1 << 15)
 def fold(name: str) -> str:
-    """Make " System Prompt" and "system_prompt" the same name."""
+    """Makes " System Prompt" and "system_prompt" the same name."""
     return _FILLER.sub("", name).casefold()
 
 
@@ -95,13 +96,13 @@ def is_media(name: str) -> bool:
 
 
 def is_row_number(name: str) -> bool:
-    """The one kind of column that is left out without a word."""
+    """This is the one kind of column that is left out without a word."""
     return bool(_ROW_NUMBER.fullmatch(name.strip()))
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Those that the user has named."""
+    """The user has named these columns."""
 
     prompt: str | None = None
     answer: str | None = None
@@ -121,11 +122,11 @@ class Columns:
         """Of the other columns, which may hold images or embeddings, only their presence can matter."""
         return KNOWN.union(self.prompt_names, self.answer_names)
 
-    def row(self, place: str, number: int, cells: dict[str, object]) -> Row:
+    def row(self, place: str, number: int, cells: dict[str, object]) -> DataRow:
         """Returns a row of a data set. The limits apply only to the cells that a prompt may need."""
         others = {name: cell for name, cell in cells.items() if fold(name) not in self.read}
-        value = cells | {name: not is_blank(cell) or None for name, cell in others.items()}
-        return Row(f"{place}, row {number}", value, number, others if self.keeps_others else {})
+        value = cells | {name: None if is_blank(cell) else True for name, cell in others.items()}
+        return DataRow(f"{place}, row {number}", value, number, others if self.keeps_others else {})
 
     def no_prompt_among(self, found: list[str]) -> str:
         if self.prompt is None:
@@ -140,7 +141,7 @@ def is_blank(value: object) -> bool:
 
 
 class Fields:
-    """The fields of a row or a message, looked up by folded name."""
+    """Looks up the fields of a row or a message by folded name."""
 
     def __init__(self, values: dict[str, object]) -> None:
         self._values = values
@@ -149,14 +150,14 @@ class Fields:
             self._spellings.setdefault(fold(name), []).append(name)
 
     def filled(self) -> list[str]:
-        """The names, as they are spelled, that hold something."""
+        """Lists the names, as they are spelled, that hold something."""
         return [name for name, value in self._values.items() if not is_blank(value)]
 
     def present(self, names: tuple[str, ...]) -> list[str]:
         return [name for name in names if name in self._spellings]
 
     def first(self, *names: str) -> object:
-        """The value under the first of these names that is present, or None."""
+        """Returns the value under the first of these names that is present, or None."""
         for name in self.present(names):
             spellings = self._spellings[name]
             if len(spellings) > 1:
@@ -166,7 +167,7 @@ class Fields:
 
 
 def parse_cell(text: str) -> object:
-    """A list or an object that a table can only hold as text: JSON, or Python's spelling, as pandas writes it."""
+    """Parses a list or an object that a table holds as text: in JSON, or in Python's spelling, as pandas writes it."""
     try:
         try:
             value = json.loads(text, strict=False)

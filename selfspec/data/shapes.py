@@ -1,4 +1,4 @@
-"""From rows of any usual shape to prompts, with a tally of what was skipped and chosen."""
+"""Turns rows of any usual shape into prompts, and keeps a tally of what was skipped and chosen."""
 
 from collections import Counter
 from dataclasses import replace
@@ -30,9 +30,9 @@ from selfspec.data.rows import (
     TOOLS,
     BadRow,
     Columns,
+    DataRow,
     Fields,
     LeftOut,
-    Row,
     SkippedRow,
     check_limits,
     fault,
@@ -68,8 +68,8 @@ class Shaper:
         self.skipped: Counter[str] = Counter()
         self.rows = 0
 
-    def prompts(self, row: Row, file: str | None = None) -> list[Prompt]:
-        """Mostly one. A row that is skipped has none, and a row of `instances` may have several."""
+    def prompts(self, row: DataRow, file: str | None = None) -> list[Prompt]:
+        """Most rows give one prompt. A row that is skipped has none, and a row of `instances` may have several."""
         if isinstance(row.value, LeftOut):
             self._leave_out(row.value.names)
             return []
@@ -90,8 +90,12 @@ class Shaper:
 
     def notes(self) -> list[str]:
         skips = [f"Skipped {n:,} {'row' if n == 1 else 'rows'} {reason}." for reason, n in self.skipped.items()]
-        left_out = f"Left out {listing(self._left_out, 40)}. If the model should read that, add it to the prompt."
-        return [*skips, *self._choices, *[left_out] * bool(self._left_out)]
+        notes = [*skips, *self._choices]
+        if self._left_out:
+            notes.append(
+                f"Left out {listing(self._left_out, 40)}. If the model should read that, add it to the prompt."
+            )
+        return notes
 
     def nothing_usable(self, place: object) -> SelfSpecError:
         remedy = "Add some, or pick another --column."
@@ -118,18 +122,19 @@ class Shaper:
         self._first_columns = self._first_columns or list(value)
         if not fields.present(self._names):
             raise BadRow(self._named.no_prompt_among(list(value)))
-        if not (apart := self._named.answer_names):
+        apart = self._named.answer_names
+        if not apart:
             return fields, None
         others = {name: cell for name, cell in value.items() if fold(name) not in apart}
         return Fields(others), fields.first(*apart)
 
-    def _others(self, value: object, row: Row, used: set[str]) -> dict[str, object]:
+    def _others(self, value: object, row: DataRow, used: set[str]) -> dict[str, object]:
         if not (self._named.keeps_others and isinstance(value, dict)):
             return {}
         return {name: row.cells.get(name, cell) for name, cell in value.items() if fold(name) not in used}
 
     def _shape(self, fields: Fields, named_answer: object) -> tuple[Prompt, set[str]]:
-        """Also returns the names of the fields that went into the prompt."""
+        """It also returns the names of the fields that went into the prompt."""
         filled = fields.filled()
         found = fields.present(self._names)
         name = next((name for name in found if not is_blank(fields.first(name))), found[0])
@@ -140,21 +145,23 @@ class Shaper:
 
         used = {name, *TOOLS, "category"}
         messages, reply = self._read_prompt(fields, name, used)
-        for other in fields.present(HISTORIES)[:1] if len(messages) == 1 else ():
-            if other != name and (history := read_history(_unpack(fields.first(other), other))) is not None:
+        histories = fields.present(HISTORIES)
+        if len(messages) == 1 and histories and histories[0] != name:
+            history = read_history(_unpack(fields.first(histories[0]), histories[0]))
+            if history is not None:
                 messages[:0] = history
-                used.add(other)
+                used.add(histories[0])
         for other in fields.present(SYSTEMS):
             system = message("system", clean_text(fields.first(other), "the system prompt"))
             if system["content"] and messages[0]["role"] != "system" and other != name:
                 messages.insert(0, system)
-            used |= {other} if messages[0] == system else set()
-        tools = [
-            tool
-            for other in fields.present(TOOLS)
-            if not is_blank(cell := fields.first(other))
-            for tool in read_tools(cell)
-        ]
+            if messages[0] == system:
+                used.add(other)
+        tools = []
+        for other in fields.present(TOOLS):
+            cell = fields.first(other)
+            if not is_blank(cell):
+                tools += read_tools(cell)
 
         if self._named.answer_names:
             reply = _read_reply(named_answer)
@@ -169,7 +176,7 @@ class Shaper:
         return Prompt(tuple(messages), reply["content"] or None, category or None, tuple(tools), beside), used
 
     def _read_prompt(self, fields: Fields, name: str, used: set[str]) -> tuple[list[Message], Message]:
-        """The messages in a column, and the reply if the column holds that too."""
+        """Returns the messages in a column, and the reply if the column holds that too."""
         value = _unpack(fields.first(name), name)
         if isinstance(value, list) and value and isinstance(value[0], dict):
             messages, reply = split_conversation(value)
@@ -210,7 +217,7 @@ class Shaper:
 
 
 def _read_reply(cell: object) -> Message:
-    """Text, or messages: a reply alone, or a whole conversation that ends with it."""
+    """The cell holds text or messages: a reply alone, or a whole conversation that ends with it."""
     value = _unpack(cell, "the answer")
     if isinstance(value, list) and value and is_message(value[0]):
         replies = (read_message(turn) for turn in (value[0], value[-1]) if is_message(turn))
@@ -227,7 +234,7 @@ def _beside_answer(reply: Message, row: Fields) -> dict[str, Any]:
 
 
 def _unpack(value: object, name: str) -> object:
-    """Read the list that a table can only hold as text."""
+    """Reads the list that a table can only hold as text."""
     if not isinstance(value, str) or not value.lstrip().startswith("["):
         return value
     expected = name in CONVERSATIONS
@@ -255,19 +262,24 @@ def flat_rows(row: object, named: Columns) -> list[object]:
     if not isinstance(row, dict):
         return [row]
     fields = Fields(row)
-    if not fields.present(named.prompt_names) and isinstance(request := fields.first("body"), dict):
+    request = None if fields.present(named.prompt_names) else fields.first("body")
+    if isinstance(request, dict):
         # A line of an OpenAI batch file. The Responses API calls its system prompt `instructions`.
         request = {"system" if name == "instructions" else name: value for name, value in request.items()}
         return [_merged(_without(row, "body", "method", "url"), request)]
-    if "instances" in (*named.prompt_names, *named.answer_names) or is_blank(cell := fields.first("instances")):
+    if "instances" in (*named.prompt_names, *named.answer_names):
+        return [row]
+    cell = fields.first("instances")
+    instances = [] if is_blank(cell) else _instances(cell)
+    if not instances:
         return [row]
     # Self-Instruct: each instance is a prompt, with the row's instruction before its input.
     shared = _without(row, "instances")
-    return [_merged(shared, instance) for instance in instances] if (instances := _instances(cell)) else [row]
+    return [_merged(shared, instance) for instance in instances]
 
 
 def _instances(cell: object) -> list[dict[str, object]]:
-    """Empty if the cell holds anything else. It is then left out like any other column."""
+    """The list is empty if the cell holds anything else. The cell is then left out like any other column."""
     try:
         cell = parse_cell(cell) if isinstance(cell, str) else cell
     except ValueError:

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from selfspec.data.conversations import Prompt
 from selfspec.data.files import READERS, LocalPrompts, select_file, select_in_folder
-from selfspec.data.rows import Columns, Row, fault, fold, listing
+from selfspec.data.rows import Columns, DataRow, fault, fold, listing
 from selfspec.data.shapes import Shaper
 from selfspec.data.text_files import format_suffix
 from selfspec.errors import SelfSpecError
@@ -23,20 +23,20 @@ _SEARCHED_ROWS = 1000  # for one usable prompt
 
 
 class PromptSource(Protocol):
-    """Prompts that are read lazily, any number of times, always in the same order."""
+    """Its prompts are read lazily, any number of times, always in the same order."""
 
     @property
     def count(self) -> int | None:
-        """The number of prompts, or None for a stream."""
+        """This is the number of prompts, or None for a stream."""
 
     @property
     def digest(self) -> str:
-        """A hash that identifies the prompts, however they were saved."""
+        """This hash identifies the prompts, however they were saved."""
 
     def __iter__(self) -> Iterator[Prompt]: ...
 
     def notes(self) -> list[str]:
-        """Sentences for the user on what was skipped and what was chosen."""
+        """Returns sentences for the user on what was skipped and what was chosen."""
 
 
 def open_prompts(
@@ -49,7 +49,7 @@ def open_prompts(
     need_answers: bool = False,
     keep_fields: bool = False,
 ) -> PromptSource:
-    """Open a file, a folder or a Hub data set, and raise `SelfSpecError` now if it is broken or ambiguous.
+    """Opens a file, a folder or a Hub data set, and raises `SelfSpecError` now if it is broken or ambiguous.
 
     Files are checked to their end, a Hub data set by its first rows. With `need_answers`, rows without an answer
     are skipped. With `keep_fields`, each prompt's origin has the other fields of its row.
@@ -136,14 +136,15 @@ class HubPrompts:
         shaper = Shaper(self._columns, self._need_answers)
         usable = False
         for row in islice(self._rows(), _SEARCHED_ROWS):
-            usable |= bool(shaper.prompts(row))
+            if shaper.prompts(row):
+                usable = True
             if usable and shaper.rows >= _CHECKED_ROWS:
                 break
         if not usable:
             raise shaper.nothing_usable(self._place)
         return shaper
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[DataRow]:
         number = 0
         try:
             for number, value in enumerate(self._stream, start=1):

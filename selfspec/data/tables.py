@@ -1,4 +1,4 @@
-"""The readers of tables: CSV, TSV, Parquet, and text with a prompt a line.
+"""Reads tables: CSV, TSV, Parquet, and text with a prompt a line.
 
 A text table's header is found by its column names, and tells the delimiter.
 """
@@ -20,7 +20,7 @@ from selfspec.data.rows import (
     TOO_LONG,
     TOO_WIDE,
     Columns,
-    Row,
+    DataRow,
     SkippedRow,
     fault,
     fold,
@@ -39,14 +39,14 @@ BATCH_ROWS = 4
 
 
 @dataclass(frozen=True)
-class _Record:
+class _CsvRecord:
     line: int
     cells: list[str]
     delimiter: str
 
     @cached_property
     def width(self) -> int:
-        """The number of cells, without the empty ones at the end."""
+        """This counts the cells, without the empty ones at the end."""
         return max((index + 1 for index, cell in enumerate(self.cells) if cell.strip()), default=0)
 
     @cached_property
@@ -54,7 +54,7 @@ class _Record:
         return [fold(cell) for cell in self.cells[: self.width]]
 
 
-def read_table(path: Path, columns: Columns) -> Iterator[Row]:
+def read_table(path: Path, columns: Columns) -> Iterator[DataRow]:
     header = _find_header(path, columns)
     width = header.width
     names = header.names
@@ -63,18 +63,18 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
             raise fault(at_line(path, header.line), f"there are several columns {name!r}. Rename all but one.")
 
     for title in takewhile(lambda record: record.line < header.line, _records(path, header.delimiter, strict=False)):
-        yield Row(at_line(path, title.line), SkippedRow("above the header"))
+        yield DataRow(at_line(path, title.line), SkippedRow("above the header"))
     delimiter = header.delimiter if len(header.cells) > 1 else _NO_DELIMITER
     for record in islice(_records(path, delimiter, first_line=header.line), 1, None):
         place = at_line(path, record.line)
         if record.width == width and record.names == names:  # as in files that were joined end to end
-            yield Row(place, SkippedRow("repeating the header"))
+            yield DataRow(place, SkippedRow("repeating the header"))
         elif record.width == 1 and is_fence(record.cells[0]):
-            yield Row(place, SkippedRow(FENCE))
+            yield DataRow(place, SkippedRow(FENCE))
         elif record.width > width or len(record.cells) < width:
             raise fault(place, f"the header has {width} cells, but this row has {len(record.cells)}. {_QUOTING}")
         else:
-            yield Row(place, dict(zip(header.cells[:width], record.cells, strict=False)), record.line)
+            yield DataRow(place, dict(zip(header.cells[:width], record.cells, strict=False)), record.line)
 
 
 def looks_like_header(line: str, columns: Columns) -> bool:
@@ -83,8 +83,8 @@ def looks_like_header(line: str, columns: Columns) -> bool:
     return any(name in columns.prompt_names for name in names) and ("\t" in line or " " not in line.strip())
 
 
-def _find_header(path: Path, columns: Columns) -> _Record:
-    records: list[_Record] = []
+def _find_header(path: Path, columns: Columns) -> _CsvRecord:
+    records: list[_CsvRecord] = []
     for delimiter in _DELIMITERS:
         # A wrong delimiter may trip over the text. True faults come up again when the table is read.
         with suppress(SelfSpecError):
@@ -106,19 +106,19 @@ def _find_header(path: Path, columns: Columns) -> _Record:
     return first
 
 
-def _is_data(candidate: _Record, records: list[_Record]) -> bool:
-    """Whether this is a row like `7,Why is that?,question` under a header whose names are not known."""
+def _is_data(candidate: _CsvRecord, records: list[_CsvRecord]) -> bool:
+    """Tells whether this is a row like `7,Why is that?,question` under a header whose names are not known."""
     above = [r for r in records if r.delimiter == candidate.delimiter and r.line < candidate.line]
     continues_table = bool(above) and above[-1].width >= candidate.width > 1
     return continues_table and not all(_NAME.fullmatch(cell.strip()) for cell in candidate.cells)
 
 
-def _fits_rows_below(header: _Record, records: list[_Record]) -> bool:
+def _fits_rows_below(header: _CsvRecord, records: list[_CsvRecord]) -> bool:
     below = [r for r in records if r.delimiter == header.delimiter and r.line > header.line]
     return 2 * sum(len(record.cells) == len(header.cells) for record in below) > len(below)
 
 
-def _no_header(path: Path, columns: Columns, records: list[_Record]) -> SelfSpecError:
+def _no_header(path: Path, columns: Columns, records: list[_CsvRecord]) -> SelfSpecError:
     # A fault of the text itself, such as its encoding, may be what hid the header: let it be raised.
     if not list(islice(_records(path, ",", strict=False), _HEADER_WITHIN)):
         return fault(path, "the table is empty. Add a header with a 'prompt' column, and rows below it.")
@@ -127,8 +127,8 @@ def _no_header(path: Path, columns: Columns, records: list[_Record]) -> SelfSpec
     return fault(at_line(path, likeliest.line), f"{cause} If the table has no header, add one.")
 
 
-def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int = 1) -> Iterator[_Record]:
-    """The rows that are not blank, each with the line on which it starts."""
+def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int = 1) -> Iterator[_CsvRecord]:
+    """Yields the rows that are not blank, each with the line on which it starts."""
     start = first_line
     size = 0
     raw: list[str] = []
@@ -145,14 +145,19 @@ def _records(path: Path, delimiter: str, *, strict: bool = True, first_line: int
     with open_text(path) as file:
         lines = bounded(islice(numbered_lines(file, path), first_line - 1, None))
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        while (cells := _next_cells(reader, place := at_line(path, start))) is not None:
+        while True:
+            place = at_line(path, start)
+            cells = _next_cells(reader, place)
+            if cells is None:
+                return
             if len(cells) > MAX_COLUMNS:
                 raise fault(place, TOO_WIDE)
-            if strict and '"' in (text := "".join(raw)):  # strict reading alone would refuse a space after a quote
+            text = "".join(raw)
+            if strict and '"' in text:  # strict reading alone would refuse a space after a quote
                 tidy = [re.sub(rf'(?<=") +(?={re.escape(delimiter)}|$)', "", text)]
                 _next_cells(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True), place)
             if any(cell.strip() for cell in cells):
-                yield _Record(start, cells, delimiter)
+                yield _CsvRecord(start, cells, delimiter)
             start = first_line + reader.line_num
             size = 0
             raw.clear()
@@ -169,14 +174,14 @@ def _next_cells(reader: Iterator[list[str]], place: str) -> list[str] | None:
         csv.field_size_limit(previous)
 
 
-def read_text(path: Path, columns: Columns) -> Iterator[Row]:
+def read_text(path: Path, columns: Columns) -> Iterator[DataRow]:
     with open_text(path) as file:
         lines = ((number, line) for number, line in numbered_lines(file, path) if line.strip())
         index = -1
         for number, line in lines:
             place = at_line(path, number)
             if is_fence(line):
-                yield Row(place, SkippedRow(FENCE))
+                yield DataRow(place, SkippedRow(FENCE))
                 continue
             index += 1
             # Any file passes for lines of text, so another format under this name would be misread in silence.
@@ -184,10 +189,10 @@ def read_text(path: Path, columns: Columns) -> Iterator[Row]:
                 raise fault(place, "this looks like JSON, not a prompt a line. Rename the file to .jsonl.")
             if index == 0 and looks_like_header(line, columns):
                 raise fault(place, "this looks like a table's header. Rename the file to .csv, or remove the line.")
-            yield Row(place, line, number)
+            yield DataRow(place, line, number)
 
 
-def read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
+def read_parquet(path: Path, columns: Columns) -> Iterator[DataRow]:
     import pyarrow
     import pyarrow.parquet
 

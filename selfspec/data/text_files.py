@@ -27,7 +27,7 @@ def format_suffix(path: Path) -> str:
 
 
 def is_fence(line: str) -> bool:
-    """What is left around a file that was copied from a chat or a README."""
+    """A fence is left around a file that was copied from a chat or a README."""
     return bool(_FENCE.fullmatch(line))
 
 
@@ -48,7 +48,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def numbered_lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
-    """Lines with their ends. An endless line is refused without being read to its end."""
+    """Yields lines with their ends. An endless line is refused without being read to its end."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
         if len(line.removesuffix("\n")) > MAX_CHARACTERS:
             raise fault(at_line(path, number), TOO_LONG)

@@ -1,1 +1,1 @@
-"""What has nothing to do with speculation: the machine, files, locks, quoting, and libraries' private names."""
+"""These helpers know nothing of speculation: the machine, files, locks, quoting, and libraries' private names."""

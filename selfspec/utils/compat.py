@@ -1,4 +1,4 @@
-"""Every use of other libraries' private names. A new version of one should break nothing else."""
+"""Other libraries' private names are used here, so that a new version of one breaks little else."""
 
 import functools
 import inspect
@@ -28,7 +28,7 @@ def supports_sdpa(model: Any) -> bool:
 def efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """CUDA's memory-efficient attention, with each query's log-sum-exp, which no public function gives."""
+    """Runs cUDA's memory-efficient attention, with each query's log-sum-exp, which no public function gives."""
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, scale=scale)[:2]
 
 
@@ -45,7 +45,7 @@ def release_voided_capture(graph: Any, device: torch.device, pool: Any) -> None:
 
 
 def mark_constant(function: Any) -> None:
-    """What `torch.compiler.assume_constant_result` does, without a second's import of the compiler."""
+    """Does what `torch.compiler.assume_constant_result` does, without a second's import of the compiler."""
     function._dynamo_marked_constant = True
 
 
@@ -63,10 +63,11 @@ def calls_function(forward: Callable[..., Any], name: str) -> bool:
 
 
 def with_functions(forward: Any, stand_ins: dict[str, Any]) -> Any:
-    """A copy of `forward`, and of its decorators, that finds `stand_ins` in the place of its module's functions."""
+    """Copies `forward` and its decorators, so that they find `stand_ins` in the place of their module's functions."""
     scope = forward.__globals__
     cells = forward.__closure__
-    if inner := getattr(forward, "__wrapped__", None):
+    inner = getattr(forward, "__wrapped__", None)
+    if inner:
         cells = tuple(CellType(with_functions(inner, stand_ins)) if c.cell_contents is inner else c for c in cells)
     else:
         scope = scope | stand_ins
@@ -76,12 +77,15 @@ def with_functions(forward: Any, stand_ins: dict[str, Any]) -> Any:
 
 
 def has_hub_kernel(module: Any) -> bool:
-    """Whether `kernels` has bound a forward from the Hub to it. The mark outlasts a wrapper that is put on later."""
+    """Tells whether `kernels` has bound a forward from the Hub to it.
+
+    The mark outlasts a wrapper that is put on later.
+    """
     return "_kernel_repo" in vars(module) and isinstance(vars(module).get("forward"), MethodType)
 
 
 def set_forward(clone: Any, forward: Callable[..., Any]) -> None:
-    """On a shallow copy of a module. accelerate's hook, if it has one, would go on calling the original."""
+    """`clone` is a shallow copy of a module. accelerate's hook, if it has one, would go on calling the original."""
     if "_old_forward" in vars(clone):
         clone.forward = functools.partial(clone.forward.func, clone)
         clone._old_forward = MethodType(forward, clone)
@@ -92,7 +96,7 @@ def set_forward(clone: Any, forward: Callable[..., Any]) -> None:
 
 
 def mark_peft_adapter(model: Any, is_loaded: bool = True) -> None:
-    """So that transformers' `set_adapter` and `disable_adapters` find one that peft has loaded."""
+    """The mark lets transformers' `set_adapter` and `disable_adapters` find a fine-tune that peft has loaded."""
     model._hf_peft_config_loaded = is_loaded
 
 
@@ -110,5 +114,5 @@ def is_callers_cache(cache: Any) -> bool:
 
 
 def stock_loop(model: Any, beams: bool) -> Any:
-    """Which takes a call that `generate` has prepared."""
+    """Returns transformers' own loop, which takes a call that `generate` has prepared."""
     return model._beam_search if beams else model._sample

@@ -14,7 +14,7 @@ from selfspec.errors import SelfSpecError, first_line
 
 
 class Record(BaseModel):
-    """What is stored as JSON."""
+    """A record is stored as JSON."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
 
@@ -58,7 +58,8 @@ def staging(output: Path, is_folder: bool = True) -> Iterator[Path]:
         _check_is_free(output, is_folder)
         nearest = next(parent for parent in target.parents if parent.exists())
         with tempfile.TemporaryDirectory(prefix=".selfspec-export-", dir=nearest) as scratch:
-            yield (staged := Path(scratch, "export"))
+            staged = Path(scratch, "export")
+            yield staged
             _check_is_free(output, is_folder)  # minutes may have passed
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.is_dir():
@@ -78,7 +79,7 @@ def staging(output: Path, is_folder: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def reading_back() -> Iterator[None]:
-    """Around the loading of what was written, however that fails."""
+    """Turns any failure to load what was written into a Mismatch."""
     try:
         yield
     except Mismatch:

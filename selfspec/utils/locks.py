@@ -1,4 +1,4 @@
-"""A lock for models that are shared by threads, in a process that may fork."""
+"""This lock guards models that are shared by threads, in a process that may fork."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ _locks: WeakSet["Lock"] = WeakSet()
 
 
 class Lock:
-    """Re-entrant. A forked child finds it free, since the thread that held it does not exist there."""
+    """It is re-entrant. A forked child finds it free, since the thread that held it does not exist there."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -34,7 +34,8 @@ def _watch_forks() -> None:
 
 def _dismiss_workers() -> None:
     """A child would wait for this thread's OpenMP workers. Both sides start new ones when they next need them."""
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause:
         pause(OMP_PAUSE_SOFT)
 
 

@@ -1,4 +1,4 @@
-"""What this machine is, how much of it this process may use, and where selfspec keeps what holds for it alone."""
+"""Finds what this machine is, how much of it this process may use, and where selfspec keeps its files on it."""
 
 import hashlib
 import logging
@@ -29,7 +29,8 @@ MEMORY_FILES = (
 
 def cache_folder() -> Path:
     """Raises an OSError where there is none, as using it may."""
-    if chosen := os.environ.get("SELFSPEC_CACHE"):
+    chosen = os.environ.get("SELFSPEC_CACHE")
+    if chosen:
         return Path(chosen)
     try:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfspec"
@@ -64,23 +65,24 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def emulates_bfloat16(device: torch.device) -> bool:
-    """As GPUs before Ampere do, such as the T4 and the V100. Their tensor cores take only float16."""
+    """GPUs before Ampere do, such as the T4 and the V100. Their tensor cores take only float16."""
     return device.type == "cuda" and not has_fast_bfloat16(device)
 
 
 def best_device() -> torch.device:
-    """Never MPS, which has no graphs, and would forgo the CPU kernel and its low-bit draft."""
+    """It is never MPS, which has no graphs, and would forgo the CPU kernel and its low-bit draft."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", torch.cuda.current_device())
-    if obstacle := gpu_obstacle(device):
+    obstacle = gpu_obstacle(device)
+    if obstacle:
         _warn_once(f"{obstacle} Until then, models run on the CPU.")
         return torch.device("cpu")
     return device
 
 
 def gpu_obstacle(device: torch.device) -> str | None:
-    """Why torch cannot compute on a GPU that it finds. PyPI's build has no code for a V100 or a GTX 10xx."""
+    """Says why torch cannot compute on a GPU that it finds. PyPI's build has no code for a V100 or a GTX 10xx."""
     if device.type != "cuda":
         return None
     major, minor = torch.cuda.get_device_capability(device)
@@ -113,7 +115,10 @@ def describe(device: torch.device) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated, within a container's limit. Every memory budget starts from here."""
+    """Counts the bytes that can still be allocated, within a container's limit.
+
+    Every memory budget starts from here.
+    """
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
@@ -125,7 +130,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def upload(values: list[Any], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Without waiting for the device, on CUDA. MPS could read the temporary after it is freed."""
+    """On CUDA it does not wait for the device. MPS could read the temporary after it is freed."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
@@ -135,7 +140,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def best_time(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
-    """In seconds, with the device idle at both ends."""
+    """Returns the least time in seconds, with the device idle at both ends."""
     times = []
     for _ in range(repeats):
         synchronize(device)
@@ -161,18 +166,19 @@ def fit_threads() -> None:
 
 @cache
 def cgroup_cores(root: Path = Path("/")) -> int | None:
-    """The tightest CPU quota."""
+    """Returns the tightest CPU quota."""
     quotas = []
     for folder in _folders(root, "cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(*UNLIMITED):
                 quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
-                quotas += [math.ceil(quota / period)] * (quota > 0)
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
     return min(quotas, default=None)
 
 
 def cgroup_memory(root: Path = Path("/")) -> int | None:
-    """The bytes that are left under the tightest limit."""
+    """Returns the bytes that are left under the tightest limit."""
     rooms = []
     for folder in _folders(root, "memory"):
         for files in MEMORY_FILES:
@@ -195,5 +201,6 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
     for line in listing.read_text().splitlines() if listing.exists() else []:
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # version 2 names none
-            for group in (own := Path(name.lstrip("/")), *own.parents):
+            own = Path(name.lstrip("/"))
+            for group in (own, *own.parents):
                 yield root / "sys/fs/cgroup" / controllers / group

@@ -14,11 +14,11 @@ def printable(text: str) -> str:
 
 
 def markdown(text: str) -> str:
-    """On one line, and with no markup, link or HTML."""
+    """Puts the text on one line, with no markup, link or HTML."""
     return _MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def shell(name: str | os.PathLike[str]) -> str:
-    """A folder or a Hub id, as one word of a command."""
+    """Quotes a folder or a Hub id as one word of a command."""
     name = os.fspath(name)
     return shlex.quote(f"./{name}" if name.startswith("-") else name)
