@@ -7,7 +7,6 @@ The vocabulary is cut in the same proportion as the layers, so that the LM head 
 
 import argparse
 import logging
-from contextlib import nullcontext
 from statistics import median
 from typing import Any
 
@@ -86,15 +85,15 @@ def time_rounds(backend: Backend) -> list[float]:
     with backend.autograd_off():
         backend.prefill([list(range(CONTEXT))], [0], cache)
 
-        def step(tree: Tree, length: int) -> None:
-            backend.verify(tree, cache)
+        def step(runner: Backend, tree: Tree, length: int) -> None:
+            runner.verify(tree, cache)
             cache.reserve([length + 1], 4)
 
         cache.reserve([CONTEXT], 4)
         for turn in range(3 * REPEATS):
             tree = Tree.of_chain(torch.randint(1000, (1, 4 if turn % 3 == 1 else 1)))
-            with backend.low_bit.in_use() if turn % 3 == 2 else nullcontext():
-                times.append(best_time(lambda: step(tree, CONTEXT + turn), CPU))  # noqa: B023
+            runner = backend.low_bit if turn % 3 == 2 else backend
+            times.append(best_time(lambda: step(runner, tree, CONTEXT + turn), CPU))  # noqa: B023
     return [median(times[kind::3]) for kind in range(3)]
 
 

@@ -8,11 +8,10 @@ import torch
 from common import load_cases, parser, print_markdown
 
 from selfspec.backends.cpu.backend import CpuBackend, KernelCache
-from selfspec.backends.cpu.kernel.arena import Arena
-from selfspec.backends.cpu.kernel.matrices import pack
+from selfspec.backends.cpu.packing import pack_matrix
+from selfspec.backends.eager.backend import EagerBackend
 from selfspec.bench.limits import streamed_bytes
 from selfspec.bench.results import pace
-from selfspec.decoding.backend import Backend
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.decoder import Decoder
 from selfspec.decoding.matching import DeviceMatching, HostMatching
@@ -26,7 +25,7 @@ from selfspec.runtime.timing import time_generation
 from selfspec.utils.machine import best_time
 
 PARTS = {
-    "verifying": [(Backend, "verify"), (CpuBackend, "verify")],
+    "verifying": [(EagerBackend, "verify"), (CpuBackend, "verify")],
     "the head, with its trunk": [(DraftHeads, "logits"), (DraftHeads, "catch_up")],
     "growing the tree": [(TreeDrafter, "draft_to")],
     "the planner and n-gram lookup": [
@@ -68,7 +67,7 @@ def charge(owner: type, name: str, part: str) -> None:
 def step_over_matmuls(model: SelfSpecModel, ids: torch.Tensor) -> float:
     """The matmuls alone are timed as a single one, over a matrix as large as all of the model's."""
     width = model.config.hidden_size
-    matrix = pack(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.float16), None, Arena())
+    matrix = pack_matrix(torch.ones(streamed_bytes(model.base) // 2 // width, width, dtype=torch.float16))
     ratios = []
     for _ in range(9):
         step = 1 / pace([time_generation(model.generate, ids, 17, speculation="off", min_new_tokens=17)])

@@ -4,16 +4,13 @@ Rounding is kept out of it. The kernel computes in float32, and leaves its input
 each layer is given the very input that it had in the model's own forward, so no rounding adds up from layer to layer.
 """
 
-import copy
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.kernel.library import unrounded_matmuls
 from selfspec.backends.cpu.packing import is_packed, is_quantized
-from selfspec.decoding.backend import Backend
+from selfspec.decoding.backend import Backend, Precision
 from selfspec.decoding.cache import FINAL
 from selfspec.decoding.tree import Tree
 from selfspec.hf.parts import ModelParts
@@ -73,14 +70,9 @@ def measure_noise(parts: ModelParts) -> Tensor:
 def measure_errors(backend: Backend, sample: ForwardSample) -> Tensor:
     """[stage, token]. The stages are the embedding, each layer, and the logits."""
     parts = backend.parts
-    backend = copy.copy(backend)
-    backend.options = replace(backend.options, prefill_in_16_bits=False)
     run = SampleRun(backend, sample)
     root = len(sample.prompt)
-    with (
-        unrounded_matmuls() if is_quantized(parts.model) else nullcontext(),
-        nullcontext() if backend.traits.traces else passing_inputs(parts.layers, run.swap_input),
-    ):
+    with nullcontext() if backend.traits.traces else passing_inputs(parts.layers, run.swap_input):
         run.prefill()
         run.verify([root, DECOY, root + 1], parents=[0, 0, 0])
         run.cache.keep(torch.tensor([[2]], device=parts.device))
@@ -101,14 +93,14 @@ class SampleRun:
 
     def prefill(self) -> None:
         self._places = list(range(len(self.sample.prompt)))
-        self.backend.prefill([self.sample.prompt], [0], self.cache)
+        self.backend.prefill([self.sample.prompt], [0], self.cache, precision=Precision.UNROUNDED)
         self._compare_final_states()
 
     def verify(self, places: list[int], parents: list[int]) -> None:
         self._places = places
         self.cache.reserve(places[:1], len(places))
         tree = Tree.of_lists([[self.sample.text[place] for place in places]], [parents])
-        logits = self.backend.verify(tree.to(self.backend.parts.device), self.cache)
+        logits = self.backend.verify(tree.to(self.backend.parts.device), self.cache, precision=Precision.UNROUNDED)
         self._compare_final_states()
         self._compare(-1, logits, self.sample.logits)
 

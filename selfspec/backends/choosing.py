@@ -9,12 +9,12 @@ from transformers import PreTrainedModel
 
 from selfspec.backends.checking import find_difference
 from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.backends.cpu.kernel.programs import NotUnderstood
-from selfspec.backends.cpu.low_bit import make_copies
+from selfspec.backends.cpu.low_bit import check_copies
 from selfspec.backends.cpu.packed import PackedBackend, cpu_notice
 from selfspec.backends.cpu.packing import check_experts, check_fine_tunes, is_packed
 from selfspec.backends.cuda.backend import CudaBackend
 from selfspec.backends.eager.backend import EagerBackend
+from selfspec.backends.traced import NotUnderstood
 from selfspec.decoding.backend import Backend, Options
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.kinds import REMEDY
@@ -35,8 +35,8 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Ba
     options = options or Options()
     check_fine_tunes(model)
     check_experts(model)
-    if options.low_bit_draft and not is_packed(model):
-        make_copies(model, wanted=True)  # which refuses, and says why
+    if options.low_bit_draft:
+        check_copies(model)
     # The kernel computes in float32 whatever the caller has set, and so must the forward that it is held to.
     with torch.autocast("cpu", enabled=False) if is_packed(model) else nullcontext():
         parts = ModelParts(model)

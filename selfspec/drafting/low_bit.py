@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper
 
-from selfspec.backends.cpu.low_bit import LowBitModel, ShortVocabulary
+from selfspec.backends.cpu.low_bit import ShortVocabulary
+from selfspec.backends.cpu.packed import PackedBackend
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.decoder import Accepted, Acceptor, Decoder, Draft, Drafter
 from selfspec.decoding.request import WARPERS
@@ -46,14 +47,16 @@ class Node(NamedTuple):
 
 def auto_drafter(setup: Setup) -> Drafter:
     low_bit = setup.backend.low_bit
-    return LowBitDrafter(setup, low_bit) if low_bit else AutoDrafter(setup)
+    if low_bit is None:
+        return AutoDrafter(setup)
+    assert isinstance(low_bit, PackedBackend)  # no other backend has 4-bit weights
+    return LowBitDrafter(setup, low_bit)
 
 
 class LowBitDrafter(Drafter):
     """The 4-bit model decodes ahead in the shared cache, and verifying overwrites what it wrote there."""
 
-    def __init__(self, setup: Setup, low_bit: LowBitModel) -> None:
-        self.backend = setup.backend
+    def __init__(self, setup: Setup, low_bit: PackedBackend) -> None:
         self.low_bit = low_bit
         self.direct = AutoDrafter(setup)
         self.nested = self.direct.priced_at(setup.tuning.costs.in_4_bits(), setup.backend.traits.draft_context)
@@ -62,8 +65,8 @@ class LowBitDrafter(Drafter):
         self.depth = self.direct.limits.copied
         tokens_a_step = 1 + 1.5 * setup.spec.greedy_rates[0] if setup.spec else 1.0
         self.planner = LowBitPlanner(self.direct.planner.cost_model, self.nested.planner.cost_model, tokens_a_step)
-        self.acceptor = LowBitAcceptor(low_bit, setup.text)
-        self.vocabulary = ShortVocabulary(low_bit)
+        self.vocabulary = low_bit.short_vocabulary()
+        self.acceptor = LowBitAcceptor(self.vocabulary, setup.text)
         self._length, self._seconds = 0, 0.0  # of the text before the last draft, and what that draft took
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
@@ -78,7 +81,7 @@ class LowBitDrafter(Drafter):
         start = time.perf_counter()
         self._length = text.lengths[0]
         guess = text.scratch(self.depth)
-        with self.low_bit.in_use(self.vocabulary), cache.provisionally():
+        with self.vocabulary.narrowed(), cache.provisionally():
             self._decode_ahead(guess, cache)
         cache.reserve(text.lengths, self.max_nodes)
         tree = self._tree(text, guess)
@@ -101,7 +104,7 @@ class LowBitDrafter(Drafter):
             self.planner.record_pause()
 
     def _decode_ahead(self, guess: Text, cache: KVCache) -> None:
-        decoder = Decoder(self.backend, cache, guess, self.nested, self.acceptor)
+        decoder = Decoder(self.low_bit, cache, guess, self.nested, self.acceptor)
         steps = self.acceptor.steps
         while True:
             decoder.step()
@@ -149,8 +152,8 @@ class LowBitAcceptor(Acceptor):
     For one row. It follows stock's warpers and repetition penalty; other processors can only spoil a guess.
     """
 
-    def __init__(self, low_bit: LowBitModel, text: Text) -> None:
-        self.low_bit = low_bit
+    def __init__(self, vocabulary: ShortVocabulary, text: Text) -> None:
+        self.vocabulary = vocabulary
         self.ends = text.request.plain_stops[1]
         request = text.request
         self.penalties = [step for step in request.processors if type(step) is RepetitionPenaltyLogitsProcessor]
@@ -178,7 +181,7 @@ class LowBitAcceptor(Acceptor):
 
     def _options(self, logits: Tensor, text: Text) -> list[Option]:
         scores, kept = self._process(logits, text)
-        probs, tokens = self.low_bit.likeliest(scores, OFFERED, self.sharpness)
+        probs, tokens = self.vocabulary.likeliest(scores, OFFERED, self.sharpness)
         pairs = zip(probs[0].tolist(), (tokens if kept is None else kept[tokens])[0].tolist(), strict=True)
         return [Option(min(prob, SUREST) if prob > 0 else 0.0, token) for prob, token in pairs]  # NaN too
 
@@ -189,7 +192,7 @@ class LowBitAcceptor(Acceptor):
         for penalty in self.penalties:
             scores = penalty(torch.tensor([text.texts[row]], device="cpu"), scores)
         if any(type(warper) is not TemperatureLogitsWarper for warper in self.warpers):
-            kept = self.low_bit.likeliest(scores, KEPT, 1.0)[1][0]
+            kept = self.vocabulary.likeliest(scores, KEPT, 1.0)[1][0]
             scores = scores[:, kept]
         for warper in self.warpers:
             scores = warper(None, scores)

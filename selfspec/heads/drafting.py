@@ -5,16 +5,14 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.backends.cpu.backend import CpuBackend
-from selfspec.backends.cpu.kernel.programs import NotUnderstood
-from selfspec.backends.eager.layers import Stack, visible
-from selfspec.decoding.backend import Backend
+from selfspec.backends.eager.layers import visible
+from selfspec.backends.traced import NotUnderstood, TracingBackend
+from selfspec.decoding.backend import Backend, Stack
 from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import CHUNK, PassLayout, Tree
 from selfspec.errors import SelfSpecError
@@ -77,9 +75,22 @@ class DraftHeads:
         window = SHIPPED_WINDOW if heads[0].is_shipped else WINDOW
         self.window = None if prefix_only else window  # it moves a round at a time, not a token
         self.fused = _fuse(backend, self.heads[0], vocabulary, self.window) if len(heads) == 1 else None
-        self._layers = [
-            backend.stack([layer] if (layer := head.draft_layer) else [], head.cache_layer) for head in self.heads
-        ]
+        self._layers = self._stacks(backend)
+
+    @cached_property
+    def low_bit(self) -> "DraftHeads":
+        """These are the same heads, in the rounds of the low-bit backend. They draft from its trunk."""
+        backend = self.backend.low_bit
+        assert backend is not None
+        other = copy.copy(self)
+        other.backend = backend
+        other._layers = self._stacks(backend)
+        if self.fused and isinstance(backend, TracingBackend):
+            other.fused = self.fused.on(backend)
+        return other
+
+    def _stacks(self, backend: Backend) -> list[Stack]:
+        return [backend.stack([head.draft_layer] if head.draft_layer else [], head.cache_layer) for head in self.heads]
 
     def logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
         """Takes the nodes from `start` on through the trunk and each head. The root takes `redo` tokens along."""
@@ -135,8 +146,10 @@ class DraftHeads:
 
 
 def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary, window: int | None) -> FusedHead | None:
+    if not isinstance(backend, TracingBackend):
+        return None
     try:
-        return FusedHead(cast(CpuBackend, backend), head, vocabulary, window) if backend.traits.traces else None
+        return FusedHead(backend, head, vocabulary, window)
     except NotUnderstood as part:
         logger.warning("The %s runs outside the CPU kernel, which is slower, as %s.", head.title, part)
         return None
@@ -191,11 +204,11 @@ class HeadLoader:
 
     @torch.inference_mode(False)  # later calls may be outside it
     def load(self, layers: Sequence[int], prefix_only: bool = False) -> DraftHeads:
-        if (key := (tuple(layers), prefix_only)) not in self._groups:
+        key = (tuple(layers), prefix_only)
+        if key not in self._groups:
             for layer in set(layers) - self._loaded.keys():
-                with torch.random.fork_rng(
-                    devices=[]
-                ):  # a new module draws its first weights, and a call is under way
+                # A new module draws its first weights, and a call is under way.
+                with torch.random.fork_rng(devices=[]):
                     self._loaded[layer] = self.heads.load(self.backend.parts, self.heads.at(layer))
             heads = [self._loaded[layer] for layer in layers]
             self._groups[key] = DraftHeads(self.backend, heads, self._vocabulary, prefix_only)

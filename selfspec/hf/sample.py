@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from selfspec.backends.cpu.kernel.library import matmuls_in_order
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.skeleton import Skeleton, cache_keyword
 
@@ -58,8 +57,7 @@ def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ())
         if isinstance(output, tuple):
             extra_outputs[layer] = len(output) - 1
 
-    # A packed model's matmuls then go as for one token, so a backend's wide ones are compared with other code.
-    with matmuls_in_order(), passing_inputs(modules, note), ExitStack() as hooks:
+    with passing_inputs(modules, note), ExitStack() as hooks:
         for layer in parts.layers:
             hooks.enter_context(layer.register_forward_hook(count))
         logits = [own_forward(parts, text[:-STEPS], cache)]

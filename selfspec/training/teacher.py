@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.kernel.library import rounded_matmuls
-from selfspec.decoding.backend import Backend
+from selfspec.decoding.backend import Backend, Precision
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.tree import CHUNK, PassLayout
 from selfspec.errors import SelfSpecError
 from selfspec.heads.learning.batches import Sample, unit
 from selfspec.training.text_plans import Decode, Prefill, TextPlan
 
+PRECISION = Precision.ROUNDED  # the states are kept in 16 bits anyway
 TOP = 32  # tokens kept of each distribution
 PREFILLED_PER_DECODED = 3  # a buffer closes early if it holds more prompt tokens than this for each learned one
 
@@ -54,13 +54,12 @@ class Teacher:
         self.device = backend.parts.device
         # A pass of its own would stream all the weights for a few tokens, so a short prefill goes a token a step.
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
-        self.longest_inline_prefill = 12 if self.device.type == "cpu" else None
+        self.longest_inline_prefill = 12 if backend.traits.pays_per_token else None
         self._rewinds = not backend.parts.is_hybrid  # a recurrent state can only go on, or start afresh
         self.plans_taken = 0
         self.overflows = 0  # texts that were dropped, since their states were not finite
 
     @torch.no_grad()
-    @rounded_matmuls()
     def write(
         self,
         plans: Iterator[TextPlan],
@@ -136,7 +135,7 @@ class Teacher:
         ):
             row.cached = end
             cache.grow(end + 1)
-            self.backend.prefill([row.tokens[:end]], [start], cache.row(index))
+            self.backend.prefill([row.tokens[:end]], [start], cache.row(index), precision=PRECISION)
         for first in range(end - answer, end, CHUNK):
             positions = range(first, min(first + CHUNK, end))
             finals = cache.states[0][0, index, 0, positions.start : positions.stop]
@@ -152,7 +151,8 @@ class Teacher:
         extent = max(position for _, position in inputs) + 1
         cache.grow(extent)
         tokens, positions = torch.tensor(inputs, device=self.device).split(1, dim=1)
-        logits, tokens = self._top(self.backend.run(tokens, PassLayout.causal(positions, extent), cache)[:, 0])
+        finals = self.backend.run(tokens, PassLayout.causal(positions, extent), cache, precision=PRECISION)
+        logits, tokens = self._top(finals[:, 0])
         heat = [[row.steps[0].temperature if row and isinstance(row.steps[0], Decode) else 0.0] for row in rows]
         noise = -torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-20).log()
         picks = tokens.gather(1, (logits + torch.tensor(heat) * noise).argmax(1, keepdim=True))[:, 0].tolist()
@@ -185,7 +185,7 @@ class Teacher:
             row.written = 0
 
     def _top(self, finals: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.backend.logits(finals)
+        logits = self.backend.logits(finals, precision=PRECISION)
         top = logits.topk(min(TOP, logits.shape[-1]))
         return top.values.cpu(), top.indices.cpu()
 

@@ -22,7 +22,7 @@ from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
 from tests import tiny
 from tests.harness import assert_same
-from tests.replay import TapeRecorder
+from tests.replay import TapeBackend
 from tests.shrinking import save_small, small_config, small_model
 
 needs_kernel = pytest.mark.skipif(not load_library(), reason="no kernel")
@@ -201,7 +201,7 @@ def test_a_layer_that_makes_much_of_a_last_bit_is_no_fault():
     base = tiny.make_model("qwen2", hidden_size=128)
     for projection in (base.model.layers[0].self_attn.q_proj, base.model.layers[0].self_attn.k_proj):
         projection.weight.data *= 8
-    fusing = Options(open_recorder=lambda model, device: TapeRecorder(device))  # which rounds otherwise, as on a GPU
+    fusing = Options(backend=TapeBackend)  # which rounds otherwise, as on a GPU
     backend = choose_backend(base.bfloat16(), fusing)
     with torch.no_grad():
         assert checking.measure_errors(backend, backend.parts.sample).max() > checking.ROUNDED_TOLERANCE
@@ -238,7 +238,7 @@ def test_a_forward_that_was_compiled_is_checked_too():
 
 
 @needs_kernel
-@pytest.mark.parametrize(("rows", "precision"), [(1, "IN_ORDER"), (41, "ANY_ORDER"), (41, "UNROUNDED")])
+@pytest.mark.parametrize(("rows", "precision"), [(1, "IN_ORDER"), (41, "IN_ORDER"), (41, "UNROUNDED")])
 def test_a_kernel_with_a_wrong_matmul_is_not_used(rows, precision, caplog):
     kernel = load_library()
 

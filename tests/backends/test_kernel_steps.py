@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.decoding.backend import Backend, Options
+from selfspec.backends.cpu.packed import PackedBackend
+from selfspec.decoding.backend import Options
 from selfspec.decoding.tree import Tree
 from selfspec.heads.drafting import WINDOW, HeadLoader
 from selfspec.model import SelfSpecModel, runtime_of
@@ -25,7 +26,9 @@ def loaders(runtime, eagle3_folder):
     """For each kind of head: in the kernel, and by PyTorch's operators."""
     runtimes = {"exit": runtime, "eagle3": runtime_of(SelfSpecModel.from_pretrained(eagle3_folder, device="cpu"))}
     return {
-        kind: [HeadLoader(backend, one.heads) for backend in (one.backend, Backend(one.backend.parts, Options()))]
+        kind: [
+            HeadLoader(backend, one.heads) for backend in (one.backend, PackedBackend(one.backend.parts, Options()))
+        ]
         for kind, one in runtimes.items()
     }
 

@@ -57,7 +57,7 @@ def test_a_node_has_the_bits_of_plain_decoding_on_any_threads_and_beside_any_cal
             (Tree.of_chain(tree.tokens[:, :2]), prefilled(backend, 7, 2), 0),
             (tree, prefilled(backend, length, size), 0),
         ]
-        with mock.patch.object(cpu, "call_settings", lambda: (threads, ENUMS.IN_ORDER)):
+        with mock.patch.object(cpu, "count_threads", lambda: threads):
             logits = backend.verify_each(rounds)[1]
         cache = prefilled(backend, length)
         for depth, node in enumerate(tree.ancestors[0, -1].nonzero()[:, 0].tolist()):
@@ -96,11 +96,12 @@ def test_a_draft_reads_a_large_lm_head_only_where_that_foresees_the_text(tmp_pat
     backend, tree = runtime_of(model).backend, Tree.of_root(torch.tensor([[5]]))
 
     def draft_after(tokens):
-        (vocabulary := low_bit.ShortVocabulary(backend.low_bit)).follow(tokens)
+        vocabulary = backend.low_bit.short_vocabulary()
+        vocabulary.follow(tokens)
         with backend.autograd_off():
             cache = prefilled(backend, 4)
-            with backend.low_bit.in_use(vocabulary):
-                return backend.verify(tree, cache)[0, 0]
+            with vocabulary.narrowed():
+                return backend.low_bit.verify(tree, cache)[0, 0]
 
     with mock.patch.multiple(low_bit, COMMON=512, SPECIAL=64):
         short, whole = draft_after([*range(400), 3000]), draft_after(list(range(600, 8000, 32)))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from selfspec import SelfSpecError
 from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.backends.cpu.low_bit import LowBitModel
+from selfspec.backends.cpu.low_bit import ShortVocabulary
 from selfspec.decoding.text import Source
 from selfspec.drafting.low_bit import LowBitPlanner
 from selfspec.model import SelfSpecModel
@@ -87,7 +87,7 @@ def test_a_useless_copy_is_dropped(models):
     def wrong(self, logits, count, sharpness):
         return torch.tensor([[0.98, 0.01, 0.01]]), logits.topk(count, largest=False).indices
 
-    with mock.patch.object(LowBitModel, "likeliest", autospec=True, side_effect=wrong) as likeliest:
+    with mock.patch.object(ShortVocabulary, "likeliest", autospec=True, side_effect=wrong) as likeliest:
         assert_same(models[0], models[1], tiny.prompts(12), max_new_tokens=200, eos_token_id=None)
     assert 0 < likeliest.call_count < 60
 

@@ -136,14 +136,15 @@ class TracedToken:
         queries = tracer.dense(queries[0, :, 0], 1)
         mixed = tracer.new(1, 1, heads, shape.value_size)
         step = Operation(ENUMS.ATTEND, (1, 1, 1), tracer.operand(mixed), tracer.operand(queries, queries.stride()))
-        step.details = lambda: [ffi.new("Attention *", [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views])]
+        fields = [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views]
+        step.details = lambda in_4_bits: [ffi.new("Attention *", fields), sinks]
         tracer.operations.append(step)
         return mixed
 
     def read_out(self, readout: Readout, normed: Tensor) -> Tensor:
         assert isinstance(readout, KernelReadout)
         matrix = readout.matrix
-        return self.tracer.matmul(normed, matrix.shape[0], lambda: [matrix.struct, matrix])
+        return self.tracer.matmul(normed, matrix.shape[0], lambda in_4_bits: [matrix.struct, matrix])
 
     def _matmul(self, module: nn.Module, x: Tensor) -> Tensor:
         matrix = kernel_matrix(module)
@@ -169,7 +170,7 @@ class TracedToken:
         assert isinstance(matrix, KernelMatrix)
         row = tracer.new(*tokens.shape, matrix.shape[1])
         step = Operation(ENUMS.EMBED, (1, 1, 1), tracer.operand(row), tracer.operand(tokens))
-        step.details = lambda: [matrix.struct, matrix]
+        step.details = lambda in_4_bits: [matrix.struct, matrix]
         tracer.operations.append(step)
         return module.scaled(row)
 
@@ -254,7 +255,7 @@ class LayerCache:
         fields["record_size"] = record.numel()
         struct = {name: pointer(x, x.shape) if isinstance(x, Tensor) else x for name, x in fields.items()}
         step = Operation(kind, (1, 1, 1), tracer.operand(y), tracer.operand(record))
-        step.details = lambda: [ffi.new("Recurrence *", struct), fields]
+        step.details = lambda in_4_bits: [ffi.new("Recurrence *", struct), fields]
         tracer.operations.append(step)
         return y
 

@@ -1,6 +1,5 @@
 """Describes a packed linear layer to the kernel, with the LoRAs that peft has switched on around it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import nn
 
 from selfspec.backends.cpu.kernel.interface import ffi, pointer
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix
+from selfspec.backends.cpu.kernel.programs import Details
 from selfspec.hf.packed import matrix_of
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import in_use
@@ -29,16 +29,16 @@ def lm_head_matrix(parts: ModelParts) -> KernelMatrix | None:
     return matrix if isinstance(matrix, KernelMatrix) else None
 
 
-def describe_matrix(module: nn.Module) -> Callable[[], list[Any]]:
-    """An operation's details. While drafting, they lead to the 4-bit copy."""
+def describe_matrix(module: nn.Module) -> Details:
     matrix = kernel_matrix(module)
     assert matrix is not None
-    if not (_is_lora(module) and (active := _active(module))):
-        return lambda: [matrix.in_use.struct, matrix]
+    active = _active(module) if _is_lora(module) else []
+    if not active:
+        return lambda in_4_bits: [matrix.described(in_4_bits), matrix]
     loras = ffi.new("Lora[]", [_describe_lora(module, name, matrix.shape) for name in active])
 
-    def details() -> list[Any]:
-        struct = ffi.new("Matrix *", matrix.in_use.struct[0])
+    def details(in_4_bits: bool) -> list[Any]:
+        struct = ffi.new("Matrix *", matrix.described(in_4_bits)[0])
         struct.loras = loras
         struct.lora_count = len(loras)
         return [struct, loras, module]
@@ -46,8 +46,8 @@ def describe_matrix(module: nn.Module) -> Callable[[], list[Any]]:
     return details
 
 
-def describe_matrices(matrices: list[KernelMatrix]) -> Callable[[], list[Any]]:
-    return lambda: [ffi.new("Matrix[]", [matrix.in_use.struct[0] for matrix in matrices]), matrices]
+def describe_matrices(matrices: list[KernelMatrix]) -> Details:
+    return lambda in_4_bits: [ffi.new("Matrix[]", [matrix.described(in_4_bits)[0] for matrix in matrices]), matrices]
 
 
 def _is_lora(module: nn.Module) -> bool:

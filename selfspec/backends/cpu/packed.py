@@ -1,31 +1,69 @@
 """The backend for a packed model whose layers the kernel cannot trace. Only its matrices run in the kernel."""
 
+import copy
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from selfspec.backends.cpu.kernel.library import matmuls_in_order, rounded_matmuls, unrounded_matmuls
-from selfspec.backends.cpu.low_bit import LowBitModel, make_copies
-from selfspec.backends.cpu.packing import is_packed, packing_obstacle
+from selfspec.backends.cpu import views
+from selfspec.backends.cpu.low_bit import ShortVocabulary, make_copies
+from selfspec.backends.cpu.packing import is_packed, packed_matrices, packing_obstacle
 from selfspec.backends.eager.backend import EagerBackend
-from selfspec.decoding.backend import Options, Precision
+from selfspec.decoding.backend import Options, Precision, Stack, Traits
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.tree import PassLayout, Tree
 from selfspec.hf.parts import ModelParts
 
 
 class PackedBackend(EagerBackend):
+    """It calls the model's own layers. Its 4-bit and rounded twins call copies of them, which multiply otherwise."""
+
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
         return is_packed(parts.model)
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
         super().__init__(parts, options)
-        self.traits = replace(self.traits, calls_every_module=False)
+        self.traits = self._own_traits()
+        self.in_4_bits = False
+        self._view: Callable[[nn.Module], nn.Module] = lambda module: module
         if make_copies(parts.model, options.low_bit_draft):
-            self.low_bit = LowBitModel(parts)
+            low_bit = self._twin(views.in_4_bits)
+            low_bit.in_4_bits = True
+            self.low_bit = low_bit
+
+    in_use = staticmethod(nullcontext)
+
+    def _own_traits(self) -> Traits:
+        return replace(self.traits, calls_every_module=False)
+
+    def _twin(self, view: Callable[[nn.Module], nn.Module]) -> "PackedBackend":
+        """Returns a backend over the same caches, which runs `view` of each module that this one runs."""
+        own_view = self._view
+        twin = copy.copy(self)
+        twin._view = lambda module: view(own_view(module))
+        twin._stacks = {}
+        twin._lm_head = view(self._lm_head)
+        return twin
+
+    @cached_property
+    def _rounded(self) -> "PackedBackend":
+        return self._twin(views.rounded)
+
+    def short_vocabulary(self) -> ShortVocabulary:
+        """Returns a new one, for one call's drafts."""
+        return ShortVocabulary(self.parts, self._weights)
+
+    @cached_property
+    def _weights(self) -> int:
+        return sum(matrix.shape.numel() for matrix in packed_matrices(self.parts.model))
+
+    def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
+        return super().stack([self._view(layer) for layer in layers], first)
 
     def autograd_off(self) -> AbstractContextManager[None]:
         """A packed model is our own, so the quicker inference mode can taint nothing of the user's."""
@@ -34,30 +72,26 @@ class PackedBackend(EagerBackend):
     def prefill(
         self, texts: list[list[int]], starts: list[int], cache: KVCache, *, precision: Precision = Precision.EXACT
     ) -> Tensor:
-        if self.options.prefill_in_16_bits:
+        if self.options.prefill_in_16_bits and precision is Precision.EXACT:
             precision = Precision.ROUNDED
         return super().prefill(texts, starts, cache, precision=precision)
 
     def run(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
     ) -> Tensor:
-        with matmuls_of(precision):
-            return super().run(tokens, layout, cache)
+        if precision is Precision.ROUNDED:
+            return self._rounded.run(tokens, layout, cache)
+        return super().run(tokens, layout, cache)
 
     def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
-        with matmuls_in_order(), matmuls_of(precision):
-            return super().verify(tree, cache, exited)
+        if precision is Precision.ROUNDED:
+            return self._rounded.verify(tree, cache, exited)
+        return super().verify(tree, cache, exited)
 
     def logits(self, final: Tensor, *, precision: Precision = Precision.EXACT) -> Tensor:
-        with matmuls_of(precision):
-            return super().logits(final)
-
-
-def matmuls_of(precision: Precision) -> AbstractContextManager[None]:
-    """The default leaves in force whatever the caller has set."""
-    if precision is Precision.ROUNDED:
-        return rounded_matmuls()
-    return unrounded_matmuls() if precision is Precision.UNROUNDED else nullcontext()
+        if precision is Precision.ROUNDED:
+            return self._rounded.logits(final)
+        return super().logits(final)
 
 
 def cpu_notice(parts: ModelParts, options: Options, obstacle: str | None) -> str | None:

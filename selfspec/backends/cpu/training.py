@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfspec.backends.cpu.kernel.formats import PlainPanels
-from selfspec.backends.cpu.kernel.library import load_library, rounded_matmuls
+from selfspec.backends.cpu.kernel.interface import ENUMS
+from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix
+from selfspec.backends.cpu.views import rounded
+from selfspec.hf.packed import ExpertMatrices
 from selfspec.utils.machine import has_fast_bfloat16
 
 SHORTEST_SIDE = 256  # a thinner matmul would not repay copying its factors
@@ -26,10 +29,17 @@ def fast_matmuls(device: torch.device) -> Iterator[None]:
     """
     library = load_library() if device.type == "cpu" and not has_fast_bfloat16(device) else None
     if library and library.can_round():
-        with rounded_matmuls(), _KernelMatmuls(library):
+        with _KernelMatmuls(library):
             yield
     else:
         yield
+
+
+def round_experts(head: nn.Module) -> None:
+    """Rounds the products of the packed experts that a head shares with the model. The model's stay exact."""
+    for name, part in list(head.named_modules()):
+        if isinstance(part, ExpertMatrices):
+            head.set_submodule(name, rounded(part))
 
 
 class _KernelMatmuls(TorchDispatchMode):
@@ -50,7 +60,7 @@ class _KernelMatmuls(TorchDispatchMode):
         if missing := -len(right) % INPUT_STEP:
             left = F.pad(left, (0, missing))
             right = F.pad(right, (0, 0, 0, missing))
-        return KernelMatrix(PlainPanels(self.library, right.T))(left)
+        return KernelMatrix(PlainPanels(self.library, right.T), precision=ENUMS.ROUNDED)(left)
 
 
 def _suits(left: Tensor, right: Tensor) -> bool:

@@ -14,7 +14,7 @@ from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, 
 
 OUTPUTS, INPUTS = 72, 96  # several panels and a part of one, in a width that AMX takes
 ROWS = (1, 5, 13, 41)  # a step, two trees, and a prompt that overflows a tile of AMX
-PRECISIONS = ("IN_ORDER", "ANY_ORDER", "ROUNDED", "UNROUNDED")
+PRECISIONS = ("IN_ORDER", "ROUNDED", "UNROUNDED")
 EXACT, ROUNDED = 1e-5, 0.02  # of a row's norm; inputs in 8 bits are off by 0.5%
 
 

@@ -9,9 +9,9 @@ typedef enum {
     BLOCK = 16, SPAN = 256  // slots that attention takes together
 } Size;
 
-// What a matmul of many rows may do for speed. Only IN_ORDER gives a row the same bits as it would have alone.
-// UNROUNDED is for quantised weights alone: it is in order, and leaves their inputs in float32.
-typedef enum { IN_ORDER, ANY_ORDER, ROUNDED, UNROUNDED } Precision;
+// IN_ORDER gives a row the same bits as it would have alone. ROUNDED lets many rows trade their last digits for speed.
+// UNROUNDED is in order too, and leaves the inputs of quantised weights in float32.
+typedef enum { IN_ORDER, ROUNDED, UNROUNDED } Precision;
 
 typedef struct {
     uint32_t input;

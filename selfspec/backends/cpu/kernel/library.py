@@ -1,50 +1,19 @@
-"""Loads the kernel on first use, and sets how exactly its matmuls compute."""
+"""Loads the kernel on first use."""
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 from selfspec.backends.cpu.kernel.arithmetic import find_wrong_matmul
 from selfspec.backends.cpu.kernel.building import FAILURES, open_kernel
-from selfspec.backends.cpu.kernel.interface import ENUMS, count_threads, ffi
+from selfspec.backends.cpu.kernel.interface import ffi
 from selfspec.utils.machine import allows_kernels
 
 logger = logging.getLogger(__name__)
 
-_precision = ContextVar("precision", default=ENUMS.ANY_ORDER)
-
-
-@contextmanager
-def _with_precision(precision: int) -> Iterator[None]:
-    token = _precision.set(precision)
-    try:
-        yield
-    finally:
-        _precision.reset(token)
-
-
-def rounded_matmuls() -> Any:
-    """Lets this thread's products of many rows trade their last digits for speed; see rounded.h and amx.h."""
-    return _with_precision(ENUMS.ROUNDED)
-
-
-def matmuls_in_order() -> Any:
-    """Gives each row of this thread's products the bits that it would have alone."""
-    return _with_precision(ENUMS.IN_ORDER)
-
-
-def unrounded_matmuls() -> Any:
-    """Keeps the inputs of this thread's quantised matmuls in float32, as the model's own forward does."""
-    return _with_precision(ENUMS.UNROUNDED)
-
-
-def call_settings() -> tuple[int, int]:
-    """The last two arguments of `linear` and `run_program`."""
-    return count_threads(), _precision.get()
+matmuls_in_order = nullcontext
 
 
 @cache

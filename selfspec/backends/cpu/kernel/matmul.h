@@ -29,7 +29,7 @@ typedef struct {
 static void choose_arithmetic(Slab *slab, const Matrix *m, i64 rows, int precision) {
     if (rows < MANY_ROWS && precision != UNROUNDED) precision = IN_ORDER;
     slab->format = m->format, slab->parts = precision == ROUNDED ? 1 : 3;
-    if (m->format == TWELVE && precision != IN_ORDER) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
+    if (m->format == TWELVE && precision == ROUNDED) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
     if (is_grouped(m)) slab->arithmetic = precision == UNROUNDED ? UNROUNDED_GROUPS : GROUPS;
     else if (slab->format == TWELVE) slab->arithmetic = QUADS;
     else if (slab->format == PAIRED) slab->arithmetic = AMX;

@@ -1,9 +1,7 @@
 """Weight matrices laid out for products with few rows on a CPU. All take and return float32."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,31 +10,21 @@ from torch import Tensor
 
 from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, exact_panels
-from selfspec.backends.cpu.kernel.interface import ENUMS, check, pointer
-from selfspec.backends.cpu.kernel.library import call_settings, load_library
+from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, pointer
+from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.hf.packed import Matrix
-
-_drafting = ContextVar("drafting", default=False)
-
-
-@contextmanager
-def in_4_bits() -> Iterator[None]:
-    """Lets this thread's products read the matrices' 4-bit copies."""
-    token = _drafting.set(True)
-    try:
-        yield
-    finally:
-        _drafting.reset(token)
-
-
-def is_drafting() -> bool:
-    return _drafting.get()
 
 
 class KernelMatrix(Matrix):
-    """In one of our own kernel's formats."""
+    """A matrix in one of our own kernel's formats."""
 
-    def __init__(self, panels: Panels, bias: Tensor | None = None) -> None:
+    def __init__(self, panels: Panels, bias: Tensor | None = None, precision: int | None = None) -> None:
+        """`precision` is the kernel's, for calls from PyTorch. A program is told its own.
+
+        By default no input is rounded. PyTorch's layers give a token other last bits in each tree, and rounding would
+        blow that up into other text.
+        """
+        self.precision = ENUMS.UNROUNDED if precision is None else precision
         self.panels = panels
         self.bias = bias
         self.library = panels.library
@@ -55,16 +43,20 @@ class KernelMatrix(Matrix):
         x = x.float().contiguous()
         y = x.new_empty((*x.shape[:-1], outputs))
         arrays = pointer(y, y.shape), pointer(x, x.shape)
-        threads, precision = call_settings()
-        # PyTorch's layers give a token other last bits in each tree. Rounding them would blow that up into other text.
-        if self.quantized_bits and precision != ENUMS.ROUNDED and not is_drafting():
-            precision = ENUMS.UNROUNDED
-        check(self.library.linear(*arrays, x.numel() // inputs, self.in_use.struct, threads, precision))
+        check(self.library.linear(*arrays, x.numel() // inputs, self.struct, count_threads(), self.precision))
         return y
 
-    @property
-    def in_use(self) -> "KernelMatrix":
-        return self.draft if self.draft and is_drafting() else self
+    def rounded(self) -> "KernelMatrix":
+        """Returns the same weights, with products that trade their last digits for speed. See rounded.h and amx.h."""
+        return KernelMatrix(self.panels, self.bias, ENUMS.ROUNDED)
+
+    def for_drafts(self) -> "KernelMatrix":
+        """Returns the 4-bit copy, or the same weights if there is none. Quantised weights round their inputs."""
+        return self.draft or KernelMatrix(self.panels, self.bias, ENUMS.IN_ORDER)
+
+    def described(self, in_4_bits: bool) -> Any:
+        """Returns C's `Matrix`, of the 4-bit copy if that is asked for and there is one."""
+        return self.draft.struct if in_4_bits and self.draft else self.struct
 
     def dense(self) -> Tensor:
         return self.panels.dense()
@@ -95,8 +87,9 @@ class KernelMatrix(Matrix):
         self._chosen = panels  # the struct points into it
 
     def make_draft(self, arena: Arena) -> None:
-        """Once only, so the copy outlasts a change of LoRA."""
-        self.draft = self.draft or KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias)
+        """It makes the 4-bit copy only once, so the copy outlasts a change of LoRA."""
+        if not self.draft:
+            self.draft = KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias, ENUMS.IN_ORDER)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Serves `copy` and `pickle`. The layout suits only this CPU, and the kernel holds its addresses."""

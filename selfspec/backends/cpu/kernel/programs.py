@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from selfspec.backends.cpu.kernel.interface import ENUMS, ffi
-from selfspec.backends.cpu.kernel.matrices import is_drafting
-from selfspec.backends.traced import NotUnderstood as NotUnderstood
+from selfspec.backends.traced import NotUnderstood
 
 LINE = 16  # floats in a cache line
 AXES = 3  # of an operation
 LOOK_BACK = 64  # operations, for a matmul to join
 Number = Tensor | float
+# Returns an operation's struct, and then all that this points to. It is told whether to read the 4-bit copies.
+Details = Callable[[bool], list[Any]]
 
 
 @dataclass(eq=False)
@@ -40,7 +42,7 @@ class Operation:
     b: Operand = field(default_factory=Operand)
     c: Operand = field(default_factory=Operand)
     index: int = 0
-    details: Callable[[], list[Any]] | None = None  # its struct, over the weights in use, and all that this points to
+    details: Details | None = None
 
     @property
     def values(self) -> list[Value]:
@@ -66,21 +68,28 @@ class Program:
         self._offsets, self._scratch_size = _lay_out(self.operations, self._homes, self._output)
         self.operations = [step for step in self.operations if not self._is_idle(step)]
         self.is_recurrent = any(step.kind in (ENUMS.CONVOLVE, ENUMS.SCAN) for step in self.operations)
-        self._structs: dict[bool, tuple[Any, ...]] = {}
+        self._kept: list[Any] = []  # what the structs point into
 
-    @property
+    @cached_property
     def struct(self) -> Any:
-        """Over the weights in use: the model's own, or their 4-bit copies."""
-        if (drafting := is_drafting()) not in self._structs:
-            details = [step.details() if step.details else [ffi.NULL] for step in self.operations]
-            fields = [
-                (step.kind, step.sizes, *map(self._describe, (step.y, step.a, step.b, step.c)), step.index, struct)
-                for step, (struct, *_) in zip(self.operations, details, strict=True)
-            ]
-            operations = ffi.new("Operation[]", fields)
-            program = ffi.new("Program *", [operations, len(fields), self._scratch_size, self.output_size])
-            self._structs[drafting] = program, operations, details  # it points into the other two
-        return self._structs[drafting][0]
+        """This is C's `Program`, over the model's own weights."""
+        return self._build_struct(in_4_bits=False)
+
+    @cached_property
+    def struct_in_4_bits(self) -> Any:
+        """This is C's `Program`, over the 4-bit copies of the matrices that have one."""
+        return self._build_struct(in_4_bits=True)
+
+    def _build_struct(self, in_4_bits: bool) -> Any:
+        fields = []
+        for step in self.operations:
+            details = step.details(in_4_bits) if step.details else [ffi.NULL]
+            self._kept.append(details)
+            operands = map(self._describe, (step.y, step.a, step.b, step.c))
+            fields.append((step.kind, step.sizes, *operands, step.index, details[0]))
+        operations = ffi.new("Operation[]", fields)
+        self._kept.append(operations)
+        return ffi.new("Program *", [operations, len(fields), self._scratch_size, self.output_size])
 
     def _is_idle(self, step: Operation) -> bool:
         return step.kind == ENUMS.COPY and self._describe(step.y) == self._describe(step.a)
@@ -249,7 +258,7 @@ class Builder:
         y, a, b, c = (*described, Operand(), Operand())[:4]
         self.operations.append(Operation(kind, shape, y, a, b, c, index))
 
-    def matmul(self, x: Tensor, outputs: int, matrix: Callable[[], list[Any]]) -> Tensor:
+    def matmul(self, x: Tensor, outputs: int, matrix: Details) -> Tensor:
         """It joins an earlier one of the same input, so that the threads meet only once for both."""
         if x.numel() != x.shape[-1]:
             raise NotUnderstood("multiplies several vectors of one token by a matrix")

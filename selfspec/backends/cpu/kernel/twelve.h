@@ -90,7 +90,7 @@ INLINE void correct(float *out, const Matrix *m, i64 panel, const float4 *x, i64
     }
 }
 
-// A panel as plain bfloat16, in the layout of `format`. Many rows repay that, and AMX reads nothing else.
+// A panel as plain bfloat16, in the layout of `format`. Rounded products start from that.
 static void unpack_twelve(halves *out, const Matrix *m, i64 panel, int format) {
     halves offsets;
     for (int i = 0; i < PANEL; i++) offsets[i] = (bits_of(m->scales[panel * PANEL + i]) - bits_of(1 / INPUT_SCALE)) >> 16;

@@ -55,7 +55,7 @@ static void run_products(int format) {
         linear(y, x, rows, &m, THREADS, IN_ORDER);
         print("first-row", format, y, WORDS), print("last-row", format, y + (rows - 1) * WORDS, WORDS);
     }
-    linear(y, x, MANY, &m, THREADS, is_grouped(&m) ? UNROUNDED : ANY_ORDER);
+    linear(y, x, MANY, &m, THREADS, UNROUNDED);
     print("many-rows", format, y, MANY * WORDS);
     linear(y, x, MANY, &m, THREADS, ROUNDED);
     print("rounded", format, y, MANY * WORDS);
@@ -95,7 +95,7 @@ static void run_model(int format) {
     i64 tokens[PROMPT];
     float logits[PROMPT * WORDS];
     for (i64 i = 0; i < PROMPT; i++) tokens[i] = i * 7 % WORDS;
-    run_program(&program, &(Pass){&(Sequence){buffers, .nodes = PROMPT, .tokens = tokens}, 1, WORDS, NULL, logits}, THREADS, ANY_ORDER);
+    run_program(&program, &(Pass){&(Sequence){buffers, .nodes = PROMPT, .tokens = tokens}, 1, WORDS, NULL, logits}, THREADS, IN_ORDER);
     print("prompt", format, logits, PROMPT * WORDS);
     const Sequence tree = {buffers, .length = PROMPT, .nodes = NODES, .tokens = (i64[]){3, 44, 0, 17}, .parents = (i64[]){0, 0, 0, 2}};
     run_program(&program, &(Pass){&tree, 1, WORDS, NULL, logits}, THREADS, IN_ORDER);

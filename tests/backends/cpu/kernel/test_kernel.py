@@ -13,7 +13,7 @@ from selfspec.backends.cpu import backend as cpu
 from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.backends.cpu.kernel import matrices
 from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels, PlainPanels, TwelvePanels, exact_panels
-from selfspec.backends.cpu.kernel.library import build_library, load_library, matmuls_in_order, rounded_matmuls
+from selfspec.backends.cpu.kernel.library import build_library, load_library
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix, can_pack, narrowest
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.decoding.cache import FINAL
@@ -51,8 +51,7 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, 
     )
     matrix = KernelMatrix(exact_panels(any_width, weight), bias)
     torch.testing.assert_close(matrix(x), torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
-    with matmuls_in_order():
-        assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
     assert torch.equal(matrix.dense(), weight)
 
 
@@ -66,14 +65,13 @@ def test_bfloat16_weights_meet_all_of_a_float32_input(library, outputs, inputs, 
     y = matrix(x)
     assert torch.equal(y[:, 0], x[:, 5])
     torch.testing.assert_close(y.double(), x.double() @ weight.double().T, atol=2e-7 * inputs, rtol=1e-6)
-    with matmuls_in_order():
-        assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    assert torch.equal(matrix(x)[-1], matrix(x[-1]))
     assert torch.equal(matrix.dense(), weight)
     assert torch.equal(matrix.rows(last).bfloat16(), weight[last])
 
 
 @given(st.integers(1, 70), st.sampled_from([16, 40, 48, 1024]), st.integers(1, 60), st.sampled_from(FLOATS))
-def test_rounded_products_are_close_and_end_with_their_block(library, outputs, inputs, rows, dtype):
+def test_rounded_products_are_close_and_leave_the_matrix_exact(library, outputs, inputs, rows, dtype):
     torch.manual_seed(0)
     weight, x = (
         torch.randn(outputs, inputs).to(dtype),
@@ -83,16 +81,14 @@ def test_rounded_products_are_close_and_end_with_their_block(library, outputs, i
     matrix = KernelMatrix(exact_panels(library, weight))
     exact, lengths = matrix(x), x.norm(dim=1)[:, None] * weight.float().norm(dim=1)
     tolerance = 2**-8 if dtype == torch.bfloat16 and library.request_amx() else 2e-4
-    with rounded_matmuls():
-        assert ((matrix(x) - exact).abs() < tolerance * lengths).all()
+    assert ((matrix.rounded()(x) - exact).abs() < tolerance * lengths).all()
     assert torch.equal(matrix(x), exact)
 
 
 def test_rounded_products_keep_zeros_and_do_not_hide_an_overflow(library):
     x = torch.zeros(16, 32)
     x[1, 3], x[2, 5] = torch.inf, torch.nan
-    with rounded_matmuls():
-        y = KernelMatrix(PlainPanels(library, torch.ones(8, 32)))(x)
+    y = KernelMatrix(PlainPanels(library, torch.ones(8, 32))).rounded()(x)
     assert not y[0].any()
     assert not y[1:3].isfinite().any()
 
@@ -132,10 +128,9 @@ def test_quantised_weights_are_close_and_can_be_replaced(any_width, outputs, inp
     assert ((dense - weight).abs() <= weight.abs().amax(1, keepdim=True) * 3 / 2**bits).all()
     assert torch.equal(matrix.rows(last), dense[last])
     lengths = x.norm(dim=1)[:, None] * dense.norm(dim=1)
-    for precision, error in ((matmuls_in_order, 1e-5), (rounded_matmuls, 3 / 2 ** (2 * bits))):
-        with precision():
-            assert ((matrix(x) - x @ dense.T).abs() <= lengths * error).all()
-            assert torch.equal(matrix(x)[-1], matrix(x[-1]))
+    for multiply, error in ((matrix, 1e-5), (matrix.rounded(), 3 / 2 ** (2 * bits))):
+        assert ((multiply(x) - x @ dense.T).abs() <= lengths * error).all()
+        assert torch.equal(multiply(x)[-1], multiply(x[-1]))
 
 
 def test_weights_are_narrowed_only_if_nothing_is_lost():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from selfspec.backends.cpu.backend import KernelPass
+from selfspec.backends.cpu.backend import KernelPass, Segment
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.traced import NotUnderstood
 from selfspec.decoding.cache import FINAL
@@ -59,7 +59,9 @@ def in_the_kernel(backend, function, x):
     cache = backend.new_cache(1, TOKENS)
     cache.states[FINAL][0, 0, 0] = x[:, 0]
     program = backend.trace(lambda token: function(token.state(FINAL)))
-    return KernelPass(backend, [(cache, torch.zeros(1, TOKENS, dtype=torch.long), None, [0])]).run(program)[:, None]
+    return KernelPass(backend, [Segment(cache, torch.zeros(1, TOKENS, dtype=torch.long), None, [0])]).run(program)[
+        :, None
+    ]
 
 
 @settings(max_examples=150)
