@@ -68,13 +68,15 @@ def load_selfspec(name, job, extra):
     without_head = mock.patch("selfspec.runtime.runtime.find_bundled", return_value=None)
     with nullcontext() if extra.pop("head", True) else without_head:
         model = SelfSpecModel.from_pretrained(name, **loading)
-    scope = getattr(sys.modules.get("selfspec.runtime.prefix_cache"), "Scope", None)
+    runtime = model._runtime
+    scope_type = type(runtime.memory.scope_of([0]))
+    salted = scope_type(salts={sys.maxsize: None})  # any salt hides earlier answers, and this one no prompt
 
     def generate(ids, clock, settings, reuses):
-        if not (reuses and scope):
+        if not reuses:
             model.forget()
-        with scope(salts={sys.maxsize: None}).applied() if scope else nullcontext():  # any salt hides earlier answers
-            return call(model, ids, clock, settings | extra | {"speculation": job["kind"]})
+        runtime.memory.scope_of = lambda prompt: salted
+        return call(model, ids, clock, settings | extra | {"speculation": job["kind"]})
 
     return generate
 

@@ -71,6 +71,6 @@ print_markdown(
     ("first prompt", "s to its first token", "second prompt", "s to its first token", "times sooner"),
     [[*first, *second, first[1] / second[1]]],
 )
-sizes = (loading_peak, loaded, runtime_of(model).memory.prefixes.latest_size, peak_memory())
+sizes = (loading_peak, loaded, runtime_of(model).caches.latest_size, peak_memory())
 header = ("GB at the peak of loading", "once loaded", "of the chat's cache", "at the peak")
 print_markdown(header, [[size / 1e9 for size in sizes]])

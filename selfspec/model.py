@@ -40,8 +40,8 @@ POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where the base was loaded from, and how."""
+class Origin:
+    """Says where the base was loaded from, and how."""
 
     name: str
     arguments: dict[str, Any] = field(repr=False)  # that its tokenizer needs too
@@ -52,7 +52,7 @@ class Source:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle never holds the token."""
         arguments = {key: value for key, value in self.arguments.items() if key != "token"}
-        return Source, (self.name, arguments, self.prefill_in_16_bits, self.low_bit_draft)
+        return Origin, (self.name, arguments, self.prefill_in_16_bits, self.low_bit_draft)
 
 
 class SelfSpecModel(nn.Module):
@@ -63,7 +63,7 @@ class SelfSpecModel(nn.Module):
         base: Any,
         adapter: Adapter | None = None,
         compile: bool | None = None,
-        source: Source | None = None,
+        source: Origin | None = None,
         remember: bool | None = None,
     ) -> None:
         """Use `from_pretrained` or `from_model`."""
@@ -80,7 +80,7 @@ class SelfSpecModel(nn.Module):
             raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
         if adapter:
             check_architecture(adapter.config.base, base.config)
-        self._source = source or Source(base.name_or_path, {})
+        self._source = source or Origin(base.name_or_path, {})
         self._tokenizer = None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
         if source is None:  # the weights are the caller's to change, so a prefix cache must be asked for
@@ -179,7 +179,7 @@ class SelfSpecModel(nn.Module):
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
         with asking_once() as snapshots:
-            source = Source(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft, snapshots)
+            source = Origin(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft, snapshots)
         model = load_base(name, pack=pack and not compile, quantize=quantize, low_bit_draft=low_bit_draft, **kwargs)
         return cls(model, loaded, compile, source, remember)
 
@@ -315,7 +315,7 @@ def runtime_of(model: SelfSpecModel) -> Runtime:
     return model._runtime
 
 
-def source_of(model: SelfSpecModel) -> Source:
+def source_of(model: SelfSpecModel) -> Origin:
     return model._source
 
 

@@ -60,7 +60,7 @@ def test_the_largest_sequoia_tree(adapter_folder):
 def test_an_unsound_tuning_is_set_aside(adapter_folder, change, caplog):
     tuning = SelfSpecModel.from_pretrained(adapter_folder)._runtime.tuning
     path, content = save_tuning("unsound", tuning), tuning.model_dump()
-    assert find_tuning(["unsound"], [1, 2]) == tuning
+    assert find_tuning("unsound", [1, 2]) == tuning
     path.write_text(json.dumps(content | change | {"costs": content["costs"] | change.get("costs", {})}))
-    assert find_tuning(["unsound"], [1, 2]) is None
+    assert find_tuning("unsound", [1, 2]) is None
     assert "measured afresh" in caplog.text

@@ -1,7 +1,8 @@
 """The round: a Drafter gives a tree, the Backend verifies it, an Acceptor picks a path, and the cache keeps that."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,9 +17,11 @@ from selfspec.decoding.tree import Tree
 
 @dataclass(frozen=True)
 class Draft:
+    """The guesses of one round."""
+
     tree: Tree
     depth: int  # a bound on the tree's, known without reading the device
-    nodes_done: int = 0  # the first so many have been through the trunk
+    exited: int = 0  # the first so many nodes have run the trunk, and verifying resumes from their exit states
     levels: int = 0  # calls of the head
     copied: Sequence[Sequence[int]] = ()  # what n-gram lookup offered for each row, if anything
     sizes: Sequence[int] = ()  # each row's own nodes, where the tree pads some rows
@@ -27,12 +30,14 @@ class Draft:
 
 @dataclass(frozen=True)
 class Accepted:
+    """What one round has added to the text."""
+
     tokens: list[list[int]]  # that each row has emitted
     paths: Tensor | None  # [rows, count]: the accepted nodes, or None if they already follow the root
 
 
 class Drafter(Protocol):
-    """Made for each call."""
+    """Guesses the next tokens. Each call has its own."""
 
     max_nodes: int  # the root included
     taps: Sequence[int] = ()  # of the heads that it uses
@@ -40,15 +45,15 @@ class Drafter(Protocol):
     sharing: int = 1  # calls whose trees go through the model in one pass, this one included
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
-        """A tree for each of `text.rows`. Plain decoding drafts the root alone."""
+        """Returns a tree for each of `text.rows`. Plain decoding drafts the root alone."""
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
-        """`seconds` went into drafting and verifying."""
+        """Learns from a round. `seconds` went into drafting and verifying, and are 0 if it shared its pass."""
         return None
 
 
 class Acceptor(Protocol):
-    """Made for each call."""
+    """Decides which guesses stand. Each call has its own."""
 
     picker: Picker | None = None  # the work that it does on the device, for the planner to time
     notice: str | None = None  # for the user
@@ -57,8 +62,10 @@ class Acceptor(Protocol):
         """Emits each row's accepted tokens and one more, one at a time."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Decoder:
+    """Holds all that the rounds of one text need."""
+
     backend: Backend
     cache: KVCache
     text: Text
@@ -66,30 +73,52 @@ class Decoder:
     acceptor: Acceptor
 
     def step(self) -> None:
-        with self.backend.autograd_off():
-            draft, seconds = self.draft()
-            start = time.perf_counter()
-            logits = self.backend.verify(draft.tree, self.cache, draft.nodes_done)
-        self.accept(draft, logits, seconds + time.perf_counter() - start)
+        """Runs a round with a pass of its own."""
+        run_round([self])
 
-    def draft(self) -> tuple[Draft, float]:
-        """The first half of a round, and the seconds that it took."""
-        self.cache.reserve(self.text.lengths, self.drafter.max_nodes)
-        start = time.perf_counter()
-        return self.drafter.draft(self.text, self.cache), time.perf_counter() - start
 
-    def accept(self, draft: Draft, logits: Tensor, seconds: float) -> None:
-        """The second half. `seconds` went into drafting and verifying."""
-        self.text.count_round(list(draft.sizes) or [draft.tree.size] * len(logits), draft.levels)
-        accepted = self.acceptor.accept(draft, logits, self.text, self.cache)
-        self.cache.keep(accepted.paths)
-        self.drafter.observe(draft, accepted, seconds)
+Guard = Callable[[Decoder], AbstractContextManager[object]]
 
-    def run(self) -> None:
-        text = self.text
-        while active := [place for place, row in enumerate(text.rows) if text.is_active(row)]:
-            self.backend.parts.check_position(max(text.lengths[place] for place in active))
-            if len(active) < len(text.rows) and not (text.runs_finished_rows or self.cache.keeps_shapes):
-                self.cache.keep_rows(active)
-                text.rows = [text.rows[place] for place in active]
-            self.step()
+
+def run_round(decoders: Sequence[Decoder], guard: Guard = nullcontext) -> None:
+    """Drafts a tree for each decoder, verifies them all on their one backend, and keeps what each accepts.
+
+    A decoder's own work runs inside `guard(decoder)`. If that swallows a failure, the others go on without it.
+    """
+    backend = decoders[0].backend
+    drafts: dict[Decoder, Draft] = {}
+    seconds = 0.0
+    with backend.autograd_off():
+        for decoder in decoders:
+            with guard(decoder):
+                decoder.drafter.sharing = len(decoders)
+                decoder.cache.reserve(decoder.text.lengths, decoder.drafter.max_nodes)
+                start = time.perf_counter()
+                drafts[decoder] = decoder.drafter.draft(decoder.text, decoder.cache)
+        verified = _verify(backend, drafts, guard)
+    if len(decoders) == 1 and verified:  # a shared pass says nothing of one tree's cost
+        seconds = time.perf_counter() - start
+    for decoder, logits in verified.items():
+        with guard(decoder):
+            _accept(decoder, drafts[decoder], logits, seconds)
+
+
+def _verify(backend: Backend, drafts: dict[Decoder, Draft], guard: Guard) -> dict[Decoder, Tensor]:
+    """Returns the logits after each draft's nodes. The nodes that have exited resume from their exit states."""
+    trees = {decoder: (draft.tree, decoder.cache, draft.exited) for decoder, draft in drafts.items()}
+    if len(trees) > 1:
+        with suppress(Exception):  # each then tries alone, so that only the one at fault fails
+            return dict(zip(trees, backend.verify_each(list(trees.values())), strict=True))
+    logits = {}
+    for decoder, (tree, cache, exited) in trees.items():
+        with guard(decoder):
+            logits[decoder] = backend.verify(tree, cache, exited)
+    return logits
+
+
+def _accept(decoder: Decoder, draft: Draft, logits: Tensor, seconds: float) -> None:
+    sizes = list(draft.sizes) or [draft.tree.size] * len(logits)
+    decoder.text.count_round(sizes, draft.levels)
+    accepted = decoder.acceptor.accept(draft, logits, decoder.text, decoder.cache)
+    decoder.cache.keep(accepted.paths)
+    decoder.drafter.observe(draft, accepted, seconds)

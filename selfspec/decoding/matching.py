@@ -141,8 +141,10 @@ def matching(text: Text, backend: Backend) -> Acceptor:
     """On the device where reading it is dear, unless the call needs the text or the scores on the host."""
     request = text.request
     vocabulary = backend.parts.vocabulary_size
-    if request.config.do_sample and request.is_stateless:
-        text.noise = Noise(len(text.rows), vocabulary, request.input_ids.device, text.device)  # where stock samples
+    # A user's processor might draw from torch's generator between two tokens, but never from the request's own.
+    if request.config.do_sample and (request.is_stateless or request.generator):
+        where_stock_samples = request.input_ids.device
+        text.noise = Noise(len(text.rows), vocabulary, where_stock_samples, text.device, request.generator)
     if backend.traits.free_host_reads:
         return HostMatching()
     if request.is_stateless and not (request.keeps_scores or request.keeps_logits) and (picker := Picker.of(request)):

@@ -1,6 +1,7 @@
 """One call of `generate`, as transformers has prepared it."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -40,10 +41,12 @@ class Request:
     cache: Any  # a transformers Cache that the caller will see again, or None
     streamer: Any
     generator: Generator | None = None  # of its samples, if that is not torch's own
+    # Is told each token of a single row, with its logits if those are kept, and returns whether the text ends there.
+    on_token: Callable[[int, Tensor | None], bool] | None = None
 
     @property
     def is_stateless(self) -> bool:
-        """Whether rows and tree nodes may be judged in any order."""
+        """Says whether rows and tree nodes may be judged in any order."""
         stock_criteria = all(type(criterion) in STOCK_CRITERIA for criterion in self.criteria)
         return stock_criteria and self.has_stateless_processors
 
@@ -64,6 +67,10 @@ class Request:
     def keeps_logits(self) -> bool:
         return bool(self.config.return_dict_in_generate and self.config.output_logits)
 
+    @property
+    def end_tokens(self) -> set[int]:
+        return self.plain_stops[1]
+
     @cached_property
     def plain_stops(self) -> tuple[float, set[int]]:
         """The criteria have nothing to say before this length, unless the text ends in one of these tokens."""
@@ -79,10 +86,11 @@ class Request:
         return length, tokens
 
     def processors_of(self, row: int) -> LogitsProcessorList:
-        """For one row on its own. The repetition penalty knows each row's padding."""
+        """Returns those for one row on its own. The repetition penalty knows each row's padding."""
         processors = LogitsProcessorList(self.processors)
         for index, processor in enumerate(processors):
-            if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):
+            padding = getattr(processor, "prompt_ignore_length", None)
+            if isinstance(padding, Tensor):
                 processors[index] = copy.copy(processor)
                 processors[index].prompt_ignore_length = padding[row : row + 1]
         return processors

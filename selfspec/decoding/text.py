@@ -221,10 +221,6 @@ class Text:
         if self.request.keeps_logits:
             self._logits[group[0]].append(raw)
 
-    def take_logits(self) -> Tensor:
-        """Those that the one row's last token was picked from. They are no longer kept."""
-        return self._logits[0].pop()
-
     def forced(self, row: int, token: int) -> int:
         return self.pad if self.finished[row] and self.pad is not None else token
 
@@ -247,6 +243,9 @@ class Text:
                 self.finished[row] |= stop
         if self.request.streamer is not None:
             self._stream(sources[0])
+        if self.request.on_token is not None:
+            logits = self._logits[0].pop() if self.request.keeps_logits else None  # a long answer's would fill memory
+            self.finished[0] |= self.request.on_token(tokens[0], logits)
 
     def _stream(self, source: Source) -> None:
         """Sends each column once every row has it."""

@@ -68,9 +68,6 @@ class EarlierAnswers:
                 del self._followers[gram]
 
 
-Answers = EarlierAnswers  # until runtime/ uses the new name
-
-
 def _index(start: Continuation) -> Iterator[tuple[int, Continuation]]:
     for position in range(start.position, len(start.tokens)):
         place = Continuation(start.tokens, position)

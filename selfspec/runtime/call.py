@@ -4,7 +4,7 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,10 @@ from selfspec.errors import SelfSpecError
 from selfspec.hf.parts import ModelParts, cache_keyword, check_tokens
 from selfspec.loading.fine_tunes import needs_peft
 from selfspec.runtime.hf_cache import cached_length, check_origin, is_plain_cache
-from selfspec.runtime.loop import generate
 from selfspec.runtime.methods import Choice
+from selfspec.runtime.prefix_cache import Scope
 from selfspec.runtime.runtime import Runtime
+from selfspec.runtime.sequence import Sequence
 from selfspec.utils.compat import dropped_mask_length, is_callers_cache, stock_loop
 
 # Arguments that only transformers' own loops understand.
@@ -30,10 +31,11 @@ UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", *
 MEDIA = {"pixel_values": "images", "pixel_values_videos": "videos", "input_features": "audio"}
 SERVED_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 STOCK_GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
+WATCHED_PIECE = 192  # tokens of a prompt between two reports of progress, on a CPU
 
 
 class Obstacle(NamedTuple):
-    """What speculation cannot serve."""
+    """Names something that speculation cannot serve."""
 
     cause: str
     remedy: str = "leave it out of the call and of the model's generation config"
@@ -50,11 +52,15 @@ MISSHAPEN_MASK = Obstacle("an attention mask that is not shaped like `input_ids`
 
 
 class GenerateCall:
-    """One call of `generate`, from its arguments to its result."""
+    """Takes one call of `generate` from its arguments to its result."""
 
-    def __init__(self, runtime: Runtime, returns_cache: bool = True) -> None:
-        """A result that is a dict holds a copy of the cache, as in transformers, unless not `returns_cache`."""
+    def __init__(self, runtime: Runtime, returns_cache: bool = True, scope: Scope | None = None) -> None:
+        """A result that is a dict holds a copy of the cache, as in transformers, unless not `returns_cache`.
+
+        `scope` says whose texts the call may reuse, and by default follows the model's `remember`.
+        """
         self.returns_cache = returns_cache
+        self.scope = scope
         self.runtime = runtime
         self.model = runtime.backend.parts.model
         self.tuned = runtime.tuned
@@ -64,11 +70,12 @@ class GenerateCall:
 
     def generate(self, choice: Choice, /, **arguments: Any) -> Any:
         with self._guarded(arguments.get("streamer")), torch.no_grad():
-            if isinstance(prepared := self.prepare(choice, arguments), Obstacle):
-                return self._fall_back(prepared, arguments)
+            prepared = self.prepare(choice, arguments)
+            if isinstance(prepared, Obstacle):
+                return self.fall_back(prepared, arguments)
             if prepared.streamer is not None:
                 prepared.streamer.put(prepared.input_ids.cpu())
-            return self._run(prepared, choice)
+            return self.run(prepared, choice)
 
     def prepare(self, choice: Choice, arguments: dict[str, Any]) -> Request | Obstacle:
         self._check_prompt(arguments)
@@ -77,14 +84,14 @@ class GenerateCall:
     def continue_prepared(
         self, choose: Callable[[], Choice], input_ids: torch.Tensor, prepared: dict[str, Any]
     ) -> Any:
-        """For a call that transformers has prepared already, and whose streamer has had the prompt."""
+        """Runs a call that transformers has prepared already, and whose streamer has had the prompt."""
         streamer = prepared.pop("streamer", None) or self._streamer_of_the_call()
         with self._guarded(streamer):
             self._check_prompt(prepared | {"input_ids": input_ids})
             choice = choose()
             request = self._obstacle_in_model(choice) or self._request(input_ids, streamer, **prepared)
             if not isinstance(request, Obstacle):
-                return self._run(request, choice)
+                return self.run(request, choice)
             self.runtime.notice(request.notice)
             mode = prepared["generation_config"].get_generation_mode()
             if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
@@ -92,6 +99,41 @@ class GenerateCall:
             if mode not in SERVED_MODES:
                 raise SelfSpecError(f"custom_generate cannot run {request.cause}. Leave one of the two out.")
             return stock_loop(self.model, beams=False)(input_ids, streamer=streamer, **prepared)
+
+    def run(self, request: Request, choice: Choice) -> Any:
+        """Drives a prepared request to its end, and returns what transformers would."""
+        with closing(Sequence(self.runtime, choice, request, self.scope)) as sequence:
+            sequence.open()
+            if self.runtime.watch_prefill:
+                _prefill_in_pieces(sequence, self.runtime.watch_prefill)
+            while not sequence.is_done:
+                sequence.advance()
+            sequence.finish()
+        text = sequence.text
+        if request.streamer is not None:
+            request.streamer.end()
+        if not request.config.return_dict_in_generate:
+            return text.sequences
+        output = GenerateDecoderOnlyOutput(
+            sequences=text.sequences,
+            scores=text.scores,
+            logits=text.logits,
+            **{self.cache_keyword: request.cache},
+        )
+        output.stats = text.stats
+        return output
+
+    def fall_back(self, obstacle: Obstacle, arguments: dict[str, Any]) -> Any:
+        """Leaves the call to transformers' own loop, or to peft's."""
+        self.runtime.notice(obstacle.notice)
+        generate = self.tuned.generate if self.tuned and needs_peft(self.tuned) else self.stock_generate
+        output = generate(**arguments)
+        if hasattr(output, "sequences"):
+            ids = _prompt(arguments)
+            prompt_length = 0 if ids is None else ids.shape[1]
+            steps = output.sequences.shape[1] - prompt_length
+            output.stats = Stats(new_tokens=steps * len(output.sequences), rounds=steps)
+        return output
 
     @contextmanager
     def _guarded(self, streamer: Any) -> Iterator[None]:
@@ -111,7 +153,8 @@ class GenerateCall:
 
     def _obstacle_in_model(self, choice: Choice) -> Obstacle | None:
         """Also refuses a method that needs a head, before the streamer sees anything."""
-        if method := self.tuned and needs_peft(self.tuned):
+        method = self.tuned and needs_peft(self.tuned)
+        if method:
             return Obstacle(method, "fine-tune with a plain LoRA")
         if self.runtime.backend.parts.is_bypassed:
             return Obstacle("a hook on the whole model", "remove it")
@@ -119,23 +162,8 @@ class GenerateCall:
         self.runtime.check(choice)
         return None
 
-    def _run(self, request: Request, choice: Choice) -> Any:
-        text = generate(self.runtime, choice, request)
-        if request.streamer is not None:
-            request.streamer.end()
-        if not request.config.return_dict_in_generate:
-            return text.sequences
-        output = GenerateDecoderOnlyOutput(
-            sequences=text.sequences,
-            scores=text.scores,
-            logits=text.logits,
-            **{self.cache_keyword: request.cache},
-        )
-        output.stats = text.stats
-        return output
-
     def _request(self, input_ids: torch.Tensor, streamer: Any, **prepared: Any) -> Request | Obstacle:
-        """From what transformers passes to a decoding method."""
+        """Makes it from what transformers passes to a decoding method."""
         config = prepared.pop("generation_config")
         processors = prepared.pop("logits_processor")
         criteria = prepared.pop("stopping_criteria")
@@ -191,7 +219,8 @@ class GenerateCall:
         self, config: Any, mask: torch.Tensor, input_ids: torch.Tensor, prepared: dict[str, Any]
     ) -> Obstacle | None:
         parts = self.runtime.backend.parts
-        if (mode := config.get_generation_mode()) not in SERVED_MODES:
+        mode = config.get_generation_mode()
+        if mode not in SERVED_MODES:
             return Obstacle(mode.value.replace("_", " "), "decode greedily or sample, with one beam and no assistant")
         if media := _media(prepared):
             return media
@@ -216,10 +245,10 @@ class GenerateCall:
         positions = prepared.get("position_ids")
         if positions is not None and not _same_positions(positions.cpu(), mask):
             return Obstacle("custom `position_ids`", "leave them out")
-        passes_threshold = parts.rope_threshold and config.max_length > parts.rope_threshold
-        if passes_threshold and (mask.shape[1] >= (parts.rope_threshold or 0) or not config.use_cache):
+        threshold = parts.rope_threshold
+        if threshold and config.max_length > threshold and (mask.shape[1] >= threshold or not config.use_cache):
             return Obstacle(
-                f"more than {parts.rope_threshold} tokens on a model whose rope then changes with the length",
+                f"more than {threshold} tokens on a model whose rope then changes with the length",
                 "shorten the prompt" if config.use_cache else "leave use_cache on",
             )
         return None
@@ -259,17 +288,18 @@ class GenerateCall:
                 f"The cache holds {past} tokens, but the prompt has only {mask.shape[1]}. "
                 "Pass the whole conversation, with at least one token that is not in the cache."
             )
-        if past and (rows := len(cache.layers[parts.keyed[0]].keys)) != len(mask):
+        rows = len(cache.layers[parts.keyed[0]].keys) if past else len(mask)
+        if rows != len(mask):
             raise SelfSpecError(f"The cache has {rows} rows, but this call has {len(mask)}.")
 
-    def _fall_back(self, obstacle: Obstacle, arguments: dict[str, Any]) -> Any:
-        self.runtime.notice(obstacle.notice)
-        output = (self.tuned.generate if self.tuned and needs_peft(self.tuned) else self.stock_generate)(**arguments)
-        if hasattr(output, "sequences"):
-            ids = _prompt(arguments)
-            steps = output.sequences.shape[1] - (0 if ids is None else ids.shape[1])
-            output.stats = Stats(new_tokens=steps * len(output.sequences), rounds=steps)
-        return output
+
+def _prefill_in_pieces(sequence: Sequence, watch: Callable[[int, int], None]) -> None:
+    """Tells `watch` after each piece how many tokens are done, and how many there are."""
+    piece = WATCHED_PIECE if sequence.backend.traits.pays_per_token else None
+    total = sequence.left
+    while sequence.left:
+        sequence.advance(piece)
+        watch(total - sequence.left, total)
 
 
 def _prompt(arguments: dict[str, Any]) -> Any:
@@ -290,7 +320,8 @@ def _obstacle_in_padding(parts: ModelParts, mask: torch.Tensor, max_length: int)
         return Obstacle(f"padding inside {place}", "pad on the left alone")
     if parts.is_hybrid and not mask.all() and parts.minds_padding:
         return Obstacle("padding on a hybrid whose states take it in", "generate one row at a time")
-    if (limit := parts.column_threshold) and max_length > limit and (len(mask) > 1 or not mask.all()):
+    limit = parts.column_threshold
+    if limit and max_length > limit and (len(mask) > 1 or not mask.all()):
         cause = f"a batch of more than {limit} tokens on a model whose attention counts columns"
         return Obstacle(cause, "generate one row at a time, without padding")
     return None

@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from selfspec.decoding.cache import KVCache
-from selfspec.decoding.recurrent import HybridCache
 from selfspec.decoding.request import Request
 from selfspec.errors import SelfSpecError
 from selfspec.hf.parts import ModelParts
@@ -23,7 +22,7 @@ PLAIN_LAYERS = {  # by name, since older versions of transformers lack some
 
 @dataclass(frozen=True)
 class Marks:
-    """A number from each of a late layer's last columns. It depends on the whole text up to its column."""
+    """Holds a number from each of a late layer's last columns. It depends on the whole text up to its column."""
 
     layer: int
     numbers: Tensor  # [rows, columns]
@@ -34,7 +33,7 @@ class Marks:
         return cls(layer, cache.layers[layer].values[:, 0, :, 0].clone(), cached_length(cache))
 
     def are_in(self, cache: DynamicCache, column: int) -> bool:
-        """Whether nobody has since cropped the cache and filled it anew, up to this column."""
+        """Says whether nobody has since cropped the cache and filled it anew, up to this column."""
         then = self._at(column)
         now = Marks.of(cache, self.layer)._at(column)
         return bool(then) and then == now
@@ -46,7 +45,7 @@ class Marks:
 
 @dataclass(frozen=True)
 class History:
-    """The cached tokens, and what the head needs of them. It rides on the Cache, which may change without it."""
+    """Holds the cached tokens, and what the head needs of them. It rides on a Cache that may change without it."""
 
     input_ids: Tensor
     mask: Tensor
@@ -72,13 +71,15 @@ def load_cache(request: Request, ours: KVCache, parts: ModelParts) -> list[int]:
     """Copies the caller's cache into ours, and returns how many tokens each row then has."""
     cache = request.cache
     mask = request.mask
-    if not (past := cached_length(cache)):
+    past = cached_length(cache)
+    if not past:
         return [0] * len(mask)
     lengths = mask[:, :past].sum(1).tolist()
-    if isinstance(ours, HybridCache):
-        ours.settle(lengths)
-        for (index, slot), state in ours.recurrences.items():
-            state.value.copy_(cache.get_recurrent_state(index) if slot is None else cache.get_conv_state(index, slot))
+    if ours.recurrent:
+        ours.recurrent.settle(lengths)
+        for (index, slot), state in ours.recurrent.states.items():
+            theirs = cache.get_recurrent_state(index) if slot is None else cache.get_conv_state(index, slot)
+            state.value.copy_(theirs)
     for index in parts.keyed:
         layer = cache.layers[index]
         held = mask[:, past - layer.keys.shape[2] : past]  # a sliding layer holds only its window
@@ -97,7 +98,7 @@ def load_cache(request: Request, ours: KVCache, parts: ModelParts) -> list[int]:
 
 
 def _history(request: Request, past: int) -> History | None:
-    """If it covers all that the caller's cache holds."""
+    """Returns it only if it covers all that the caller's cache holds."""
     history = getattr(request.cache, "selfspec_history", None)
     if not isinstance(history, History):
         return None
@@ -135,8 +136,8 @@ def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: Mode
     slots = (mask.cumsum(1) - 1).clamp(min=0)[:, past:]
     extended = copy.copy(cache)  # so that an interrupt leaves the caller's as it was
     extended.layers = list(map(copy.deepcopy if parts.is_hybrid else copy.copy, cache.layers))
-    if isinstance(ours, HybridCache):
-        ours.settle(mask.sum(1).tolist())
+    if ours.recurrent:
+        ours.recurrent.settle(mask.sum(1).tolist())
         _extend_states(extended, ours, parts, end - past)
     for index in parts.keyed:
         keys, values = ours.layer(index)
@@ -150,8 +151,8 @@ def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: Mode
     vars(cache).update(vars(extended))
 
 
-def _extend_states(cache: DynamicCache, ours: HybridCache, parts: ModelParts, count: int) -> None:
-    for (index, slot), state in ours.recurrences.items():
+def _extend_states(cache: DynamicCache, ours: KVCache, parts: ModelParts, count: int) -> None:
+    for (index, slot), state in ours.recurrent.states.items():
         if slot is None:
             cache.update_recurrent_state(state.value.to(parts.kinds[index].recurrent_state), index)
         else:  # it counts its tokens by the inputs that it is given

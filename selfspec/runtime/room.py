@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from selfspec.decoding.backend import Backend
-from selfspec.decoding.recurrent import HybridCache
 from selfspec.errors import SelfSpecError
 
 # How torch's allocators for a CPU and for MPS, and CUDA's own libraries, word it in a plain RuntimeError.
@@ -35,7 +34,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class CacheSize(NamedTuple):
-    """In bytes."""
+    """Gives the bytes that a cache takes for each row and for each token."""
 
     row: int  # a hybrid's recurrent states, and their copy for drafting or for a checkpoint
     token: int
@@ -43,7 +42,7 @@ class CacheSize(NamedTuple):
     @classmethod
     def measure(cls, backend: Backend, taps: Sequence[int]) -> "CacheSize":
         probe = backend.new_cache(1, 1, taps)
-        states = probe.recurrences.values() if isinstance(probe, HybridCache) else ()
+        states = probe.recurrent.states.values()
         return cls(2 * sum(state.value.nbytes for state in states), probe.token_size)
 
     def of(self, lengths: Sequence[int]) -> int:

@@ -1,9 +1,9 @@
-"""What lasts from one call of `generate` to the next: the backend, the heads, and their costs on this machine."""
+"""What lasts from one call of `generate` to the next: the backend, the heads, their costs, and the caches."""
 
 import logging
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,39 +14,30 @@ from selfspec.adapter.hub import find_bundled
 from selfspec.backends.choosing import choose_backend
 from selfspec.decoding.backend import Backend, Options
 from selfspec.decoding.decoder import Acceptor, Drafter
-from selfspec.decoding.text import Noise, Text
+from selfspec.decoding.text import Text
 from selfspec.drafting.base import Setup
 from selfspec.drafting.costs import Tuning
-from selfspec.drafting.ngram import Answers
+from selfspec.drafting.ngram import EarlierAnswers
 from selfspec.drafting.planner import Corrections
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.drafting import HeadLoader, HeadSet
 from selfspec.heads.kinds import find_shipped_head
-from selfspec.hf.changes import Snapshot
+from selfspec.hf.changes import ModelWatch
 from selfspec.loading.fine_tunes import needs_peft
+from selfspec.runtime.cache_manager import CacheManager
 from selfspec.runtime.memory import Memory
 from selfspec.runtime.methods import Choice
-from selfspec.runtime.room import CacheSize, NoMemoryError, is_out_of_memory
-from selfspec.runtime.tuning import (
-    find_tuning,
-    keep_costs,
-    measure_matching,
-    measure_tuning,
-    tuning_keys,
-)
+from selfspec.runtime.room import NoMemoryError, is_out_of_memory
+from selfspec.runtime.tuning import load_tuning, measure_matching, measure_tuning, tuning_key
 from selfspec.utils.locks import Lock
-from selfspec.utils.machine import fit_threads, free_memory
+from selfspec.utils.machine import fit_threads
 
 logger = logging.getLogger(__name__)
 
 
-SPARED = 0.5  # of the memory that was free at the start, which idle backends must leave free
-SMALL_CACHE = 16_000_000  # bytes; for a smaller one it is not worth asking how much memory is free
-
-
 @dataclass
 class TunedBackend:
-    """How the model runs under one choice of its peft adapters."""
+    """Holds how the model runs under one choice of its LoRAs."""
 
     backend: Backend
     loader: HeadLoader | None
@@ -54,10 +45,11 @@ class TunedBackend:
     tuning: Tuning
     corrections: defaultdict[int, Corrections] = field(default_factory=lambda: defaultdict(Corrections))
     matching_costs: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
-    cache_sizes: dict[tuple[int, ...], CacheSize] = field(default_factory=dict)  # by the taps
 
 
 class Runtime:
+    """Here an adapter is always one of ours, which holds heads. Those of peft are called LoRAs."""
+
     def __init__(
         self,
         backend: Backend,
@@ -77,13 +69,16 @@ class Runtime:
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self.watch_prefill: Callable[[int, int], None] | None = None  # is told the tokens done, and those in all
         self._get_tokenizer = get_tokenizer
-        self._own = (self.adapter, self.heads)
+        self._own_adapter = self.adapter
+        self._own_heads = self.heads
         self._noticed: set[str] = set()
         self._tunings: dict[str, Tuning] = {}
-        self._backends: dict[Hashable, TunedBackend]  # by model, adapters and heads, least recently used first
+        self._backends: dict[Hashable, TunedBackend]  # by model, LoRAs and heads, least recently used first
         self._active: TunedBackend
-        self._snapshots: dict[Any, Snapshot]  # by the model
-        self._spared: float
+        self._watches: dict[Any, ModelWatch]  # by the model
+        self._cache_budget: int | None = None
+        self.caches: CacheManager
+        self.memory: Memory
         self._start(backend)
 
     @classmethod
@@ -124,62 +119,62 @@ class Runtime:
         return self._active.tuning
 
     def draft_with(self, adapter: Adapter | None) -> None:
-        """From the next call on, with this adapter's head. None is the head that the model was loaded with."""
-        self.adapter, self.heads = (adapter, adapter.head_set) if adapter else self._own
+        """From the next call on, it drafts with this adapter's head. None is the head that it was loaded with."""
+        if adapter:
+            self.adapter = adapter
+            self.heads = adapter.head_set
+        else:
+            self.adapter = self._own_adapter
+            self.heads = self._own_heads
 
     def follow_model(self) -> None:
-        """Starts afresh if the user has changed the model since the last call. A switch of adapters loses nothing."""
+        """Starts afresh if the user has changed the model since the last call. A switch of LoRAs loses nothing."""
         self._follow(self.backend.parts.model)
 
     def switch_model(self, model: Any, tuned: Any) -> None:
-        """To one that shares the first one's weights, under the PeftModel `tuned` or none. A switch loses nothing."""
+        """Switches to a model that shares the first one's weights, under the PeftModel `tuned` or none."""
         with _as_a_backend_runs(tuned):
             self._follow(model)
         self.tuned = tuned
 
     def drop_model(self, model: Any) -> None:
         """Lets go of one that was switched to, and is not the present one."""
-        self._snapshots.pop(model, None)
-        self._backends = {key: kept for key, kept in self._backends.items() if kept.backend.parts.model is not model}
+        self._watches.pop(model, None)
         self.forget()
+        for key, state in list(self._backends.items()):
+            if state.backend.parts.model is model:
+                self.caches.release(state.backend)
+                del self._backends[key]
 
     def _follow(self, model: Any) -> None:
-        if model not in self._snapshots:
+        if model not in self._watches:
             self._add(self._tune(choose_backend(model, self.options)))
-        elif self._snapshots[model].is_stale():
+        elif self._watches[model].is_stale():
             if self.adapter:
                 check_architecture(self.adapter.config.base, model.config)
             self._start(choose_backend(model, self.options))
         elif self.memory.is_stale():
             self.forget()
-        adapters = (model, self._snapshots[model].active_adapters())
-        active = (adapters, id(self.adapter))  # which an entry's loader keeps alive
+        loras = (model, self._watches[model].active_adapters())
+        active = (loras, id(self.adapter))  # which an entry's loader keeps alive
         if self._backends.get(active) is not self._active:
-            self._make_room(active)
+            self._release_idle_backends(active)
             kept = self._backends.pop(active, None)
-            self._active = self._backends[active] = kept or self._tune(choose_backend(model, self.options))
-        self.memory.switch(adapters)
+            self._active = kept or self._tune(choose_backend(model, self.options))
+            self._backends[active] = self._active
+        self.memory.loras = loras
 
     def forget(self) -> None:
         with self.lock:
-            self.memory = Memory(self.backend.parts, self.remember, self.notice, self._get_tokenizer)
+            self.caches.forget()
+            keeps_texts = self.caches.keeps_texts
+            self.memory = Memory(self.backend.parts, self.remember, keeps_texts, self.notice, self._get_tokenizer)
 
-    def cache_size(self, taps: Sequence[int]) -> CacheSize:
-        sizes = self._active.cache_sizes
-        if tuple(taps) not in sizes:
-            sizes[tuple(taps)] = CacheSize.measure(self.backend, taps)
-        return sizes[tuple(taps)]
-
-    def require_room(self, lengths: list[int], taps: Sequence[int]) -> None:
-        """For a cache with such rows. A system grants more pages than it has, and kills the process that uses them."""
-        device = self.backend.parts.device
-        if device.type != "cpu" or (size := self.cache_size(taps).of(lengths)) < SMALL_CACHE:
-            return
-        free = free_memory(device)
-        if size > free + self.memory.prefixes.size:
-            raise NoMemoryError.because(f"its cache takes {size / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free")
-        if size > free:
-            self._drop_caches()
+    def set_cache_budget(self, budget: int | None) -> None:
+        """Sets the bytes that all caches may take. None is half of the memory that is now free."""
+        with self.lock:
+            self._cache_budget = budget
+            self.caches.set_budget(budget)
 
     @contextmanager
     def surviving_exhaustion(self) -> Iterator[None]:
@@ -190,55 +185,50 @@ class Runtime:
             if isinstance(error, NoMemoryError) or not is_out_of_memory(error):
                 raise
             traceback.clear_frames(error.__traceback__)  # or whoever holds the error would hold the cache
-            self._drop_caches()
+            self.caches.clear()
             raise NoMemoryError.because(first_line(error)) from error
 
-    def _drop_caches(self) -> None:
-        """Those that no call is using."""
-        self.memory.prefixes.clear()
-        for state in self._backends.values():
-            state.backend.idle_caches.clear()
-
-    def _make_room(self, active: Hashable) -> None:
-        for adapters, state in self._backends.items():
-            if free_memory(state.backend.parts.device) >= self._spared:
+    def _release_idle_backends(self, active: Hashable) -> None:
+        """While memory is short, the least recently used give up their caches, graphs and loaded heads."""
+        for key, state in self._backends.items():
+            if not self.caches.is_short():
                 return
-            if adapters != active:
-                state.backend.release()
+            if key != active:
+                self.caches.release(state.backend)
                 state.loader = HeadLoader(state.backend, state.loader.heads) if state.loader else None
 
     def _start(self, backend: Backend) -> None:
         first = self._tune(backend)
         self._backends = {}
-        self._snapshots = {}
+        self._watches = {}
         self._add(first)
+        self.caches = CacheManager(backend.parts, self.remember is not False, self.notice, self._cache_budget)
         self.forget()
-        self._spared = SPARED * free_memory(backend.parts.device)
 
     def _add(self, state: TunedBackend) -> None:
         parts = state.backend.parts
         self._active = state
-        snapshot = Snapshot(parts.model, parts.layers if state.backend.traits.calls_every_module else None)
-        self._snapshots[parts.model] = snapshot
-        self._backends[(parts.model, snapshot.active_adapters()), id(self.adapter)] = state
+        watch = ModelWatch(parts.model, parts.layers if state.backend.traits.calls_every_module else None)
+        self._watches[parts.model] = watch
+        self._backends[(parts.model, watch.active_adapters()), id(self.adapter)] = state
 
     def _tune(self, backend: Backend) -> TunedBackend:
         if self.adapter:
             self.adapter.check(backend.parts)
         if notice := backend.notice:
             self.notice(notice)
-        keys = tuning_keys(backend, self.heads)
+        key = tuning_key(backend, self.heads)
         loader = HeadLoader(backend, self.heads) if self.heads else None
-        if (key := keys[0]) not in self._tunings:
-            stored = find_tuning(keys, [spec.layer for spec in self.heads.specs] if self.heads else [])
-            self._tunings[key] = stored or keep_costs(key, measure_tuning(backend, loader))
+        if key not in self._tunings:
+            self._tunings[key] = load_tuning(key, backend, loader)
         return TunedBackend(backend, loader, key, self._tunings[key])
 
     def measure(self, repeats: int = 2) -> Tuning:
         return measure_tuning(self.backend, self.loader, repeats)
 
     def apply(self, tuning: Tuning) -> None:
-        self._active.tuning = self._tunings[self.key] = tuning
+        self._active.tuning = tuning
+        self._tunings[self.key] = tuning
         self._active.corrections.clear()
 
     def check(self, choice: Choice) -> None:
@@ -250,28 +240,31 @@ class Runtime:
 
     @property
     def default_taps(self) -> list[int]:
-        """Of the head that `auto` drafts with."""
+        """Are those of the head that `auto` drafts with."""
         return self.loader.load([self.tuning.exit_layer]).taps if self.loader else []
 
-    def prepare(self, choice: Choice, text: Text, answers: Answers | None = None) -> tuple[Drafter, Acceptor]:
-        """N-gram lookup drafts from the text, and from `answers`."""
-        request = text.request
-        noise = text.noise
-        state = self._active
+    def new_acceptor(self, choice: Choice, text: Text) -> Acceptor:
         acceptor = choice.method.acceptor(text, self.backend)
-        tuning = self.tuning
-        if request.generator:  # which nothing else draws from, so any call may draw ahead
-            sizes = (len(text.rows), self.backend.parts.vocabulary_size)
-            text.noise = noise or Noise(*sizes, request.input_ids.device, text.device, request.generator)
         if acceptor.notice:
             self.notice(acceptor.notice)
-        if (picker := acceptor.picker) and text.device.type != "cpu":  # timed when a kind of sampling is first used
-            if picker.kind not in state.matching_costs:
-                state.matching_costs[picker.kind] = measure_matching(self.backend, picker)
-            tuning = tuning.model_copy(update={"costs": tuning.costs.plus(*state.matching_costs[picker.kind])})
-        corrections = state.corrections if self.backend.traits.same_bits_in_any_tree else None
+        return acceptor
+
+    def new_drafter(self, choice: Choice, text: Text, acceptor: Acceptor, answers: EarlierAnswers | None) -> Drafter:
+        """N-gram lookup drafts from the text, and from `answers`."""
+        tuning = self._tuning_with_matching(acceptor)
+        corrections = self._active.corrections if self.backend.traits.same_bits_in_any_tree else None
         setup = Setup(self.backend, self.loader, tuning, corrections, text, choice.shape, answers)
-        return choice.method.drafter(setup), acceptor
+        return choice.method.drafter(setup)
+
+    def _tuning_with_matching(self, acceptor: Acceptor) -> Tuning:
+        """Adds the cost of matching on an accelerator, which is timed when a kind of sampling is first used."""
+        picker = acceptor.picker
+        if not picker or self.backend.parts.device.type == "cpu":
+            return self.tuning
+        known = self._active.matching_costs
+        if picker.kind not in known:
+            known[picker.kind] = measure_matching(self.backend, picker)
+        return self.tuning.model_copy(update={"costs": self.tuning.costs.plus(*known[picker.kind])})
 
     def notice(self, message: str) -> None:
         if message not in self._noticed:
@@ -280,5 +273,5 @@ class Runtime:
 
 
 def _as_a_backend_runs(tuned: Any) -> AbstractContextManager[Any]:
-    """Without a method that only peft's own `generate` applies."""
+    """Switches off any method that only peft's own `generate` applies."""
     return tuned.disable_adapter() if tuned and needs_peft(tuned) else nullcontext()

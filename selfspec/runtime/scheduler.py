@@ -1,4 +1,4 @@
-"""Answers many tasks at once. They join and leave between rounds, and each has its own text, cache and drafter.
+"""Answers many tasks at once. Each has a sequence of its own, and they join and leave between rounds.
 
 The CPU kernel verifies all their drafts in one pass, and gives each token the bits that it would get alone. On other
 backends they take turns, a round each.
@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from selfspec.decoding.cache import GROWTH
-from selfspec.errors import SelfSpecError
-from selfspec.runtime.rows import Row
+from selfspec.decoding.cache import FINAL, GROWTH
+from selfspec.errors import PromptTooLongError
+from selfspec.runtime.admission import start_task
 from selfspec.runtime.runtime import Runtime
-from selfspec.runtime.task import Cancelled, Stopped, Task
-from selfspec.utils.machine import free_memory
+from selfspec.runtime.sequence import Sequence, advance_together
+from selfspec.runtime.task import Cancelled, Stopped, Task, score
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ MAX_RUNNING = 16
 SHARED_PIECE = 32
 LONE_PIECE = 96
 GPU_PIECE = 512
-LONG_PROMPT, ROUNDS_BESIDE = 256, 4  # while more tokens than this are left, each piece is followed by so many rounds
+LONG_PROMPT = 256  # tokens that are left to prefill
+ROUNDS_BESIDE = 4  # follow each piece of a long prompt
+SCORED = 64  # tokens of a prompt whose logits are held at once
 TURN = 0.2  # seconds for which one variant runs while others wait, since a switch takes some milliseconds
 NO_VARIANT = object()
 
@@ -40,13 +42,14 @@ class Scheduler:
     """One thread calls `run` or `step`. Any thread may call the other methods."""
 
     def __init__(self, runtime: Runtime, max_running: int = MAX_RUNNING, memory: int | None = None) -> None:
-        """`memory` is for the caches of the running tasks, in bytes. By default it is half of what is free."""
+        """`memory` becomes the budget of all the model's caches, in bytes. By default it is half of what is free."""
         self.runtime = runtime
         self.max_running = max_running
-        self.memory = free_memory(runtime.backend.parts.device) // 2 if memory is None else memory
-        self._cache_size = runtime.cache_size(runtime.default_taps)
-        self._waiting: deque[Row] = deque()
-        self._running: list[Row] = []  # oldest first
+        runtime.set_cache_budget(memory)
+        self._cache_size = runtime.caches.cache_size(runtime.backend, runtime.default_taps)
+        self._waiting: deque[Task] = deque()
+        self._running: list[Task] = []  # oldest first
+        self._sequences: dict[Task, Sequence] = {}  # of the running tasks, and of those that are paused
         self._actions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._is_stopped = False
@@ -55,6 +58,10 @@ class Scheduler:
         self._turn_ends = 0.0
         self._pieces = 0
         self._rounds_owed = 0
+
+    @property
+    def memory(self) -> int:
+        return self.runtime.caches.budget
 
     @property
     def waiting(self) -> int:
@@ -69,13 +76,15 @@ class Scheduler:
             if self._is_stopped:
                 raise Stopped
             task.submitted = time.perf_counter()
-            self._waiting.append(Row(self.runtime, task))
+            self._waiting.append(task)
             self._changed.notify()
 
     def abandon(self, task: Task) -> None:
-        """Its work ends with the token or the piece that is under way. Harmless once it is done."""
+        """Its work ends with the token or the piece that is under way. Once it is done, this does no harm."""
         with self._changed:
-            self._waiting = deque(row for row in self._waiting if row.task is not task)
+            if task in self._waiting:
+                self._waiting.remove(task)
+                self._sequences.pop(task, None)
         if task.submitted is not None:
             task.end(Cancelled())
 
@@ -91,26 +100,26 @@ class Scheduler:
 
     def stop(self) -> None:
         with self._changed:
-            rows = [*self._running, *self._waiting]
+            tasks = [*self._running, *self._waiting]
             actions = self._actions
             self._is_stopped = True
             self._waiting = deque()
             self._actions = deque()
             self._changed.notify()
-        for row in rows:
-            row.task.end(Stopped())
+        for task in tasks:
+            task.end(Stopped())
         for _, future in actions:
             future.cancel()
 
     def run(self) -> None:
-        """Until `stop`. Call it on the thread that loaded the model: another would start a second OpenMP team."""
+        """Runs until `stop`. Call it on the thread that loaded the model: another would start a second OpenMP team."""
         try:
             while self._wait_for_work():
                 self.step()
         finally:
             self.stop()
-            for row in self._running[:]:
-                self._leave(row)
+            for task in [*self._running, *self._sequences]:
+                self._leave(task)
 
     def step(self) -> None:
         """Lets tasks leave and join, prefills a piece of one prompt, and runs a round for those that are decoding."""
@@ -119,20 +128,20 @@ class Scheduler:
             self._act()
             self._pause_youngest()
             self._admit()
-            rows = self._take_turn()
-            self._prefill(rows)
-            self._decode([row for row in rows if row in self._running and row.is_decoding and not row.is_done])
+            tasks = self._take_turn()
+            self._prefill(tasks)
+            self._decode([task for task in tasks if task in self._running])
             self._retire()
 
     def activate(self, variant: Hashable) -> None:
-        """For a subclass: makes the model answer as that variant."""
+        """A subclass makes the model answer as that variant."""
 
     def start(self, task: Task) -> None:
-        """For a subclass: the task leaves the queue."""
+        """The task leaves the queue. A subclass may extend this."""
         task.on_start()
 
     def finish(self, task: Task) -> None:
-        """For a subclass: the task's answer is complete."""
+        """The task's answer is complete. A subclass may extend this."""
         task.end()
 
     def _wait_for_work(self) -> bool:
@@ -141,41 +150,45 @@ class Scheduler:
             return not self._is_stopped
 
     @contextmanager
-    def _failing_alone(self, row: Row) -> Iterator[None]:
+    def _failing_alone(self, task: Task) -> Iterator[None]:
         try:
             with self.runtime.surviving_exhaustion():
                 try:
                     yield
                 except Exception:
                     with _logging_failure():
-                        self._leave(row)  # first, so that its cache can be freed
+                        self._leave(task)  # first, so that its cache can be freed
                     raise
         except Exception as error:
             with _logging_failure():
-                row.task.end(error)
+                task.end(error)
 
-    def _leave(self, row: Row) -> None:
+    def _leave(self, task: Task) -> None:
         with self._changed:
-            if row in self._running:
-                self._running.remove(row)
-        row.text = None  # which refers back to its row, and would wait for the garbage collector
-        row.close()
+            if task in self._running:
+                self._running.remove(task)
+            sequence = self._sequences.pop(task, None)
+        if sequence:
+            sequence.close()
+
+    def _complete(self, task: Task) -> None:
+        self._leave(task)
+        self.finish(task)
 
     def _retire(self) -> None:
-        for row in self._running[:]:
-            with self._failing_alone(row):
-                if row.task.ended is not None:
-                    self._leave(row)
-                elif row.is_done:
-                    self._switch(row.task.variant)
-                    row.finish()
-                    self._leave(row)
-                    self.finish(row.task)
+        for task in self._running[:]:
+            with self._failing_alone(task):
+                if task.ended is not None:
+                    self._leave(task)
+                elif self._sequences[task].is_done:
+                    self._switch(task.variant)
+                    self._sequences[task].finish()
+                    self._complete(task)
 
     def _act(self) -> None:
         while True:
             with self._changed:
-                if not self._actions or self._running or (self._waiting and self._waiting[0].task.started):
+                if not self._actions or self._running or (self._waiting and self._waiting[0].started):
                     return
                 action, future = self._actions.popleft()
             self._variant = NO_VARIANT
@@ -185,61 +198,67 @@ class Scheduler:
                 except Exception as error:
                     future.set_exception(error)
 
-    def _size(self, rows: list[Row], ahead: int = 0) -> int:
-        """The bytes of their caches, after `ahead` more tokens each."""
-        return self._cache_size.of([row.length + min(ahead, row.room) for row in rows])
+    def _size(self, tasks: list[Task], ahead: int = 0) -> int:
+        """Returns the bytes of their caches, after `ahead` more tokens each."""
+        return self._cache_size.of([task.length + min(ahead, task.room) for task in tasks])
 
     def _pause_youngest(self) -> None:
-        """Answers have outgrown the memory. The oldest always goes on, so that none starves."""
-        for row in reversed([row for row in self._running[1:] if row.can_pause]):
+        """Pauses answers that have outgrown the budget. The oldest always goes on, so that none starves."""
+        for task in reversed(self._running[1:]):
             if self._size(self._running) <= self.memory:
                 return
+            sequence = self._sequences[task]
+            if task.tokens and sequence.backend.parts.limits_prompt_steps:
+                continue  # its answer so far would get other states when it is prefilled
             with self._changed:
-                self._running.remove(row)
-                self._waiting.appendleft(row)
+                self._running.remove(task)
+                self._waiting.appendleft(task)
             with _logging_failure():
-                row.close()
+                sequence.close()
 
     def _admit(self) -> None:
-        """In the order of arrival. One that does not fit keeps those behind it waiting too, or it might starve."""
-        while row := self._next_that_fits():
-            with self._failing_alone(row):
-                self._switch(row.task.variant)
-                if row.task.started is None:
-                    row.task.started = time.perf_counter()
-                    self._check_size(row)
-                    self.start(row.task)
-                    row.prepare()
-                if row.text:
-                    row.open()
+        """Admits in the order of arrival. One that does not fit keeps those behind it waiting, or it might starve."""
+        while task := self._next_that_fits():
+            with self._failing_alone(task):
+                self._switch(task.variant)
+                if task.started is None:
+                    self._begin(task)
                 else:
-                    row.generate_whole()
-                    self._leave(row)
-                    self.finish(row.task)
-        prefixes = self.runtime.memory.prefixes
-        if self._running and self._size(self._running) + prefixes.latest_size > self.memory:
-            with _logging_failure():
-                prefixes.release_latest()
+                    self.runtime.follow_model()  # another variant may have been prepared during its pause
+                    self._sequences[task].open()
 
-    def _next_that_fits(self) -> Row | None:
+    def _begin(self, task: Task) -> None:
+        task.started = time.perf_counter()
+        self._check_size(task)
+        self.start(task)
+        sequence = start_task(self.runtime, task)
+        if sequence:
+            self._sequences[task] = sequence
+            sequence.open()
+        else:
+            self._complete(task)
+
+    def _next_that_fits(self) -> Task | None:
         with self._changed:
-            if not self._waiting or (self._actions and self._waiting[0].task.started is None):
+            if not self._waiting or (self._actions and self._waiting[0].started is None):
                 return None
-            rows = [*self._running, self._waiting[0]]
-            if self._running and (len(rows) > self.max_running or self._size(rows, GROWTH) > self.memory):
+            tasks = [*self._running, self._waiting[0]]
+            if self._running and (len(tasks) > self.max_running or self._size(tasks, GROWTH) > self.memory):
                 return None
             self._running.append(self._waiting.popleft())
-            return rows[-1]
+            return tasks[-1]
 
-    def _check_size(self, row: Row) -> None:
+    def _check_size(self, task: Task) -> None:
         """A prompt that is too large for the budget runs alone, as long as the machine can hold it."""
-        if (size := self._size([row])) > self.memory:
-            free = free_memory(self.runtime.backend.parts.device) + self.runtime.memory.prefixes.latest_size
-            if size > free:
-                raise SelfSpecError(
-                    f"The prompt is too long: its cache takes {size / 1e6:.0f} MB, and {free / 1e6:.0f} MB are free. "
-                    "Shorten it."
-                )
+        size = self._size([task])
+        if size <= self.memory:
+            return
+        available = self.runtime.caches.available()
+        if size > available:
+            raise PromptTooLongError(
+                f"The prompt is too long: its cache takes {size / 1e6:.0f} MB, and {available / 1e6:.0f} MB are free. "
+                "Shorten it."
+            )
 
     def _switch(self, variant: Hashable) -> None:
         if variant != self._variant:
@@ -247,68 +266,82 @@ class Scheduler:
             self.activate(variant)
             self._variant = variant
 
-    def _take_turn(self) -> list[Row]:
-        """The rows of the variant whose turn it is. A pass has one set of weights."""
-        present = dict.fromkeys(row.task.variant for row in self._running)
-        first = self._turns[0] if self._turns else NO_VARIANT
+    def _take_turn(self) -> list[Task]:
+        """Returns the tasks of the variant whose turn it is. A pass has one set of weights."""
+        present = dict.fromkeys(task.variant for task in self._running)
+        goes_on = bool(self._turns) and self._turns[0] in present
         self._turns = deque(variant for variant in dict.fromkeys([*self._turns, *present]) if variant in present)
-        if first not in present or time.perf_counter() > self._turn_ends:
-            self._turns.rotate(-(first in present))
+        if not goes_on or time.perf_counter() > self._turn_ends:
+            if goes_on:
+                self._turns.rotate(-1)
             self._turn_ends = time.perf_counter() + TURN
-        rows = [row for row in self._running if row.task.variant == self._turns[0]]
-        for row in rows:
-            with self._failing_alone(row):
-                self._switch(row.task.variant)
-        return [row for row in rows if row in self._running]
+        tasks = [task for task in self._running if task.variant == self._turns[0]]
+        for task in tasks:
+            with self._failing_alone(task):
+                self._switch(task.variant)
+        return [task for task in tasks if task in self._running]
 
-    def _prefill(self, rows: list[Row]) -> None:
+    def _prefill(self, tasks: list[Task]) -> None:
         """The shortest prompt and the oldest take turns, so that neither waits for the other's end."""
-        prompts = [row for row in rows if not row.is_decoding]
-        if not prompts:
+        left = {task: self._sequences[task].left for task in tasks if not self._sequences[task].is_decoding}
+        if not left:
             return
-        row = prompts[0] if self._pieces % 2 else min(prompts, key=lambda row: row.run.left)
-        if self._rounds_owed and len(prompts) < len(rows) and row.run.left > LONG_PROMPT:
+        task = next(iter(left)) if self._pieces % 2 else min(left, key=left.__getitem__)
+        others_decode = len(left) < len(tasks)
+        if self._rounds_owed and others_decode and left[task] > LONG_PROMPT:
             self._rounds_owed -= 1
             return
-        self._pieces = self._pieces + 1
+        self._pieces += 1
         self._rounds_owed = ROUNDS_BESIDE - 1
-        on_cpu = self.runtime.backend.parts.device.type == "cpu"
-        with self._failing_alone(row):
-            row.prefill(GPU_PIECE if not on_cpu else SHARED_PIECE if len(self._running) > 1 else LONE_PIECE)
+        with self._failing_alone(task):
+            self._read_prompt(task, self._sequences[task])
 
-    def _decode(self, rows: list[Row]) -> None:
-        if len(rows) > 1 and rows[0].run.backend.traits.same_bits_in_any_tree:
-            self._decode_together(rows)
+    def _read_prompt(self, task: Task, sequence: Sequence) -> None:
+        """Does a piece of the work that ends with the task's first token."""
+        sequence.load()  # another task may meanwhile have prefilled the same
+        if sequence.left:
+            sequence.advance(self._piece())
+        if sequence.left:
             return
-        for row in rows:
-            with self._failing_alone(row):
-                row.begin_round(sharing=1)
-                row.run.decoder.step()
+        if task.lacks_prompt_logprobs:
+            _score_prompt(task, sequence)
+        elif task.room == 0:
+            self._complete(task)
+        else:
+            sequence.advance()
 
-    def _decode_together(self, rows: list[Row]) -> None:
-        backend = rows[0].run.backend
-        drafts = {}
-        with backend.autograd_off():
-            for row in rows:
-                with self._failing_alone(row):
-                    row.begin_round(sharing=len(rows))
-                    drafts[row] = row.run.decoder.draft()[0]
-            trees = {row: (draft.tree, row.run.cache, draft.nodes_done) for row, draft in drafts.items()}
-            try:
-                logits = dict(zip(trees, backend.verify_each(list(trees.values())), strict=True))
-            except Exception:  # each tries again alone, so that only the one at fault fails
-                logits = {}
-                for row, tree in trees.items():
-                    with self._failing_alone(row):
-                        logits[row] = backend.verify(*tree)
-        for row, own in logits.items():
-            with self._failing_alone(row):
-                row.run.decoder.accept(drafts[row], own, seconds=0)  # a shared pass says nothing of one tree's cost
+    def _piece(self) -> int:
+        if not self.runtime.backend.traits.pays_per_token:
+            return GPU_PIECE
+        return SHARED_PIECE if len(self._running) > 1 else LONE_PIECE
+
+    def _decode(self, tasks: list[Task]) -> None:
+        """Runs a round for those that have had their first token."""
+        decoding = {}
+        for task in tasks:
+            sequence = self._sequences[task]
+            if sequence.is_decoding and not sequence.is_done:
+                decoding[sequence] = task
+        if len(decoding) > 1 and self.runtime.backend.traits.same_bits_in_any_tree:
+            advance_together(list(decoding), lambda sequence: self._failing_alone(decoding[sequence]))
+            return
+        for sequence, task in decoding.items():
+            with self._failing_alone(task):
+                sequence.advance()
+
+
+def _score_prompt(task: Task, sequence: Sequence) -> None:
+    """Scores the prompt's next tokens from the last layer's states, which the cache holds for every token."""
+    start = len(task.prompt_logprobs)
+    tokens = task.ids[start + 1 : start + 1 + SCORED]
+    with sequence.backend.autograd_off():
+        states = sequence.cache.read_state(FINAL, torch.arange(start, start + len(tokens))[None])
+        task.prompt_logprobs += score(sequence.backend.logits(states)[0], tokens, task.logprobs or 0)
 
 
 @contextmanager
 def _logging_failure() -> Iterator[None]:
-    """Around the cleaning up after one task, which must not end the others."""
+    """Surrounds the cleaning up after one task, which must not end the others."""
     try:
         yield
     except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from selfspec.decoding.text import Stats
+from selfspec.decoding.text import NEVER, Stats
 from selfspec.loading.float16 import NotFiniteError
 from selfspec.runtime.prefix_cache import Scope
 
@@ -23,7 +23,7 @@ class Stopped(Exception):
 
 
 class Logprob(NamedTuple):
-    """From the model's own logits, before any processor."""
+    """It comes from the model's own logits, before any processor."""
 
     token: int
     logprob: float
@@ -34,10 +34,10 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logp
     """`logits`, [tokens, vocabulary], are those that predict each token."""
     logprobs = logits.log_softmax(-1)
     own = logprobs[range(len(tokens)), list(tokens)].tolist()
-    values, best = (part.tolist() for part in logprobs.topk(min(alternatives, logprobs.shape[1])))
+    best = logprobs.topk(min(alternatives, logprobs.shape[1]))
     if any(map(math.isnan, own)):  # softmax spreads a NaN or an overflow over the whole row
         raise NotFiniteError
-    tops = (list(zip(*pair, strict=True)) for pair in zip(best, values, strict=True))
+    tops = (list(zip(*pair, strict=True)) for pair in zip(best.indices.tolist(), best.values.tolist(), strict=True))
     return list(map(Logprob, tokens, own, tops))
 
 
@@ -65,6 +65,20 @@ class Task:
     ended: float | None = None
     _ending: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
+    @property
+    def length(self) -> int:
+        return len(self.ids) + len(self.tokens)
+
+    @property
+    def room(self) -> int:
+        """Is the most tokens that may still come."""
+        most = self.arguments.get("max_new_tokens")
+        return NEVER if most is None else most - len(self.tokens)
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.echo and len(self.prompt_logprobs) < len(self.ids) - 1
+
     def on_start(self) -> None:
         """It has left the queue."""
 
@@ -73,15 +87,20 @@ class Task:
         return False
 
     def on_end(self, error: BaseException | None) -> None:
-        """Called once for every task that was submitted, on the thread that ends it."""
+        """It is called once for every task that was submitted, on the thread that ends it."""
 
-    def add(self, token: int) -> bool:
+    def add(self, token: int, logits: Tensor | None = None) -> bool:
+        """Takes the next token, and the logits that it was picked from. Returns whether the answer ends with it."""
+        if self.ended is not None:
+            return True
+        if self.logprobs is not None and logits is not None:
+            self.token_logprobs += score(logits, [token], self.logprobs)
         self.first_token = self.first_token or time.perf_counter()
         self.tokens.append(token)
         return self.on_token(token)
 
     def end(self, error: BaseException | None = None) -> None:
-        """From any thread. Only the first call counts."""
+        """Any thread may call it. Only the first call counts."""
         if self._ending.acquire(blocking=False):
             self.ended = time.perf_counter()
             self.on_end(error)

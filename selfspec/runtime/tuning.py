@@ -15,7 +15,7 @@ import torch
 from pydantic import ValidationError
 
 from selfspec.adapter.config import architecture
-from selfspec.backends.cpu.packing import is_packed, is_quantized, packed_modules
+from selfspec.backends.cpu.packing import is_packed, packed_modules
 from selfspec.decoding.backend import Backend
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.picking import Picker, match
@@ -25,6 +25,7 @@ from selfspec.drafting.pools import DraftInputs, ListPool, TensorPool
 from selfspec.drafting.tree import Roots, draft_likely
 from selfspec.errors import SelfSpecError
 from selfspec.heads.drafting import DraftHeads, HeadLoader, HeadSet
+from selfspec.runtime.older_tunings import older_keys
 from selfspec.utils.files import write_files
 from selfspec.utils.machine import best_time, cache_folder, describe, digest
 
@@ -38,14 +39,15 @@ GPU_TRIAL = (2000, 32)
 SLOW_PASS = 0.06  # seconds; a slower model is measured at fewer sizes, so that loading stays quick
 COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
 STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it
-MOST_TURNS, PATIENCE = 5, 2.0  # for getting steady times; the second in seconds
+MOST_TURNS = 5  # for getting steady times
+PATIENCE = 2.0  # seconds, for the same
 LOW_BIT_SIZES = [1, 2, 4, 8]
 DRAFTED = Plan(levels=3, size=3, copied=3)
 COSTS_LAST = 7 * 24 * 3600  # seconds; a load may have met a busy machine
 
 
 def steady_times(turn: Callable[[], list[float]], repeats: int) -> list[float]:
-    """The best of each time that `turn` takes. A busy machine gets more turns, as its costs plan every later round."""
+    """Returns the best of each time that `turn` takes. A busy machine gets more turns, as they plan every round."""
     turns = [turn() for _ in range(repeats)]
     while True:
         columns = [sorted(column) for column in zip(*turns, strict=True)]
@@ -56,33 +58,34 @@ def steady_times(turn: Callable[[], list[float]], repeats: int) -> list[float]:
 
 
 def measure_costs(backend: Backend, loader: HeadLoader | None, repeats: int) -> Costs:
-    long, few = CPU_TRIAL if backend.parts.device.type == "cpu" else GPU_TRIAL
+    long, few = CPU_TRIAL if backend.traits.pays_per_token else GPU_TRIAL
     long = min(long, backend.parts.position_limit or long)
     heads = loader.load([loader.heads.default]) if loader else None
     taps = heads.taps if heads else []
-    with backend.lend_cache(1, long + 48, taps, trial=True) as cache, backend.autograd_off():
+    cache = backend.cache_for_rounds(1, long + 48, taps, trial=True)
+    with backend.autograd_off():
         return _measure(backend, heads, cache, long, few, repeats)
 
 
 def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: int, few: int, repeats: int) -> Costs:
-    """Real rounds on an empty cache, in turns. A trial is a chain of so many tokens, or 0 for the head's draft."""
+    """Times real rounds on an empty cache. A trial is a chain of so many tokens, or 0 for the head's draft."""
     device = backend.parts.device
     pool = ListPool if backend.traits.free_host_reads else TensorPool
 
-    def run(tokens: int, context: int = SHORT, verify: bool = True) -> float:
+    def run(tokens: int, context: int = SHORT, verify: bool = True, verifier: Backend = backend) -> float:
         ones = torch.ones(1, tokens or DRAFTED.copied, dtype=torch.long, device=device)
         varied = ones.cumsum(1) * 397 % backend.parts.vocabulary_size  # equal tokens would all choose the same experts
         tree = Tree.of_chain(varied)
-        done = 0
+        exited = 0
         inputs = DraftInputs(ones, ones.float() / 2)
         cache.reserve([context], tokens or DRAFTED.size + 1)
 
         def work() -> None:
-            nonlocal tree, done
+            nonlocal tree, exited
             if not tokens:
-                tree, done = cache.launch(draft_likely, heads, Roots(ones[:, :1], 1), DRAFTED, inputs, pool, reach=4)
+                tree, exited = cache.launch(draft_likely, heads, Roots(ones[:, :1], 1), DRAFTED, inputs, pool, reach=4)
             if verify:
-                backend.verify(tree, cache, done)
+                verifier.verify(tree, cache, exited)
 
         return best_time(work, device)
 
@@ -97,13 +100,13 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
     def turn() -> list[float]:
         times = [run(*trial) for trial in trials]
         if backend.low_bit:
-            with backend.low_bit.in_use():
-                times += map(run, LOW_BIT_SIZES)
+            times += [run(size, verifier=backend.low_bit) for size in LOW_BIT_SIZES]
         return [seconds + COMMIT for seconds in times]
 
     if cache.keeps_shapes:
         turn()  # records the graphs
-    best = steady_times(turn, repeats - slow) if repeats > 1 else turn()
+    least_turns = repeats - 1 if slow else repeats
+    best = steady_times(turn, least_turns) if repeats > 1 else turn()
     times = dict(zip(trials, best, strict=False))
     low_passes = _rising(best[len(trials) :])
 
@@ -130,10 +133,10 @@ def _rising(passes: list[float]) -> list[float]:
 
 
 def measure_matching(backend: Backend, picker: Picker) -> tuple[float, float]:
-    """The seconds that matching on the device takes for the root, and for each further node."""
+    """Returns the seconds that matching on the device takes for the root, and for each further node."""
     device = backend.parts.device
     vocabulary = backend.parts.vocabulary_size
-    (_, many) = GPU_TRIAL
+    _, many = GPU_TRIAL
 
     def matching_time(cache: KVCache, nodes: int) -> float:
         tree = Tree.of_chain(torch.zeros(1, nodes, dtype=torch.long, device=device))
@@ -141,9 +144,9 @@ def measure_matching(backend: Backend, picker: Picker) -> tuple[float, float]:
         inputs = (tree, logits, picker, logits.exp() if picker.sampling else None, logits[:, 0] > 0, nodes - 1)
         return best_time(lambda: cache.replay(match, *inputs), device, 4)
 
-    with backend.lend_cache(1, many, trial=True) as cache:
-        one = matching_time(cache, 1)
-        return one, max(matching_time(cache, many) - one, 0) / (many - 1)
+    cache = backend.cache_for_rounds(1, many, trial=True)
+    one = matching_time(cache, 1)
+    return one, max(matching_time(cache, many) - one, 0) / (many - 1)
 
 
 def measure_tuning(backend: Backend, loader: HeadLoader | None, repeats: int = 2) -> Tuning:
@@ -152,22 +155,31 @@ def measure_tuning(backend: Backend, loader: HeadLoader | None, repeats: int = 2
     return Tuning(costs=costs, exit_layer=best_exit(costs, loader.heads.default_first).layer if loader else 0)
 
 
-def tuning_keys(backend: Backend, heads: HeadSet | None) -> list[str]:
-    """Best first. The later ones tell fewer widths of weights apart; released versions stored tunings under them."""
+def tuning_key(backend: Backend, heads: HeadSet | None) -> str:
+    """Returns a digest of all that the timings depend on."""
     parts = backend.parts
-    model = backend.parts.model
-    weights = (parts.dtype, is_packed(model), str(getattr(model.config, "quantization_config", None)))
+    model = parts.model
+    bits = sorted({part.matrix.bits for part in packed_modules(model)})
+    weights = (parts.dtype, is_packed(model), bits, str(getattr(model.config, "quantization_config", None)))
     placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
     specs = heads and [(spec.layer, spec.rank, spec.agreement) for spec in heads.specs]
-    shared = digest(architecture(model.config), weights, placement, specs, heads and heads.vocabulary)
-    if not (bits := {part.matrix.bits for part in packed_modules(model)}):
-        return [shared]
-    keys = [digest(shared, sorted(bits))]
-    blind = []
-    if not is_quantized(model):
-        keys.append(digest(shared, sorted({2 if size <= 16 else 4 for size in bits})))
-        blind.append(shared)
-    return [*(digest(key, "low-bit") for key in keys if backend.low_bit), *keys, *blind]
+    drafts = (specs, heads and heads.vocabulary, bool(backend.low_bit))
+    return digest(architecture(model.config), weights, placement, drafts)
+
+
+def load_tuning(key: str, backend: Backend, loader: HeadLoader | None) -> Tuning:
+    """Finds the tuning, or else measures one, which keeps the exit that an earlier version was tuned to."""
+    exits = [spec.layer for spec in loader.heads.specs] if loader else []
+    found = find_tuning(key, exits)
+    if found:
+        return found
+    tuning = measure_tuning(backend, loader)
+    older = _find_older(older_keys(backend, loader.heads), exits) if loader else None
+    if older:
+        tuning = tuning.model_copy(update={"exit_layer": older.exit_layer})
+    with suppress(OSError, SelfSpecError):  # where it cannot be written, the next load measures too
+        _write(_costs_path(key), tuning)
+    return tuning
 
 
 def tuning_path(key: str) -> Path:
@@ -183,14 +195,15 @@ def save_tuning(key: str, tuning: Tuning) -> Path:
     return path
 
 
-def find_tuning(keys: list[str], exits: list[int]) -> Tuning | None:
-    """What `selfspec tune` stored, or else what a recent load measured."""
+def find_tuning(key: str, exits: list[int]) -> Tuning | None:
+    """Returns what `selfspec tune` stored, or else what a recent load measured."""
     with suppress(OSError):  # a machine may have no cache folder
-        for path in filter(Path.exists, map(tuning_path, keys)):
-            if tuning := _read(path, exits):
-                return tuning
+        path = tuning_path(key)
+        if tuning := _read(path, exits):
+            return tuning
+        if path.exists():
             logger.warning("%s cannot be used, so costs are measured afresh. Run `selfspec tune` to replace it.", path)
-        path = _costs_path(keys[0])
+        path = _costs_path(key)
         now = time.time()
         installed = max(Path(file).stat().st_mtime for file in (__file__, torch.__file__))  # new code has new costs
         if max(installed, now - COSTS_LAST) < path.stat().st_mtime < now + COSTS_LAST:
@@ -198,11 +211,12 @@ def find_tuning(keys: list[str], exits: list[int]) -> Tuning | None:
     return None
 
 
-def keep_costs(key: str, measured: Tuning) -> Tuning:
-    """Returns `measured`. Where it cannot be written, the next load measures too."""
-    with suppress(OSError, SelfSpecError):
-        _write(_costs_path(key), measured)
-    return measured
+def _find_older(keys: list[str], exits: list[int]) -> Tuning | None:
+    with suppress(OSError):  # a machine may have no cache folder
+        for key in keys:
+            if tuning := _read(tuning_path(key), exits):
+                return tuning
+    return None
 
 
 def _costs_path(key: str) -> Path:

@@ -16,7 +16,7 @@ def test_no_timed_call_finds_an_earlier_prompt_or_answer(cli, model_folder, tmp_
     before, after, generate = [], [], SelfSpecModel.generate
 
     def held(model):
-        return model._runtime.memory.prefixes.size, model._runtime.memory._exchanges._size
+        return model._runtime.caches.kept_size, model._runtime.memory._exchanges._size
 
     def watched(model, **arguments):
         before.append(held(model))

@@ -18,7 +18,7 @@ END, OPENER = [tiny.EOS], [tiny.BOS, 1, 2]
 
 
 def test_a_conversation_over_the_budget_is_kept_whole_and_once(adapter_folder, base, monkeypatch, caplog):
-    monkeypatch.setattr("selfspec.runtime.memory.HOST_BUDGET", 50_000)  # some fifty tokens
+    monkeypatch.setattr("selfspec.runtime.cache_manager.HOST_TEXTS", 50_000)  # some fifty tokens
     model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=True)
     runtime, text = runtime_of(model), ask(model).sequences[0].tolist()
     size = runtime.backend.new_cache(1, 1, runtime.default_taps).token_size
@@ -29,7 +29,7 @@ def test_a_conversation_over_the_budget_is_kept_whole_and_once(adapter_folder, b
             )
             assert output.stats.cached_tokens == len(text) - 1
             text = output.sequences[0].tolist()
-            assert runtime.memory.prefixes.size == (len(text) - 1) * size
+            assert runtime.caches.kept_size == (len(text) - 1) * size
     ask(model, [9, 9, 9])  # a short aside does not displace it
     assert ask(model, text).stats.cached_tokens == len(text) - 1
     assert "outgrew" not in caplog.text
@@ -42,7 +42,7 @@ def test_conversations_that_take_turns_lie_once_each(model_folder):
         assert output.stats.cached_tokens == (len(texts[turn % 2]) - 1 if turn > 1 else 0)
         texts[turn % 2] = output.sequences[0].tolist()
     size = runtime_of(model).backend.new_cache(1, 1).token_size
-    assert runtime_of(model).memory.prefixes.size == (sum(map(len, texts)) - 2) * size
+    assert runtime_of(model).caches.kept_size == (sum(map(len, texts)) - 2) * size
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="elsewhere freed pages leave when the system likes")

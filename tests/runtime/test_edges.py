@@ -8,8 +8,8 @@ import torch
 from transformers import DynamicCache
 
 from selfspec import SelfSpecError
+from selfspec.backends.eager.backend import EagerBackend
 from selfspec.bench.limits import streamed_bytes
-from selfspec.decoding.backend import Backend
 from selfspec.hf.parts import cache_keyword, stop_tokens
 from selfspec.model import SelfSpecModel
 from tests import tiny
@@ -98,7 +98,7 @@ def test_the_streamer_ends_whatever_fails(base, native, route):
     arguments = {"custom_generate": native.custom_generate} if route == "custom_generate" else {}
     if route == "stock":
         arguments = {"output_hidden_states": True, "logits_processor": [mock.Mock(side_effect=MemoryError)]}
-    with mock.patch.object(Backend, "new_cache", side_effect=MemoryError), pytest.raises(MemoryError):
+    with mock.patch.object(EagerBackend, "new_cache", side_effect=MemoryError), pytest.raises(MemoryError):
         (base if route == "custom_generate" else native).generate(**CALL, streamer=streamer, **arguments)
     assert streamer.events.count("end") == 1
 

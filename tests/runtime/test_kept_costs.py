@@ -10,6 +10,7 @@ import pytest
 from selfspec.drafting.costs import Tuning
 from selfspec.model import SelfSpecModel
 from selfspec.runtime import tuning
+from selfspec.runtime.older_tunings import older_keys
 from selfspec.runtime.tuning import COSTS_LAST, save_tuning
 from tests.adapter.test_stored_formats import STORED
 
@@ -35,6 +36,18 @@ def test_costs_are_kept_for_each_set_up_and_a_tuning_wins(load):
     tuned = Tuning(costs=first.tuning.costs.plus(1, 1), exit_layer=0)
     save_tuning(first.key, tuned)
     assert load()[0].tuning == tuned
+
+
+def test_an_older_tuning_keeps_its_exit_and_not_its_timings(adapter_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
+    fresh = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")._runtime
+    (other_exit,) = {1, 2} - {fresh.tuning.exit_layer}
+    older = Tuning(costs=fresh.tuning.costs.plus(1, 1), exit_layer=other_exit)
+    save_tuning(older_keys(fresh.backend, fresh.heads)[0], older)
+    (tmp_path / f"costs-{fresh.key}.json").unlink()
+    for _ in range(2):  # the second load finds what the first has measured
+        found = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")._runtime.tuning
+        assert (found.exit_layer, found.costs) == (other_exit, fresh.tuning.costs)
 
 
 def replace(old, new):

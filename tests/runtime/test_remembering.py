@@ -13,6 +13,7 @@ from transformers import DynamicCache
 from selfspec import SelfSpecError
 from selfspec.hf.parts import cache_keyword
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.runtime import Runtime
 from selfspec.runtime.stores import BlockTrie
 from tests import replay, tiny
 from tests.harness import DRAFTERS, assert_same
@@ -32,8 +33,7 @@ def ask(model, text=PROMPT, **arguments):
 
 def graphed(folder, family):
     model = replay.wrap(tiny.make_model(family))
-    model._runtime.remember = True
-    model.forget()
+    model._runtime = Runtime.open(model.base, None, model._runtime.options, remember=True)
     return model
 
 
@@ -183,7 +183,7 @@ def test_a_rope_that_a_long_call_stretched_leaves_nothing_wrong(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "where", ["generation.loop.Run.prefill", "generation.stores.BlockTrie._add", "engine.cache._free_start"]
+    "where", ["runtime.sequence.Sequence._prefill", "runtime.stores.BlockTrie._add", "decoding.cache._free_start"]
 )
 def test_an_interrupt_leaves_nothing_wrong(model, where):
     ask(model, [*PROMPT[:100], *[259] * ("BlockTrie" in where)])

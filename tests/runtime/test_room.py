@@ -11,7 +11,7 @@ import torch
 from selfspec import SelfSpecError
 from selfspec.decoding.cache import KVCache
 from selfspec.model import runtime_of
-from selfspec.runtime import runtime
+from selfspec.runtime import cache_manager
 from selfspec.runtime.room import NoMemoryError, is_out_of_memory
 from selfspec.runtime.scheduler import Scheduler
 from tests import tiny
@@ -66,7 +66,7 @@ def assert_refused(model, inputs, **arguments):
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_cache_that_cannot_be_made(base, model, failure):
     inputs = tiny.prompts(9, 5, 7, 2, 3)
-    runtime_of(model).backend.idle_caches.clear()
+    runtime_of(model).caches.clear()
     with failing_past(2, FAILURES[failure]):
         assert_refused(model, inputs, max_new_tokens=3)
     assert_same(base, model, inputs, max_new_tokens=3)
@@ -76,7 +76,7 @@ def test_a_cache_that_cannot_be_made(base, model, failure):
 @pytest.mark.parametrize("way", ["native", "fused"])
 def test_a_cache_that_cannot_grow_in_the_middle_of_an_answer(base, request, way, lengths):
     model, inputs = request.getfixturevalue(way), tiny.prompts(*lengths)
-    with mock.patch("selfspec.runtime.loop.GROWTH", 8), failing_past(100, too_much_for_torch):
+    with mock.patch("selfspec.runtime.sequence.GROWTH", 8), failing_past(100, too_much_for_torch):
         assert len(assert_refused(model, inputs, max_new_tokens=60, min_new_tokens=60)) > 8
     assert_same(base, model, inputs, max_new_tokens=20)
 
@@ -84,7 +84,7 @@ def test_a_cache_that_cannot_grow_in_the_middle_of_an_answer(base, request, way,
 def test_an_answer_that_would_outgrow_the_machine_ends_before_it_does(base, fused):
     fused.forget()
     with (
-        mock.patch("selfspec.runtime.loop.GROWTH", 8),
+        mock.patch("selfspec.runtime.sequence.GROWTH", 8),
         mock.patch("selfspec.decoding.cache.free_memory", return_value=1000),
     ):
         assert len(assert_refused(fused, tiny.prompts(9), max_new_tokens=60, min_new_tokens=60)) > 8
@@ -93,17 +93,17 @@ def test_an_answer_that_would_outgrow_the_machine_ends_before_it_does(base, fuse
 
 def test_a_batch_that_the_machine_cannot_hold_is_refused_before_it_is_touched(base, fused):
     ask(fused)
-    with mock.patch.object(runtime, "free_memory", return_value=20_000_000):
+    with mock.patch.object(cache_manager, "free_memory", return_value=20_000_000):
         with mock.patch.object(KVCache, "_zeros", side_effect=AssertionError):
             assert_refused(fused, tiny.prompts(*[400] * 100), max_new_tokens=3)
-        assert runtime_of(fused).memory.prefixes.size
+        assert runtime_of(fused).caches.kept_size
         assert_same(base, fused, tiny.prompts(9, 5), max_new_tokens=3)
 
 
 def test_the_prefix_cache_gives_way_to_a_call_that_needs_its_memory(fused):
     fused.forget()
     text = ask(fused).sequences[0].tolist()
-    with mock.patch.multiple(runtime, SMALL_CACHE=0, free_memory=lambda device: 0):
+    with mock.patch.multiple(cache_manager, SMALL_CACHE=0, free_memory=lambda device: 0):
         ask(fused, PROMPT[:9])
     assert not ask(fused, [*text, 5]).stats.cached_tokens
 

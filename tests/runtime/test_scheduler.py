@@ -10,11 +10,13 @@ import torch
 
 from selfspec import SelfSpecError
 from selfspec.adapter.hub import open_adapter
+from selfspec.errors import PromptTooLongError
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime import cache_manager
 from selfspec.runtime import scheduler as module
 from selfspec.runtime.room import NoMemoryError
-from selfspec.runtime.rows import Row
 from selfspec.runtime.scheduler import Scheduler
+from selfspec.runtime.sequence import Sequence
 from selfspec.runtime.task import Cancelled, Stopped, Task
 from tests import tiny
 from tests.shrinking import save_small
@@ -105,6 +107,41 @@ def test_the_kernel_gives_the_same_bits_in_any_company_piece_and_prefix(family, 
         assert (one.token_logprobs, one.prompt_logprobs) == (other.token_logprobs, other.prompt_logprobs)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_generate_and_the_scheduler_give_the_same_logits_and_samples(family, dtype, tmp_path):
+    save_small(tmp_path, family, dtype)
+    model = SelfSpecModel.from_pretrained(tmp_path, device="cpu", remember=False)
+    runtime = runtime_of(model)
+    if not runtime.backend.traits.same_bits_in_any_tree:
+        pytest.skip("there is no kernel")
+    tasks = [task(PROMPT[:300], seed=1, logprobs=0), task(PROMPT[:9], seed=2, logprobs=0), task(logprobs=0)]
+    for one in tasks:
+        one.add = mock.Mock(wraps=one.add)
+    finish(Scheduler(runtime), *tasks)
+    for one in tasks:
+        torch.manual_seed(one.seed or 0)
+        ids = torch.tensor([one.ids])
+        output = model.generate(
+            ids, attention_mask=torch.ones_like(ids), **one.arguments, return_dict_in_generate=True, output_logits=True
+        )
+        assert output.sequences[0].tolist() == one.ids + one.tokens
+        scheduled = [call.args[1] for call in one.add.call_args_list]
+        assert torch.equal(torch.cat(output.logits), torch.cat(scheduled))
+
+
+def test_a_classic_method_gives_the_sample_of_generate_and_ends_when_its_task_does(scheduler, trusting):
+    whole, cut = (task(seed=1, arguments={"speculation": "specinfer"}) for _ in range(2))
+    cut.on_token = lambda token: len(cut.tokens) == 3
+    for one in (whole, cut):
+        trusting.forget()
+        finish(scheduler, one)
+    trusting.forget()
+    torch.manual_seed(1)
+    expected = trusting.generate(torch.tensor([whole.ids]), **whole.arguments)[0, len(whole.ids) :].tolist()
+    assert [whole.tokens, cut.tokens] == [expected, expected[:3]]
+
+
 def test_logprobs_are_the_models_own(scheduler, base):
     sampled = task(PROMPT[:150], seed=1, arguments={"temperature": 0.5, "top_k": 3}, logprobs=2, echo=True)
     _, scored = finish(scheduler, sampled, task(PROMPT[:150], 0, logprobs=0, echo=True))
@@ -179,11 +216,12 @@ def test_tasks_wait_or_pause_for_memory_and_all_end_right(adapter_folder, base, 
 def test_an_answer_that_cannot_be_prefilled_again_is_not_paused(tmp_path):
     stock = save_small(tmp_path, "bamba", time_step_limit=(0.1, 0.12))
     runtime = runtime_of(SelfSpecModel.from_pretrained(tmp_path, device="cpu"))
-    scheduler = Scheduler(runtime, memory=runtime.cache_size(()).of([20, 20]))
+    scheduler = Scheduler(runtime, memory=runtime.caches.cache_size(runtime.backend, ()).of([20, 20]))
     tasks = [task(PROMPT[n : n + 9], 30, n) for n in range(2)]
-    with mock.patch.object(module, "GROWTH", 4), mock.patch.object(Row, "open", autospec=True, side_effect=Row.open):
+    counting = mock.patch.object(Sequence, "open", autospec=True, side_effect=Sequence.open)
+    with mock.patch.object(module, "GROWTH", 4), counting as opened:
         finish(scheduler, *tasks)
-        assert Row.open.call_count == 2
+    assert opened.call_count == 2
     assert [one.tokens for one in tasks] == [stocks(stock, one) for one in tasks]
 
 
@@ -196,11 +234,11 @@ def test_nothing_of_a_finished_task_waits_for_the_garbage_collector(scheduler):
         gc.enable()
 
 
-def test_a_prompt_that_the_machine_cannot_hold_is_refused(fused):
-    fused.forget()
-    with mock.patch.object(module, "free_memory", return_value=100_000):
-        large, small = finish(Scheduler(runtime_of(fused)), task(PROMPT), task())
-    assert "too long" in str(large.errors[0]) and small.errors == (None,)
+def test_a_prompt_that_the_machine_cannot_hold_is_refused(adapter_folder):
+    runtime = runtime_of(SelfSpecModel.from_pretrained(adapter_folder, device="cpu"))
+    with mock.patch.object(cache_manager, "free_memory", return_value=100_000):
+        large, small = finish(Scheduler(runtime), task(PROMPT), task())
+    assert isinstance(large.errors[0], PromptTooLongError) and small.errors == (None,)
 
 
 def test_a_failure_ends_only_its_own_task(scheduler, base):
@@ -212,12 +250,15 @@ def test_a_failure_ends_only_its_own_task(scheduler, base):
             raise MemoryError
         return real(rounds)
 
+    def verify(*arguments):
+        return verify_each([arguments])[0]
+
     backend, fives = scheduler.runtime.backend, {"sequence_bias": {(5,): 1000.0}}
     real, deaf, good = backend.verify_each, task(), task(seed=1, arguments={"suppress_tokens": [5]})
     deaf.on_token = mock.Mock(side_effect=OSError)
     (rude := task([999])).on_end = mock.Mock(side_effect=OSError)
     bad = [task(arguments={"logits_processor": [broken]}), task([999]), deaf, task(arguments=fives)]
-    with mock.patch.object(backend, "verify_each", verify_each):
+    with mock.patch.multiple(backend, verify_each=verify_each, verify=verify):
         finish(scheduler, *bad, rude, good)
     assert [type(error) for one in bad for error in one.errors] == [
         *(ZeroDivisionError, SelfSpecError, OSError, NoMemoryError)

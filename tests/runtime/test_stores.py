@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from selfspec.drafting.ngram import LONGEST_MATCH, Answers, Ngram, NgramLookup
+from selfspec.drafting.ngram import LONGEST_MATCH, EarlierAnswers, Ngram, NgramLookup
 from selfspec.runtime import stores
 from selfspec.runtime.stores import BLOCK, BlockTrie, Checkpoints
 
@@ -85,7 +85,7 @@ def test_the_last_checkpoint_along_a_text_is_found_and_the_least_used_goes():
 
 
 def test_the_oldest_answers_go_with_their_index():
-    answers = Answers(100)
+    answers = EarlierAnswers(100)
     for n in range(50):
         answers.store([n] * 20, list(range(100 * n, 100 * n + 30)))
     assert [n for n in range(50) if answers.to([n] * 20)] == [48, 49]
@@ -96,7 +96,7 @@ def test_the_oldest_answers_go_with_their_index():
 
 
 def test_a_repeat_follows_its_own_answer_among_like_ones():
-    answers, ending, greeting = Answers(1000), [9] * 20, list(range(100, 130))
+    answers, ending, greeting = EarlierAnswers(1000), [9] * 20, list(range(100, 130))
     for ticket in (1, 2):
         answers.store([ticket, *ending], [*greeting, ticket, 50])
     copier = NgramLookup(text := [1, *ending], answers)
@@ -105,7 +105,7 @@ def test_a_repeat_follows_its_own_answer_among_like_ones():
 
 
 def test_another_answer_is_copied_only_where_it_matches_better_than_the_text():
-    answers = Answers(1000)
+    answers = EarlierAnswers(1000)
     answers.store([0], [1, 2, 3, 4, 5, 6])
     assert NgramLookup([4, 8, 7, 1, 2, 3, 4], answers).propose(2) == Ngram([5, 6], 4)
     assert NgramLookup([1, 2, 3, 4, 8, 7, 1, 2, 3, 4], answers).propose(2) == Ngram([8, 7], 4)

@@ -44,7 +44,7 @@ def test_a_switch_back_finds_all_as_it_was_left(adapter_folder, pack):
     first = [ask(name) for name in ("a", None, "b")]
     assert len({tuple(output.sequences[0].tolist()) for output in first}) == 3
     assert [output.stats.cached_tokens for output in first] == [0, 0, 0]
-    with mock.patch.multiple(runtime, choose_backend=None, measure_tuning=None):
+    with mock.patch.multiple(runtime, choose_backend=None, load_tuning=None):
         again = [ask(name).stats for name in (None, "a", "b", "a")]
     assert all(stats.cached_tokens == 70 and stats.tokens_per_round > 3 for stats in again)
 
