@@ -83,7 +83,7 @@ class Training(Record):
 
 
 class Speed(Record):
-    """It is measured at the end of training, greedy, on held-out prompts."""
+    """Speed is measured at the end of training, greedy, on held-out prompts."""
 
     tokens_per_round: float
     over_plain: float  # which includes the gain from n-gram lookup

@@ -59,7 +59,7 @@ class Corrections:
 
 
 class CostModel:
-    """It gives the measured costs in plain steps, corrected by the rounds that have run since.
+    """A cost model gives the measured costs in plain steps, corrected by the rounds that have run since.
 
     `corrections` holds those of each batch size. With None, the clock changes nothing.
     """

@@ -38,6 +38,7 @@ PROBE_TOKENS = 48
 IN_FLOAT32 = 0.002
 IN_FEWER_BITS = 0.05
 BY_A_ROUNDED_MERGE = 0.25
+MIXED_FOLDER = "holds both weights and a peft fine-tune. Move one of them to a folder of its own."
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -88,7 +89,7 @@ def _write_with_head(folder: Path, format: str, name: str, head: Adapter, loader
             "Give the unquantised model as --model, and the head as --adapter."
         )
     if tuned is None and hasattr(whole, "peft_config"):
-        raise SelfSpecError(f"{name} holds both weights and a peft adapter. Move one of them to a folder of its own.")
+        raise SelfSpecError(f"{name} {MIXED_FOLDER}")
     whole = _merge(tuned, tokenizer) if tuned else whole
     logits = _logits(whole, tokenizer)
     stops = stop_tokens(whole)
@@ -244,7 +245,7 @@ def _no_notices(module: str) -> Iterator[None]:
 def _check_merging(model: SelfSpecModel, name: str, merges: bool) -> None:
     is_fine_tune = runtime_of(model).tuned is not None
     if hasattr(model.base, "peft_config") and not is_fine_tune:
-        raise SelfSpecError(f"{name} holds both weights and a peft adapter. Move one of them to a folder of its own.")
+        raise SelfSpecError(f"{name} {MIXED_FOLDER}")
     if is_fine_tune and not merges:
         raise SelfSpecError(
             f"{name} is a peft fine-tune, and an exported folder needs whole weights. "

@@ -67,7 +67,7 @@ class FineTune:
         return {WRAPPING.sub("", key.removeprefix(START)): tensor for key, tensor in whole.items()}
 
     def fitted_to(self, base: Any) -> "FineTune":
-        """Returns it with each tensor once, and under the names of the class that `base` has."""
+        """Returns a copy with each tensor once, and under the names of the class that `base` has."""
         tensors = _without_copies(self.tensors, base.config.get_text_config(decoder=True))
         fitted = replace(self, tensors=tensors, is_changed=True) if len(tensors) < len(self.tensors) else self
         is_wrapped = any(name.startswith(WRAPPED) for name, _ in base.named_modules())
@@ -79,7 +79,7 @@ class FineTune:
 
 
 def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool) -> Any:
-    """Loads it with a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named."""
+    """Loads a fine-tune with a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named."""
     fine_tune = FineTune.read(name, config, arguments)
     base_name, base_arguments = of_base(config, arguments)
     # The base should have the class that was fine-tuned.
@@ -113,7 +113,7 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
 
 
 def attach(base: Any, fine_tune: FineTune) -> Any:
-    """It goes through peft itself. transformers' own way to load one drops DoRA's magnitudes, and added tokens."""
+    """Loads through peft itself. transformers' own way to load one drops DoRA's magnitudes, and added tokens."""
     from peft import PeftModelForCausalLM
 
     loading = pick(fine_tune.arguments, OFFLOAD_ARGUMENTS) | {"strict_adapter_check": "error", "torch_device": "cpu"}

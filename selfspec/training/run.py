@@ -275,7 +275,7 @@ class _TrainingRun:
         template = ChatTemplate.of(parts.model, self.tokenizer, ends)
         writer = TextPlanner(template, recipe, job.source, job.keep_answers, context, job.system)
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
-        usual = None if parts.device.type == "cpu" else writer.usual_longest()
+        usual = None if self.backend.traits.pays_per_token else writer.usual_longest()
         students = []
         taps = list[int]()
         for spec in self.specs:

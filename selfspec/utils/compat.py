@@ -28,7 +28,7 @@ def supports_sdpa(model: Any) -> bool:
 def efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """Runs cUDA's memory-efficient attention, with each query's log-sum-exp, which no public function gives."""
+    """Runs CUDA's memory-efficient attention, with each query's log-sum-exp, which no public function gives."""
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, scale=scale)[:2]
 
 

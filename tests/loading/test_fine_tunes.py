@@ -181,5 +181,5 @@ def test_export_merges_only_when_asked_and_able(cli, tmp_path):
     assert "Add --merge" in cli(*export, folder)[2]
     assert "Leave out --merge" in cli(*export, tmp_path / "base", "--merge")[2]
     shutil.copytree(tmp_path / "base", folder, dirs_exist_ok=True)
-    assert "both weights and a peft adapter" in cli(*export, folder, "--merge")[2]
+    assert "both weights and a peft fine-tune" in cli(*export, folder, "--merge")[2]
     assert not (tmp_path / "served").exists()

@@ -51,12 +51,10 @@ class Slot(NamedTuple):
 
 @dataclass(slots=True)
 class Proposal:
-    """A proposal is a drafted tree, with one node for each distinct prefix.
-
-    Node 0 is the root, and parents precede children.
+    """A proposal is a drafted tree, with one node for each distinct prefix. Parents precede children.
 
     A node keeps every draw as a slot, in the order drawn: sorting them or dropping repeats would bias the rules.
-    `chains` holds the nodes of each chain, without the root, if the tree was drawn as chains.
+    Node 0 is the root. `chains` holds the nodes of each chain, without the root, if the tree was drawn as chains.
     """
 
     tokens: list[int] = field(default_factory=lambda: [-1])

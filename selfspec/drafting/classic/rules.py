@@ -50,10 +50,7 @@ def k_seq(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
 
 
 def traversal(proposal: Proposal, target: Target, choose: Choose) -> Verdict:
-    """This is traversal verification (Weng et al.
-
-    2025). 2025). On a chain it is block verification (Sun et al. 2024).
-    """
+    """This is traversal verification (Weng et al. 2025), and on a chain block verification (Sun et al. 2024)."""
 
     def visit(node: int, weight: float) -> Verdict | None:
         if weight == 0 or not proposal.slots[node]:

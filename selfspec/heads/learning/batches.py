@@ -32,7 +32,7 @@ class Sample:
 
     @property
     def scale(self) -> float:
-        """The usual size of the last layer's output."""
+        """This is the usual size of the last layer's output."""
         return float(self.sizes[0].median())
 
 
