@@ -2,13 +2,15 @@
 
 The answer is one commit and the list of its files, so nothing depends on how a mirror reports a missing file.
 Libraries are then given the folder, and need neither the network nor a token.
+
+`snapshot_download` cannot do this job. It sets no time limit on a silent Hub, turns to the cache without a word, and
+asks for a repository's tree, which a mirror need not serve.
 """
 
 import functools
 import logging
 import re
 import struct
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -23,6 +25,7 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    HTTPError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -38,10 +41,9 @@ logger = logging.getLogger(__name__)
 HUB_ARGUMENTS = ("token", "cache_dir", "local_files_only", "force_download")
 FILE_ARGUMENTS = (*HUB_ARGUMENTS, "revision", "subfolder")
 MODEL_CONFIGS = ("config.json", "adapter_config.json")  # of transformers, and of peft
-PATIENCE, PATIENCE_IF_CACHED = 30, 3  # seconds for the Hub's answer
-QUIET = 60  # seconds for which a Hub that timed out is not asked about what is cached
+PATIENCE = 30  # seconds for the Hub's answer
+PATIENCE_IF_CACHED = 3
 _answers: ContextVar[dict[Any, "Snapshot"] | None] = ContextVar("answers", default=None)
-_quiet_until: dict[str, float] = {}
 _notice_once = functools.cache(logger.warning)
 
 LOG_IN = "run `hf auth login` or set HF_TOKEN"
@@ -50,7 +52,7 @@ SECRETS = re.compile(r"(?<=Bearer )[^'\"]+|\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s]+
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A folder, or one commit of a repository in the Hub's cache."""
+    """This is a local folder, or one commit of a repository in the Hub's cache."""
 
     name: str
     root: Path
@@ -65,7 +67,9 @@ class Snapshot:
         return self.root / self.subfolder
 
     def has(self, file: str) -> bool:
-        return (self.folder / file).is_file() if self.listed is None else self._in_repository(file) in self.listed
+        if self.listed is None:
+            return (self.folder / file).is_file()
+        return self._in_repository(file) in self.listed
 
     def matching(self, *patterns: str) -> list[str]:
         """A star stays within one folder."""
@@ -74,10 +78,10 @@ class Snapshot:
             return sorted({path.relative_to(self.folder).as_posix() for path in paths})
         start = f"{PurePosixPath(self.subfolder)}/" if self.subfolder else ""
         files = (file.removeprefix(start) for file in self.listed if file.startswith(start))
-        return [f for f in files if any(fnmatchcase(f, p) and f.count("/") == p.count("/") for p in patterns)]
+        return [file for file in files if any(_matches(file, pattern) for pattern in patterns)]
 
     def fetch(self, *files: str) -> Path:
-        """The folder, with these files in it."""
+        """Returns the folder, with these files in it."""
         with explained(self.name):
             for file in files:
                 if not self.has(file):
@@ -89,11 +93,15 @@ class Snapshot:
         return self.folder
 
     def lacks(self, what: str) -> Exception:
-        """The error to raise, under `explained`."""
+        """Returns the error to raise, under `explained`."""
         return self.obstacle or SelfSpecError(f"{self.name} has no {what}. Check the name, or copy it again.")
 
     def _in_repository(self, file: str) -> str:
         return PurePosixPath(self.subfolder, file).as_posix()
+
+
+def _matches(file: str, pattern: str) -> bool:
+    return fnmatchcase(file, pattern) and file.count("/") == pattern.count("/")
 
 
 def pick(arguments: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
@@ -119,13 +127,14 @@ def locate(name: str | Path, **arguments: Any) -> Snapshot:
         return Snapshot(name, Path(name), subfolder)
     revision = arguments.get("revision") or "main"
     with asking_once() as answers, explained(name):
-        if (key := (name, revision, subfolder)) not in answers:
+        key = (name, revision, subfolder)
+        if key not in answers:
             answers[key] = _ask(name, revision, subfolder, pick(arguments, HUB_ARGUMENTS))
         return answers[key]
 
 
 def cached_root(name: str, revision: str | None = None, cache_dir: str | Path | None = None) -> Path | None:
-    """The folder of what has been downloaded, which is named after its commit."""
+    """Returns the folder of what has been downloaded, which is named after its commit."""
     with suppress(OSError, HFValidationError):
         place: dict[str, Any] = {"revision": revision, "cache_dir": cache_dir}
         return Path(snapshot_download(name, allow_patterns=[], local_files_only=True, **place))
@@ -143,8 +152,6 @@ def _ask(name: str, revision: str, subfolder: str, hub: dict[str, Any]) -> Snaps
                 f"{name} is not a folder, nor whole in the local cache, and the Hub is switched off. "
                 "Check the name, or unset HF_HUB_OFFLINE and local_files_only."
             )
-        if cached and time.monotonic() < _quiet_until.get(constants.ENDPOINT, 0):
-            return Snapshot(name, cached, subfolder, obstacle=TimeoutError("timed out"))
         patience = PATIENCE_IF_CACHED if cached else PATIENCE
         state = HfApi().model_info(name, revision=revision, timeout=patience, token=hub.get("token"))
         commit = str(state.sha)
@@ -154,14 +161,13 @@ def _ask(name: str, revision: str, subfolder: str, hub: dict[str, Any]) -> Snaps
     except Exception as error:  # the client lets its transport's own errors through
         if not cached or isinstance(error, RevisionNotFoundError):
             raise
-        if is_timeout(error):
-            _quiet_until[constants.ENDPOINT] = time.monotonic() + QUIET
         if not is_offline:
             _notice_once(f"The Hub did not serve a request ({short_cause(error)}), so cached files are used.")
         return Snapshot(name, cached, subfolder, obstacle=error)
     if revision != commit and cached != snapshot.root:
+        # The library notes a branch's commit only when it downloads by the branch, which could move between two files.
         with suppress(SelfSpecError):  # a shared cache may be read-only
-            write_files(storage / "refs", {revision: commit.encode()})  # which a download by commit leaves out
+            write_files(storage / "refs", {revision: commit.encode()})
     return snapshot
 
 
@@ -182,7 +188,8 @@ def explained(name: str) -> Iterator[None]:
 def fail(message: str, error: BaseException) -> NoReturn:
     """A traceback prints the causes too, so they are left off if they hold a secret."""
     is_secret = any(SECRETS.search(str(cause)) for cause in _causes(error))
-    raise SelfSpecError(SECRETS.sub("***", message)) from None if is_secret else error
+    shown_cause = None if is_secret else error
+    raise SelfSpecError(SECRETS.sub("***", message)) from shown_cause
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -195,26 +202,28 @@ def _status(error: BaseException) -> int:
     return getattr(getattr(error, "response", None), "status_code", 0)
 
 
-def is_timeout(error: BaseException) -> bool:
-    return any("Timeout" in type(cause).__name__ for cause in _causes(error))
-
-
 def is_outage(error: BaseException) -> bool:
-    """A busy or broken server, a lost connection, or a download that ended early."""
+    """Says whether the server is busy or broken, the connection was lost, or a download ended early."""
     for cause in _causes(error):
         if status := _status(cause):
             return status >= 500 or status in (408, 429)
-        if type(cause).__module__.startswith("http") or "Consistency check failed" in str(cause):
+        if isinstance(cause, HTTPError | TimeoutError):
             return True
-    return is_timeout(error)
+        if "Consistency check failed" in str(cause):  # the library raises a bare OSError for a short file
+            return True
+    return False
 
 
 def short_cause(error: BaseException) -> str:
-    status = next(filter(None, map(_status, _causes(error))), None)
-    return f"it answered {status}" if status else SECRETS.sub("***", first_line([*_causes(error)][-1]))
+    causes = list(_causes(error))
+    for cause in causes:
+        if status := _status(cause):
+            return f"it answered {status}"
+    return SECRETS.sub("***", first_line(causes[-1]))
 
 
 def _explain(name: str, error: BaseException) -> str:
+    """It goes by an error's words only where the libraries have no class for the fault."""
     if any("Illegal header value" in str(cause) for cause in _causes(error)):
         return f"Your Hugging Face token holds a line break or a space. Mend it, or {LOG_IN}."
     if is_outage(error):
@@ -233,13 +242,16 @@ def _explain(name: str, error: BaseException) -> str:
 
 
 def _explain_refusal(name: str, error: HfHubHTTPError) -> str:
+    """The library has no class for an expired token or a missing permission, nor for any of a mirror's refusals."""
     status = _status(error)
     said = error.response.headers.get("X-Error-Message") or ""
     if status == 401 and re.search("expired|invalid (credentials|user token|token)", said, re.IGNORECASE):
         return f"The Hub rejects your token as expired or invalid, so {name} is out of reach. For a new one, {LOG_IN}."
-    if status == 403 and ("fine-grained" in said or ("permission" in said and not isinstance(error, GatedRepoError))):
+    is_gated = isinstance(error, GatedRepoError)
+    lacks_permission = "fine-grained" in said or ("permission" in said and not is_gated)
+    if status == 403 and lacks_permission:
         return f"Your token lacks the permission to read {name} ({said}). Grant it in the token's settings on the Hub."
-    if isinstance(error, GatedRepoError):
+    if is_gated:
         return f"{name} is gated. Accept its terms on huggingface.co, then {LOG_IN}."
     if isinstance(error, DisabledRepoError):
         return f"{name} has been disabled on the Hub. Ask its owner, or use a copy of your own."
@@ -251,9 +263,10 @@ def _explain_refusal(name: str, error: HfHubHTTPError) -> str:
         return f"The Hub lists {path.rpartition('/')[2]} in {name}, but does not serve it. Check HF_ENDPOINT."
     if is_unknown or status in (401, 404):
         is_doubtful = not (is_unknown or path.endswith("/main"))
+        doubt = ", or it has no such revision" if is_doubtful else ""
         return (
-            f"{name} is neither a folder nor a Hub repository that you can read"
-            f"{', or it has no such revision' * is_doubtful}. Check the spelling; if it is private or gated, {LOG_IN}."
+            f"{name} is neither a folder nor a Hub repository that you can read{doubt}. "
+            f"Check the spelling; if it is private or gated, {LOG_IN}."
         )
     if said:
         return f"The Hub refused {name} with status {status}: {said}"
