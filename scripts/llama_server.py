@@ -4,19 +4,15 @@
 Exits with 1 if the two differ by more than 5%.
 """
 
-import contextlib
-import json
-import socket
-import subprocess
 import sys
 import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 from common import load_cases, parser, print_markdown
+from openai import OpenAI
+from server_process import Server, running
 
 from selfspec.export.head import export_head
 from selfspec.model import SelfSpecModel
@@ -25,48 +21,24 @@ from selfspec.runtime.timing import Timed, time_generation
 TOLERANCE = 0.05
 
 
-@contextlib.contextmanager
-def serving(server: object, *flags: object) -> Iterator[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [server, "--host", "127.0.0.1", "--port", port, "--parallel", 1]
-    command += ["--ctx-size", 4096, "--threads", torch.get_num_threads(), *flags]
-    address = f"http://127.0.0.1:{port}"
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
-    ):
-        try:
-            while not is_ready(address):
-                if process.poll() is not None:
-                    log.seek(0)
-                    sys.exit(f"{log.read()[-2000:]}\nllama-server stopped. EAGLE-3 needs build 9686 or later.")
-                time.sleep(0.2)
-            yield address
-        finally:
-            process.terminate()
+def serving(server: object, *flags: object) -> AbstractContextManager[Server]:
+    command = [server, "--parallel", 1, "--ctx-size", 4096, "--threads", torch.get_num_threads(), *flags]
+    return running(command, advice="EAGLE-3 needs build 9686 or later.")
 
 
-def ask(url: str, body: dict | None = None) -> dict:
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
-        return json.load(reply)
-
-
-def is_ready(address: str) -> bool:
-    with contextlib.suppress(OSError):
-        return ask(f"{address}/health")["status"] == "ok"
-    return False
-
-
-def complete(address: str, ids: torch.Tensor, length: int) -> dict:
+def complete(client: OpenAI, ids: torch.Tensor, length: int) -> dict:
+    """Asks llama-server's own route, which reports its drafts."""
     greedy = {"n_predict": length, "temperature": 0, "cache_prompt": False, "return_tokens": True}
-    return ask(f"{address}/completion", {"prompt": ids[0].tolist(), **greedy})
+    url = str(client.base_url.join("/completion"))
+    return client.post(url, body={"prompt": ids[0].tolist(), **greedy}, cast_to=object)
 
 
 def total(replies: list[dict], name: str) -> float:
     return sum(reply["timings"].get(name, 0) for reply in replies)
+
+
+def tokens_per_second(replies: list[dict]) -> float:
+    return 1000 * total(replies, "predicted_n") / total(replies, "predicted_ms")
 
 
 def chains(model: SelfSpecModel, prompts: list[torch.Tensor], length: int, drafts: int) -> list[Timed]:
@@ -79,7 +51,7 @@ def compare(
     server: object, target: object, flags: tuple, prompts: list[torch.Tensor], ours: list[Timed], length: int
 ) -> tuple[float, int]:
     """Returns how far the acceptance is from ours, and for how many prompts the text is the same."""
-    with serving(server, "-m", target, *flags) as drafting, serving(server, "-m", target) as plain:
+    with serving(server, "-m", target, *flags) as (drafting, _), serving(server, "-m", target) as (plain, _):
         # In turns, for a fair clock.
         pairs = [(complete(drafting, ids, length), complete(plain, ids, length)) for ids in prompts]
     theirs, unaided = map(list, zip(*pairs, strict=True))
@@ -93,7 +65,8 @@ def compare(
         [(name, new, f"{rates[name]:.1%}", new / (new - accepted)) for name, (new, _, accepted) in counts.items()],
     )
     same = sum(reply["tokens"] == run.tokens for reply, run in zip(theirs, ours, strict=True))
-    fast, slow = (1000 * total(some, "predicted_n") / total(some, "predicted_ms") for some in (theirs, unaided))
+    fast = tokens_per_second(theirs)
+    slow = tokens_per_second(unaided)
     gap = rates["llama-server"] / rates["selfspec"] - 1
     print(f"Acceptance differs by {gap:+.1%}. The engines wrote the same text for {same} of {len(prompts)} prompts.")
     print(f"llama-server: {fast:.1f} tokens/s with the head, {slow:.1f} without, {fast / slow:.2f}x.")
@@ -110,7 +83,8 @@ def main() -> None:
     length = arguments.max_new_tokens
     prompts = [case.ids for case in load_cases(model, arguments)]
     with tempfile.TemporaryDirectory() as scratch:
-        export_head(head := Path(scratch, "head.gguf"), "gguf", arguments.model, None)
+        head = Path(scratch, "head.gguf")
+        export_head(head, "gguf", arguments.model, None)
         flags = ("-md", head, "--spec-type", "draft-eagle3", "--spec-draft-n-max", arguments.drafts)
         ours = chains(model, prompts, length, arguments.drafts)
         gap, _ = compare(arguments.server, arguments.target, flags, prompts, ours, length)

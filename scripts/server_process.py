@@ -18,42 +18,54 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def serving(model: str, *flags: str, checkout: str | None = None) -> AbstractContextManager[Server]:
-    """`selfspec serve`, from this checkout or another."""
+    """Runs `selfspec serve`, from this checkout or another."""
     command = [sys.executable, "-m", "selfspec", "serve", "--model", model, *flags]
-    return _running(command, checkout and os.path.realpath(checkout))
+    return _warmed_up(command, checkout and os.path.realpath(checkout))
 
 
 def llama_serving(program: str, gguf: str, slots: int) -> AbstractContextManager[Server]:
-    """llama.cpp's server, on as many threads as selfspec takes. It reuses no prompt."""
+    """Runs llama.cpp's server, on as many threads as selfspec takes. It reuses no prompt."""
     sizes = ["--parallel", slots, "--ctx-size", 1024 * slots, "--threads", torch.get_num_threads()]
-    return _running([program, "--model", gguf, *map(str, sizes), "--no-cache-prompt", "--cache-ram", "0"])
+    return _warmed_up([program, "--model", gguf, *sizes, "--no-cache-prompt", "--cache-ram", "0"])
 
 
 @contextmanager
-def _running(command: list[str], checkout: str | None = None) -> Iterator[Server]:
+def running(command: list[object], checkout: str | None = None, advice: str = "") -> Iterator[Server]:
+    """Yields once the server is ready. If it stops before that, the script exits with its log and the `advice`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     direct = DefaultHttpxClient(trust_env=False)
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0, http_client=direct)
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    variables = os.environ | ({"PYTHONPATH": checkout} if checkout else {})
+    command = [*command, "--host", "127.0.0.1", "--port", port]
+    variables = dict(os.environ)
+    if checkout:
+        variables["PYTHONPATH"] = checkout
     with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, cwd=checkout, env=variables) as server,
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, cwd=checkout, env=variables) as server,
     ):
         try:
             while not _is_ready(client):
                 if server.poll() is not None:
                     log.seek(0)
-                    sys.exit(f"{log.read()[-2000:]}\nThe server did not start.")
+                    sys.exit(f"{log.read()[-2000:]}\nThe server did not start. {advice}")
                 time.sleep(0.2)
             yield client, psutil.Process(server.pid)
         finally:
             server.terminate()
 
 
+@contextmanager
+def _warmed_up(command: list[object], checkout: str | None = None) -> Iterator[Server]:
+    """The first answer is slower than the others, so it must not be timed."""
+    with running(command, checkout) as (client, process):
+        model = client.models.list().data[0].id
+        client.chat.completions.create(model=model, messages=HELLO, max_tokens=1)
+        yield client, process
+
+
 def _is_ready(client: OpenAI) -> bool:
     with suppress(APIError):
-        client.chat.completions.create(model=client.models.list().data[0].id, messages=HELLO, max_tokens=1)
+        client.get(str(client.base_url.join("/health")), cast_to=object)
         return True
     return False

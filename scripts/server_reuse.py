@@ -25,8 +25,13 @@ def ask(messages: list, user: str, tokens: int = 1) -> tuple[float, dict, int]:
 
 
 def measure(name: str, chats: list[list]) -> list[object]:
-    cold, warm = zip(*((ask(chat, uuid.uuid4().hex), ask(chat, "known")) for chat in chats), strict=True)
-    before, after = (median(run[0] for run in runs) for runs in (cold, warm))
+    cold = []
+    warm = []
+    for chat in chats:
+        cold.append(ask(chat, uuid.uuid4().hex))
+        warm.append(ask(chat, "known"))
+    before = median(run[0] for run in cold)
+    after = median(run[0] for run in warm)
     return [name, warm[0][2], round(before), round(after), before / after]
 
 

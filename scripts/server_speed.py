@@ -61,7 +61,8 @@ def ask(client: OpenAI, chat: list, **fields: Any) -> Answer:
     first = None
     for chunk in stream(client, chat, **fields):
         text += "".join(choice.delta.content or "" for choice in chunk.choices)
-        first = first or (text and time.perf_counter())
+        if text and first is None:
+            first = time.perf_counter()
     end = time.perf_counter()
     return Answer(text, chunk.usage.completion_tokens, (first or end) - start, end - start)
 
@@ -75,7 +76,8 @@ def four(ours: OpenAI) -> None:
             servers["llama-server"] = stack.enter_context(llama_serving(*arguments.llama_server, slots=4))[0]
         if checkout := arguments.checkout:
             servers[checkout] = stack.enter_context(serving(arguments.model, "--no-remember", checkout=checkout))[0]
-        speeds, waits = ({name: [] for name in servers} for _ in range(2))
+        speeds = {name: [] for name in servers}
+        waits = {name: [] for name in servers}
         for _ in range(arguments.turns):
             for name, client in servers.items():
                 start = time.perf_counter()
@@ -114,7 +116,8 @@ def one(client: OpenAI) -> None:
                 start = time.perf_counter()
                 texts.add(way(chat))
                 times[name][turn] += time.perf_counter() - start
-            same &= len(texts) == 1
+            if len(texts) > 1:
+                same = False
     rows = []
     for name, own in times.items():
         ratios = [plain / seconds for plain, seconds in zip(times["`generate`"], own, strict=True)]
@@ -137,7 +140,7 @@ def beside(client: OpenAI) -> None:
 
 def crowd() -> None:
     def send(kind: int | None) -> bool | None:
-        """Whether the answer is right. With no `kind`, it hangs up."""
+        """Returns whether the answer is right. With no `kind`, it hangs up."""
         if kind is None:
             with stream(client, rng.choice(chats), max_tokens=200):
                 time.sleep(rng.random())
@@ -167,7 +170,8 @@ def crowd() -> None:
     print_markdown(("requests", "as alone", "different", "hung up", "peak MiB"), rows)
 
 
-if timed := [part for part in (four, one, beside) if part.__name__ in arguments.parts]:
+timed = [part for part in (four, one, beside) if part.__name__ in arguments.parts]
+if timed:
     with serving(arguments.model, "--no-remember") as (started, _):
         for part in timed:
             part(started)
