@@ -1,24 +1,66 @@
-"""What the scheduler means for a server's LoRAs, and for what clients share on a hybrid."""
+"""What the scheduler means for a server's clients, for its LoRAs, and for what clients share on a hybrid."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from unittest import mock
 
 import peft
 
 from selfspec.model import SelfSpecModel
-from tests.server.running import expected, running
+from selfspec.runtime.scheduler import Scheduler
+from selfspec.server.answers import Answer
+from tests.server.running import expected, running, wait_until
 from tests.server.test_privacy import SYSTEM, reused, user, watched
 from tests.shrinking import save_small
 
 
-def test_requests_for_different_loras_take_turns_round_by_round(loras, adapter_folder, stock):
+@contextmanager
+def recording_passes(worker, requests):
+    """The worker takes no step until all the requests wait. Yields how many drafts each pass verifies."""
+    sizes = []
+    kind = type(worker.runtime.backend)
+    verify_each = kind.verify_each
+
+    def verifying(backend, trees):
+        logits = verify_each(backend, trees)
+        sizes.append(len(trees))
+        return logits
+
+    def first_step():
+        wait_until(lambda: worker.waiting == requests)
+        step.side_effect = lambda: Scheduler.step(worker)
+
+    with (
+        mock.patch.object(worker, "step", side_effect=first_step) as step,
+        mock.patch.object(kind, "verify_each", verifying),
+    ):
+        yield sizes
+
+
+def test_the_requests_for_one_lora_share_passes_and_different_loras_take_turns(loras, adapter_folder, stock):
     models = {name: peft.AutoPeftModelForCausalLM.from_pretrained(path) for name, path in loras.items()}
     answers = {name: expected(model, length=40) for name, model in (models | {"tiny": stock}).items()}
-    model, names = SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), [*answers] * 2
-    turns = mock.patch("selfspec.runtime.scheduler.TURN", 0)
-    with running(model, loras) as served, turns, ThreadPoolExecutor(len(names)) as pool:
+    names = [*answers] * 2
+    written = []  # the model's name for each token, in the order of writing
+    on_token = Answer.on_token
+
+    def noting(answer, token):
+        written.append(answer.served.name)
+        return on_token(answer, token)
+
+    with (
+        running(SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), loras) as served,
+        mock.patch("selfspec.runtime.scheduler.TURN", 0),
+        mock.patch.object(Answer, "on_token", noting),
+        recording_passes(served.server.worker, len(names)) as sizes,
+        ThreadPoolExecutor(len(names)) as pool,
+    ):
         texts = list(pool.map(lambda name: served.text(model=name, max_tokens=40), names))
     assert texts == [answers[name] for name in names]
+    # A pass has one set of weights, so it holds both requests of a name, and no others.
+    assert max(sizes) == 2
+    assert sizes.count(2) >= 2 * len(answers)
+    assert set(written[: len(written) // 3]) == set(answers)
 
 
 def test_a_hybrid_reuses_a_system_prompt_and_a_whole_exchange_but_no_guess(tmp_path):
