@@ -69,8 +69,13 @@ def test_pydantic_ai_calls_a_tool_and_returns_a_typed_result(served, model, stre
     assert len(prompts) == 2 and "Force 7 at Brest" in prompts[1]
 
 
-def test_lm_eval_scores_a_multiple_choice_task_as_on_stock_transformers(model_folder, tmp_path):
+def test_lm_eval_scores_a_multiple_choice_task_as_on_stock_transformers(model_folder, tmp_path, monkeypatch):
     lm_eval = pytest.importorskip("lm_eval")
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # or it reports each load to Hugging Face
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    no_tasks = TaskManager(include_defaults=False)  # it would read thousands of files
     rows = [
         {"question": f"{n} + 1 =", "choices": [str(n + step) for step in (-9, 1, 30)], "gold": 1} for n in range(8)
     ]
@@ -81,7 +86,7 @@ def test_lm_eval_scores_a_multiple_choice_task_as_on_stock_transformers(model_fo
 
     def evaluate(model, /, **arguments):
         results = lm_eval.simple_evaluate(
-            model, arguments, [dict(task)], batch_size=8, device="cpu", bootstrap_iters=0
+            model, arguments, [dict(task)], batch_size=8, device="cpu", bootstrap_iters=0, task_manager=no_tasks
         )
         scores = [score for sample in results["samples"]["sums"] for score in sample["filtered_resps"]]
         return results["results"]["sums"]["acc,none"], *zip(*scores, strict=True)
