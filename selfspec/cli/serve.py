@@ -48,7 +48,12 @@ def serve(
     ] = None,
     max_running: Annotated[int, Option(min=1, help="How many answers are written at once.")] = 16,
     cache_memory: Annotated[
-        int | None, Option(min=1, metavar="MB", help="For their KV caches. By default half of the free memory.")
+        int | None,
+        Option(
+            min=1,
+            metavar="MB",
+            help="For all KV caches. Running answers come first. By default half of the free memory.",
+        ),
     ] = None,
     max_queue: Annotated[int, Option(min=0, help="How many more requests may wait. One more gets a 429.")] = 64,
     max_model_len: Annotated[
@@ -68,7 +73,8 @@ def serve(
 ) -> None:
     """Answer OpenAI's and Anthropic's clients over HTTP."""
     model = options.one_model(given, model)
-    if missing := [package for package in EXTRA if find_spec(package) is None]:
+    missing = [package for package in EXTRA if find_spec(package) is None]
+    if missing:
         raise SelfSpecError(f'The server needs {", ".join(missing)}. In selfspec\'s folder: pip install ".[serve]"')
     for flag, key in (("--api-key", api_key), ("--metrics-key", metrics_key)):
         if key is not None and not (key.isascii() and key.isprintable() and key.split() == [key]):
@@ -89,7 +95,7 @@ def serve(
             access,
             max_queue=max_queue,
             max_running=max_running,
-            memory=cache_memory and cache_memory * 10**6,
+            memory=None if cache_memory is None else cache_memory * 10**6,
             max_model_len=max_model_len,
             trusts_clients=bool(remember),
             log=console.print,

@@ -74,17 +74,17 @@ class Access:
 
 
 def keys_in(request: Request) -> tuple[str, str]:
-    """As OpenAI's clients send one, and as Anthropic's do."""
+    """Returns the header in which OpenAI's clients send a key, and the one in which Anthropic's do."""
     return request.headers.get("authorization", ""), request.headers.get("x-api-key", "")
 
 
 def _check(request: Request, key: str | None) -> None:
+    if key is None:
+        return
     authorization, plain = keys_in(request)
     scheme, _, bearer = authorization.partition(" ")
-    given = (bearer if scheme.lower() == "bearer" else "", plain)
-    if key is not None and not any(
-        secrets.compare_digest(one.strip().encode("latin-1"), key.encode()) for one in given
-    ):
+    given = [bearer, plain] if scheme.lower() == "bearer" else [plain]
+    if not any(secrets.compare_digest(one.strip().encode("latin-1"), key.encode()) for one in given):
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         raise ApiError(message, status=401, code="invalid_api_key")
 

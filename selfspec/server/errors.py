@@ -38,6 +38,7 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except ApiError as error:
         param = error.param or ""
-        if name := names.get(re.split(r"[.\[]", param)[0]):
+        field = re.split(r"[.\[]", param)[0]
+        if name := names.get(field):
             raise ApiError(str(error).replace(param, name), name, error.status, error.code) from None
         raise

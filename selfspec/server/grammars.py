@@ -30,14 +30,13 @@ STRING_FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "email": r"[^@\s]+@[^@\s]+",
 }
-XML_WORDS = {
-    "boolean": ["true", "false", "True", "False"],
-    "null": ["null", "None"],
-}  # Qwen's template writes Python's
+# Qwen's template writes Python's words.
+XML_WORDS = {"boolean": ["true", "false", "True", "False"], "null": ["null", "None"]}
 
 
 def check_size(schemas: Sequence[Schema], param: str) -> None:
-    if (size := sum(len(json.dumps(schema, ensure_ascii=False)) for schema in schemas)) > MAX_SCHEMA_CHARACTERS:
+    size = sum(len(json.dumps(schema, ensure_ascii=False)) for schema in schemas)
+    if size > MAX_SCHEMA_CHARACTERS:
         raise ApiError(f"{param}: {size} characters of schema exceed the limit of {MAX_SCHEMA_CHARACTERS}.", param)
 
 
@@ -47,7 +46,7 @@ def unenforceable(param: str, cause: str) -> ApiError:
 
 
 class Grammar:
-    """A grammar that is being written, in Lark's syntax. A method adds the rules for a part, and returns the part."""
+    """Writes one grammar, in Lark's syntax. A method adds the rules for a part, and returns the part."""
 
     def __init__(self, vocabulary: GrammarVocabulary, family: Family) -> None:
         self.vocabulary = vocabulary
@@ -71,7 +70,7 @@ class Grammar:
         return f"{self.text(reasoning.resume) or SPACE} {answer}"
 
     def answer(self, schema: Schema, is_strict: bool) -> str:
-        """On one line."""
+        """The JSON stands on one line."""
         self._is_lenient = not is_strict
         return f"{self.text(self.family.answer)} {self._json(schema, ', ', ': ')}"
 
@@ -126,7 +125,7 @@ class Grammar:
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
     def _members(self, schema: Schema, root: Schema) -> str:
-        """An object's, each once at most. Their order is free, since a chat template may sort them."""
+        """Allows each of an object's members once at most, in any order, since a chat template may sort them."""
         unknown = schema.keys() & {"patternProperties", "minProperties", "maxProperties"}
         if unknown and not self._is_lenient:
             raise ValueError(f"this model's calls cannot be held to {min(unknown)}")
@@ -172,7 +171,7 @@ class Grammar:
         return self._rule(f"{self._layout(opening.rstrip(), KEY=key)} {self.text(space)} {value} {SPACE}")
 
     def _tagged_value(self, schema: Schema, root: Schema, closing: str) -> str:
-        """With its closing tag, which is all that ends a bare string."""
+        """The value includes its closing tag, which is all that ends a bare string."""
         kind = schema.get("type", "string")
         if kind == "string":
             return self._tagged_string(schema, closing)
@@ -190,12 +189,11 @@ class Grammar:
         return f"{self._letters(schema, letters)} {self.text(closing)}"
 
     def _letters(self, schema: Schema, letters: str) -> str:
-        """For a string that a special token ends. A lexeme of its own must not be empty."""
+        """Writes a string that a special token ends. A lexeme of its own must not be empty."""
         lexeme = self._lexeme(f"({letters}) & /(?s:.+)/")
-        may_be_empty = not schema.keys() & {"pattern", "format"} and not (
-            schema.get("minLength") or schema.get("const")
-        )
-        return f"{lexeme}?" if may_be_empty else lexeme
+        has_form = "pattern" in schema or "format" in schema
+        needs_letters = has_form or schema.get("minLength") or schema.get("const")
+        return lexeme if needs_letters else f"{lexeme}?"
 
     def _json_within(self, schema: Schema, root: Schema) -> str:
         """References lead from the root, so it comes along, and they are bent to it."""
@@ -205,14 +203,16 @@ class Grammar:
     def _gemma_value(self, schema: Any, root: Schema) -> str:
         key = (id(root), json.dumps(schema))
         if key not in self._values:
-            self._values[key] = name = f"value_{len(self._values)}"
+            name = f"value_{len(self._values)}"
+            self._values[key] = name
             self._rule(" | ".join(self._gemma_choice(choice, root) for choice in choices(schema, root)), name)
         return self._values[key]
 
     def _gemma_choice(self, schema: Schema, root: Schema) -> str:
         if "const" in schema:
             return self.text(in_gemma(schema["const"]))
-        if (kind := schema.get("type")) is None:
+        kind = schema.get("type")
+        if kind is None:
             kinds = ["string", "number", "boolean", "null", "array", "object"]
             return self._gemma_value(schema | {"type": kinds}, root)
         if kind == "string":
@@ -236,9 +236,11 @@ class Grammar:
             return comma.join(leading[:most])
         item = self._gemma_value(schema.get("items", True), root)
         leading = leading or [item]
-        counts = f"{max(least - len(leading), 0)},{'' if most is None else most - len(leading)}"
-        more = "" if most == len(leading) else f"({comma}{item}){{{counts}}}"
-        return f"({comma.join(leading)} {more}){'?' * (not least)}"
+        least_more = max(least - len(leading), 0)
+        most_more = "" if most is None else most - len(leading)
+        more = "" if most_more == 0 else f"({comma}{item}){{{least_more},{most_more}}}"
+        items = f"({comma.join(leading)} {more})"
+        return items if least else f"{items}?"
 
 
 def _quoted(text: str) -> str:
@@ -246,7 +248,7 @@ def _quoted(text: str) -> str:
 
 
 def _string(schema: Schema, closers: Sequence[str]) -> str:
-    """A lexeme for the letters of a string that has no escapes, and so cannot hold what would close it."""
+    """Returns a lexeme for the letters of a string that has no escapes, and so cannot hold what would close it."""
     if "const" in schema:
         return _quoted(schema["const"])
     parts = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
@@ -254,16 +256,19 @@ def _string(schema: Schema, closers: Sequence[str]) -> str:
     if pattern := STRING_FORMATS.get(schema.get("format", "")):
         parts.append(f"/{llguidance.regex_to_lark(pattern)}/")
     if pattern := schema.get("pattern"):
-        before = ANY_TEXT * (not pattern.startswith("^"))
-        after = ANY_TEXT * (not pattern.endswith("$"))
-        parts.append(
-            f"({before} /{llguidance.regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}/ {after})"
-        )
+        before = "" if pattern.startswith("^") else ANY_TEXT
+        after = "" if pattern.endswith("$") else ANY_TEXT
+        unanchored = pattern.removeprefix("^").removesuffix("$")
+        parts.append(f"({before} /{llguidance.regex_to_lark(unanchored, 'dw')}/ {after})")
     return " & ".join(parts)
 
 
 def _patterns(schema: Any) -> Iterable[str]:
-    if isinstance(schema, dict) and isinstance(schema.get("pattern"), str):
-        yield schema["pattern"]
-    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _patterns(part)
+    if isinstance(schema, dict):
+        if isinstance(schema.get("pattern"), str):
+            yield schema["pattern"]
+        for part in schema.values():
+            yield from _patterns(part)
+    elif isinstance(schema, list):
+        for part in schema:
+            yield from _patterns(part)

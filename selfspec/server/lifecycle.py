@@ -55,7 +55,7 @@ class Server:
         ] = {}  # replaced LoRAs, each with the requests that may still use it
 
     def run(self, listener: socket.socket) -> None:
-        """Until `stop` or an interrupt. Requests that are open then get a 503."""
+        """Serves until `stop` or an interrupt. Requests that are open then get a 503."""
         config = uvicorn.Config(
             self.api.app(),
             http=Connection,
@@ -88,7 +88,9 @@ class Server:
 
     def drain(self, seconds: float) -> None:
         """Refuses new requests, and stops once the open ones are done or the time is up. A second call stops now."""
-        deadline = time.monotonic() + (0 if self.api.is_draining else seconds)
+        if self.api.is_draining:
+            seconds = 0
+        deadline = time.monotonic() + seconds
         self.api.is_draining = True
         if count := self.api.open_requests:
             self.monitor.log(f"Stopping within {deadline - time.monotonic():.0f} s. Requests still open: {count}.")
@@ -99,7 +101,8 @@ class Server:
     def reload(self) -> None:
         """Loads each LoRA whose files have changed. A request keeps the version that was current when it came."""
         with self._reloading, suppress(Stopped, CancelledError):
-            if changed := [served for served in self.models.served.values() if served.has_changed]:
+            changed = [served for served in self.models.served.values() if served.has_changed]
+            if changed:
                 self.worker.alone(partial(self._reload, changed)).result()
             else:
                 self.monitor.log("No LoRA's folder has changed.")

@@ -1,6 +1,5 @@
 """What a request does to the model's scores: its penalties and its grammar."""
 
-from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -20,13 +19,13 @@ from selfspec.server.vocabulary import GrammarVocabulary
 
 
 class Penalties(LogitsProcessor):
-    """OpenAI's `logit_bias` and its two penalties, which count the answer's tokens but not the prompt's."""
+    """Applies OpenAI's `logit_bias` and its two penalties, which count the answer's tokens but not the prompt's."""
 
     def __init__(self, body: GenerationBody, prompt_length: int, vocabulary: int) -> None:
         self.frequency = body.frequency_penalty
         self.presence = body.presence_penalty
         self.start = prompt_length
-        self._counts: Counter[int] = Counter()
+        self._seen: set[int] = set()
         self._bias = torch.zeros(vocabulary)
         for token, bias in body.logit_bias.items():
             if int(token) >= vocabulary:
@@ -36,8 +35,11 @@ class Penalties(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if input_ids.shape[1] > self.start:
             token = int(input_ids[0, -1])
-            self._bias[token] -= self.frequency + (0 if self._counts[token] else self.presence)
-            self._counts[token] += 1
+            penalty = self.frequency
+            if token not in self._seen:
+                penalty += self.presence
+                self._seen.add(token)
+            self._bias[token] -= penalty
         self._bias = self._bias.to(scores.device)
         return scores + self._bias
 
@@ -60,7 +62,8 @@ class Constraint(LogitsProcessor):
         if not self._is_first_call:
             self._follow(int(input_ids[0, -1]))
         self._is_first_call = False
-        if (banned := self._banned(scores.shape[1])) is None:
+        banned = self._banned(scores.shape[1])
+        if banned is None:
             return scores
         mask = torch.from_numpy(banned).to(scores.device)
         scores = scores.masked_fill(mask, -torch.inf)
@@ -79,7 +82,9 @@ class Constraint(LogitsProcessor):
         return allowed
 
     def _banned(self, size: int) -> np.ndarray | None:
-        return None if self._matcher is None else self._allowed(self._matcher)[:size] == 0
+        if self._matcher is None:
+            return None
+        return self._allowed(self._matcher)[:size] == 0
 
     def _follow(self, token: int) -> None:
         if self._matcher:
@@ -94,7 +99,7 @@ class Constraint(LogitsProcessor):
 
     @property
     def _written(self) -> str:
-        """The text since reasoning or a call last ended."""
+        """Returns the text since reasoning or a call last ended."""
         return self._tracker.written.decode(errors="ignore")
 
     def _resume(self) -> None:
@@ -105,12 +110,13 @@ class Constraint(LogitsProcessor):
 
     def _start(self, matcher: LLMatcher, written: str) -> bool:
         """`written` is the grammar's start, which the model wrote freely. Returns whether all of it fits."""
-        self._matcher, tokens = matcher.deep_copy(), self.vocabulary.encode(written)
+        self._matcher = matcher.deep_copy()
+        tokens = self.vocabulary.encode(written)
         return self._matcher.try_consume_tokens(tokens) == len(tokens)
 
 
 class WholeAnswer(Constraint):
-    """For a `response_format`, or for calls that must be made."""
+    """It holds the whole answer to a `response_format`, or to calls that must be made."""
 
     def __init__(self, first: str, later: str, *settings: Any) -> None:
         """The grammar `first` holds from the start and may open reasoning, and `later` holds after that."""
@@ -132,13 +138,17 @@ class StrictCalls(Constraint):
 
     def __init__(self, grammar: str, family: Family, names: Collection[str], *settings: Any) -> None:
         super().__init__(*settings)
-        self.family, self.names, self._call = family, names, self._compile(grammar)
+        self.family = family
+        self.names = names
+        self._call = self._compile(grammar)
 
     def _watch(self) -> None:
         if self._matcher:
             if self.family.is_closed and self._matcher.is_accepting():
                 self._release()
-        elif (begun := self._begun(self._written)) and not self._start(self._call, begun):
+            return
+        begun = self._begun(self._written)
+        if begun and not self._start(self._call, begun):
             self._release()  # one token both began the call and spoiled it
 
     def _release(self) -> None:
@@ -146,7 +156,7 @@ class StrictCalls(Constraint):
         self._tracker.written = b"."  # so that what follows is not the reply's start
 
     def _begun(self, text: str) -> str | None:
-        """The call so far, as the grammar spells it."""
+        """Returns the call so far, as the grammar spells it."""
         if trigger := self.family.trigger:
             return "".join(text.partition(trigger)[1:])
         for found in regex.finditer(self.family.naming, text):

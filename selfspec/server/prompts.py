@@ -11,7 +11,7 @@ from selfspec.chat.families import as_json
 from selfspec.chat.fitting import with_instruction
 from selfspec.chat.rendering import Message, Refused
 from selfspec.chat.templates import ChatTemplate, Dropped
-from selfspec.runtime.prefix_cache import shared_length
+from selfspec.runtime.stores import shared_length
 from selfspec.server.errors import ApiError
 from selfspec.server.protocols.chat import ChatBody
 from selfspec.server.sharing import EncodedPrompt, add_message

@@ -89,7 +89,7 @@ class ServedModels:
             self.served[lora] = self._load(lora, path)
 
     def find(self, name: str | None) -> Served:
-        """With no name, the model that the server was started with."""
+        """With no name, it returns the model that the server was started with."""
         for known, served in (*self.served.items(), *self._unlisted.items()):
             if name is None or name.rstrip("/") == known.rstrip("/"):
                 return served
@@ -97,32 +97,21 @@ class ServedModels:
         raise ApiError(message, "model", 404, "model_not_found")
 
     def activate(self, served: Served) -> None:
-        """Only the model's thread may."""
+        """Only the model's thread may call this."""
         self._runtime.draft_with(served.head)
         self._runtime.switch_model(served.model, served.lora)
 
     def describe(self, served: Served) -> str:
-        """How it runs, and what drafts for it. Only the model's thread may ask."""
+        """Says how it runs, and what drafts for it. Only the model's thread may ask."""
         self.activate(served)
-        runtime = self._runtime
-        backend = runtime.backend
-        adapter = runtime.adapter
-        if backend.traits.same_bits_in_any_tree:
-            path = "on the CPU kernel"
-        else:
-            path = (
-                "on CUDA graphs" if backend.recorder else f"through the model's own layers on {backend.parts.device}"
-            )
-        if adapter:
-            drafts = (
-                f"the {adapter.config.kind.title} that was trained for {adapter.config.base.name or 'a local model'}"
-            )
-        else:
-            drafts = "the head among the model's files" if runtime.heads else "a 4-bit copy" if backend.low_bit else ""
-        return f"{served.name} runs {path}, and drafts with {drafts + ' and with ' if drafts else ''}n-gram lookup."
+        backend = self._runtime.backend
+        drafts = "n-gram lookup"
+        if learned := self._learned_drafter():
+            drafts = f"{learned} and with {drafts}"
+        return f"{served.name} runs {backend.description}, and drafts with {drafts}."
 
     def load_again(self, served: Served) -> Served:
-        """As a new model, so that `served` stays as it is. Only the model's thread may, while nothing runs."""
+        """Loads a new model, so `served` stays as it is. Only the model's thread may do so, while nothing runs."""
         assert served.path is not None
         return self._load(served.name, served.path, is_running=True)
 
@@ -130,9 +119,21 @@ class ServedModels:
         self.served = self.served | {served.name: served}  # a new table, since other threads read the old one
 
     def unload(self, lora: Any) -> None:
-        """Only the model's thread may, while nothing runs."""
+        """Only the model's thread may call this, and only while nothing runs."""
         self.activate(self._base)
         self._runtime.drop_model(lora.get_base_model())
+
+    def _learned_drafter(self) -> str | None:
+        """Names what drafts for the active model, beside n-gram lookup."""
+        runtime = self._runtime
+        if runtime.adapter:
+            config = runtime.adapter.config
+            return f"the {config.kind.title} that was trained for {config.base.name or 'a local model'}"
+        if runtime.heads:
+            return "the head among the model's files"
+        if runtime.backend.low_bit:
+            return "a 4-bit copy"
+        return None
 
     def _obstacle_to_base(self, first: Served) -> str | None:
         if first.lora is None:
@@ -141,7 +142,7 @@ class ServedModels:
         return obstacle_to_base(first.lora, config.get_text_config(decoder=True).vocab_size)
 
     def _find_base(self, first: Served) -> tuple[Served, dict[str, Any]]:
-        """Under the name that it was loaded by, and with the arguments that find its files."""
+        """Returns the base under the name that it was loaded by, and the arguments that find its files."""
         if first.lora is None:
             return replace(first, name=self._source.name), self._source.arguments
         name, place = of_base(first.lora.active_peft_config, self._source.arguments)
@@ -177,7 +178,7 @@ class ServedModels:
         return replace(served, head=head, path=given, stamps=stamps)
 
     def _resolve(self, given: str) -> tuple[str, dict[str, Any], Adapter | None]:
-        """The fine-tune, the arguments that find its files, and the head that was trained for it."""
+        """Returns the fine-tune, the arguments that find its files, and the head that was trained for it."""
         arguments = pick(self._source.arguments, (*HUB_ARGUMENTS, "trust_remote_code"))
         if head := find_adapter(given, **pick(arguments, HUB_ARGUMENTS)):
             path, place = find_base(head, given)
@@ -193,7 +194,7 @@ class ServedModels:
         return Served(name, tokenizer, model, lora, named_ends(model, tokenizer, path, **arguments))
 
     def _check_base(self, path: str, config: Any, arguments: dict[str, Any]) -> None:
-        """That the fine-tune was trained on the weights that are served, whatever their name."""
+        """Checks that the fine-tune was trained on the weights that are served, whatever their name."""
         ours = self._base.name
         if config.base_model_name_or_path in (None, "", ours, self._replaced_base()):
             return
@@ -208,19 +209,21 @@ class ServedModels:
             )
 
     def _replaced_base(self) -> str | None:
-        """What the first LoRA names as its base. Whoever puts it on a copy vouches for that copy."""
+        """Returns what the first LoRA names as its base. Whoever puts it on a copy vouches for that copy."""
         config = fine_tune_config(self._source.name, self._source.arguments | {"base": None})
         return config and config.base_model_name_or_path
 
 
 def _stamps(path: str) -> dict[Path, Stamp]:
-    """Nothing, for a Hub id."""
-    return {Path(path): _stamp(Path(path))} if Path(path).is_dir() else {}
+    """A Hub id has none."""
+    folder = Path(path)
+    return {folder: _stamp(folder)} if folder.is_dir() else {}
 
 
 def _stamp(folder: Path) -> Stamp:
     stamp: Stamp = set()
     for file in (*folder.glob("*.*"), *folder.glob("*/*.safetensors")):
         with suppress(OSError):  # it is being replaced
-            stamp.add((file, (status := file.stat()).st_ino, status.st_size, status.st_mtime_ns))
+            status = file.stat()
+            stamp.add((file, status.st_ino, status.st_size, status.st_mtime_ns))
     return stamp

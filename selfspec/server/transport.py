@@ -54,7 +54,9 @@ def listen(host: str, port: int) -> socket.socket:
 
 def url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    return f"http://{host}:{port}/v1"
 
 
 def is_loopback(listener: socket.socket) -> bool:
@@ -114,7 +116,10 @@ def _cancel(timer: asyncio.TimerHandle | None) -> None:
 
 
 class Uploads:
-    """Receives bodies, within limits on the memory and the time that they take."""
+    """Receives bodies, within limits on the memory and the time that they take.
+
+    Starlette's body limit bounds neither the time nor the sum of all bodies, and refuses in no protocol's form.
+    """
 
     def __init__(self) -> None:
         self.size = 0  # bytes held
@@ -126,7 +131,9 @@ class Uploads:
         body = bytearray()
         try:
             await asyncio.wait_for(self._fill(body, request), MAX_UPLOAD_SECONDS)
-            return bytes(body) if len(body) <= MAX_TEXT_BYTES else await asyncio.to_thread(_text_of, body, request)
+            if len(body) <= MAX_TEXT_BYTES:
+                return bytes(body)
+            return await asyncio.to_thread(_text_of, body, request)
         except asyncio.TimeoutError:
             message = f"The body did not arrive within {MAX_UPLOAD_SECONDS} seconds. Send the request again."
             raise ApiError(message, status=408) from None
@@ -165,7 +172,7 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def refusal(request: Request, error: Exception) -> ApiError:
-    """What the client is told. The request's log line gets it too."""
+    """Returns what the client is told. The request's log line gets it too."""
     if not isinstance(error, ApiError):
         logger.error("A request failed. %s", "".join(traceback.format_exception(error)))
         error = ApiError.unexpected(error)
@@ -191,6 +198,11 @@ class WholeReply(Response):
 
 
 class EventStream(StreamingResponse):
+    """Sends a reply's events, and a sign of life whenever it has been silent for a while.
+
+    sse-starlette pings a busy stream too, and lets events overtake a ping. The Responses API numbers both.
+    """
+
     def __init__(self, request: Request, reply: Reply) -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(self._events(request, reply), headers=headers, media_type="text/event-stream")

@@ -1,4 +1,4 @@
-"""From a body's bytes to checked fields, or to an error that names the faulty one."""
+"""Turns a body's bytes into checked fields, or into an error that names the faulty one."""
 
 import json
 import math
@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 class Part(BaseModel):
-    """An object in a body. Null stands for a field that is left out, and a field that is not declared is refused."""
+    """This is an object in a body. Null stands for a field that is left out, and an undeclared field is refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
     neutral: ClassVar[Json] = {}  # unsupported fields, each with the value that asks for nothing
@@ -39,7 +39,7 @@ class Part(BaseModel):
 
 
 class Copied(Part):
-    """What a client copies from any provider's earlier reply, with fields that mean nothing here."""
+    """A client copies this from any provider's earlier reply, so it may have fields that mean nothing here."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -98,12 +98,15 @@ def _check_values(fields: Json) -> None:
         waiting = [None if name == "prompt" else value]
         while waiting:
             value = waiting.pop()
-            if (count := count + 1) + len(waiting) > MAX_VALUES:
+            count += 1
+            if count + len(waiting) > MAX_VALUES:
                 raise ApiError(f"The body holds more than {MAX_VALUES} values. Shorten {name:.200}.", name[:200])
             if isinstance(value, float) and math.isinf(value):
                 raise ApiError(f"{name:.200} holds a number that is too large. Give a smaller one.", name[:200])
-            if isinstance(value, dict | list):
-                waiting += value.values() if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                waiting += value.values()
+            elif isinstance(value, list):
+                waiting += value
 
 
 def _explain(kind: type[Part], fault: Any) -> ApiError:
