@@ -23,34 +23,49 @@ from tests.harness import assert_same
 
 ROOT = Path(__file__).parents[1]
 DRAFT = "speculation='auto', draft_length=None, draft_width=None, draft_size=None"
+# from_pretrained's `remember` was True. The changelog has the upgrade step.
 SIGNATURES = {
-    SelfSpecModel: "base, adapter=None, compile=None",
+    SelfSpecModel: "base, adapter=None, compile=None, source=None, remember=None",
     SelfSpecModel.from_pretrained: "name, adapter=None, compile=None, *, base=None, adapter_revision=None, "
-    "base_revision=None, pack=True, **kwargs",
-    SelfSpecModel.from_model: "base, adapter=None, compile=None",
+    "base_revision=None, pack=True, quantize=None, low_bit_draft=None, remember=None, **kwargs",
+    SelfSpecModel.from_model: "base, adapter=None, compile=None, *, remember=None",
     SelfSpecModel.generate: f"self, *args, {DRAFT}, **kwargs",
     SelfSpecModel.custom_generate: f"self, model, input_ids, {DRAFT}, **prepared",
+    SelfSpecModel.forget: "self",
+    SelfSpecModel.forward: "self, *args, **kwargs",
     SelfSpecModel.save_pretrained: "self, folder",
     SelfSpecModel.push_to_hub: "self, repo_id, *, private=None, token=None, revision=None, commit_message=None",
     serving.generate: "model, **arguments",
 }
 METHODS = "auto off tree speculative spectr specinfer sequoia block spectr-gbv spectr-block"
 STATS = "new_tokens rounds drafted accepted draft_levels tokens_per_round acceptance_rate"
-LOADING, DATA = "--model --device --dtype --quantize", "--split --data-config --column"
-ANSWERING = f"{LOADING} --adapter --compile --max-new-tokens --temperature --seed"
+LOADING = "--model --device --dtype --quantize --trust-remote-code"
+RUNNING = f"{LOADING} --adapter --compile --no-compile --low-bit-draft --no-low-bit-draft"
+DATA = "--split --data-config --column"
+ANSWERING = f"{RUNNING} --max-new-tokens --temperature --seed"
 TIMING = f"{ANSWERING} {DATA} --prompts --per-task --json --plot"
 COMMANDS = {
-    "generate": f"prompt {ANSWERING} --show-drafts --speculation",
+    "generate": f"prompt {ANSWERING} {DATA} --show-drafts --speculation --system --prompts --output",
     "chat": f"{ANSWERING} --show-drafts --system",
-    "train": f"{LOADING} {DATA} --output --tokens --minutes --exit-layers --init --recipe --seed --overwrite "
-    "--push-to-hub --private --tracker --data --keep-answers --revision",
+    "serve": f"{RUNNING} --name --lora --host --port --api-key --metrics-key --allow-origin --allow-host "
+    "--max-running --cache-memory --max-queue --max-model-len --shutdown-timeout --remember --no-remember",
+    "train": f"{LOADING} {DATA} --output --tokens --minutes --head --exit-layers --init --recipe --seed --overwrite "
+    "--push-to-hub --private --tracker --data --keep-answers --answer-column --system --revision",
     "bench": f"{TIMING} --memory --peers --assistant --llama-cpp",
     "tune": TIMING,
     "push": "adapter repository --private",
-    "export": f"output {LOADING} --adapter",
+    "export": f"output {LOADING} --adapter --merge --format",
+    "doctor": f"{RUNNING} --shape",
 }
 CHOICES = """--dtype=auto --dtype=bfloat16 --dtype=float16 --dtype=float32 --dtype=bf16 --dtype=fp16 --dtype=fp32
 --quantize=4bit --quantize=8bit --device=cpu --device=auto"""
+KINDS = """train --head=exit --output=head
+train --head=eagle3 --output=head
+train --head=mtp --output=head
+export folder --format=eagle3
+export folder --format=gguf
+export folder --format=mtp"""
+VARIABLES = "LLAMA_CPP SELFSPEC_API_KEY SELFSPEC_CACHE SELFSPEC_KERNEL SELFSPEC_METRICS_KEY SELFSPEC_PREFIX_CACHE_MB"
 RECIPE = (
     "{tokens: 9, seed: 1, exit_layers: [1], rank: 2, vocabulary: 3, prompt_tokens: 8, answer_tokens: 4, "
     "sampled_share: 0.5, teacher_rows: 5, buffer_tokens: 16, epochs: 3, step_tokens: 8, learning_rate: 0.1, "
@@ -87,7 +102,8 @@ def test_attributes_and_the_pipeline(model_folder, adapter_folder):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_commands_options(command):
-    parameters = [name for option in typer.main.get_command(app).commands[command].params for name in option.opts]
+    options = typer.main.get_command(app).commands[command].params
+    parameters = [name for option in options for name in option.opts + option.secondary_opts]
     released = COMMANDS[command].split()
     assert set(released) <= set(parameters)
     arguments = [name for name in released if name[0] != "-"]
@@ -97,6 +113,17 @@ def test_each_commands_options(command):
 @pytest.mark.parametrize("choice", CHOICES.split())
 def test_each_choice_gets_as_far_as_the_model(cli, choice):
     assert "neither a folder nor a Hub id" in cli("generate", "Hi", "--model=./no/such/model", choice)[2]
+
+
+@pytest.mark.parametrize("command", KINDS.splitlines())
+def test_each_kind_and_format_gets_as_far_as_the_model(cli, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "neither a folder nor a Hub id" in cli(*command.split(), "--model=./no/such/model")[2]
+
+
+@pytest.mark.parametrize("variable", VARIABLES.split())
+def test_each_variable_is_still_read(variable):
+    assert any(f'"{variable}"' in path.read_text("utf-8") for path in (ROOT / "selfspec").rglob("*.py"))
 
 
 def test_train_py(model_folder, tmp_path, monkeypatch):
