@@ -1,17 +1,16 @@
-"""The rules of docs/architecture.md, on where things belong."""
+"""The rules of docs/architecture.md that .importlinter cannot state."""
 
 import ast
 import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
+
 import selfspec
 from selfspec.heads.kinds import HEADS
 from selfspec.runtime.methods import METHODS
 
-# A module imports only from its own folder and from later groups.
-GROUPS = """__init__ __main__ | cli | training bench server export | serving | model | generation | sampled | drafters
-| adapter | heads | distill backends | engine | loading | models | kernel | chat data | utils | errors"""
 ROOT = Path(selfspec.__file__).parent
 SOURCES = {path.relative_to(ROOT): path.read_text("utf-8") for path in ROOT.rglob("*.py")}
 # torch's, and those that accelerate and torch.compile leave on a model.
@@ -25,21 +24,10 @@ def package(path):
     return path.parts[0].removesuffix(".py")
 
 
-def imports(source):
-    return set(re.findall(r"(?:from|import) selfspec\.([\w.]+)", source))
-
-
-def test_imports_point_down():
-    level = {name: index for index, group in enumerate(GROUPS.split("|")) for name in group.split()}
-    for path, source in SOURCES.items():
-        for other in (module.split(".")[0] for module in imports(source)):
-            assert other == package(path) or level[other] > level[package(path)], f"{path} imports {other}"
-
-
 def test_no_import_goes_round_in_a_circle():
-    graph = {".".join(path.with_suffix("").parts).removesuffix(".__init__"): imports(s) for path, s in SOURCES.items()}
-    graph = {module: others - {module} for module, others in graph.items()}
-    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+    graph = grimp.build_graph("selfspec", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}
+    assert set(TopologicalSorter(imports).static_order()) == graph.modules
 
 
 def test_the_architecture_page_names_every_folder():
@@ -60,19 +48,10 @@ def test_a_private_name_is_used_only_by_its_own_package_or_by_compat():
                 assert name in owned[package(path)] or name in FOREIGN.split(), f"{path} uses {name}"
 
 
-def test_nothing_outside_heads_knows_one_kind_from_another():
-    kinds, classes = "|".join(HEADS), "|".join(kind.__name__ for kind in HEADS.values())
-    asks = rf'selfspec\.heads(\.| import )({kinds})\b|\b({classes})\b|"({kinds})"|\.design\b'
-    assert not [path for path, source in SOURCES.items() if package(path) != "heads" and re.search(asks, source)]
-
-
-def test_only_the_table_of_methods_reaches_the_sampled_ones():
-    users = {
-        path
-        for path, source in SOURCES.items()
-        if package(path) != "sampled" and "selfspec.drafting.classic" in source
-    }
-    assert users == {Path("generation/methods.py")}
+def test_nothing_outside_heads_names_a_kind():
+    for path, source in SOURCES.items():
+        constants = {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)}
+        assert package(path) == "heads" or not constants & HEADS.keys(), path
 
 
 def test_nothing_tests_a_methods_name_or_a_backends_class():

@@ -11,7 +11,7 @@ from selfspec.decoding.cache import KVCache
 from selfspec.decoding.decoder import Accepted, Acceptor, Draft
 from selfspec.decoding.picking import NONE, Picker, SeenTokens, match
 from selfspec.decoding.text import Noise, Source, Text
-from selfspec.loading.float16 import NotFiniteError
+from selfspec.errors import NotFiniteError
 from selfspec.utils.machine import upload
 
 

@@ -9,24 +9,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from selfspec.errors import SelfSpecError
+from selfspec.errors import NotFiniteError
 from selfspec.loading.fine_tunes import unwrap
 
 logger = logging.getLogger(__name__)
 
 OVERFLOWING = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses float16 for these too
 PROBE_TOKENS = 64
-
-
-class NotFiniteError(SelfSpecError, RuntimeError):
-    """Stock raises a RuntimeError here when it samples, and writes nonsense when it does not."""
-
-    def __init__(
-        self,
-        message: str = "The scores contain `inf` or `nan`: the model overflowed, or the processors left no token. "
-        "If it runs in float16, load it with dtype='bfloat16'.",
-    ) -> None:
-        super().__init__(message)
 
 
 def suits_float16(config: PreTrainedConfig, is_quantized: bool) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from selfspec.decoding.text import NEVER, Stats
-from selfspec.loading.float16 import NotFiniteError
+from selfspec.errors import NotFiniteError
 from selfspec.runtime.prefix_cache import Scope
 
 
