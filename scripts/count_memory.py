@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from selfspec.backends.eager.backend import EagerBackend
 from selfspec.bench.random_models import SHAPES, random_model
 from selfspec.decoding.backend import Backend, Options
 from selfspec.heads.base import HeadSpec
@@ -102,7 +103,7 @@ def stage(name: str, work: Callable[[], object]):
 def load() -> Backend:
     model = random_model(options.shape, torch.device("meta")).to_empty(device="cpu")
     model.tie_weights()
-    return Backend(ModelParts(model), Options())
+    return EagerBackend(ModelParts(model), Options())
 
 
 def new_trainer() -> Trainer:

@@ -10,11 +10,12 @@ import mmap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from selfspec.decoding.recurrent import RecurrentPart
 from selfspec.hf.kinds import LayerShape
 from selfspec.hf.parts import ModelParts
 from selfspec.utils.machine import free_memory, upload
@@ -27,26 +28,8 @@ Result = TypeVar("Result")
 AnyCache = TypeVar("AnyCache", bound="KVCache")
 
 
-class RecurrentPart:
-    """A view of a hybrid's recurrent states. Any other model's is empty, and false."""
-
-    def __init__(self, cache: Any = None) -> None:
-        self._cache = cache
-        self.states: dict[tuple[int, int | None], Any] = cache.recurrences if cache else {}
-
-    def __bool__(self) -> bool:
-        return bool(self.states)
-
-    def settle(self, lengths: list[int]) -> None:
-        if self._cache:
-            self._cache.settle(lengths)
-
-    def begin_text(self, positions: Tensor) -> None:
-        self._cache.begin_text(positions)
-
-
 class KVCache:
-    """Keys, values and hidden states, all shaped [layer, row, head, slot, size].
+    """Holds keys, values and hidden states, all shaped [layer, row, head, slot, size], and a recurrent part.
 
     It records each token's state after the last layer and at each tap, a tap being a number of layers. With `heads`
     it also has one spare layer of keys and values for each tap.
@@ -62,13 +45,15 @@ class KVCache:
 
         self.taps = list(taps)
         last = parts.shapes[-1]
-        shapes = parts.shapes + [last] * len(taps) * heads
+        spare_layers = range(parts.depth, parts.depth + len(taps)) if heads else range(0)
+        shapes = parts.shapes + [last for _ in spare_layers]
         runs = [list(run) for _, run in groupby(shapes)] if self.stacks_layers else [[shape] for shape in shapes]
         places = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
-        self.address = dict(zip([*parts.keyed, *range(parts.depth, parts.depth + len(taps))], places, strict=False))
+        self.address = dict(zip([*parts.keyed, *spare_layers], places, strict=True))
         self.keys = [zeros(len(run), run[0].heads, run[0].key_size, run[0]) for run in runs]
         self.values = [zeros(len(run), run[0].heads, run[0].value_size, run[0]) for run in runs]
         self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + len(taps))]
+        self.recurrent = self._new_recurrent(parts, rows)
         self.rows = torch.arange(rows, device=parts.device)[:, None]
         self.lengths = torch.zeros_like(self.rows)  # of the committed tokens
         self.extent = capacity  # no slot of this round reaches it
@@ -81,18 +66,17 @@ class KVCache:
 
     @property
     def tensors(self) -> list[Tensor]:
+        """These have a slot for each token, which those of the recurrent part have not."""
         return [*self.keys, *self.values, *self.states]
 
     @property
-    def recurrent(self) -> RecurrentPart:
-        return RecurrentPart()
+    def token_size(self) -> int:
+        """Counts the bytes of one slot of one row."""
+        return sum(tensor.nbytes // (tensor.shape[1] * tensor.shape[3]) for tensor in self.tensors)
 
     @property
     def nbytes(self) -> int:
-        recurrent = [
-            tensor for state in self.recurrent.states.values() for tensor in (state.value, *state.log.values())
-        ]
-        return sum(tensor.nbytes for tensor in (*self.tensors, *recurrent))
+        return sum(tensor.nbytes for tensor in (*self.tensors, *self.recurrent.tensors))
 
     def suits(self, rows: int, slots: int, taps: Sequence[int]) -> bool:
         """Says whether another call had better empty this cache than make a new one."""
@@ -102,53 +86,53 @@ class KVCache:
         """Makes it as good as new, for another call."""
         for tensor in self.tensors:
             tensor.zero_()  # a mask does not hide what is not a number
+        self.recurrent.empty()
         self.set_first([0] * len(self.rows))
-
-    @property
-    def token_size(self) -> int:
-        """The bytes of one slot of one row."""
-        return sum(tensor.nbytes // (tensor.shape[1] * tensor.shape[3]) for tensor in self.tensors)
 
     def reserve(self, lengths: list[int], nodes: int) -> None:
         """Starts a round of at most `nodes` nodes, after each row's committed tokens."""
-        self.extent = max(lengths) + nodes
-        self.grow(self.extent)
-        self.lengths = upload([[length] for length in lengths], self.rows.device)
+        if self.recurrent:
+            self.recurrent.begin_round(lengths, nodes)
+        self._reserve_slots(lengths, nodes)
 
     def keep(self, paths: Tensor | None) -> None:
-        """Commits the root and these nodes."""
+        """Commits the root and these nodes. None means that the accepted nodes already follow the root."""
         if paths is not None:
-            self.launch(_move_paths, paths, reach=paths.shape[1])
+            self._move(paths)
+        if self.recurrent:
+            self.recurrent.keep(paths)
 
     def keep_rows(self, places: list[int]) -> None:
         self._replace(lambda tensor: tensor[:, places].contiguous())
+        self.recurrent = self.recurrent.of_rows(places)
         self.rows = self.rows[: len(places)]
         self.set_first([self.first[place] for place in places])
 
     def provisionally(self) -> AbstractContextManager[None]:
-        """What the rounds inside it commit is taken back at its end."""
-        return nullcontext()  # later rounds simply write over the slots
+        """What the rounds inside it commit is taken back at its end. Later rounds simply write over the slots."""
+        return self.recurrent.provisionally() if self.recurrent else nullcontext()
 
     def launch(self, step: Callable[..., Result], *inputs: object, reach: int) -> Result:
-        """`step(cache, *inputs)`: called, compiled or replayed. Its result holds until that step next runs.
+        """Calls, compiles or replays `step(cache, *inputs)`. Its result holds until that step next runs.
 
         Unless the host reads for free, a step reads no value. It writes within `reach` slots of each row's length.
         """
         return step(self, *inputs)
 
     def replay(self, function: Callable[..., Result], *inputs: object) -> Result:
-        """The same for a function that has no use for the cache."""
+        """Does the same for a function that has no use for the cache."""
         return function(*inputs)
 
     def set_first(self, first: list[int]) -> None:
-        self.first, self.gap = first, upload(first, self.rows.device) if any(first) else None
+        self.first = first
+        self.gap = upload(first, self.rows.device) if any(first) else None
 
     def grow(self, slots: int) -> None:
         if slots > self.capacity:
             self._resize(slots + max(GROWTH, self.capacity // 4))
 
     def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        """Keys and values, [row, head, slot, size]."""
+        """Returns the layer's keys and values, [row, head, slot, size]."""
         block, offset = self.address[index]
         return self.keys[block][offset], self.values[block][offset]
 
@@ -173,11 +157,23 @@ class KVCache:
         return source[0, self.rows.to(source.device), 0, slots.to(source.device)]
 
     def row(self: AnyCache, row: int) -> AnyCache:
-        """One row, sharing this cache's memory."""
+        """Returns one row, which shares this cache's memory."""
         view = copy.copy(self)
         view._replace(lambda tensor: tensor[:, row : row + 1])
+        view.recurrent = self.recurrent.of_rows(slice(row, row + 1))
         view.rows = self.rows[:1]
         return view
+
+    def _new_recurrent(self, parts: ModelParts, rows: int) -> RecurrentPart:
+        return RecurrentPart(parts, rows)
+
+    def _reserve_slots(self, lengths: list[int], nodes: int) -> None:
+        self.extent = max(lengths) + nodes
+        self.grow(self.extent)
+        self.lengths = upload([[length] for length in lengths], self.rows.device)
+
+    def _move(self, paths: Tensor) -> None:
+        self.launch(_move_paths, paths, reach=paths.shape[1])
 
     def _resize(self, capacity: int) -> None:
         def longer(old: Tensor) -> Tensor:
@@ -213,7 +209,8 @@ class KVCache:
 
 def _free_start(tensor: Tensor, size: int) -> None:
     """Gives up a mapped tensor's first `size` bytes, so that a growing cache never lies in memory twice."""
-    if (pages := vars(tensor).get("pages")) is not None and hasattr(mmap, "MADV_DONTNEED"):
+    pages = vars(tensor).get("pages")
+    if pages is not None and hasattr(mmap, "MADV_DONTNEED"):
         pages.madvise(mmap.MADV_DONTNEED, 0, size - size % mmap.PAGESIZE)
 
 

@@ -1,4 +1,4 @@
-"""A hybrid's cache. A draft never changes its recurrent states, so there is nothing to roll back.
+"""The recurrent part of a cache, which only a hybrid fills. A draft never changes it, so nothing is rolled back.
 
 A state holds the committed text. A pass over a tree reads it and logs what each node would add, and `commit` adds
 the accepted nodes. `sees`, [rows, tokens, nodes], marks the way to each token of a pass, whose tokens are the last
@@ -7,20 +7,26 @@ nodes. Where it is None, the pass is plain text and goes straight into the state
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.decoding.cache import KVCache, RecurrentPart
 from selfspec.hf.parts import ModelParts
 
-CHUNK, NARROW_CHUNK = 64, 8  # tokens of plain text at once; the second where each key channel has its own decay
+CHUNK = 64  # tokens of plain text at once
+NARROW_CHUNK = 8  # the same, where each key channel has its own decay
+
+StateKey = tuple[int, int | None]  # a layer, and one of its convolutions or None for its scan
+AnyPart = TypeVar("AnyPart", bound="RecurrentPart")
 
 
 class State(ABC):
+    """Holds what one mixer carries from token to token, and a log of what a round's nodes would add to it."""
+
     def __init__(self, value: Tensor) -> None:
         self.value = value  # [rows, ...], shaped as transformers holds it
         self.log: dict[int, Tensor] = {}  # each [rows, ..., nodes, size]
@@ -31,9 +37,10 @@ class State(ABC):
         """Adds the logged nodes that `kept`, [rows, nodes], marks. They lie on one path."""
 
     def of_rows(self, rows: slice | list[int]) -> "State":
-        """A slice shares this state's memory."""
+        """Returns these rows of the state. A slice shares its memory."""
         part = copy.copy(self)
-        part.value, part.log = self.value[rows], {place: entries[rows] for place, entries in self.log.items()}
+        part.value = self.value[rows]
+        part.log = {place: entries[rows] for place, entries in self.log.items()}
         return part
 
     def _extended(self, place: int, entries: Tensor, sees: Tensor) -> Tensor:
@@ -41,8 +48,10 @@ class State(ABC):
         start = sees.shape[2] - sees.shape[1]
         end = sees.shape[2]
         if not self.room:
-            self.log[place] = torch.cat([self.log[place][..., :start, :], entries], -2) if start else entries
-            return self.log[place]
+            if start:
+                entries = torch.cat([self.log[place][..., :start, :], entries], -2)
+            self.log[place] = entries
+            return entries
         if place not in self.log:
             with torch.inference_mode(False):  # the next call may be outside it
                 self.log[place] = entries.new_zeros(*entries.shape[:-2], self.room, entries.shape[-1])
@@ -51,7 +60,7 @@ class State(ABC):
 
 
 class Window(State):
-    """The last inputs of a causal convolution, [rows, channels, taps]."""
+    """Holds the last inputs of a causal convolution, [rows, channels, taps]."""
 
     def convolve(self, inputs: Tensor, weight: Tensor, bias: Tensor | None, sees: Tensor | None) -> Tensor:
         """`inputs` and the result are [rows, channels, tokens], and `weight` is [channels, 1, taps]."""
@@ -67,7 +76,7 @@ class Window(State):
         self.value.copy_(self._last_inputs(kept[:, None])[:, 0].mT)
 
     def _last_inputs(self, sees: Tensor) -> Tensor:
-        """On the way to each token, [rows, tokens, taps, channels]."""
+        """Returns the window after each token, [rows, tokens, taps, channels]."""
         rows, _, taps = self.value.shape
         text = torch.cat([self.value.mT, self.log[0]], 1)
         seen = F.pad(sees, (taps, 0), value=True)
@@ -76,8 +85,9 @@ class Window(State):
 
 
 class Scan(State):
-    """The matrices S of a gated linear attention. Each token does  S = exp(decay) S + key x update,  and reads S.
+    """Holds the matrices S of a gated linear attention.
 
+    Each token does  S = exp(decay) S + key x update,  and reads S.
     The update is the token's value, or by the delta rule  beta (value - what the decayed S holds under the key).
     Unrolled, a token reads the old S plus its ancestors' updates, so a whole tree takes one pass over S.
     """
@@ -91,7 +101,7 @@ class Scan(State):
         if sees is not None:
             return self._run_tree(query, key, value, decay, beta, sees)
         outputs = []
-        (rows, _, tokens, _) = key.shape
+        rows, _, tokens, _ = key.shape
         size = CHUNK if decay.shape[3] == 1 else NARROW_CHUNK
         text = copy.copy(self)  # it shares the state, and has a log of its own
         text.log = {}
@@ -116,7 +126,7 @@ class Scan(State):
         fading = _exp_where(sees[:, None, :, :, None], total[..., None, :] - totals[..., None, :, :])
 
         def overlaps(reader: Tensor) -> Tensor:
-            """How much of each node's update a token reads, [rows, heads, tokens, nodes]."""
+            """Says how much of each node's update a token reads, [rows, heads, tokens, nodes]."""
             if fading.shape[-1] == 1:
                 return reader @ keys.mT * fading[..., 0]
             return (reader[..., None, :] * keys[..., None, :, :] * fading).sum(-1)
@@ -126,7 +136,8 @@ class Scan(State):
         if beta is not None:  # each update depends on those of its ancestors
             errors = value - from_state[:, :, tokens:]
             by_key = overlaps(key)
-            if start := nodes - tokens:
+            start = nodes - tokens
+            if start:
                 errors = errors - _matmul(by_key[..., :start], self.log[3][:, :, :start])
             value = beta * errors
             if tokens > 1:
@@ -143,102 +154,117 @@ class Scan(State):
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Over nodes, of which there may be just one. torch gives that case to Triton on CUDA, which needs a compiler."""
+    """Multiplies over nodes. With just one, torch would use Triton on CUDA, which needs a compiler."""
     return left * right if left.shape[-1] == 1 else left @ right
 
 
 def _exp_where(mask: Tensor, exponents: Tensor) -> Tensor:
-    """Zero elsewhere, and where the result would be so small that a CPU computes slowly with it."""
+    """Gives zero outside the mask, and where the result would be so small that a CPU computes slowly with it."""
     return torch.where(mask & (exponents > -40), exponents.clamp(-40, 0).exp(), 0)
 
 
-class HybridCache(KVCache):
-    """A round's accepted nodes enter the states when the next one starts, since only the text knows how many."""
+class RecurrentPart:
+    """Holds the states of all of a model's mixers. It is empty, and false, for a model that has none.
 
-    def __init__(self, parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> None:
-        super().__init__(parts, rows, capacity, taps, heads)
-        self.recurrences: dict[tuple[int, int | None], State] = {}  # by layer, and by convolution or None
+    A round's accepted nodes enter the states when the next one starts, since only the text knows how many they are.
+    """
+
+    def __init__(self, parts: ModelParts, rows: int) -> None:
+        self.states: dict[StateKey, State] = {}
         for index, kind in enumerate(parts.kinds):
             for slot, like in kind.conv_states.items():
-                self.recurrences[index, slot] = Window(like.new_zeros(rows, *like.shape[1:]))
-            if (state := kind.recurrent_state) is not None:
-                self.recurrences[index, None] = Scan(state.new_zeros(rows, *state.shape[1:], dtype=torch.float32))
-        self.settled = torch.zeros(rows, dtype=torch.long, device="cpu")  # how many tokens each row's states hold
-        self._paths: Tensor | None = None
-        self._spare: dict[tuple[int, int | None], State] = {}
+                self.states[index, slot] = Window(like.new_zeros(rows, *like.shape[1:]))
+            if (scan := kind.recurrent_state) is not None:
+                self.states[index, None] = Scan(scan.new_zeros(rows, *scan.shape[1:], dtype=torch.float32))
+        self._settled = torch.zeros(rows, dtype=torch.long, device="cpu")  # how many tokens each row's states hold
+        self._paths: Tensor | None = None  # the last round's accepted nodes, or None if they follow the root in order
+        self._spare: dict[StateKey, State] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.states)
 
     @property
-    def recurrent(self) -> RecurrentPart:
-        return RecurrentPart(self)
+    def tensors(self) -> list[Tensor]:
+        return [tensor for state in self.states.values() for tensor in (state.value, *state.log.values())]
 
-    def reserve(self, lengths: list[int], nodes: int) -> None:
+    def begin_text(self, positions: Tensor) -> None:
+        """Starts a pass of plain text. A row goes on from where its states are, or starts afresh."""
+        starts, ends = positions[:, [0, -1]].cpu().unbind(1)
+        if ((starts != self._settled) & (starts > 0)).any():
+            raise RuntimeError("A recurrent state cannot go back to an earlier token.")
+        if fresh := (starts < self._settled).nonzero()[:, 0].tolist():
+            for state in self.states.values():
+                state.value[fresh] = 0
+        self._settled[:] = ends + 1
+
+    def begin_round(self, lengths: list[int], nodes: int) -> None:
+        """Starts a round of at most `nodes` nodes."""
         self.settle(lengths)
-        super().reserve(lengths, nodes)
 
     def keep(self, paths: Tensor | None) -> None:
-        super().keep(paths)
-        self._paths = None if paths is None else torch.nn.functional.pad(paths.cpu(), (1, 0))
+        """Notes the round's accepted nodes, for `settle`."""
+        self._paths = paths
 
-    @torch.inference_mode()
     def settle(self, lengths: list[int]) -> None:
-        counts = [max(length - settled, 0) for length, settled in zip(lengths, self.settled.tolist(), strict=True)]
-        paths = [range(count) for count in counts] if self._paths is None else self._paths.tolist()
-        self.commit([list(path[:count]) for path, count in zip(paths, counts, strict=True)])
-        self.settled[:] = torch.tensor(lengths)
-        self._paths = None
-
-    def commit(self, paths: list[list[int]]) -> None:
-        """Adds these of each row's logged nodes to the states."""
-        if logged := [state for state in self.recurrences.values() if state.log]:
-            nodes = range(max(state.log[0].shape[-2] for state in logged))
-            kept = torch.tensor([[node in path for node in nodes] for path in paths], device="cpu")
-            for state in logged:
-                state.commit(kept[:, : state.log[0].shape[-2]].to(state.value.device))
-        self.forget_log()
-
-    def forget_log(self) -> None:
-        for state in self.recurrences.values():
-            state.log = {}
+        """Adds as many of the last round's accepted nodes as bring each row to its length, and drops the others."""
+        counts = [max(length - settled, 0) for length, settled in zip(lengths, self._settled.tolist(), strict=True)]
+        self._commit(counts)
+        self._forget_round()
+        with torch.inference_mode():  # in which the cache may have been made
+            self._settled[:] = torch.tensor(lengths, device="cpu")
 
     @contextmanager
     def provisionally(self) -> Iterator[None]:
-        """The rounds work on a copy, whose memory is kept: new pages would cost more than the copying."""
-        true = self.recurrences
-        settled = self.settled.clone()
-        self._spare = self._spare or {key: type(state)(torch.empty_like(state.value)) for key, state in true.items()}
+        """The rounds inside it work on a copy, whose memory is kept: new pages would cost more than the copying."""
+        true = self.states
+        settled = self._settled.clone()
+        if not self._spare:
+            self._spare = {key: type(state)(torch.empty_like(state.value)) for key, state in true.items()}
         for key, state in self._spare.items():
             state.value.copy_(true[key].value)
-        self.recurrences = self._spare
+        self._use(self._spare)
         try:
-            with super().provisionally():
-                yield
+            yield
         finally:
-            self.forget_log()
-            self.recurrences = true
-            self.settled = settled
-            self._paths = None
+            self._forget_round()
+            self._use(true)
+            self._settled = settled
 
-    def begin_text(self, positions: Tensor) -> None:
-        """Before a pass of plain text. A row goes on from where its states are, or starts afresh."""
-        starts, ends = positions[:, [0, -1]].cpu().unbind(1)
-        if ((starts != self.settled) & (starts > 0)).any():
-            raise RuntimeError("A recurrent state cannot go back to an earlier token.")
-        if fresh := (starts < self.settled).nonzero()[:, 0].tolist():
-            for state in self.recurrences.values():
-                state.value[fresh] = 0
-        self.settled[:] = ends + 1
+    def of_rows(self: AnyPart, rows: slice | list[int]) -> AnyPart:
+        """Returns these rows. A slice shares this part's memory."""
+        part = copy.copy(self)
+        part._use({key: state.of_rows(rows) for key, state in self.states.items()})
+        part._settled = self._settled[rows]
+        part._paths = None if self._paths is None else self._paths[rows]
+        part._spare = {}
+        return part
 
-    def keep_rows(self, places: list[int]) -> None:
-        super().keep_rows(places)
-        self._narrow(places)
+    def empty(self) -> None:
+        for tensor in (*self.tensors, self._settled):
+            tensor.zero_()
+        self._forget_round()
 
-    def row(self, row: int) -> "HybridCache":
-        view = super().row(row)
-        view._narrow(slice(row, row + 1))
-        return view
+    def _use(self, states: dict[StateKey, State]) -> None:
+        self.states = states
 
-    def _narrow(self, rows: slice | list[int]) -> None:
-        self.recurrences = {key: state.of_rows(rows) for key, state in self.recurrences.items()}
-        self._spare = {}
-        self.settled = self.settled[rows]
-        self._paths = None if self._paths is None else self._paths[rows]
+    @torch.inference_mode()
+    def _commit(self, counts: list[int]) -> None:
+        """Adds so many of each row's accepted nodes to the states."""
+        logged = [state for state in self.states.values() if state.log]
+        if not logged:
+            return
+        nodes = range(max(state.log[0].shape[-2] for state in logged))
+        kept = torch.tensor([[node in path for node in nodes] for path in self._accepted(counts)], device="cpu")
+        for state in logged:
+            state.commit(kept[:, : state.log[0].shape[-2]].to(state.value.device))
+
+    def _accepted(self, counts: list[int]) -> list[list[int]]:
+        """Lists so many of each row's accepted nodes, the root first."""
+        if self._paths is None:
+            return [list(range(count)) for count in counts]
+        return [[0, *path][:count] for path, count in zip(self._paths.tolist(), counts, strict=True)]
+
+    def _forget_round(self) -> None:
+        self._paths = None
+        for state in self.states.values():
+            state.log = {}

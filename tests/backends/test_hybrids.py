@@ -60,7 +60,7 @@ def test_each_node_of_a_tree_has_its_own_ancestors_state(family):
         cache.reserve([3], 6)
         first = tree.select(torch.tensor([[0, 1, 2]]))
         backend.trunk(first, cache, 0, backend.parts.depth)
-        logits = backend.verify(tree, cache, nodes_done=3)[0]
+        logits = backend.verify(tree, cache, exited=3)[0]
         for node, sees in enumerate(tree.ancestors[0]):
             text = torch.tensor([prompt + torch.tensor(tokens)[sees].tolist()])
             torch.testing.assert_close(logits[node], base(text).logits[0, -1], atol=1e-4, rtol=1e-3)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, KernelCache, kernel_cache
+from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, KernelCache
 from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, ffi, pointer
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.programs import Program
@@ -58,7 +58,7 @@ class CpuBackend(PackedBackend, TracingBackend):
 
     def new_cache(self, rows: int, slots: int, taps: Sequence[int] = (), heads: bool = True) -> KVCache:
         self.rotations.follow_model()  # a call starts here
-        return kernel_cache(self.parts, rows, slots, taps, heads)
+        return KernelCache(self.parts, rows, slots, taps, heads)
 
     def run(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT

@@ -1,6 +1,6 @@
 """The cache as the kernel sees it, and the part of it that a draft attends to."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, 
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.programs import Program
 from selfspec.decoding.cache import KVCache
-from selfspec.decoding.recurrent import HybridCache
+from selfspec.decoding.recurrent import RecurrentPart, State, StateKey
 from selfspec.hf.parts import ModelParts
 from selfspec.utils.compat import calls_function
 
@@ -20,9 +20,13 @@ VIEW_FROM = 640
 RECENT = 128
 VIEW_BLOCKS = ENUMS.SPAN // ENUMS.BLOCK
 
+RECURRENT_ROLES = ("recurrence", "log")  # of the buffers that lie in the recurrent part
+
 
 class KernelCache(KVCache):
     """It notes where each layer's attention went in the last pass, so that a draft can look at those blocks alone."""
+
+    recurrent: "KernelRecurrentPart"
 
     def __init__(self, parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> None:
         super().__init__(parts, rows, capacity, taps, heads)
@@ -32,18 +36,7 @@ class KernelCache(KVCache):
         self._masses = torch.zeros(*size, capacity, 1, dtype=torch.float32, device="cpu")  # one place for each block
         self._view = self._masses.new_zeros(*size, VIEW_BLOCKS)
         self._tables: dict[Program, Any] = {}
-
-    def reserve(self, lengths: list[int], nodes: int) -> None:
-        super().reserve(lengths, nodes)
-        self.committed = lengths
-
-    def keep(self, paths: Tensor | None) -> None:
-        if paths is not None:
-            rows = len(self.rows)
-            paths = paths.contiguous()
-            moves = pointer(self.lengths, (rows, 1), torch.long), pointer(paths, (rows, paths.shape[1]), torch.long)
-            for tensor in self.tensors:
-                load_library().keep(pointer(tensor, tensor.shape), *tensor.shape, *moves, paths.shape[1])
+        self._recurrent_version = self.recurrent.version  # that the tables describe
 
     @contextmanager
     def provisionally(self) -> Iterator[None]:
@@ -54,24 +47,49 @@ class KernelCache(KVCache):
             self._view[:, : len(self.rows)] = masses.topk(VIEW_BLOCKS, sorted=False).indices
             self.recent = blocks * ENUMS.BLOCK
         try:
-            yield
+            with super().provisionally():
+                yield
         finally:
             self.recent = 0
 
     def buffers(self, program: Program, nodes: int = 0) -> Any:
-        """Those that the program names, for C. `nodes` is the size of the tree, and 0 for plain text."""
+        """Describes to C those that the program names. `nodes` is the size of the tree, and 0 for plain text."""
+        if program.is_recurrent:
+            self.recurrent.expect(program, nodes)
+            if self._recurrent_version != self.recurrent.version:
+                self._recurrent_version = self.recurrent.version
+                self._tables = {}
         if program not in self._tables:
-            tensors = map(self._buffer, program.buffers)
-            described = [(ffi.cast("float *", part.data_ptr()), *part.stride()[:2]) for part in tensors]
-            self._tables[program] = ffi.new("Buffer[]", described)
+            self._tables[program] = _table(map(self._buffer, program.buffers))
         return self._tables[program]
 
     def _buffer(self, name: Any) -> Tensor:
-        """[row, head, ...]"""
-        role, index = name
+        """Returns the tensor of that name, [row, head, ...]."""
+        role, index, *_ = name
+        if role in RECURRENT_ROLES:
+            return self.recurrent.buffer(name)
         if role in ("keys", "values"):
-            return self.layer(index)[role == "values"]
-        return self.states[index][0] if role == "state" else (self._masses if role == "masses" else self._view)[index]
+            keys, values = self.layer(index)
+            return keys if role == "keys" else values
+        if role == "state":
+            return self.states[index][0]
+        return self._masses[index] if role == "masses" else self._view[index]
+
+    def _new_recurrent(self, parts: ModelParts, rows: int) -> "KernelRecurrentPart":
+        return KernelRecurrentPart(parts, rows)
+
+    def _reserve_slots(self, lengths: list[int], nodes: int) -> None:
+        super()._reserve_slots(lengths, nodes)
+        self.committed = lengths
+
+    def _move(self, paths: Tensor) -> None:
+        rows = len(self.rows)
+        count = paths.shape[1]
+        paths = paths.contiguous()
+        lengths = pointer(self.lengths, (rows, 1), torch.long)
+        nodes = pointer(paths, (rows, count), torch.long)
+        for tensor in self.tensors:
+            load_library().keep(pointer(tensor, tensor.shape), *tensor.shape, lengths, nodes, count)
 
     def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
         super()._replace(change)
@@ -79,61 +97,80 @@ class KernelCache(KVCache):
         self._tables = {}
 
 
-class HybridKernelCache(HybridCache, KernelCache):
-    """The kernel logs a tree's nodes, and adds the accepted ones to the recurrent states."""
+class KernelRecurrentPart(RecurrentPart):
+    """The kernel logs a tree's nodes, and adds the accepted ones to the states."""
 
-    def __init__(self, parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> None:
-        super().__init__(parts, rows, capacity, taps, heads)
-        for (index, slot), state in self.recurrences.items():
+    def __init__(self, parts: ModelParts, rows: int) -> None:
+        super().__init__(parts, rows)
+        for (index, slot), state in self.states.items():
             forwards = (type(part).forward for part in parts.layers[index].modules())
             if slot is not None or any(calls_function(forward, "mamba2_scan_forward") for forward in forwards):
                 state.value = state.value.mT.contiguous().mT  # shaped as in transformers, laid out for the kernel
+        self.version = 0  # it goes up whenever a buffer moves, which outdates every table that points to it
+        self._room = 0  # nodes in each log
         self._logs: dict[Hashable, Tensor] = {}
         self._logged: dict[Program, int] = {}  # how many nodes each has logged in this round
-        self._most_nodes = 0
-        self._described = self.recurrences
+        self._tables: dict[Program, Any] = {}
 
-    def reserve(self, lengths: list[int], nodes: int) -> None:
-        super().reserve(lengths, nodes)
-        if nodes > self._most_nodes:
-            self._most_nodes = nodes
+    def begin_round(self, lengths: list[int], nodes: int) -> None:
+        super().begin_round(lengths, nodes)
+        if nodes > self._room:
+            self._room = nodes
             self._logs = {}
-            self._tables = {}
+            self._outdate_tables()
 
-    def commit(self, paths: list[list[int]]) -> None:
+    def expect(self, program: Program, nodes: int) -> None:
+        """Notes that the program is about to log so many nodes."""
+        if nodes > self._room:
+            raise RuntimeError("The tree does not fit the cache.")  # C would not notice
+        if nodes:
+            self._logged[program] = nodes
+
+    def buffer(self, name: Any) -> Tensor:
+        role, key, *size = name
+        if role == "recurrence":
+            return self.states[key].value
+        if key not in self._logs:
+            self._logs[key] = torch.empty(len(self._settled), self._room, *size, dtype=torch.float32, device="cpu")
+        return self._logs[key]
+
+    def of_rows(self, rows: slice | list[int]) -> "KernelRecurrentPart":
+        part = super().of_rows(rows)
+        part._logs = {key: log[rows] for key, log in self._logs.items()}
+        part._logged = dict(self._logged)
+        return part
+
+    def _use(self, states: dict[StateKey, State]) -> None:
+        super()._use(states)
+        self._outdate_tables()
+
+    def _outdate_tables(self) -> None:
+        self.version += 1
+        self._tables = {}
+
+    def _commit(self, counts: list[int]) -> None:
+        paths = self._accepted(counts)
         logged = self._logged
-        self._logged = {}
+        self._logged = {}  # so that none is added twice after an interrupt
         for program, nodes in logged.items():
-            kept = [ffi.new("i64[]", [n for n in path if n < nodes]) for path in paths]
-            buffers = self.buffers(program)
+            buffers = self._own_buffers(program)
+            kept = [ffi.new("i64[]", [node for node in path if node < nodes]) for path in paths]
             rows = [{"buffers": buffers, "row": n, "nodes": len(path), "tokens": path} for n, path in enumerate(kept)]
             check(load_library().commit(program.struct, rows, len(rows), count_threads()))
 
-    def forget_log(self) -> None:
+    def _own_buffers(self, program: Program) -> Any:
+        """A commit reads only the states and the logs, so the program's other buffers are left empty."""
+        if program not in self._tables:
+            tensors = [self.buffer(name) if name[0] in RECURRENT_ROLES else None for name in program.buffers]
+            self._tables[program] = _table(tensors)
+        return self._tables[program]
+
+    def _forget_round(self) -> None:
+        self._paths = None
         self._logged = {}
 
-    def buffers(self, program: Program, nodes: int = 0) -> Any:
-        if nodes > self._most_nodes:
-            raise RuntimeError("The tree does not fit the cache.")  # C would not notice
-        if self._described is not self.recurrences:  # a draft works on copies
-            self._described = self.recurrences
-            self._tables = {}
-        if nodes and program.is_recurrent:
-            self._logged[program] = nodes
-        return super().buffers(program)
 
-    def _buffer(self, name: Any) -> Tensor:
-        role, key, *size = name
-        if role == "log" and key not in self._logs:
-            self._logs[key] = torch.empty(len(self.rows), self._most_nodes, *size, dtype=torch.float32, device="cpu")
-        if role in ("log", "recurrence"):
-            return self._logs[key] if role == "log" else self.recurrences[key].value
-        return super()._buffer(name)
-
-    def _narrow(self, rows: slice | list[int]) -> None:
-        super()._narrow(rows)
-        self._logs, self._logged = {key: log[rows] for key, log in self._logs.items()}, dict(self._logged)
-
-
-def kernel_cache(parts: ModelParts, rows: int, capacity: int, taps: Sequence[int], heads: bool = True) -> KernelCache:
-    return (HybridKernelCache if parts.is_hybrid else KernelCache)(parts, rows, capacity, taps, heads)
+def _table(tensors: Iterable[Tensor | None]) -> Any:
+    """Gives C each tensor's address, and its strides over rows and heads."""
+    entries = [() if part is None else (ffi.cast("float *", part.data_ptr()), *part.stride()[:2]) for part in tensors]
+    return ffi.new("Buffer[]", entries)

@@ -12,7 +12,6 @@ from torch import nn
 from selfspec.backends.cuda.cache import CachePool, CompiledCache, Compiler, StaticCache
 from selfspec.backends.cuda.fusions import fused
 from selfspec.backends.cuda.graphs import Recorder, check_model
-from selfspec.backends.cuda.recurrent import StaticHybridCache
 from selfspec.backends.eager.backend import EagerBackend
 from selfspec.decoding.backend import Options
 from selfspec.decoding.cache import KVCache
@@ -79,9 +78,7 @@ class CudaBackend(EagerBackend):
         self._cut_at(taps)
         if compiler:
             return CompiledCache(compiler, self.parts, rows, slots, taps, self.recorder)
-        return (StaticHybridCache if self.parts.is_hybrid else StaticCache)(
-            self.parts, rows, slots, taps, self.recorder
-        )
+        return StaticCache(self.parts, rows, slots, taps, self.recorder)
 
     @contextmanager
     def lend_cache(self, rows: int, slots: int, taps: Sequence[int] = (), trial: bool = False) -> Iterator[KVCache]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from selfspec.backends.cuda.graphs import Graphs, Recorder, Region
+from selfspec.backends.cuda.recurrent import StaticRecurrentPart
 from selfspec.decoding.cache import KVCache, Result
 from selfspec.decoding.tree import bucket
 from selfspec.errors import first_line
@@ -26,6 +27,8 @@ SHAPES = 64  # of each step; dynamo's default of 8 is shared by every model in t
 
 
 class StaticCache(KVCache):
+    """Keeps its tensors in place, and with them the graphs that were recorded over them."""
+
     keeps_shapes = True
     gap: torch.Tensor
 
@@ -33,18 +36,14 @@ class StaticCache(KVCache):
     def __init__(
         self, parts: ModelParts, rows: int, slots: int, taps: Sequence[int], recorder: Recorder | None
     ) -> None:
+        self.graphs = Graphs(recorder) if recorder else None
         super().__init__(parts, rows, _capacity(rows, slots), taps)
-        self.graphs = recorder and Graphs(recorder)
         self.gap = torch.zeros_like(self.rows[:, 0])
 
     def suits(self, rows: int, slots: int, taps: Sequence[int]) -> bool:
         wanted = _capacity(rows, slots)
-        return (len(self.rows), self.taps) == (rows, list(taps)) and wanted <= self.capacity <= MOST_SLACK * wanted
-
-    def reserve(self, lengths: list[int], nodes: int) -> None:
-        self.grow(slots := max(lengths) + nodes)
-        self.extent = bucket(slots)
-        self.lengths.copy_(torch.tensor([[length] for length in lengths]), non_blocking=self.lengths.is_cuda)
+        is_alike = len(self.rows) == rows and self.taps == list(taps)
+        return is_alike and wanted <= self.capacity <= MOST_SLACK * wanted
 
     def launch(self, step: Callable[..., Result], *inputs: object, reach: int) -> Result:
         def work(*inputs: Any) -> Any:
@@ -70,6 +69,15 @@ class StaticCache(KVCache):
                 self.graphs.clear()
             with torch.inference_mode(False):
                 self._resize(bucket(slots) + MARGIN)
+
+    def _new_recurrent(self, parts: ModelParts, rows: int) -> StaticRecurrentPart:
+        return StaticRecurrentPart(parts, rows, self.graphs)
+
+    def _reserve_slots(self, lengths: list[int], nodes: int) -> None:
+        slots = max(lengths) + nodes
+        self.grow(slots)
+        self.extent = bucket(slots)
+        self.lengths.copy_(torch.tensor([[length] for length in lengths]), non_blocking=self.lengths.is_cuda)
 
     def _run(self, step: Callable[..., Any], *inputs: Any) -> Any:
         return step(self, *inputs)
@@ -121,7 +129,7 @@ class CachePool:
 
 
 class Compiler:
-    """For one model: once a step has failed to compile, none tries again."""
+    """Compiles one model's steps. Once one has failed to compile, none tries again."""
 
     def __init__(self) -> None:
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -191,8 +199,8 @@ class CompiledCache(StaticCache):
                 self._extent_tensor = self.rows.new_empty(extent, dtype=torch.bool)
             torch._dynamo.mark_dynamic(self._extent_tensor, 0)
 
-    def reserve(self, lengths: list[int], nodes: int) -> None:
-        super().reserve(lengths, nodes)
+    def _reserve_slots(self, lengths: list[int], nodes: int) -> None:
+        super()._reserve_slots(lengths, nodes)
         self.compiler.announce(len(lengths), nodes)
         if not hasattr(self.keys[0], "_dynamo_dynamic_indices"):
             for tensor in self.tensors:

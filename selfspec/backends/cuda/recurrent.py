@@ -1,71 +1,59 @@
-"""A hybrid's cache for recorded graphs. Its logs stay in place, and the accepted path never leaves the device."""
+"""A hybrid's states under recorded graphs. Its logs stay in place, and the accepted path never leaves the device."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.backends.cuda.cache import StaticCache
-from selfspec.backends.cuda.graphs import Recorder, Region
-from selfspec.decoding.cache import KVCache
-from selfspec.decoding.recurrent import HybridCache, State
+from selfspec.backends.cuda.graphs import Graphs, Region
+from selfspec.decoding.recurrent import RecurrentPart, State
 from selfspec.hf.parts import ModelParts
 from selfspec.utils.machine import upload
 
 
-class StaticHybridCache(StaticCache, HybridCache):
-    def __init__(
-        self, parts: ModelParts, rows: int, slots: int, taps: Sequence[int], recorder: Recorder | None
-    ) -> None:
-        super().__init__(parts, rows, slots, taps, recorder)
+class StaticRecurrentPart(RecurrentPart):
+    def __init__(self, parts: ModelParts, rows: int, graphs: Graphs | None) -> None:
+        super().__init__(parts, rows)
+        self._device = parts.device
+        self._graphs = graphs
         self._room = 0  # nodes in each log
         self._is_logging = False  # a replay runs no Python, so the logs cannot tell whether they are this round's
 
-    def empty(self) -> None:
-        super().empty()
-        for tensor in (*self._recurrent_tensors(), self.settled):
-            tensor.zero_()
-        self.forget_log()
-
-    def _recurrent_tensors(self) -> list[Tensor]:
-        return [tensor for state in self.recurrences.values() for tensor in (state.value, *state.log.values())]
-
-    def reserve(self, lengths: list[int], nodes: int) -> None:
-        self.settle(lengths)
+    def begin_round(self, lengths: list[int], nodes: int) -> None:
+        super().begin_round(lengths, nodes)
         if nodes > self._room:
             self._room = 1 << (nodes - 1).bit_length()
-            for state in self.recurrences.values():
+            for state in self.states.values():
                 state.log = {}
                 state.room = self._room
-            if self.graphs:
-                self.graphs.clear()
-        super().reserve(lengths, nodes)
+            if self._graphs:
+                self._graphs.clear()
         self._is_logging = True
 
-    def keep(self, paths: Tensor | None) -> None:
-        KVCache.keep(self, paths)
-        self._paths = paths
+    @torch.no_grad()
+    def _commit(self, counts: list[int]) -> None:
+        states = list(self.states.values())
+        if not (self._is_logging and any(counts) and all(state.log for state in states)):
+            return
 
-    def settle(self, lengths: list[int]) -> None:
-        counts = [[length - settled] for length, settled in zip(lengths, self.settled.tolist(), strict=True)]
-        states = list(self.recurrences.values())
-        if self._is_logging and max(counts) > [0] and all(state.log for state in states):
-            commit = partial(_commit, states)
-            inputs = (upload(counts, self.rows.device), self._paths)
-            region = partial(Region, [state.value for state in states], (self.rows[:, 0],))
-            with torch.no_grad():
-                self.graphs.run(_commit, commit, inputs, region=region) if self.graphs else commit(*inputs)
-        self.settled[:] = torch.tensor(lengths, device="cpu")
-        self.forget_log()
+        def region() -> Region:
+            every_row = torch.arange(len(counts), device=self._device)  # unlike a slice, it reads a copy
+            return Region([state.value for state in states], (every_row,))
 
-    def forget_log(self) -> None:
-        self._is_logging = False
+        commit = partial(_commit_paths, states)
+        inputs = (upload([[count] for count in counts], self._device), self._paths)
+        if self._graphs:
+            self._graphs.run(_commit_paths, commit, inputs, region=region)
+        else:
+            commit(*inputs)
+
+    def _forget_round(self) -> None:
         self._paths = None
+        self._is_logging = False
 
 
-def _commit(states: list[State], counts: Tensor, paths: Tensor | None) -> None:
+def _commit_paths(states: list[State], counts: Tensor, paths: Tensor | None) -> None:
     """Adds the first `counts`, [rows, 1], of the root and the nodes on `paths`. With no paths, nodes go in order."""
     nodes = torch.arange(states[0].room, device=counts.device)
     if paths is None:

@@ -11,7 +11,6 @@ from selfspec.backends.eager.layers import ModuleStack
 from selfspec.backends.eager.mixers import HybridStack
 from selfspec.decoding.backend import Backend, Options, Precision, Stack, Traits
 from selfspec.decoding.cache import FINAL, KVCache
-from selfspec.decoding.recurrent import HybridCache
 from selfspec.decoding.tree import PassLayout, Tree
 from selfspec.hf.parts import ModelParts
 
@@ -41,7 +40,7 @@ class EagerBackend(Backend):
         return stack_type(self.parts, layers, first, self.adapt)
 
     def new_cache(self, rows: int, slots: int, taps: Sequence[int] = (), heads: bool = True) -> KVCache:
-        return (HybridCache if self.parts.is_hybrid else KVCache)(self.parts, rows, slots, taps, heads)
+        return KVCache(self.parts, rows, slots, taps, heads)
 
     def run(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from selfspec.backends.eager.layers import ModuleStack, Writer, with_clones
-from selfspec.decoding.recurrent import HybridCache, Scan, Window
+from selfspec.decoding.recurrent import Scan, Window
 from selfspec.hf.kinds import is_mixer
 from selfspec.hf.parts import ModelParts
 from selfspec.utils.compat import set_forward, with_functions
@@ -23,9 +23,7 @@ from selfspec.utils.compat import set_forward, with_functions
 
 @dataclass
 class MixerWriter(Writer):
-    """All that a hybrid's layer needs of a cache."""
-
-    cache: HybridCache
+    """Gives a hybrid's layer all that it needs of a cache."""
 
     def get_recurrent_state(self, *args: Any, **kwargs: Any) -> "MixerWriter":
         """A mixer only hands it on to one of the functions below."""
@@ -44,11 +42,11 @@ class MixerWriter(Writer):
         return None if self.layout.branch is None else self.layout.branch.to(like.device)
 
     def window(self, slot: int) -> Window:
-        return cast(Window, self.cache.recurrences[self.index, slot])
+        return cast(Window, self.cache.recurrent.states[self.index, slot])
 
     @property
     def scan(self) -> Scan:
-        return cast(Scan, self.cache.recurrences[self.index, None])
+        return cast(Scan, self.cache.recurrent.states[self.index, None])
 
 
 def convolve(
@@ -76,13 +74,14 @@ def delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> tuple[Tensor, MixerWriter]:
-    """Gated DeltaNet, and Kimi's, which decays each key channel on its own. Tensors start [rows, tokens, heads]."""
+    """Runs Gated DeltaNet, or Kimi's kind, which decays each key channel. Tensors start [rows, tokens, heads]."""
     cache = initial_state
     readers = torch.stack([query, key]).float()
     if use_qk_l2norm_in_kernel:
         readers = readers * torch.rsqrt(readers.square().sum(-1, keepdim=True) + 1e-6)
     query, key = _to_heads(readers, value.shape[2])
-    parts = (query * key.shape[3] ** -0.5, key, value, g if g.ndim == 4 else g[..., None], beta[..., None])
+    decay = g if g.ndim == 4 else g[..., None]
+    parts = (query * key.shape[3] ** -0.5, key, value, decay, beta[..., None])
     query, key, values, decay, beta = (part.transpose(1, 2).float() for part in parts)
     cache.scan.as_matrices = torch.Tensor.contiguous
     mixed = cache.scan.run(query, key, values, decay, beta, cache.sees(key))
@@ -109,7 +108,10 @@ def mamba(
 ) -> Tensor:
     """A channel is a head with one value. `b` and `c` are [rows, tokens, size], the rest [rows, channels, tokens]."""
     bias = mixer.dt_proj.bias
-    step = F.softplus(step.float() if bias is None else step.float() + bias[:, None])[..., None]
+    step = step.float()
+    if bias is not None:
+        step = step + bias[:, None]
+    step = F.softplus(step)[..., None]
     query, key = (part.float()[:, None].expand(-1, x.shape[1], -1, -1) for part in (c, b))
     decay = step * -mixer.A_log.float().exp()[:, None]
     cache.scan.as_matrices = lambda state: state[..., None]
