@@ -7,6 +7,7 @@ import torch
 
 from selfspec import SelfSpecError
 from selfspec.backends.eager.backend import EagerBackend
+from selfspec.backends.eager.layers import with_clones
 from selfspec.decoding.decoder import Drafter
 from selfspec.drafting.base import Method, chain_draft
 from selfspec.drafting.classic.drafters import chains
@@ -49,7 +50,8 @@ def test_a_new_rule(adapter_folder):
     def accept_nothing(proposal, target, choose):
         return Verdict([], choose(target(0)))
 
-    model = SelfSpecModel.from_model(base := tiny.make_model(), adapter_folder)
+    base = tiny.make_model()
+    model = SelfSpecModel.from_model(base, adapter_folder)
     with mock.patch.dict(METHODS, wary=Method(chains, by_rule(lambda: accept_nothing))):
         call = tiny.prompts(9) | CALL | {"do_sample": True, "top_k": 1, "return_dict_in_generate": True}
         output = model.generate(**call, speculation="wary")
@@ -60,7 +62,8 @@ def test_a_new_rule(adapter_folder):
 class ToyHead(Head):
     """One matrix over a token's embedding and the state before it. No layer of the model runs on its drafts."""
 
-    kind, title = "toy", "toy head"
+    kind = "toy"
+    title = "toy head"
 
     def __init__(self, parts, spec, place=0):
         super().__init__(parts, spec, place)
@@ -75,7 +78,8 @@ class ToyHead(Head):
     def unroll(self, batch, steps):
         before, embeddings = batch.states
         for _ in range(steps):
-            yield (before := self.guess(embeddings, shift(before)))
+            before = self.guess(embeddings, shift(before))
+            yield before
 
 
 def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path):
@@ -84,7 +88,8 @@ def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path
         return tiny.train_adapter(model_folder, tmp_path / name, tokens, job, **settings)
 
     def accepted(folder, pack=False):
-        model, call = SelfSpecModel.from_pretrained(folder, device="cpu", pack=pack), {"max_new_tokens": 60}
+        model = SelfSpecModel.from_pretrained(folder, device="cpu", pack=pack)
+        call = {"max_new_tokens": 60}
         return assert_same(
             tiny.make_model(), model, tiny.prompts(4, 9), ours={"speculation": "tree"}, **call
         ).stats.accepted
@@ -92,7 +97,8 @@ def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path
     with mock.patch.dict(HEADS, toy=ToyHead):
         untrained = train("untrained", 1e-9, 64)
         trained = train("trained", 0.3, 3000, init=str(untrained))
-        SelfSpecModel.from_pretrained(trained).save_pretrained(copy := tmp_path / "copy")
+        copy = tmp_path / "copy"
+        SelfSpecModel.from_pretrained(trained).save_pretrained(copy)
         assert (copy / "toy.safetensors").read_bytes() == (trained / "toy.safetensors").read_bytes()
         assert "toy head" in (copy / "README.md").read_text()
         assert min(accepted(copy), accepted(copy, pack=True)) > 2 * accepted(untrained) + 5
@@ -100,12 +106,36 @@ def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path
         SelfSpecModel.from_pretrained(trained)
 
 
-def test_a_new_backend(adapter_folder):
-    class FunctionalLogits(EagerBackend):
-        def _logits(self, final):
-            return torch.nn.functional.linear(self.parts.norm(final), self.parts.lm_head.weight)
+class EinsumBackend(EagerBackend):
+    """Runs every matrix through a kernel of its own. The rest of a backend comes from its base."""
 
-    with mock.patch("selfspec.backends.choosing.BACKENDS", [FunctionalLogits]):
-        model = SelfSpecModel.from_model(base := tiny.make_model(), adapter_folder)
-    assert isinstance(runtime_of(model).backend, FunctionalLogits)
-    assert assert_same(base, model, tiny.prompts(9), ours={"speculation": "tree"}, **CALL).stats.drafted
+    def adapt(self, module):
+        return with_clones(module, is_linear, use_einsum)
+
+
+def is_linear(module):
+    return type(module) is torch.nn.Linear
+
+
+def use_einsum(module):
+    if is_linear(module):
+        module.forward = lambda inputs: torch.einsum("...i,oi->...o", inputs, module.weight)
+
+
+def test_a_new_backend(adapter_folder):
+    base = tiny.make_model()
+    with mock.patch("selfspec.backends.choosing.BACKENDS", [EinsumBackend]):
+        model = SelfSpecModel.from_model(base, adapter_folder)
+    with mock.patch("torch.einsum", wraps=torch.einsum) as kernel:
+        output = assert_same(base, model, tiny.prompts(9), ours={"speculation": "tree"}, **CALL)
+    assert output.stats.drafted
+    assert kernel.called
+
+
+def test_a_new_backend_is_held_to_the_models_own_forward(caplog):
+    base = tiny.make_model(attention_bias=True)  # which the kernel above forgets
+    torch.nn.init.normal_(base.model.layers[1].self_attn.o_proj.bias)
+    with mock.patch("selfspec.backends.choosing.BACKENDS", [EinsumBackend]):
+        model = SelfSpecModel.from_model(base)
+    assert type(runtime_of(model).backend) is EagerBackend
+    assert "in the output of layer 1" in caplog.text

@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from selfspec.backends.cuda.backend import CudaBackend
+from selfspec.backends.cuda.graphs import Recorder
 from selfspec.bench.random_models import LLAMA, QWEN, build, saved, untrained_head
+from selfspec.decoding.backend import Backend
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.utils.machine import emulates_bfloat16
@@ -32,7 +35,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {"head_dim": 32, "linear_num_value_heads": 4, **DELTA_NET},
 }
 TREE: dict[str, Any] = {"speculation": "tree", "draft_length": 3, "draft_size": 15}
-SHORT, LONG, NEW_TOKENS = 12, 1100, 24  # a GPU splits attention over the long prompt
+SHORT = 12  # tokens of a prompt
+LONG = 1100  # so many that a GPU splits attention over them
+NEW_TOKENS = 24
 WORST_ROUNDING = 2.0  # times stock's own error in 16 bits
 
 
@@ -44,12 +49,17 @@ class NoGraphs(Exception):
     pass
 
 
+def recorder_of(backend: Backend) -> Recorder | None:
+    return backend.recorder if isinstance(backend, CudaBackend) else None
+
+
 def require_graphs(model: SelfSpecModel) -> None:
     """On CUDA, eager rounds give the right text, so nothing else would show that most of the speed is lost."""
     backend = runtime_of(model).backend
     if backend.parts.device.type != "cuda" or backend.options.compile is False:
         return
-    if backend.recorder is None or backend.recorder.failures:
+    recorder = recorder_of(backend)
+    if recorder is None or recorder.failures:
         raise NoGraphs("some rounds are not replayed as CUDA graphs, and a notice above says why")
 
 

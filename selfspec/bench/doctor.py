@@ -16,9 +16,10 @@ import torch
 
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.packing import is_packed, is_quantized
-from selfspec.bench.checks import list_checks, require_graphs
+from selfspec.bench.checks import list_checks, recorder_of, require_graphs
 from selfspec.bench.limits import read_bandwidth, streamed_bytes
 from selfspec.bench.random_models import random_model, saved, untrained_head
+from selfspec.decoding.backend import Backend
 from selfspec.errors import first_line
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
@@ -75,7 +76,8 @@ class Report:
         seen = set()
 
         def take(record: logging.LogRecord) -> bool:
-            if (notice := self.redact(record.getMessage())) not in seen:
+            notice = self.redact(record.getMessage())
+            if notice not in seen:
                 seen.add(notice)
                 self.line("notice", notice)
             return False
@@ -122,23 +124,31 @@ def _why(device: torch.device) -> str:
 def report_path(report: Report, model: SelfSpecModel) -> None:
     runtime = runtime_of(model)
     backend = runtime.backend
-    parts = runtime.backend.parts
+    parts = backend.parts
     report.line("model", f"{parts.config.model_type}, {parts.depth} layers of width {parts.config.hidden_size}")
     weights = "packed for the CPU kernel" if is_packed(parts.model) else "torch's own"
-    report.line("weights", weights + ", quantised" * is_quantized(parts.model))
+    if is_quantized(parts.model):
+        weights += ", quantised"
+    report.line("weights", weights)
     report.line("arithmetic", f"{str(parts.dtype).removeprefix('torch.')} on {parts.device}")
     report.line("backend", type(backend).__name__)
-    if backend.recorder:
-        rounds = "replayed as CUDA graphs"
-    else:
-        rounds = "not replayed, as " + ("only CUDA has graphs" if parts.device.type != "cuda" else "graphs are off")
-    report.line("rounds", "compiled, " * bool(backend.options.compile) + rounds)
+    report.line("rounds", _describe_rounds(backend))
     sources = {"a head": runtime.heads, "a 4-bit copy": backend.low_bit, "n-gram lookup": True}
     report.line("drafts come from", ", ".join(name for name, is_used in sources.items() if is_used))
     with report.attempt("a first call"):  # only a recording shows that a model's layers can be recorded
         prompt = torch.ones(1, 4, dtype=torch.long, device=model.device)
         model.generate(prompt, attention_mask=prompt, max_new_tokens=4, eos_token_id=None, **GREEDY)
         require_graphs(model)
+
+
+def _describe_rounds(backend: Backend) -> str:
+    if recorder_of(backend):
+        rounds = "replayed as CUDA graphs"
+    elif backend.parts.device.type == "cuda":
+        rounds = "not replayed, as graphs are off"
+    else:
+        rounds = "not replayed, as only CUDA has graphs"
+    return f"compiled, {rounds}" if backend.options.compile else rounds
 
 
 def report_checks(report: Report, device: torch.device, compile: bool | None) -> None:
@@ -188,10 +198,11 @@ def report_speed(report: Report, shape: str, device: torch.device, compile: bool
 
 
 def _time_round(model: Any, context: int, new_tokens: int, arguments: dict[str, Any]) -> float:
-    """In seconds: the better of two calls, after one that records the graphs."""
+    """Returns a round's seconds in the better of two calls, after one that records the graphs."""
     times = []
     for _ in range(3):
         prompt = torch.randint(1, model.config.vocab_size, (1, context), device=model.device)
         run = time_generation(model.generate, prompt, new_tokens, **arguments)
-        times.append(run.decoding_seconds / (run.stats.rounds - 1 if run.stats else run.decoded))
+        rounds = run.stats.rounds - 1 if run.stats else run.decoded
+        times.append(run.decoding_seconds / rounds)
     return min(times[1:])

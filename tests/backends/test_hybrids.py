@@ -53,8 +53,11 @@ def test_a_hybrid_trains_and_drafts_trees(family, tmp_path):
 @pytest.mark.parametrize("family", KINDS)
 def test_each_node_of_a_tree_has_its_own_ancestors_state(family):
     base, model = wrapped(family)
-    backend, prompt, tokens = model._runtime.backend, [5, 6, 7], [10, 11, 12, 13, 14, 15]
-    tree, cache = Tree.of_lists([tokens], [[0, 0, 0, 2, 1, 3]]), backend.new_cache(1, 16, [2])
+    backend = model._runtime.backend
+    prompt = [5, 6, 7]
+    tokens = [10, 11, 12, 13, 14, 15]
+    tree = Tree.of_lists([tokens], [[0, 0, 0, 2, 1, 3]])
+    cache = backend.new_cache(1, 16, [2])
     with torch.no_grad():
         backend.prefill([prompt], [0], cache)
         cache.reserve([3], 6)
@@ -78,8 +81,10 @@ def test_the_weights_are_large_enough_for_a_stale_state_to_show():
 
 @pytest.mark.parametrize("family", KINDS)
 def test_a_conversation_goes_on_after_a_stop_inside_a_draft(family):
-    (base, model), inputs = wrapped(family), tiny.prompts(6)
-    whole, name = base.generate(**inputs, max_new_tokens=8, eos_token_id=None), cache_keyword(base)
+    base, model = wrapped(family)
+    inputs = tiny.prompts(6)
+    whole = base.generate(**inputs, max_new_tokens=8, eos_token_id=None)
+    name = cache_keyword(base)
     with scripted("perfect", whole, inputs["attention_mask"]):
         first = model.generate(**inputs, max_new_tokens=8, eos_token_id=int(whole[0, 9]), return_dict_in_generate=True)
     assert first.sequences.shape[1] <= 10
@@ -99,10 +104,8 @@ def test_an_interrupt_leaves_the_callers_cache_as_it_was():
             return torch.zeros(1, dtype=torch.bool)
 
     base, model = wrapped(KINDS[0])
-    first, name = (
-        model.generate(**tiny.prompts(6), max_new_tokens=2, return_dict_in_generate=True),
-        cache_keyword(base),
-    )
+    first = model.generate(**tiny.prompts(6), max_new_tokens=2, return_dict_in_generate=True)
+    name = cache_keyword(base)
     before = copy.deepcopy(first[name])
     with pytest.raises(KeyboardInterrupt):
         model.generate(first.sequences, **{name: first[name]}, max_new_tokens=9, stopping_criteria=[Interrupt()])
@@ -110,7 +113,8 @@ def test_an_interrupt_leaves_the_callers_cache_as_it_was():
 
 
 def test_a_row_that_ends_early_takes_its_state_along():
-    (base, model), inputs = wrapped(KINDS[1]), tiny.prompts(5, 3, 7)
+    base, model = wrapped(KINDS[1])
+    inputs = tiny.prompts(5, 3, 7)
     stop = int(base.generate(**inputs, max_new_tokens=3)[0, -1])
     assert_same(base, model, inputs, "middling", max_new_tokens=10, eos_token_id=stop, return_dict_in_generate=False)
 

@@ -68,7 +68,8 @@ def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, ad
 
 def largest_allocation_in_a_round(model):
     """As a share of one layer's keys."""
-    sizes, run = [], Decoder.run
+    sizes = []
+    run = Decoder.run
 
     def profiled(decoder):
         decoder.step()  # in which the head catches up with the prompt
@@ -151,13 +152,17 @@ def test_a_round_has_one_transfer_to_the_host(base, adapter_folder, sampling, le
         """Counts every read of a tensor, except while the text works on its own copy of the tokens, on the host."""
 
         READS = ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__")
-        count, paused = 0, False
+        count = 0
+        paused = False
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.count += not self.paused and getattr(function, "__name__", "") in self.READS
+            if not self.paused and getattr(function, "__name__", "") in self.READS:
+                self.count += 1
             return function(*args, **kwargs or {})
 
-    model, counts, step = replay.wrap(base, adapter_folder), [], Decoder.step
+    model = replay.wrap(base, adapter_folder)
+    counts = []
+    step = Decoder.step
 
     def counted(decoder):
         def emit(*arguments):
@@ -177,23 +182,27 @@ def test_a_round_has_one_transfer_to_the_host(base, adapter_folder, sampling, le
 
 def test_a_round_makes_no_tensor_on_another_device_and_reads_no_value(adapter_folder):
     """Fake tensors have a device but no values, and refuse to mix devices."""
-    base, adapter, meta = tiny.make_model(), load_adapter(adapter_folder), torch.device("meta")
+    base = tiny.make_model()
+    adapter = load_adapter(adapter_folder)
+    meta = torch.device("meta")
     parts = ModelParts(base)
     base.to(meta)
-    parts.device, parts.shapes = meta, [replace(shape, device=meta) for shape in parts.shapes]
+    parts.device = meta
+    parts.shapes = [replace(shape, device=meta) for shape in parts.shapes]
     backend = CudaBackend(parts, Options())
-    heads, cache = HeadLoader(backend, adapter.head_set).load([2]), backend.new_cache(2, 64, [2])
+    heads = HeadLoader(backend, adapter.head_set).load([2])
+    cache = backend.new_cache(2, 64, [2])
     cache.set_first([1, 2])
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         ints = functools.partial(torch.ones, dtype=torch.long, device=meta)
         floats = functools.partial(torch.ones, device=meta)
-        plan, noise = Plan(levels=3, width=2, size=12, copied=4), floats(2, 8, tiny.VOCABULARY)
-        roots, inputs = (
-            Roots(ints(2, 1), plan.depth, ints(2, 1)),
-            DraftInputs(ints(2, 4), floats(2, 4), noise, floats(1)),
-        )
-        tree, nodes_done = draft_likely(cache, heads, roots, plan, inputs, TensorPool)
-        logits, seen = backend.verify(tree, cache, nodes_done), floats(2, tiny.VOCABULARY) > 0
+        plan = Plan(levels=3, width=2, size=12, copied=4)
+        noise = floats(2, 8, tiny.VOCABULARY)
+        roots = Roots(ints(2, 1), plan.depth, ints(2, 1))
+        inputs = DraftInputs(ints(2, 4), floats(2, 4), noise, floats(1))
+        tree, exited = draft_likely(cache, heads, roots, plan, inputs, TensorPool)
+        logits = backend.verify(tree, cache, exited)
+        seen = floats(2, tiny.VOCABULARY) > 0
         picker = Picker(True, 1.1, (), (TopKLogitsWarper(20), TopPLogitsWarper(0.9)))
         paths, picks = match(tree, logits, picker, noise, seen, plan.depth)
         cache.keep(paths)

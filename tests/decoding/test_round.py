@@ -11,7 +11,9 @@ from tests import tiny
 
 @pytest.mark.parametrize("speculation", METHODS)
 def test_no_token_passes_a_layer_twice(base, native, speculation):
-    tokens, calls, layers = Counter(), Counter(), base.model.layers
+    tokens = Counter()
+    calls = Counter()
+    layers = base.model.layers
 
     def count(index):
         def hook(_, inputs):
@@ -44,7 +46,8 @@ def test_generating_leaves_the_users_model_as_it_was(adapter_folder):
             model.generation_config.to_dict(),
         )
 
-    base, inputs = tiny.make_model(), tiny.prompts(9)
+    base = tiny.make_model()
+    inputs = tiny.prompts(9)
     base.generate(**inputs, max_new_tokens=2)
     before = snapshot(base)
     model = SelfSpecModel.from_model(base, adapter_folder)
@@ -90,7 +93,8 @@ def test_memory_grows_linearly_with_the_prompt(adapter_folder):
                 assert result.shape[-1:] != (tiny.VOCABULARY,) or result.numel() <= 64 * tiny.VOCABULARY
             return result
 
-    model, sizes = SelfSpecModel.from_model(tiny.make_model(max_position_embeddings=8192), adapter_folder), []
+    model = SelfSpecModel.from_model(tiny.make_model(max_position_embeddings=8192), adapter_folder)
+    sizes = []
     for length in (1024, 4096):
         with Largest() as largest:
             model.generate(**tiny.prompts(length), max_new_tokens=4, speculation="tree")

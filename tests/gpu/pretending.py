@@ -14,7 +14,8 @@ from selfspec.drafting import base
 from selfspec.hf import attention
 from tests.replay import Tape
 
-CUDA, MPS = torch.device("cuda", 0), torch.device("mps", 0)
+CUDA = torch.device("cuda", 0)
+MPS = torch.device("mps", 0)
 LOG2_E = 1.442695
 READS = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
 COPIES = ("copy_", "_foreach_copy_")
@@ -41,10 +42,14 @@ def mark(value):
 class Pretend(TorchFunctionMode):
     def __init__(self, device):
         super().__init__()
-        self.device, self.reads, self.captures, self.is_capturing = device, 0, 0, False
+        self.device = device
+        self.reads = 0
+        self.captures = 0
+        self.is_capturing = False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        name = getattr(function, "__name__", "")
+        kwargs = kwargs or {}
         if any(isinstance(leaf, attention.CausalMask) for leaf in tree_leaves((args, kwargs))):
             return NotImplemented  # it builds itself, and the call comes here again
         inputs = tensors((args, kwargs))
@@ -70,7 +75,8 @@ class Pretend(TorchFunctionMode):
         if far and name in ("matmul", "bmm") and self.device == CUDA:
             is_outer = min(part.ndim for part in args) > 2 and args[0].shape[-1] == 1
             assert not is_outer, "torch gives a batch of outer products to Triton, which needs a C compiler"
-        self.reads += far and name in READS
+        if far and name in READS:
+            self.reads += 1
         if far and name == "sort" and len(args) == 1:  # CUDA's leaves ties in their order
             kwargs = kwargs | {"stable": True}
         if kwargs.get("pin_memory"):  # which needs the driver
@@ -98,7 +104,8 @@ class Pretend(TorchFunctionMode):
                 far = is_far(place) if isinstance(place, torch.Tensor) else self.is_named(place)
         rest, kwargs = tree_map(lambda part: "cpu" if self.is_named(part) else part, (rest, kwargs))
         result = function(source, *rest, **kwargs)
-        self.reads += is_far(source) and not far
+        if is_far(source) and not far:
+            self.reads += 1
         result = result.clone() if far != is_far(result) else result
         return mark(result) if far else result
 
@@ -107,12 +114,14 @@ class Graph:
     """`torch.cuda.CUDAGraph`, on a tape."""
 
     def __init__(self, mode):
-        self.mode, self.tape = mode, Tape()
+        self.mode = mode
+        self.tape = Tape()
         self.replay = self.tape.replay
 
     def capture_begin(self, pool, capture_error_mode):
         assert not gc.isenabled(), "the collector may free another graph, which voids a capture"
-        self.mode.captures, self.mode.is_capturing = self.mode.captures + 1, True
+        self.mode.captures = self.mode.captures + 1
+        self.mode.is_capturing = True
         self.tape.__enter__()
 
     def capture_end(self):
@@ -145,7 +154,8 @@ def can_use_flash_attention(capability, call):
 @contextlib.contextmanager
 def autocast_on_the_cpu():
     """torch picks the operators to autocast by a tensor's true device."""
-    begin, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    begin = torch.autocast.__init__
+    is_enabled = torch.is_autocast_enabled
 
     def true_type(kind):
         return "cpu" if kind == "cuda" else kind

@@ -26,7 +26,8 @@ def gpu(device):
 def error(gpu, lengths, parents=TREE, window=None, dtype=torch.float32, extent=1536):
     """The largest difference from plain attention, over a cache with room to spare and large values in it."""
     torch.manual_seed(0)
-    rows, nodes = len(lengths), len(parents)
+    rows = len(lengths)
+    nodes = len(parents)
     query = torch.randn(rows, nodes, 6, 16).to(gpu, dtype).transpose(1, 2)
     key, value = (3 * torch.randn(rows, 2, extent + 8, size).to(gpu, dtype)[:, :, :extent] for size in (16, 8))
     tree = Tree.of_lists([parents] * rows, [parents] * rows).to(gpu)

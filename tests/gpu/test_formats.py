@@ -31,7 +31,8 @@ def t4():
 
 def saved(folder, change=lambda model: None, family="llama", dtype=torch.bfloat16):
     with torch.no_grad():
-        change(model := tiny.make_model(family))
+        model = tiny.make_model(family)
+    change(model)
     model.to(dtype).save_pretrained(folder)
     return str(folder)
 
@@ -55,7 +56,9 @@ def test_an_old_gpu_gets_float16_unless_the_model_overflows(t4, tmp_path, stored
 @pytest.mark.parametrize("wrap", [SelfSpecModel.from_model, replay.wrap], ids=["eager", "replayed"])
 def test_a_later_overflow_is_an_error_on_every_path(t4, tmp_path, wrap, caplog):
     base = load_base(saved(tmp_path, lambda model: model.model.embed_tokens.weight[RARE].fill_(1e5)), device="cpu")
-    model, sound, fatal = wrap(base), torch.tensor([[1, 2, 3]]), torch.tensor([[1, RARE, 3]])
+    model = wrap(base)
+    sound = torch.tensor([[1, 2, 3]])
+    fatal = torch.tensor([[1, RARE, 3]])
     assert base.dtype == torch.float16
     for call in ({}, {"do_sample": True}, {"num_beams": 2}, {"do_sample": True, "no_repeat_ngram_size": 2}):
         with pytest.raises(SelfSpecError, match="dtype='bfloat16'"):
@@ -71,7 +74,8 @@ def test_a_later_overflow_is_an_error_on_every_path(t4, tmp_path, wrap, caplog):
 
 
 def test_a_logit_that_overflows_is_not_taken_for_the_best():
-    model = SelfSpecModel.from_model(base := tiny.make_model().half())
+    base = tiny.make_model().half()
+    model = SelfSpecModel.from_model(base)
     base.lm_head.weight.data[7:9] = torch.tensor([[6e4], [-6e4]])
     with pytest.raises(SelfSpecError, match="overflowed"):
         model.generate(**tiny.prompts(5), max_new_tokens=8)
@@ -92,13 +96,18 @@ def test_a_mac_runs_on_its_cpu_unless_asked():
 
 
 def test_a_head_copies_fp8_experts():
-    parts = ModelParts(base := small_model("qwen3_moe"))
-    mlp, narrow = base.model.layers[-1].mlp, FP8Experts(base.config, block_size=(12, 8))
+    base = small_model("qwen3_moe")
+    parts = ModelParts(base)
+    mlp = base.model.layers[-1].mlp
+    narrow = FP8Experts(base.config, block_size=(12, 8))
     expected = {}
     for name in ("gate_up_proj", "down_proj"):
-        weights, scales = getattr(narrow, name), getattr(narrow, f"{name}_scale_inv")
-        weights.data, scales.data = torch.randn(weights.shape).to(weights.dtype), torch.rand(scales.shape)
-        rows, columns = torch.arange(weights.shape[1]) // 12, torch.arange(weights.shape[2]) // 8
+        weights = getattr(narrow, name)
+        scales = getattr(narrow, f"{name}_scale_inv")
+        weights.data = torch.randn(weights.shape).to(weights.dtype)
+        scales.data = torch.rand(scales.shape)
+        rows = torch.arange(weights.shape[1]) // 12
+        columns = torch.arange(weights.shape[2]) // 8
         expected[name] = weights.float() * scales[:, rows[:, None], columns]
     mlp.experts = narrow
     torch.testing.assert_close(copy_last_layer(parts).mlp.experts.state_dict(), expected)
@@ -111,7 +120,8 @@ def test_a_head_copies_mxfp4_experts():
         layout = SimpleNamespace(unswizzle_data=lambda data: data)
         return SimpleNamespace(storage=SimpleNamespace(data=tensor.mT, layout=layout))
 
-    parts = ModelParts(base := small_model("gpt_oss", hidden_size=64, intermediate_size=32))
+    base = small_model("gpt_oss", hidden_size=64, intermediate_size=32)
+    parts = ModelParts(base)
     narrow = Mxfp4GptOssExperts(base.config)
     expected = {name: bias.normal_() for name, bias in narrow.named_parameters() if name.endswith("bias")}
     for name in ("gate_up_proj", "down_proj"):

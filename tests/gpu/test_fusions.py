@@ -30,14 +30,16 @@ class Kernels(TorchDispatchMode):
             {id(leaf.untyped_storage()) for leaf in tree_leaves(part) if isinstance(leaf, torch.Tensor)}
             for part in ((args, kwargs), result)
         )
-        self.count += operator._schema.is_mutable or bool(new - old)
+        if operator._schema.is_mutable or new - old:
+            self.count += 1
         return result
 
 
 def count_kernels(base):
     """Of one plain step."""
     backend = wrap(base)._runtime.backend
-    cache, root = backend.new_cache(1, 16), Tree.of_lists([[1]], [[0]]).to(base.device)
+    cache = backend.new_cache(1, 16)
+    root = Tree.of_lists([[1]], [[0]]).to(base.device)
     cache.reserve([8], 1)
     with torch.inference_mode(), Kernels() as kernels:
         backend.verify(root, cache)
@@ -66,14 +68,16 @@ def test_a_plain_step_has_a_third_fewer_kernels_and_joined_weights_save_three_a_
 )
 def test_joined_and_fused_layers_give_stocks_logits(family, device, caplog):
     stock = small_model(family).to(device)
-    join_weights(base := copy.deepcopy(stock))
+    base = copy.deepcopy(stock)
+    join_weights(base)
     same(stock, wrap(base), 4, 9, drafter="middling", tokens=8, output_logits=True)
     assert NOTICE not in caplog.text
 
 
 def test_a_users_model_stays_as_it_was(device):
     base = tiny.make_model().to(device)
-    snapshot, values = Snapshot(base), Values(base)
+    snapshot = Snapshot(base)
+    values = Values(base)
     same(base, wrap(base), 9, tokens=4)
     assert not snapshot.is_stale() and not values.have_changed()
 

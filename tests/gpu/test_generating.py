@@ -78,7 +78,8 @@ def test_every_method_equals_stock(base, model, caplog):
 def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
     rng = random.Random(0)
     for seed in range(30):
-        settings, ours = rng.choice(SETTINGS), {"speculation": rng.choice(["auto", "tree", "off"])}
+        settings = rng.choice(SETTINGS)
+        ours = {"speculation": rng.choice(["auto", "tree", "off"])}
         rows = 1 if settings.get("do_sample") else rng.choice([1, 1, 3])
         lengths = [rng.choice([1, 5, 60, 240, 370]) + rng.randrange(9) for _ in range(rows)]
         same(base, model, *lengths, seed=seed, ours=ours, eos_token_id=[258, rng.randrange(256)], **settings)
@@ -116,7 +117,8 @@ def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothin
             self.count += 1
             return operator(*args, **kwargs or {})
 
-    counts, run_round = [], Decoder.step
+    counts = []
+    run_round = Decoder.step
 
     def counted(decoder):
         with Calls() as calls:
@@ -146,7 +148,8 @@ def test_after_warm_up_a_round_is_few_calls_and_an_unseen_prompt_captures_nothin
 @pytest.mark.gpu
 @pytest.mark.parametrize("settings", [{}, LLAMA_31, QWEN_25])
 def test_a_round_waits_for_the_device_once(model_folder, adapter_folder, settings):
-    model, counts = SelfSpecModel.from_pretrained(adapter_folder), []
+    model = SelfSpecModel.from_pretrained(adapter_folder)
+    counts = []
     call = tiny.prompts(9, device="cuda") | settings | TREE | {"return_dict_in_generate": True, "eos_token_id": None}
     for length in (20, 20, 60):
         with warnings.catch_warnings(record=True) as waits:
@@ -195,7 +198,8 @@ def test_graphs_follow_changes_to_the_base(base, model):
         assert tokens != seen[-1]
         seen.append(tokens)
 
-    seen, layer = [None], base.model.layers[1]
+    seen = [None]
+    layer = base.model.layers[1]
     check()
     layer.mlp.up_proj.weight.data = -layer.mlp.up_proj.weight.data
     check()
@@ -219,7 +223,8 @@ def test_graphs_follow_changes_to_the_base(base, model):
 def test_calls_may_differ_in_thread_and_in_autograd_mode(base, model, caplog):
     with torch.inference_mode():
         expected = same(base, model, 9, ours=TREE).sequences
-    outputs, inputs = [], tiny.prompts(9, device=base.device) | {"max_new_tokens": 30}
+    outputs = []
+    inputs = tiny.prompts(9, device=base.device) | {"max_new_tokens": 30}
     methods = ("tree", "auto", "off")
     threads = [
         threading.Thread(target=lambda s=s: outputs.append(model.generate(**inputs, speculation=s))) for s in methods
@@ -246,7 +251,8 @@ def test_compiled_and_eager_rounds_equal_stock(model_folder, adapter_folder, com
     base = AutoModelForCausalLM.from_pretrained(model_folder).cuda()
     model = SelfSpecModel.from_model(base, adapter_folder, compile)
     assert (model._runtime.backend.recorder is not None) == compile
-    ours, outputs = TREE | {"draft_size": 5, "draft_length": 2}, []
+    ours = TREE | {"draft_size": 5, "draft_length": 2}
+    outputs = []
     for length in (9, 1, 300):
         assert same(base, model, length, ours=ours, **QWEN_25).stats.drafted
     thread = threading.Thread(target=lambda: outputs.append(same(base, model, 400, ours=ours)))
@@ -260,7 +266,8 @@ def test_compiled_and_eager_rounds_equal_stock(model_folder, adapter_folder, com
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_as_close_to_float32_as_stock_is(dtype):
     sizes = {"hidden_size": 512, "initializer_range": 0.04, "max_position_embeddings": 4096}
-    base, inputs = tiny.make_model(**sizes).to("cuda", dtype), tiny.prompts(2300, device="cuda")
+    base = tiny.make_model(**sizes).to("cuda", dtype)
+    inputs = tiny.prompts(2300, device="cuda")
     call = {"max_new_tokens": 40, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
     output = SelfSpecModel.from_model(base).generate(**inputs, **call)
     with torch.no_grad():

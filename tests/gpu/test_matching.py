@@ -40,11 +40,14 @@ def test_each_node_gets_stocks_token(device):
 def check_a_tree(chosen, sampling, seed, device):
     torch.manual_seed(seed)
     parents = [[0, 0, 0, 1, 1, 3, 2]] * 2
-    prompts, drafts = torch.randint(12, (2, 3), device=device), torch.randint(12, (2, 7), device=device)
+    prompts = torch.randint(12, (2, 3), device=device)
+    drafts = torch.randint(12, (2, 7), device=device)
     call = request(
         prompts, [getattr(transformers, name)(chosen[name]) for name in PROCESSORS if name in chosen], sampling
     )
-    texts, picker, tree = prompts.tolist(), Picker.of(call), Tree.of_lists(drafts.tolist(), parents)
+    texts = prompts.tolist()
+    picker = Picker.of(call)
+    tree = Tree.of_lists(drafts.tolist(), parents)
     tree = tree.to(device)
     seen = picker.penalty and SeenTokens(call, texts, VOCABULARY, prompts.device)
     for text, root in zip(texts, drafts[:, 0].tolist(), strict=True):

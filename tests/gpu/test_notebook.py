@@ -14,7 +14,8 @@ def test_the_notebooks_cells_run_on_a_tiny_model(cli, model_folder, tmp_path, mo
     settings, *steps = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     monkeypatch.chdir(tmp_path)
     Path("quick.yaml").write_text("{rank: 8, answer_tokens: 48, prompt_tokens: 400, step_tokens: 512}")
-    exec(settings, names := {})
+    names = {}
+    exec(settings, names)
     small = {"MODEL": model_folder, "BUDGET": "--tokens 300 --recipe quick.yaml", "NEW_TOKENS": 6, "SHAPE": "tiny"}
     assert small.keys() <= names.keys()
     names |= small

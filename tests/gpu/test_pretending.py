@@ -54,19 +54,23 @@ def test_the_pretence_catches_a_mix():
 @pytest.mark.slow
 @pytest.mark.parametrize("place", [CUDA, MPS], ids=str)
 def test_the_default_path_keeps_its_shapes_and_reads_the_device_once_a_round(adapter_folder, place, caplog):
-    base, rounds, step = tiny.make_model(), set(), Decoder.step
+    base = tiny.make_model()
+    rounds = set()
+    step = Decoder.step
     calls = [{"max_new_tokens": 10} | settings for settings in ({}, LLAMA_31, QWEN_25)]
     expected = [run(base, tiny.prompts(9), **call)[1:] for call in calls]
 
     def watched(decoder):
-        reads, captures = device.reads, device.captures
+        reads = device.reads
+        captures = device.captures
         step(decoder)
         # Checking a new graph reads the device too, and at a text's end stock's criteria fetch their stop tokens.
         if device.captures == captures and not any(decoder.text.finished):
             rounds.add((device.reads - reads, type(decoder.acceptor), decoder.cache.extent))
 
     with pretend(base, place) as device, mock.patch.object(Decoder, "step", watched):
-        model, inputs = SelfSpecModel.from_model(base, adapter_folder), tiny.prompts(9, device=place)
+        model = SelfSpecModel.from_model(base, adapter_folder)
+        inputs = tiny.prompts(9, device=place)
         for ours in ({}, TREE):
             assert [run(model, inputs, **call, **ours)[1:] for call in calls] == expected
         assert model.generate(**inputs, max_new_tokens=2).device == place
@@ -78,7 +82,8 @@ def test_the_default_path_keeps_its_shapes_and_reads_the_device_once_a_round(ada
 
 @pytest.mark.slow
 def test_no_method_mixes_devices_and_compile_false_stays_eager(adapter_folder):
-    base, call = tiny.make_model(), {"max_new_tokens": 6, "repetition_penalty": 1.2}
+    base = tiny.make_model()
+    call = {"max_new_tokens": 6, "repetition_penalty": 1.2}
     expected = run(base, tiny.prompts(4, 9), **call)[1]
     with pretend(base) as device:
         model = SelfSpecModel.from_model(base, adapter_folder, compile=False)
@@ -92,10 +97,12 @@ def test_no_method_mixes_devices_and_compile_false_stays_eager(adapter_folder):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_prefix_cache_stays_on_the_device_and_serves_unlike_rows(family, caplog):
     """A batch is read in one pass, so a row that is nearly known runs on past the model's last position."""
-    base, long = tiny.make_model(family, num_hidden_layers=2, max_position_embeddings=192), tiny.prompts(170)
+    base = tiny.make_model(family, num_hidden_layers=2, max_position_embeddings=192)
+    long = tiny.prompts(170)
     batch = tiny.prompts(175, 90, seed=1)
     batch["input_ids"][0, :170] = long["input_ids"]
-    texts, call = [long, long, batch], {"max_new_tokens": 5}
+    texts = [long, long, batch]
+    call = {"max_new_tokens": 5}
     expected = [run(base, inputs, **call)[1] for inputs in texts]
     with pretend(base):
         model = SelfSpecModel.from_model(base, remember=True)
@@ -109,13 +116,16 @@ def test_the_prefix_cache_stays_on_the_device_and_serves_unlike_rows(family, cap
 
 
 def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
-    base, seen, attend = tiny.make_model(num_hidden_layers=1), [], F.scaled_dot_product_attention
+    base = tiny.make_model(num_hidden_layers=1)
+    seen = []
+    attend = F.scaled_dot_product_attention
     expected = run(base, tiny.prompts(20), max_new_tokens=3)[1]
 
     def watched(query, key, value, attn_mask, **arguments):
         seen.append((hasattr(attn_mask, "seq_len_kv"), torch.backends.cuda.cudnn_sdp_enabled()))
         if seen[-1][0]:  # flash attention takes these two lengths in place of a mask
-            tokens, slots = attn_mask.seq_len_q, attn_mask.seq_len_kv
+            tokens = attn_mask.seq_len_q
+            slots = attn_mask.seq_len_kv
             attn_mask = torch.ones(tokens, slots, dtype=torch.bool, device=CUDA).tril(slots - tokens)
         return attend(query, key, value, attn_mask, **arguments)
 
@@ -152,17 +162,21 @@ def test_a_prompts_mask_is_built_only_for_a_layer_that_reads_it(family, built):
 
 @pytest.mark.parametrize("head", ["exit", "eagle3"])
 def test_no_head_learns_with_cudnns_attention(head):
-    base, seen, attend = tiny.make_model(), set(), F.scaled_dot_product_attention
+    base = tiny.make_model()
+    seen = set()
+    attend = F.scaled_dot_product_attention
 
     def watched(*arguments, **settings):
         seen.add(torch.backends.cuda.cudnn_sdp_enabled())
         return attend(*arguments, **settings)
 
     with pretend(base):
-        parts, kind = ModelParts(base), HEADS[head]
+        parts = ModelParts(base)
+        kind = HEADS[head]
         learner = kind(parts, kind.specs_to_train(Recipe(), parts, [])[0])
         learner.start_training(None)
-        tokens, top = torch.arange(6), torch.zeros(6, 2)
+        tokens = torch.arange(6)
+        top = torch.zeros(6, 2)
         sample = Sample(tokens, torch.randn(5, 6, 32), torch.ones(5, 6), tokens, top, top, prompt_length=2)
         with mock.patch.object(F, "scaled_dot_product_attention", watched):
             list(learner.unroll(collate([sample], CUDA), steps=2))
@@ -171,7 +185,8 @@ def test_no_head_learns_with_cudnns_attention(head):
 
 @pytest.mark.parametrize("users", ["none", "ieee", "tf32"])
 def test_whitening_uses_tensor_float_32_and_leaves_the_users_setting(users, request):
-    seen, matmul = [], torch.backends.cuda.matmul
+    seen = []
+    matmul = torch.backends.cuda.matmul
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = users
 
@@ -194,7 +209,8 @@ def test_a_scan_over_single_nodes_needs_no_compiler(nodes, beta):
     parts = [torch.rand(1, 2, nodes, size) for size in (4, 4, 3, 1)]
 
     def scan(device, step):
-        state, outputs = Scan(torch.ones(1, 2, 4, 3, device=device)), []
+        state = Scan(torch.ones(1, 2, 4, 3, device=device))
+        outputs = []
         state.as_matrices = torch.Tensor.contiguous
         chain = torch.ones(1, nodes, nodes, dtype=torch.bool, device=device).tril()
         for start in range(0, nodes, step):
@@ -249,11 +265,14 @@ def test_a_gpu_is_chosen_only_if_torch_has_code_for_it(capability, built, is_cho
 def test_a_long_text_is_split_and_read_once_a_round_for_a_hybrid_mixture_and_eagle3(family, request, caplog):
     base = tiny.make_model() if family == "eagle3" else small_model(family)
     adapter = load_adapter(request.getfixturevalue("eagle3_folder")) if family == "eagle3" else untrained_head(base)
-    call, reads, step = {"max_new_tokens": 6, "eos_token_id": None}, set(), Decoder.step
+    call = {"max_new_tokens": 6, "eos_token_id": None}
+    reads = set()
+    step = Decoder.step
     expected = run(base, tiny.prompts(400), **call)[1]
 
     def watched(decoder):
-        before, captures = device.reads, device.captures
+        before = device.reads
+        captures = device.captures
         step(decoder)
         if device.captures == captures and not any(decoder.text.finished):
             reads.add(device.reads - before)

@@ -19,7 +19,9 @@ from tests.shrinking import save_small
 
 pytestmark = pytest.mark.slow
 
-H100, T4, V100 = "9.0", "7.5", "7.0"
+H100 = "9.0"
+T4 = "7.5"
+V100 = "7.0"
 HELLO = [{"role": "user", "content": "Hello"}]
 TOKENS = 16
 
@@ -58,8 +60,10 @@ def test_doctor(start, model_folder):
 
 @pytest.mark.parametrize(("gpu", "head"), [(H100, "exit"), (H100, "eagle3"), (T4, "exit")])
 def test_train_and_then_generate(start, gpu, head, tmp_path):
-    model, output = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16), tmp_path / "head"
-    (recipe := tmp_path / "recipe.yaml").write_text("{answer_tokens: 24, prompt_tokens: 400, step_tokens: 512}")
+    model = tiny.save_model(tmp_path / "model", dtype=torch.bfloat16)
+    output = tmp_path / "head"
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("{answer_tokens: 24, prompt_tokens: 400, step_tokens: 512}")
     training = ("--head", head, "--tokens", 600, "--recipe", recipe, "--output", output)
     finish(start(gpu, "train", "--model", model, *training))
     assert json.loads((output / "selfspec_config.json").read_text())["training"]["hardware"] == "a pretend GPU"
@@ -69,7 +73,8 @@ def test_train_and_then_generate(start, gpu, head, tmp_path):
 
 @pytest.mark.parametrize("gpu", [H100, V100])
 def test_generate_writes_stocks_text_and_passes_over_a_gpu_that_torch_cannot_use(start, gpu, model_folder, tmp_path):
-    (prompts := tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": HELLO}))
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text(json.dumps({"messages": HELLO}))
     files = ("--prompts", prompts, "--output", tmp_path / "answers.jsonl")
     process = start(gpu, "generate", "--model", model_folder, *files, "--max-new-tokens", TOKENS)
     _, log = finish(process, graphs=gpu == H100)
@@ -78,7 +83,8 @@ def test_generate_writes_stocks_text_and_passes_over_a_gpu_that_torch_cannot_use
 
 
 def test_generate_with_a_lora_of_a_hybrid_mixture(start, tmp_path):
-    save_small(base := tmp_path / "base", "qwen3_5_moe_text", torch.bfloat16)
+    base = tmp_path / "base"
+    save_small(base, "qwen3_5_moe_text", torch.bfloat16)
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "out_proj"], init_lora_weights=False)
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "lora")
     finish(start(H100, "generate", "Hello", "--model", tmp_path / "lora", "--temperature", 1, "--max-new-tokens", 8))
@@ -89,7 +95,8 @@ def test_serve(start, model_folder, adapter_folder):
     try:
         log = ""
         while not (address := re.search(r"http://(127\.0\.0\.1:\d+)", log)):
-            log += (line := server.stderr.readline())
+            line = server.stderr.readline()
+            log += line
             assert line, log
         request = json.dumps({"model": "tiny", "messages": HELLO, "max_tokens": TOKENS, "temperature": 0})
         with closing(http.client.HTTPConnection(address[1])) as client:

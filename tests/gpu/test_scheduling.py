@@ -22,7 +22,8 @@ def test_requests_come_and_go_and_record_nothing_once_the_pool_is_warm(family, d
     base = small_model(family).to(device)
     model = wrap(base)
     model._runtime = Runtime.open(base, untrained_head(base), model._runtime.options, remember=True)
-    scheduler, call = Scheduler(model._runtime, max_running=2), {"max_new_tokens": 6, "eos_token_id": None}
+    scheduler = Scheduler(model._runtime, max_running=2)
+    call = {"max_new_tokens": 6, "eos_token_id": None}
 
     def answer(*prompts):
         tasks = [Loud(ids=ids, arguments=call | {"speculation": "tree"}) for ids in prompts]

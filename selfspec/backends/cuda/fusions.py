@@ -25,15 +25,19 @@ COPYING = 3  # a gathered expert is read, written and read again
 
 
 def fused(module: Any, is_recorded: bool) -> Any:
-    """A copy of `module` with the stand-ins that fit. Hooks, kernels from the Hub and peft's layers stay."""
+    """Copies `module` with the stand-ins that fit. Hooks, kernels from the Hub and peft's layers stay."""
     if not is_stock(module) or hasattr(module, "active_adapters"):
         return module
     clone = copy.copy(module)
     clone._modules = {name: part and fused(part, is_recorded) for name, part in module._modules.items()}
     share_matmuls(clone)
-    if forward := _norm_forward(module) or _attention_forward(module) or (is_recorded and _experts_forward(module)):
+    forward = _norm_forward(module) or _attention_forward(module)
+    if is_recorded and not forward:
+        forward = _experts_forward(module)
+    if forward:
         set_forward(clone, forward)
-    return clone if forward or clone._modules != module._modules else module
+    is_changed = forward is not None or clone._modules != module._modules
+    return clone if is_changed else module
 
 
 def _samples(*shapes: tuple[int, ...]) -> list[Tensor]:
@@ -58,7 +62,7 @@ def _norm_forward(norm: Any) -> Callable[..., Tensor] | None:
     if len(inspect.signature(norm.forward).parameters) > 1:  # a gated one
         return None
     probe = copy.copy(norm)
-    (x, gains) = _samples((2, 1, len(weight)), weight.shape)
+    x, gains = _samples((2, 1, len(weight)), weight.shape)
     probe._parameters = {"weight": gains}
     x[0] *= _epsilon(norm) ** 0.5  # where epsilon matters
     return next((ours for ours in (_rms_norm, _offset_rms_norm) if _agree(ours, type(norm).forward, probe, x)), None)
@@ -75,7 +79,7 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def _offset_rms_norm(norm: Any, x: Tensor) -> Tensor:
-    """Gemma's, which scales by 1 + weight. In 16 bits that sum would round most of the weight away."""
+    """Gemma's norm scales by 1 + weight. In 16 bits that sum would round most of the weight away."""
     if x.dtype != norm.weight.dtype:
         return type(norm).forward(norm, x)
     normed = F.rms_norm(x, norm.weight.shape, None, _epsilon(norm))
@@ -87,7 +91,10 @@ def _offset_rms_norm(norm: Any, x: Tensor) -> Tensor:
 
 def _attention_forward(attention: nn.Module) -> Callable[..., Any] | None:
     forward = type(attention).forward
-    if not calls_function(forward, ROTARY) or not (stock := inspect.unwrap(forward).__globals__.get(ROTARY)):
+    if not calls_function(forward, ROTARY):
+        return None
+    stock = inspect.unwrap(forward).__globals__.get(ROTARY)
+    if not stock:
         return None
     ours = partial(_rotate, stock)
     inputs = _samples((2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8))
@@ -95,7 +102,7 @@ def _attention_forward(attention: nn.Module) -> Callable[..., Any] | None:
 
 
 def _rotate(stock: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-    """Queries and keys together. The sines carry the sign, and keep it for the pass's other layers."""
+    """Rotates queries and keys together. The sines carry the sign, and keep it for the pass's other layers."""
     if options or len(inputs) != 4:
         return stock(*inputs, **options)
     query, key, cos, sin = inputs
@@ -130,7 +137,7 @@ def _experts_forward(experts: Any) -> Callable[..., Tensor] | None:
 
 def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Gathers the chosen experts where they are few. Otherwise every expert takes every token, and none is copied."""
-    (tokens, top) = top_k_index.shape
+    tokens, top = top_k_index.shape
     count = len(experts.down_proj)
     if tokens > FEW_TOKENS:
         return type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
@@ -142,8 +149,10 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
         outputs = rows @ (weights if experts.is_transposed else weights.mT)
         return outputs + getattr(experts, f"{name}_bias")[chosen, None] if experts.has_bias else outputs
 
-    rows = hidden_states[:, None].expand(-1, top, -1).flatten(0, 1)[:, None] if gathers else hidden_states[None]
-    rows = rows.expand(len(rows) if gathers else count, -1, -1)
+    if gathers:
+        rows = hidden_states[:, None].expand(-1, top, -1).flatten(0, 1)[:, None]
+    else:
+        rows = hidden_states[None].expand(count, -1, -1)
     if experts.has_gate:
         inner = matmul("gate_up_proj", rows)
         inner = apply_gate(experts, inner.flatten(0, 1)).unflatten(0, inner.shape[:2])

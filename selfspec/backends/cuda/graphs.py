@@ -28,7 +28,7 @@ TOLERANCE = 0.01  # of the largest value; a kernel that sums with atomics does n
 
 
 def check_model(recorder: "Recorder", model: nn.Module) -> "Recorder | None":
-    """None, with a notice, where a replay would leave out part of the model's work."""
+    """Returns the recorder, or None and a notice where a replay would leave out part of the model's work."""
     if {weight.device for weight in model.parameters()} != {recorder.device}:
         recorder.stop("the model is spread over several devices")
     elif any(is_hooked(part) for child in model.children() for part in child.modules()):
@@ -58,7 +58,7 @@ class Recorder:
         self._notice(reason)
 
     def give_up(self, step: Hashable, reason: str) -> None:
-        """On one graph. The others go on replaying, and the next gets scratch memory that no failure has touched."""
+        """Gives up one graph. The others still replay, and the next gets scratch memory that no failure touched."""
         self.failures[step] += 1
         self.release()
         self._notice(reason, "a step of some rounds runs")
@@ -130,7 +130,7 @@ def _no_collection() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Region:
-    """The same part of several tensors, to be saved and put back."""
+    """Names the same part of several tensors, so that it can be saved and put back."""
 
     tensors: Sequence[Tensor] = ()
     index: tuple[slice | Tensor, ...] = ()
@@ -151,7 +151,7 @@ class _Graph:
 
 
 class Graphs:
-    """One graph for each function and set of shapes, over buffers that stay in place."""
+    """Keeps one graph for each function and set of shapes, over buffers that stay in place."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
@@ -169,9 +169,9 @@ class Graphs:
         variant: Hashable = None,
         region: Callable[[], Region] = Region,
     ) -> Any:
-        """`step(*inputs)`, whose result holds until the next step of that name. `region` is what else it changes.
+        """Calls or replays `step(*inputs)`. Its result holds until the next step of that name.
 
-        The region may leave out what the step writes before it reads.
+        `region` is what else the step changes. It may leave out what the step writes before it reads.
         Tensors may lie inside tuples and dataclasses. Every other input is fixed in the graph, as is `variant`.
         """
         if not self.recorder.may_replay():
@@ -185,7 +185,8 @@ class Graphs:
         key = (name, variant, _map(describe, inputs))
         if key not in self._graphs and self.recorder.failures[name] < MOST_FAILURES:
             return self._record(name, key, step, inputs, region())
-        if (graph := self._graphs.get(key)) is None:
+        graph = self._graphs.get(key)
+        if graph is None:
             return step(*inputs)
         _copy(graph.inputs, tensors)
         graph.replay()
@@ -259,7 +260,8 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if pairs := [(target, source) for target, source in zip(targets, sources, strict=True) if target is not source]:
+    pairs = [(target, source) for target, source in zip(targets, sources, strict=True) if target is not source]
+    if pairs:
         torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 

@@ -19,7 +19,7 @@ from selfspec.utils.compat import set_forward
 
 @dataclass
 class Writer:
-    """All that a layer needs of a cache."""
+    """Gives a layer all that it needs of a cache."""
 
     parts: ModelParts
     cache: KVCache
@@ -38,15 +38,20 @@ class Writer:
         """Llama 4 adds 0, 1, 2, ... to this for its positions. A batch never gets far enough for them to matter."""
         if self.parts.column_threshold is None:
             raise TypeError("a layer counts the cache's tokens")
-        positions, device = self.layout.positions, self.parts.kind(self.index).shape.device  # type: ignore[union-attr]
-        return positions[0].to(device) - torch.arange(positions.shape[1], device=device) if len(positions) == 1 else 0
+        positions = self.layout.positions
+        if len(positions) > 1:
+            return 0
+        device = self.parts.kind(self.index).shape.device  # type: ignore[union-attr]
+        return positions[0].to(device) - torch.arange(positions.shape[1], device=device)
 
 
 class ModuleStack:
+    """Runs consecutive layers. `adapt` may give each a stand-in."""
+
     writer_type: Callable[..., Writer] = Writer
 
     def __init__(
-        self, parts: ModelParts, layers: Sequence[nn.Module], first: int, fuse: Callable[[nn.Module], nn.Module]
+        self, parts: ModelParts, layers: Sequence[nn.Module], first: int, adapt: Callable[[nn.Module], nn.Module]
     ) -> None:
         self.parts = parts
         self.first = first
@@ -57,7 +62,7 @@ class ModuleStack:
                 clone.config = config
 
         self.layers = [
-            fuse(with_clones(layer, lambda part: hasattr(part, "is_causal"), configure)) for layer in layers
+            adapt(with_clones(layer, lambda part: hasattr(part, "is_causal"), configure)) for layer in layers
         ]
 
     def __call__(self, hidden: Tensor, layout: PassLayout, cache: KVCache, keys_only: bool = False) -> Tensor:
@@ -67,7 +72,8 @@ class ModuleStack:
         for index, layer in enumerate(self.layers, self.first):
             kind = parts.kind(index)
             writer = self.writer_type(parts, cache, index, layout)
-            if (key := (kind.name, kind.window)) not in by_kind:
+            key = (kind.name, kind.window)
+            if key not in by_kind:
                 positions = layout.positions.to(hidden.device)
                 by_kind[key] = parts.layer_arguments(positions, parts.rotations(hidden, positions, index))
                 by_kind[key]["attention_mask"] = None if kind.keys_of is None else _mask(layout, kind, hidden)
@@ -81,7 +87,7 @@ class ModuleStack:
 
 
 def visible(layout: PassLayout, window: int | None, is_chunked: bool = False) -> Tensor:
-    """Which slots each token sees, [batch, tokens, extent]."""
+    """Marks the slots that each token sees, [batch, tokens, extent]."""
     slots = torch.arange(layout.extent, device=layout.slots.device)
     sees = slots < layout.prefix[..., None]
     if layout.branch is not None:
@@ -92,7 +98,8 @@ def visible(layout: PassLayout, window: int | None, is_chunked: bool = False) ->
         # The window counts positions, and a token's n-th visible slot holds position n.
         positions = layout.positions[..., None]
         ranks = slots + 1 if layout.branch is None else sees.cumsum(-1)
-        sees = sees & (ranks > (positions - positions % window if is_chunked else positions + 1 - window))
+        start = positions - positions % window if is_chunked else positions + 1 - window
+        sees = sees & (ranks > start)
     if layout.first is not None:
         sees = sees & (slots >= torch.minimum(layout.first[:, None], layout.slots)[..., None])
     return sees

@@ -139,9 +139,9 @@ class HybridStack(ModuleStack):
     writer_type = MixerWriter
 
     def __init__(
-        self, parts: ModelParts, layers: Sequence[nn.Module], first: int, fuse: Callable[[nn.Module], nn.Module]
+        self, parts: ModelParts, layers: Sequence[nn.Module], first: int, adapt: Callable[[nn.Module], nn.Module]
     ) -> None:
-        super().__init__(parts, layers, first, fuse)
+        super().__init__(parts, layers, first, adapt)
         self.layers = [with_clones(layer, is_mixer, _stand_in) for layer in self.layers]
 
 
