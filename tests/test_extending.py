@@ -134,8 +134,7 @@ def test_a_new_backend(adapter_folder):
 
 def test_a_new_backend_is_held_to_the_models_own_forward(caplog):
     base = tiny.make_model(attention_bias=True)  # which the kernel above forgets
-    torch.nn.init.normal_(base.model.layers[1].self_attn.o_proj.bias)
     with mock.patch("selfspec.backends.choosing.BACKENDS", [EinsumBackend]):
         model = SelfSpecModel.from_model(base)
     assert type(runtime_of(model).backend) is EagerBackend
-    assert "in the output of layer 1" in caplog.text
+    assert "in the output of layer 0" in caplog.text

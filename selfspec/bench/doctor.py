@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from selfspec.backends.cpu.kernel.library import load_library
-from selfspec.backends.cpu.packing import is_packed, is_quantized
+from selfspec.backends.cpu.packing import has_kernel, is_packed, is_quantized
 from selfspec.bench.checks import list_checks, recorder_of, require_graphs
 from selfspec.bench.limits import read_bandwidth, streamed_bytes
 from selfspec.bench.random_models import random_model, saved, untrained_head
@@ -106,7 +105,7 @@ def report_machine(report: Report, device: torch.device) -> None:
         report.line("CUDA", f"{torch.version.cuda or torch.version.hip}, compute capability {major}.{minor}")
     elif device.type == "cpu":
         missing = "it could not be built" if allows_kernels() else "SELFSPEC_KERNEL=0 turns it off"
-        report.line("CPU kernel", "built and loaded" if load_library() else f"none, as {missing}")
+        report.line("CPU kernel", "built and loaded" if has_kernel() else f"none, as {missing}")
 
 
 def _why(device: torch.device) -> str:

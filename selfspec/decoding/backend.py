@@ -75,7 +75,7 @@ class Backend(ABC):
     def __init__(self, parts: ModelParts, options: Options) -> None:
         self.parts = parts
         self.options = options
-        self.low_bit: Any = None  # the model in 4 bits, as a second backend over the same caches
+        self.low_bit: Backend | None = None  # the model in 4 bits, as a second backend over the same caches
         self.obstacle: str | None = None  # what kept a faster backend from serving
         self.notice: str | None = None  # tells the user why it is slower than it could be
         self.recorder: Any = None

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from selfspec.backends.cuda import fusions
 from selfspec.decoding.tree import Tree
 from selfspec.hf import joining
-from selfspec.hf.changes import Snapshot, Values
+from selfspec.hf.changes import ModelWatch, Values
 from selfspec.hf.joining import join_weights
 from tests import tiny
 from tests.gpu.test_generating import NOTICE, same, wrap
@@ -76,7 +76,7 @@ def test_joined_and_fused_layers_give_stocks_logits(family, device, caplog):
 
 def test_a_users_model_stays_as_it_was(device):
     base = tiny.make_model().to(device)
-    snapshot = Snapshot(base)
+    snapshot = ModelWatch(base)
     values = Values(base)
     same(base, wrap(base), 9, tokens=4)
     assert not snapshot.is_stale() and not values.have_changed()
