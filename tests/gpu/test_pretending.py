@@ -129,10 +129,9 @@ def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
             attn_mask = torch.ones(tokens, slots, dtype=torch.bool, device=CUDA).tril(slots - tokens)
         return attend(query, key, value, attn_mask, **arguments)
 
-    with pretend(base):
+    with pretend(base), mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8):
         model = SelfSpecModel.from_model(base, compile=False)
         with (
-            mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8),
             mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
             mock.patch("selfspec.runtime.runtime.measure_matching", return_value=(0, 0)),
             mock.patch("selfspec.hf.attention.F", mock.Mock(scaled_dot_product_attention=watched)),
@@ -147,10 +146,9 @@ def test_a_prompts_mask_is_built_only_for_a_layer_that_reads_it(family, built):
     base = tiny.make_model(family)
     text = tiny.prompts(20)["input_ids"]
     expected = base(text).logits[:, -1:]
-    with pretend(base):
+    with pretend(base), mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8):
         backend = choose_backend(base)
         with (
-            mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8),
             mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
             mock.patch("selfspec.backends.eager.layers.visible", wraps=visible) as building,
             torch.no_grad(),
