@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -67,6 +67,7 @@ class Backend(ABC):
     """
 
     traits: Traits
+    recorder: Any = None
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
@@ -78,8 +79,6 @@ class Backend(ABC):
         self.low_bit: Backend | None = None  # the model in 4 bits, as a second backend over the same caches
         self.obstacle: str | None = None  # what kept a faster backend from serving
         self.notice: str | None = None  # tells the user why it is slower than it could be
-        self.recorder: Any = None
-        self.idle_caches: Any = []
 
     @property
     def description(self) -> str:
@@ -100,10 +99,6 @@ class Backend(ABC):
         A trial is too short to repay slow preparations, such as compiling.
         """
         return self.new_cache(rows, slots, taps)
-
-    @contextmanager
-    def lend_cache(self, rows: int, slots: int, taps: Sequence[int] = (), trial: bool = False) -> Iterator[KVCache]:
-        yield self.cache_for_rounds(rows, slots, taps, trial)
 
     def release(self) -> None:
         """Frees the memory that it holds between calls. A later call takes it again."""

@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from selfspec.decoding.backend import Backend
 from selfspec.decoding.cache import KVCache
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.cache_manager import CacheManager
 from selfspec.runtime.scheduler import Scheduler
 from selfspec.runtime.task import Task
 from tests import replay, tiny
@@ -50,17 +50,17 @@ def family(request, tmp_path_factory):
 def cramp_caches(monkeypatch):
     """Caches start small and grow in small steps. Gives the capacities that they have grown to."""
     capacities = []
-    lend = Backend.lend_cache
+    lend = CacheManager.lend
     resize = KVCache._resize
 
-    def lend_small(backend, rows, slots, taps):
-        return lend(backend, rows, 16, taps)
+    def lend_small(manager, kind, rows, slots, *others, **named):
+        return lend(manager, kind, rows, 16, *others, **named)
 
     def noting(cache, capacity):
         capacities.append(capacity)
         resize(cache, capacity)
 
-    monkeypatch.setattr(Backend, "lend_cache", lend_small)
+    monkeypatch.setattr(CacheManager, "lend", lend_small)
     monkeypatch.setattr(KVCache, "_resize", noting)
     monkeypatch.setattr("selfspec.decoding.cache.GROWTH", 4)
     monkeypatch.setattr("selfspec.decoding.tree.SMALLEST_BUCKET", 64)

@@ -1,6 +1,7 @@
 """What a round needs to run at a GPU's pace, shown on the CPU."""
 
 import functools
+import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -67,18 +68,21 @@ def test_compiled_rounds_equal_stock_and_nothing_compiles_after_warm_up(base, ad
 
 
 def largest_allocation_in_a_round(model):
-    """As a share of one layer's keys."""
+    """Gives it as a share of one layer's keys."""
     sizes = []
-    run = Decoder.run
+    rounds = itertools.count()
+    step = Decoder.step
 
     def profiled(decoder):
-        decoder.step()  # in which the head catches up with the prompt
+        if next(rounds) == 0:  # in which the head catches up with the prompt
+            step(decoder)
+            return
         with torch.profiler.profile(profile_memory=True) as profile:
-            run(decoder)
+            step(decoder)
         keys = decoder.cache.keys[0].nbytes
         sizes.extend(event.nbytes() / keys for event in profile.profiler.kineto_results.events())
 
-    with mock.patch.object(Decoder, "run", profiled):
+    with mock.patch.object(Decoder, "step", profiled):
         model.generate(**tiny.prompts(9), **TREE, max_new_tokens=12, eos_token_id=None)
     return max(sizes)
 

@@ -1,6 +1,5 @@
 """The default path against stock `generate`: replayed graphs, and matching on the device."""
 
-import contextlib
 import random
 import threading
 import warnings
@@ -18,6 +17,7 @@ from selfspec.decoding.tree import Tree
 from selfspec.drafting.costs import Plan
 from selfspec.drafting.planner import Planner
 from selfspec.model import SelfSpecModel
+from selfspec.runtime.leases import CacheKind
 from selfspec.runtime.methods import METHODS
 from selfspec.runtime.runtime import Runtime
 from tests import replay, tiny
@@ -56,6 +56,10 @@ def same(base, model, *lengths, seed=0, tokens=30, **arguments):
     return assert_same(base, model, inputs, max_new_tokens=tokens, **arguments)
 
 
+def idle_caches(model):
+    return [lease.cache for lease in model._runtime.caches._idle]
+
+
 def watch_captures(model):
     recorder = model._runtime.backend.recorder
     return mock.patch.object(recorder, "record", side_effect=recorder.record)
@@ -83,7 +87,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
         rows = 1 if settings.get("do_sample") else rng.choice([1, 1, 3])
         lengths = [rng.choice([1, 5, 60, 240, 370]) + rng.randrange(9) for _ in range(rows)]
         same(base, model, *lengths, seed=seed, ours=ours, eos_token_id=[258, rng.randrange(256)], **settings)
-    assert all(cache.graphs._graphs for cache in model._runtime.backend.idle_caches.caches)
+    assert all(cache.graphs._graphs for cache in idle_caches(model))
     assert NOTICE not in caplog.text
 
 
@@ -92,7 +96,7 @@ def test_replays_give_stocks_tokens_over_many_prompts(base, model, caplog):
 def test_a_text_may_outgrow_the_kept_cache(adapter_folder, device, caplog):
     base = tiny.make_model(max_position_embeddings=4096).to(device)
     model = wrap(base, adapter_folder)
-    with mock.patch("selfspec.backends.cuda.cache.USUAL_SLOTS", 1), mock.patch("selfspec.runtime.loop.GROWTH", 1):
+    with mock.patch("selfspec.backends.cuda.cache.USUAL_SLOTS", 1), mock.patch("selfspec.runtime.sequence.GROWTH", 1):
         for length in (235, 2100, 9):
             same(base, model, length, ours=TREE, eos_token_id=None)
     assert NOTICE not in caplog.text
@@ -179,7 +183,7 @@ def test_a_failed_capture_gives_one_notice_and_harms_nothing(base, adapter_folde
     for settings in ({}, QWEN_25):
         same(base, model, 9, ours=TREE, **settings)
     assert caplog.text.count(NOTICE) == 1
-    graphs = model._runtime.backend.idle_caches.caches[-1].graphs._graphs
+    graphs = idle_caches(model)[-1].graphs._graphs
     assert {key[0].__name__ for key, graph in graphs.items() if graph} >= {"draft_likely", "match"}
     mlp.up_proj.__class__ = torch.nn.Linear
     same(base, wrap(base, adapter_folder), 9, ours=TREE, **QWEN_25)
@@ -313,9 +317,13 @@ def test_calls_that_come_and_go_record_nothing_once_the_pool_is_warm(base, model
     backend = model._runtime.backend
     heads = model._runtime.loader.load([model._runtime.tuning.exit_layer])
 
+    manager = model._runtime.caches
+    kind = CacheKind(backend, (), tuple(heads.taps), has_few_shapes=True, in_inference_mode=False)
+
     def visit(lengths):
-        with contextlib.ExitStack() as leases, backend.autograd_off():
-            caches = [leases.enter_context(backend.lend_cache(1, length + 9, heads.taps)) for length in lengths]
+        leases = [manager.lend(kind, 1, length + 9) for length in lengths]
+        caches = [lease.cache for lease in leases]
+        with backend.autograd_off():
             for cache, length in zip(caches, lengths, strict=True):
                 backend.prefill([[length] * length], [0], cache)
                 cache.reserve([length], 1)
@@ -325,13 +333,15 @@ def test_calls_that_come_and_go_record_nothing_once_the_pool_is_warm(base, model
             ):
                 expected = base(torch.tensor([[length] * length + [7]], device=base.device)).logits[:, -1:]
                 torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-3)
+        for lease in leases:
+            manager.take_back(lease)
 
     visit([5, 20, 9])
     with watch_captures(model) as record:
         for lengths in ([30], [2, 11, 40], [6, 6]):
             visit(lengths)
     assert not record.called
-    assert len(backend.idle_caches.caches) == 3
-    with mock.patch("selfspec.backends.cuda.cache.free_memory", return_value=0):
-        visit([4])
-    assert len(backend.idle_caches.caches) == 1
+    assert len(idle_caches(model)) == 3
+    manager.budget = 0
+    visit([4])
+    assert len(idle_caches(model)) == 1

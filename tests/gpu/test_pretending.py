@@ -107,11 +107,11 @@ def test_the_prefix_cache_stays_on_the_device_and_serves_unlike_rows(family, cap
     with pretend(base):
         model = SelfSpecModel.from_model(base, remember=True)
         outputs = [run(model, {name: part.to(CUDA) for name, part in inputs.items()}, **call) for inputs in texts]
-        prefixes = runtime_of(model).memory.prefixes
+        prefixes = runtime_of(model).caches.prefixes
         assert {tensor.device for block in prefixes._blocks for tensor in block.tensors} == {CUDA}
     assert [stream for _, stream, _ in outputs] == expected
     assert [output.stats.cached_tokens for output, *_ in outputs] == [0, 170, 170]
-    assert prefixes.budget == 10**8  # a tenth of the device's free memory
+    assert prefixes.share == 10**8  # a tenth of the device's free memory
     assert NOTICE not in caplog.text
 
 

@@ -1,15 +1,13 @@
 """The backend for devices on which launching a kernel costs more than running it."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import nn
 
-from selfspec.backends.cuda.cache import CachePool, CompiledCache, Compiler, StaticCache
+from selfspec.backends.cuda.cache import CompiledCache, Compiler, StaticCache
 from selfspec.backends.cuda.fusions import fused
 from selfspec.backends.cuda.graphs import Recorder, check_model
 from selfspec.backends.eager.backend import EagerBackend
@@ -29,28 +27,23 @@ class CudaBackend(EagerBackend):
     not replayed gain from few shapes: CUDA splits attention evenly, and MPS plans each shape.
     """
 
-    recorder: Recorder | None
-
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
         return parts.device.type != "cpu" or bool(options.compile)
 
     def __init__(self, parts: ModelParts, options: Options) -> None:
-        recorder = None if options.compile is False else self.open_recorder(parts)
-        self.recorder = recorder
+        self.recorder = None if options.compile is False else self.open_recorder(parts)
         self.compiler = Compiler() if options.compile else None
-        super().__init__(parts, options)
-        self.recorder = recorder
+        super().__init__(parts, options)  # whose `adapt` asks for both
         on_cuda = parts.device.type == "cuda"
         self.traits = replace(
             self.traits,
             free_host_reads=False,
             calls_every_module=False,
-            tuning_key=("NativeRunner", bool(self.compiler) or (bool(self.recorder) and "graphs")),
+            tuning_key=("cuda", bool(self.compiler), bool(self.recorder)),
             prompt_chunk=GPU_CHUNK if on_cuda else CHUNK,
         )
         self.notice = _gpu_notice(parts) if on_cuda else None
-        self.idle_caches = CachePool(parts.device)
 
     @staticmethod
     def open_recorder(parts: ModelParts) -> Recorder | None:
@@ -80,14 +73,7 @@ class CudaBackend(EagerBackend):
             return CompiledCache(compiler, self.parts, rows, slots, taps, self.recorder)
         return StaticCache(self.parts, rows, slots, taps, self.recorder)
 
-    @contextmanager
-    def lend_cache(self, rows: int, slots: int, taps: Sequence[int] = (), trial: bool = False) -> Iterator[KVCache]:
-        make = partial(self.cache_for_rounds, rows, slots, taps, trial)
-        with nullcontext(make()) if trial else self.idle_caches.lend(rows, slots, taps, make) as cache:
-            yield cache
-
     def release(self) -> None:
-        self.idle_caches.clear()
         if self.recorder:
             self.recorder.release()
 

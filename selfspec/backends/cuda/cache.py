@@ -2,8 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from selfspec.decoding.cache import KVCache, Result
 from selfspec.decoding.tree import bucket
 from selfspec.errors import first_line
 from selfspec.hf.parts import ModelParts
-from selfspec.utils.machine import cpu_features, digest, free_memory
+from selfspec.utils.machine import cpu_features, digest
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,6 @@ logger = logging.getLogger(__name__)
 MARGIN = 8  # slots past the extent; a slice of the whole would be a case of its own for a compiler
 USUAL_SLOTS = 2048  # over all rows: a cache has room for so many, since growing it outdates every graph
 MOST_SLACK = 4  # a kept cache that is this many times too large is not lent
-MOST_IDLE, IDLE_SHARE = 32, 0.25  # caches, and their share of the free memory; the latest is kept in any case
 SHAPES = 64  # of each step; dynamo's default of 8 is shared by every model in the process
 
 
@@ -85,47 +83,6 @@ class StaticCache(KVCache):
 
 def _capacity(rows: int, slots: int) -> int:
     return bucket(max(slots, USUAL_SLOTS // rows)) + MARGIN
-
-
-class CachePool:
-    """The caches that no call is using. Each keeps its graphs, so a call that gets an old one records nothing."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.caches: list[StaticCache] = []  # the least recently used first
-
-    @contextmanager
-    def lend(
-        self, rows: int, slots: int, taps: Sequence[int], make: Callable[[], StaticCache]
-    ) -> Iterator[StaticCache]:
-        if cache := next((cache for cache in reversed(self.caches) if cache.suits(rows, slots, taps)), None):
-            self.caches.remove(cache)
-            cache.empty()
-        else:
-            cache = self._make(make)
-        try:
-            yield cache
-        finally:
-            if len({tensor.shape[3] for tensor in cache.tensors}) == 1:  # memory may run out as it grows
-                self.caches.append(cache)
-                self._trim(spared=1)
-
-    def clear(self) -> None:
-        self.caches.clear()
-
-    def _make(self, make: Callable[[], StaticCache]) -> StaticCache:
-        self._trim(spared=0)
-        with suppress(torch.OutOfMemoryError):
-            return make()
-        self.clear()
-        return make()
-
-    def _trim(self, spared: int) -> None:
-        while len(self.caches) > spared:
-            held = sum(cache.nbytes for cache in self.caches)
-            if len(self.caches) <= MOST_IDLE and held <= IDLE_SHARE * (held + free_memory(self.device)):
-                return
-            del self.caches[0]
 
 
 class Compiler:

@@ -25,7 +25,7 @@ class EagerBackend(Backend):
             free_host_reads=on_cpu,
             pays_per_token=on_cpu,
             calls_every_module=True,
-            tuning_key=("NativeRunner", False),
+            tuning_key=("eager",),
         )
         self._stacks: dict[tuple[int, int], Stack] = {}  # by first layer and end
         self._norm = self.adapt(parts.norm)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfspec.decoding.backend import Stack as Stack
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.tree import PassLayout
 from selfspec.hf.attention import CausalMask, additive_mask, private_config
