@@ -140,9 +140,14 @@ def test_a_stored_tuning_is_found_and_read(model_folder, tmp_path, monkeypatch):
     (path,) = (STORED / "tuning-1").iterdir()
     shutil.copy(path, tmp_path)
     monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
-    with mock.patch("selfspec.runtime.tuning.describe", return_value="any CPU"):
+    with (
+        mock.patch("selfspec.runtime.older_tunings.describe", return_value="any CPU"),
+        mock.patch("selfspec.runtime.tuning.best_exit", return_value=mock.Mock(layer=2)),  # unlike the stored choice
+    ):
         model = SelfSpecModel.from_pretrained(model_folder, STORED / "adapter-2", device="cpu")
-    assert model._runtime.tuning.model_dump(exclude_unset=True) == json.loads(path.read_text())
+    stored = json.loads(path.read_text())
+    assert model._runtime.tuning.exit_layer == stored["exit_layer"]
+    assert model._runtime.tuning.costs.passes != stored["costs"]["passes"]  # those were an older kernel's
 
 
 def test_a_stored_export_speculates():

@@ -87,7 +87,6 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
     adapter = find_adapter(name, revision, **hub)
     if adapter:
         return adapter
-<<<<<<< HEAD
     if not Path(name).is_file():
         snapshot = locate(name, revision=revision, **hub)
         if snapshot.obstacle:
@@ -95,19 +94,9 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
                 raise snapshot.obstacle
         if snapshot.has("adapter_config.json"):
             raise NotAnAdapter(
-                f"{name} is a peft fine-tune, and selfspec's adapters are draft heads. Load it as the model: "
+                f"{name} is a peft fine-tune, not a selfspec adapter, which is a draft head. Load it as the model: "
                 f"--model {shell(name)}. To put it on another copy of its base, name that with base=."
             )
-=======
-    if not Path(name).is_file() and (obstacle := locate(name, revision=revision, **hub).obstacle):
-        with explained(str(name)):
-            raise obstacle
-    if not Path(name).is_file() and locate(name, revision=revision, **hub).has("adapter_config.json"):
-        raise NotAnAdapter(
-            f"{name} is a peft fine-tune, not a selfspec adapter, which is a draft head. Load it as the model: "
-            f"--model {shell(name)}. To put it on another copy of its base, name that with base=."
-        )
->>>>>>> 78f2748 (Say that a LoRA is not a selfspec adapter in the same words as for any other folder)
     raise NotAnAdapter(
         f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}. `selfspec train` makes adapters, "
         f"and these names stand for bundled ones: {', '.join(str(base.name) for base in bases.values())}."
