@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +67,6 @@ class Backend(ABC):
     """
 
     traits: Traits
-    recorder: Any = None
 
     @classmethod
     def suits(cls, parts: ModelParts, options: Options) -> bool:
