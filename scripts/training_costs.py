@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from selfspec.backends.cpu.training import fast_matmuls
 from selfspec.bench.limits import peak_resident, streamed_bytes
 from selfspec.bench.random_models import SHAPES, random_model
 from selfspec.chat.templates import ChatTemplate
@@ -27,7 +28,6 @@ from selfspec.heads.base import HeadSpec
 from selfspec.heads.exit import ExitHead
 from selfspec.heads.learning.batches import collate, group
 from selfspec.heads.learning.loss import distillation_loss
-from selfspec.heads.learning.optimizer import fast_matmuls
 from selfspec.heads.learning.recipe import Recipe, load_recipe
 from selfspec.heads.learning.student import Student
 from selfspec.hf.weights import head_like, read_weight

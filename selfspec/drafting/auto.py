@@ -30,11 +30,14 @@ class AutoDrafter(Drafter):
         self.ngrams: list[Ngram] = []
 
     def priced_at(self, costs: Costs, longest: float) -> "AutoDrafter":
-        """Returns a drafter for a cheaper model, which reads at most `longest` tokens.
+        """Returns a drafter for the low-bit backend, which reads at most `longest` tokens.
 
         It shares the head and the n-grams.
         """
         other = shallow_copy(self)
+        if self.head:
+            other.head = shallow_copy(self.head)
+            other.head.heads = self.head.heads.low_bit
         cost_model = CostModel(costs, self.planner.cost_model.trunk_layers, self.limits, None)
         cost_model.longest = longest
         other.planner = Planner(cost_model, self.limits, self.planner.fixed)

@@ -119,9 +119,10 @@ class TreeDrafter(Drafter):
         text = setup.text
         self.plan = plan or tree_plan(shape.size or 1, shape.length or 1, shape.width)
         self.max_nodes = self.plan.size + 1
-        self.taps = setup.heads().taps
+        self.heads = setup.heads()
+        self.taps = self.heads.taps
         self.on_host = setup.backend.traits.free_host_reads
-        self.state = HeadState(setup.heads(), None if self.on_host else self.plan.depth)
+        self.state = HeadState(self.heads, None if self.on_host else self.plan.depth)
         self.temperature = upload([text.request.temperature], text.device, torch.float32) if text.noise else None
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
@@ -149,7 +150,7 @@ class TreeDrafter(Drafter):
             noise=text.noise.peek(text.rows, noisy) if text.noise else None,
             temperature=self.temperature,
         )
-        arguments = (self.state.heads, self.state.roots(text, cache), plan, inputs)
+        arguments = (self.heads, self.state.roots(text, cache), plan, inputs)
         pool = ListPool if self.on_host else TensorPool
         tree, exited = cache.launch(draft_likely, *arguments, pool, advisor, reach=plan.size + 1)
         return Draft(tree, plan.depth, exited, plan.levels, copied)

@@ -240,8 +240,8 @@ class ExitHead(Head):
         return tensors
 
 
-def upgrade_checkpoint(tensors: Tensors, version: int) -> tuple[list[HeadSpec], Tensors]:
-    """A checkpoint that does not list its heads is from when all were exit heads, which their tensors describe."""
+def read_unlisted_heads(tensors: Tensors, version: int) -> tuple[list[HeadSpec], Tensors]:
+    """Finds an old checkpoint's heads from their tensors, and brings those to today's form."""
     ranks = {int(name.partition("/")[0]): len(tensor) for name, tensor in tensors.items() if ".lora_A" in name}
     specs = [HeadSpec(layer=layer, rank=rank) for layer, rank in sorted(ranks.items())]
     if version == 1:  # the run goes on as it began: with no third input for `fuse`, and no whitening for LoRA

@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from selfspec.errors import SelfSpecError, first_line
-from selfspec.heads.base import Head, HeadSpec
+from selfspec.heads.base import Head, HeadSpec, Tensors
 from selfspec.heads.drafting import HeadSet
 from selfspec.heads.eagle3 import Eagle3Head
-from selfspec.heads.exit import ExitHead
+from selfspec.heads.exit import ExitHead, read_unlisted_heads
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.mtp import MtpHead
 from selfspec.hf.parts import ModelParts
@@ -48,6 +48,11 @@ def foreign_settings(recipe: Recipe, kind: type[Head]) -> list[str]:
     """Returns the settings that the recipe changes, and that only other kinds take."""
     others = [setting for other in HEADS.values() for setting in other.settings if setting not in kind.settings]
     return [setting for setting in others if getattr(recipe, setting) != Recipe.model_fields[setting].default]
+
+
+def upgrade_checkpoint(tensors: Tensors, version: int) -> tuple[list[HeadSpec], Tensors]:
+    """A checkpoint that does not list its heads is from when all were exit heads."""
+    return read_unlisted_heads(tensors, version)
 
 
 def find_shipped_head(parts: ModelParts, place: dict[str, Any]) -> HeadSet | None:

@@ -20,8 +20,7 @@ from selfspec.adapter.files import CONFIG_FILE, Adapter, checksum
 from selfspec.adapter.hub import open_adapter
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import HeadSpec
-from selfspec.heads.exit import upgrade_checkpoint
-from selfspec.heads.kinds import head_type
+from selfspec.heads.kinds import head_type, upgrade_checkpoint
 from selfspec.heads.learning.recipe import usual_vocabulary
 from selfspec.hf.parts import ModelParts
 from selfspec.loading.base import quantization

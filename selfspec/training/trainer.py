@@ -10,10 +10,10 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
+from selfspec.backends.cpu.training import fast_matmuls
 from selfspec.errors import SelfSpecError
 from selfspec.heads.learning.batches import Batch, Sample, collate, group
 from selfspec.heads.learning.loss import distillation_loss
-from selfspec.heads.learning.optimizer import fast_matmuls
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.learning.student import Student
 from selfspec.heads.vocabulary import commonest

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from transformers import modeling_layers
 
 from selfspec import SelfSpecError
-from selfspec.backends.cpu.kernel.matrices import KernelMatrix
 from selfspec.decoding.tree import Tree
 from selfspec.export.model import export_model
 from selfspec.heads.whole_vocabulary import WholeVocabulary
@@ -110,7 +109,7 @@ def test_a_large_vocabulary_is_read_whole_once_the_text_leaves_the_low_ids(tmp_p
 
     few = offered(english, [*range(100), 50_000])
     assert {0, 32_767, 50_000, 69_999} <= few
-    assert 60_000 not in few or not isinstance(vocabulary.weights, KernelMatrix)
+    assert 60_000 not in few or not vocabulary.weights.can_narrow
     assert len(offered(chinese, [1, 2, 40_000])) == 70_000
     assert offered(english) == few
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from selfspec.backends.cpu.training import round_experts
 from selfspec.heads.base import Head, Tensors, Total
 from selfspec.heads.learning.batches import Batch, Sample
 from selfspec.heads.learning.optimizer import Muon
@@ -23,6 +24,7 @@ class Student:
         self.norm = copy_norm(head.parts).float()
         head.model_norm = self.norm
         learned = head.start_training(initial)
+        round_experts(head.module)
         self.weights = {name: matrix.weight for name, matrix in learned.items()}
         self.optimizer = Muon(list(learned.values()), head.training_dtype)
         self._other_weights = [weight.detach().clone() for weight in self.weights.values()] if head.is_shipped else []
