@@ -62,7 +62,7 @@ def within_limit(body: GenerationBody, context: int) -> GenerationBody:
 
 
 class Preparer:
-    """Each of the served names has one."""
+    """Checks the requests for one served name, and makes their prompts and answers."""
 
     def __init__(self, models: ServedModels, served: Served, context: int) -> None:
         self.served = served

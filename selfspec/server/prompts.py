@@ -22,7 +22,7 @@ SLACK = 64  # tokens by which a cut could lengthen a slice
 
 
 class Encoder:
-    """Each of the served names has one."""
+    """Renders and tokenises the prompts for one served name."""
 
     def __init__(self, template: ChatTemplate, context: int) -> None:
         self.template = template

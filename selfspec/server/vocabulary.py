@@ -9,7 +9,7 @@ from selfspec.server.errors import ApiError
 
 
 class GrammarVocabulary:
-    """It takes about a second to build."""
+    """Wraps a tokenizer for llguidance, which takes about a second."""
 
     def __init__(self, tokenizer: Any, size: int, ends: list[int], param: str) -> None:
         try:
