@@ -23,7 +23,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Origin:
+class RowOrigin:
     """This is the row from which a prompt came."""
 
     file: str | None = None  # within a folder
@@ -40,7 +40,7 @@ class Prompt:
     category: str | None = None
     tools: tuple[dict[str, Any], ...] = ()  # for the chat template
     beside_answer: dict[str, Any] = field(default_factory=dict)  # the reply's reasoning and calls
-    origin: Origin = field(default=Origin(), compare=False)
+    origin: RowOrigin = field(default=RowOrigin(), compare=False)
 
 
 def clean_text(value: object, what: str) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 from selfspec.data.conversations import (
     NO_REPLY,
     Message,
-    Origin,
     Prompt,
+    RowOrigin,
     clean_text,
     is_message,
     message,
@@ -80,7 +80,7 @@ class Shaper:
             for value in flat_rows(row.value, self._named):
                 try:
                     prompt, used = self._shape(*self._fields(value))
-                    origin = Origin(file, row.line, self._others(value, row, used))
+                    origin = RowOrigin(file, row.line, self._others(value, row, used))
                     found.append(replace(prompt, origin=origin))
                 except SkippedRow as reason:
                     self.skipped[str(reason)] += 1
