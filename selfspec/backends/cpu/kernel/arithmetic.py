@@ -12,14 +12,16 @@ import torch
 from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels, Panels, PlainPanels, TwelvePanels
 from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, pointer
 
-OUTPUTS, INPUTS = 72, 96  # several panels and a part of one, in a width that AMX takes
-ROWS = (1, 5, 13, 41)  # a step, two trees, and a prompt that overflows a tile of AMX
+OUTPUTS = 72  # several panels and a part of one
+INPUTS = 96  # a width that AMX takes
+ROWS = (1, 5, 13, 41, 70)  # a step, two trees, a prompt that overflows a tile of AMX, and one past MASKED_ROWS
 PRECISIONS = ("IN_ORDER", "ROUNDED", "UNROUNDED")
-EXACT, ROUNDED = 1e-5, 0.02  # of a row's norm; inputs in 8 bits are off by 0.5%
+EXACT = 1e-5  # of a row's norm
+ROUNDED = 0.02  # inputs in 8 bits are off by 0.5%
 
 
 def find_wrong_matmul(library: Any) -> str | None:
-    """The first that gives a wrong result, in words."""
+    """Describes the first matmul that gives a wrong result, if any does."""
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         weight = torch.randn(OUTPUTS, INPUTS, generator=generator, dtype=torch.float32).bfloat16()

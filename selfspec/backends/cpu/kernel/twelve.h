@@ -32,9 +32,10 @@ INLINE Quad to_quad(halves a, halves b, halves c, halves d) {
     return (Quad){{a | (d >> 1 & 0x4000) | (d << 3 & 0x3800), b | (d << 7 & 0x7800), c | (d << 11 & 0x7800)}};
 }
 
-// Writes one row of the input to every `step`-th place of `out`, four numbers at a time.
-INLINE void scale_row(float4 *out, i64 step, const float *x, i64 inputs) {
-    for (i64 k = 0; k < inputs; k += 4, out += step) *out = *(const float4 *)(x + k) * INPUT_SCALE;
+// Writes one of a tile's `height` rows of the input into [input / run][row][run]. `run` is a multiple of four.
+INLINE void scale_row(float *out, i64 height, i64 run, const float *x, i64 inputs) {
+    for (i64 first = 0; first < inputs; first += run, out += height * run)
+        for (i64 k = 0; k < run && first + k < inputs; k += 4) *(float4 *)(out + k) = *(const float4 *)(x + first + k) * INPUT_SCALE;
 }
 
 INLINE void multiply_quads(Tile *tile, const float *x, int first, int panels, int rows) {
@@ -80,14 +81,21 @@ static void multiply_twelve(Tile *tile, const float *x, int rows) {
 
 // For one row of a scaled tile, which unlike the input is in this core's cache. It takes whole vectors, since a load
 // of one stalls on a recent store to a part of it.
-INLINE void correct(float *out, const Matrix *m, i64 panel, const float4 *x, i64 step) {
+INLINE void correct(float *out, const Matrix *m, i64 panel, const float *x, i64 height, uint32_t run) {
     integers lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (const Correction *c = m->corrections + m->starts[panel]; c < m->corrections + m->starts[panel + 1]; c++) {
-        const floats input = splat(x[c->input / 4 * step][c->input % 4] / INPUT_SCALE);
+        const floats input = splat(x[c->input / run * height * run + c->input % run] / INPUT_SCALE);
         for (int i = 0; i < PANEL; i += LANES)
             AT(out + i) = choose(lanes + i == c->lane, AT(out + i) + bfloat16_value(c->weight) * input, AT(out + i));
     }
+}
+
+// A panel as the very bfloat16 that `multiply_quads` multiplies by, so that `multiply_floats` gives the same sums.
+static void mask_twelve(halves *out, const Matrix *m, i64 panel) {
+    const Quad *quads = (const Quad *)panel_at(m, panel);
+    for (i64 k = 0; k < m->inputs; k += 4)
+        UNROLLED for (int j = 0; j < 4; j++) out[k + j] = weights_of(quads + k / 4, j) & KEPT;
 }
 
 // A panel as plain bfloat16, in the layout of `format`. Rounded products start from that.

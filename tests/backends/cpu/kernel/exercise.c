@@ -3,7 +3,7 @@
 
 #include "kernel.c"
 
-enum { WIDTH = 96, HEAD = 24, INNER = 72, WORDS = 45, PROMPT = 21, MANY = 41, NODES = 4, SLOTS = 32, THREADS = 3 };
+enum { WIDTH = 96, HEAD = 24, INNER = 72, WORDS = 45, PROMPT = 21, MANY = 70, NODES = 4, SLOTS = 32, THREADS = 3 };
 
 static float *random_floats(i64 count, float size) {
     static uint32_t state = 1;

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
@@ -53,6 +53,21 @@ def test_a_product_is_right_and_a_row_has_the_same_bits_in_any_batch(any_width, 
     torch.testing.assert_close(matrix(x), torch.nn.functional.linear(x, weight.float(), bias), atol=1e-4, rtol=1e-5)
     assert torch.equal(matrix(x)[-1], matrix(x[-1]))
     assert torch.equal(matrix.dense(), weight)
+
+
+@given(st.integers(1, 70), st.sampled_from([132, 256]), st.integers(60, 200))
+@settings(max_examples=20)
+def test_a_prompts_rows_have_the_bits_that_they_have_alone(any_width, outputs, inputs, rows):
+    """So many rows read a 12-bit panel in another way. The tiny weights are its corrections."""
+    torch.manual_seed(0)
+    weight = torch.randn(outputs, inputs)
+    weight[::3, inputs - 3] *= 1e-6
+    x = torch.randn(rows, inputs)
+    x[:, inputs - 3] *= 1e4
+    panels = exact_panels(any_width, weight.bfloat16())
+    assert len(panels.corrections)
+    matrix = KernelMatrix(panels)
+    assert torch.equal(matrix(x), torch.cat([matrix(some) for some in x.split(5)]))
 
 
 @given(st.integers(1, 130), st.sampled_from([32, 96, 4096]), st.integers(1, 100))
