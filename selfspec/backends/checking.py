@@ -16,7 +16,8 @@ from selfspec.decoding.tree import Tree
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.sample import ForwardSample, passing_inputs, take_sample
 
-EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.02  # of a state's norm, or the logits'
+EXACT_TOLERANCE = 1e-3  # of a state's norm, or the logits'
+ROUNDED_TOLERANCE = 0.02
 NUDGE = 2**-7  # one step of bfloat16
 NUDGES = 3  # a backend may differ so many times as much as a nudged layer does
 TEXTS = 4
@@ -24,7 +25,7 @@ DECOY = -1  # the place of a tree's wrong branch, whose token is the text's last
 
 
 def find_difference(backend: Backend) -> str | None:
-    """How much the backend differs from the model, and where, if it does.
+    """Says how much the backend differs from the model, and where, if it does.
 
     A last bit can tip a router at a token of one text. A fault shows at the same place in every text.
     """
@@ -52,7 +53,7 @@ def _computes_in_float32(parts: ModelParts) -> bool:
 
 
 def measure_noise(parts: ModelParts) -> Tensor:
-    """How far each stage of the model's own forward moves when its input is rounded otherwise, [stage, 1].
+    """Measures how far each stage of the model's forward moves when its input is rounded otherwise, [stage, 1].
 
     A layer with huge keys, or with 8-bit inputs, makes much of a last bit.
     """
@@ -68,7 +69,7 @@ def measure_noise(parts: ModelParts) -> Tensor:
 
 
 def measure_errors(backend: Backend, sample: ForwardSample) -> Tensor:
-    """[stage, token]. The stages are the embedding, each layer, and the logits."""
+    """Returns [stage, token]. The stages are the embedding, each layer, and the logits."""
     parts = backend.parts
     run = SampleRun(backend, sample)
     root = len(sample.prompt)
@@ -81,7 +82,7 @@ def measure_errors(backend: Backend, sample: ForwardSample) -> Tensor:
 
 
 class SampleRun:
-    """The passes of one backend over one sample. A pass names its tokens by their places in the sample's text."""
+    """Runs one backend over one sample. A pass names its tokens by their places in the sample's text."""
 
     def __init__(self, backend: Backend, sample: ForwardSample) -> None:
         self.backend = backend
@@ -118,7 +119,7 @@ class SampleRun:
 
 
 def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
-    """For each token, relative to theirs."""
+    """Returns each token's distance, relative to the size of theirs."""
     theirs = theirs.float()
     sizes = theirs.norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)  # a padding token's may be all zeros
     return ((ours.to(theirs) - theirs).norm(dim=-1) / sizes).cpu()

@@ -21,7 +21,7 @@ CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts
 
 
 def read_bandwidth(device: torch.device) -> float:
-    """Bytes a second, by the faster of a plain sum and our own one-row matmul."""
+    """Measures bytes a second, by the faster of a plain sum and our own one-row matmul."""
     weights = torch.ones(PROBE_SHAPE, dtype=torch.float16, device=device)
     readers: list[Callable[[], object]] = [weights.view(torch.float32).sum]
     matrix = pack_matrix(weights) if device.type == "cpu" else None
@@ -31,7 +31,7 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def streamed_bytes(model: Any) -> int:
-    """The weights that one plain step reads: of a mixture only the chosen experts, and no embedding."""
+    """Counts the weights that one plain step reads: of a mixture only the chosen experts, and no embedding."""
     config = model.config.get_text_config(decoder=True)
     settings = (
         getattr(part, name, None) for part in (config, getattr(config, "ffn_config", None)) for name in CHOSEN_EXPERTS
@@ -60,7 +60,7 @@ def _count_experts(experts: nn.Module) -> int:
 
 
 def peak_memory(name: str, ids: list[int], new_tokens: int, stock: bool, **arguments: Any) -> int:
-    """Bytes, in a new process that loads the model and answers one prompt. On CUDA it is the device's memory."""
+    """Measures a new process that loads the model and answers one prompt, in bytes. On CUDA it is the device's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_load_and_answer, name, ids, new_tokens, stock, arguments).result()
 

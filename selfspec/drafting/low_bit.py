@@ -67,7 +67,8 @@ class LowBitDrafter(Drafter):
         self.planner = LowBitPlanner(self.direct.planner.cost_model, self.nested.planner.cost_model, tokens_a_step)
         self.vocabulary = low_bit.short_vocabulary()
         self.acceptor = LowBitAcceptor(self.vocabulary, setup.text)
-        self._length, self._seconds = 0, 0.0  # of the text before the last draft, and what that draft took
+        self._length = 0  # of the text before the last draft
+        self._seconds = 0.0  # that the last draft took
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         self.acceptor.steps = []
@@ -115,7 +116,7 @@ class LowBitDrafter(Drafter):
                 return
 
     def _reaches(self) -> list[float]:
-        """That the first 0, 1, 2, ... guesses are all right."""
+        """Returns the probabilities that the first 0, 1, 2, ... guesses are all right."""
         return list(itertools.accumulate((step[0].prob for step in self.acceptor.steps), operator.mul, initial=1.0))
 
     def _ngram(self, text: Text) -> tuple[list[int], list[float]]:
@@ -123,7 +124,7 @@ class LowBitDrafter(Drafter):
         return ngram.tokens, self.direct.planner.ngram_probs(ngram)
 
     def _tree(self, text: Text, guess: Text) -> Tree:
-        """The likeliest of the guesses, an n-gram that goes on from them, and their runners-up."""
+        """Returns the likeliest of the guesses, an n-gram that goes on from them, and their runners-up."""
         steps = self.acceptor.steps
         reaches = self._reaches()
         chain = [step[0].token for step in steps]
@@ -149,7 +150,7 @@ class Option(NamedTuple):
 class LowBitAcceptor(Acceptor):
     """Picks tokens in the 4-bit model's rounds as the call's own acceptor would, but emits nothing.
 
-    For one row. It follows stock's warpers and repetition penalty; other processors can only spoil a guess.
+    It serves one row. It follows stock's warpers and repetition penalty; other processors can only spoil a guess.
     """
 
     def __init__(self, vocabulary: ShortVocabulary, text: Text) -> None:
@@ -171,7 +172,8 @@ class LowBitAcceptor(Acceptor):
         tokens = []
         while True:
             self.steps.append(self._options(logits[0, path[-1]][None], text))
-            tokens.append(token := self.steps[-1][0].token)
+            token = self.steps[-1][0].token
+            tokens.append(token)
             text.append_draft(token)
             if token in self.ends or (path[-1], token) not in children:
                 break
@@ -186,7 +188,7 @@ class LowBitAcceptor(Acceptor):
         return [Option(min(prob, SUREST) if prob > 0 else 0.0, token) for prob, token in pairs]  # NaN too
 
     def _process(self, scores: Tensor, text: Text) -> tuple[Tensor, Tensor | None]:
-        """Scores whose largest is the pick, and their tokens unless that is all of them."""
+        """Returns scores whose largest is the pick, and their tokens unless that is all of them."""
         (row,) = text.rows
         kept = None
         for penalty in self.penalties:
@@ -218,7 +220,7 @@ class LowBitPlanner:
         self._step_cost = 0.0
 
     def pays(self, ngram_probs: list[float], context: float) -> bool:
-        """Whether the 4-bit model should check the guesses before the model itself does."""
+        """Tells whether the 4-bit model should check the guesses before the model itself does."""
         full = self.full
         low = self.low
         tokens = self.tokens.value
@@ -240,7 +242,7 @@ class LowBitPlanner:
         return gain > self.rate * cost and not self._ngram_is_faster(ngram_probs, nodes + 1)
 
     def worth_verifying(self, probs: list[float]) -> int:
-        """How many of these nodes, likeliest first."""
+        """Returns how many of these nodes, likeliest first, repay their verifying."""
         gains = [0.0, *itertools.accumulate(probs[: self.full.limits.size])]
         return max(range(len(gains)), key=lambda count: gains[count] - self.rate * self.full.verify[1 + count])
 
@@ -249,8 +251,13 @@ class LowBitPlanner:
             ratio.add(value, 1, STEP_MEMORY)
 
     def record_draft(self, outcomes: list[tuple[int, list[int]]]) -> None:
-        """Each emitted token, and the 4-bit model's picks for it. A runner-up counts half, as it ends the round."""
-        right = sum((token == picks[0]) + (token in picks[:2]) for token, picks in outcomes) / 2
+        """Takes each emitted token with the 4-bit model's picks. A runner-up counts half, as it ends the round."""
+        right = 0.0
+        for token, picks in outcomes:
+            if token == picks[0]:
+                right += 1
+            elif token in picks[:2]:
+                right += 0.5
         self.agreement.add(right, len(outcomes), STEP_MEMORY)
 
     def record_pause(self) -> None:

@@ -37,7 +37,7 @@ Total = Callable[[Tensor], Tensor]  # sums over the processes of a training run
 
 
 class HeadSpec(Record):
-    """One head, as an adapter's config describes it. Its figures come from held-out text."""
+    """Describes one head in an adapter's config. Its figures come from held-out text."""
 
     kind: str = "exit"
     layer: int = Field(default=0, ge=0)  # how many of the model's layers run on a draft; no two heads share one
@@ -51,7 +51,7 @@ class HeadSpec(Record):
 
 
 class HeadPass(ABC):
-    """Some tokens for a head to run, and what the cache knows of them. Every state is [rows, tokens, width].
+    """Gives a head some tokens, and what the cache knows of them. Every state is [rows, tokens, width].
 
     On a CPU the kernel traces a head's `draft` over one token, so that must be plain PyTorch over these methods.
     """
@@ -61,24 +61,24 @@ class HeadPass(ABC):
 
     @abstractmethod
     def state(self, tap: int) -> Tensor:
-        """Of the tokens themselves, after `tap` layers. That is at most `spec.layer`."""
+        """Returns the tokens' own states after `tap` layers. That is at most `spec.layer`."""
 
     @abstractmethod
     def parent_state(self, tap: int | None = None) -> Tensor:
-        """With no tap, the last layer's output, or for a drafted parent the head's own. Zero where there is none."""
+        """Returns each parent's state, or zeros for none. No tap means the last layer, or a draft's stand-in."""
 
     @abstractmethod
     def run_layer(self, x: Tensor) -> Tensor:
-        """The head's `draft_layer`, over its own keys and values."""
+        """Runs the head's `draft_layer`, over its own keys and values."""
 
     @abstractmethod
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
-        """For attention of the head's own, over one of its spare cache layers. All are [rows, head, token, size]."""
+        """Attends over one of the head's spare cache layers. All tensors are [rows, head, token, size]."""
 
 
 @dataclass(frozen=True)
 class ExportSource:
-    """What a file for another engine is made from, besides the model."""
+    """A file for another engine is made from these, and from the model."""
 
     tensors: Tensors  # as the adapter stores them
     token_counts: Tensor
@@ -87,7 +87,7 @@ class ExportSource:
 
 
 class Head(ABC):
-    """One head on one model. It either drafts, after `load` and `attach`, or learns, after `start_training`.
+    """A head belongs to one model. It drafts after `load` and `attach`, or learns after `start_training`.
 
     A new kind needs a `module`, `draft` and `unroll`. The other methods have defaults that suit a plain module.
     """
@@ -119,7 +119,7 @@ class Head(ABC):
 
     @classmethod
     def taps(cls, spec: HeadSpec) -> list[int]:
-        """The states that it reads besides the last layer's, each as the number of layers before it.
+        """Returns the states that it reads besides the last layer's, each as the number of layers before it.
 
         The cache records them, and has one spare layer of keys and values for each.
         """
@@ -141,12 +141,12 @@ class Head(ABC):
 
     @property
     def draft_layer(self) -> nn.Module | None:
-        """The part of its module that is a layer of the model's own kind, if it has one."""
+        """Returns the part of its module that is a layer of the model's own kind, if it has one."""
         return None
 
     @property
     def cache_layer(self) -> int:
-        """The first of the cache's spare layers that are its own."""
+        """Returns the first of the cache's spare layers that are its own."""
         return self.parts.depth + self.place
 
     def attach(self, parts: ModelParts, place: int, prefix_only: bool) -> None:
@@ -158,10 +158,10 @@ class Head(ABC):
 
     @abstractmethod
     def draft(self, tokens: HeadPass) -> Tensor:
-        """Its output at each token. That stands in for the last layer's until the token is verified."""
+        """Returns its output at each token. That stands in for the last layer's until the token is verified."""
 
     def normalize(self, output: Tensor) -> Tensor:
-        """From its output to the input of the model's LM head."""
+        """Turns its output into the input of the model's LM head."""
         return self.model_norm(output)
 
     # Training
@@ -188,7 +188,7 @@ class Head(ABC):
 
     @abstractmethod
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
-        """Its output at every position, as the 1st, 2nd, ... token of a draft. `draft` must compute the same."""
+        """Yields its output at each position, as the 1st, 2nd, ... token of a draft. `draft` must compute the same."""
 
     @cached_property
     def training_dtype(self) -> torch.dtype:
@@ -218,26 +218,26 @@ class Head(ABC):
             kept.copy_((whitener / whitener.diag().mean()).float())
 
     def checkpoint_weights(self) -> Tensors:
-        """The live weights, for a checkpoint."""
+        """Returns the live weights, for a checkpoint."""
         return dict(self.module.named_parameters())
 
     def checkpoint_constants(self) -> Tensors:
-        """The live tensors that `fit` sets for the whole run."""
+        """Returns the live tensors that `fit` sets for the whole run."""
         return {}
 
     @classmethod
     def from_checkpoint(cls, tensors: Tensors) -> Tensors:
-        """Its weights in a checkpoint, under an adapter's names."""
+        """Returns its weights in a checkpoint, under an adapter's names."""
         return tensors
 
     # The stored form
 
     def stored_tensors(self) -> Tensors:
-        """What an adapter keeps of a trained head."""
+        """Returns what an adapter keeps of a trained head."""
         return {name: weight.detach().to("cpu", torch.bfloat16) for name, weight in self.module.named_parameters()}
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
-        """What this model needs of them."""
+        """Returns the shapes that this model needs the stored tensors to have."""
         return {name: tuple(weight.shape) for name, weight in self.module.named_parameters()}
 
     def check(self, tensors: Tensors) -> None:
@@ -257,24 +257,24 @@ class Head(ABC):
 
     @classmethod
     def tensor_file(cls, spec: HeadSpec) -> str:
-        """Where its tensors lie in an adapter's folder."""
+        """Returns where its tensors lie in an adapter's folder."""
         return f"{cls.kind}.safetensors"
 
     @classmethod
     def json_files(cls, spec: HeadSpec, tensors: Tensors, base: str | None) -> dict[str, dict[str, Any]]:
-        """Further files of that folder, for other programs to read."""
+        """Returns further files of that folder, for other programs to read."""
         return {}
 
     @classmethod
     def upgrade(cls, tensors: Tensors, version: int) -> Tensors:
-        """From an adapter of that format."""
+        """Converts the tensors of an adapter of that format to today's."""
         return tensors
 
     # Among a model's own files, for a kind that `is_shipped`
 
     @classmethod
     def may_ship_with(cls, config: PreTrainedConfig) -> bool:
-        """Whether models of this family come with one."""
+        """Tells whether models of this family come with one."""
         return False
 
     @classmethod
@@ -283,7 +283,7 @@ class Head(ABC):
 
     @classmethod
     def shipped_with(cls, folder: Path, depth: int) -> tuple[HeadSpec, Tensors] | None:
-        """The head of this kind among a model's own files, if it has one."""
+        """Returns the head of this kind among a model's own files, if it has one."""
         return None
 
     # Export, for a kind with `export_formats`
@@ -297,5 +297,5 @@ class Head(ABC):
 
     @classmethod
     def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
-        """Lines for a shell, which start each engine that loads this format."""
+        """Returns lines for a shell, which start each engine that loads this format."""
         raise NotImplementedError

@@ -33,7 +33,7 @@ CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one sh
 
 @dataclass(frozen=True)
 class HeadSet:
-    """The heads that a model drafts with: an adapter's, or the one among its own files."""
+    """It holds the heads that a model drafts with: an adapter's, or the one among its own files."""
 
     specs: list[HeadSpec]
     default: int  # the layer of the one that drafts, unless this machine favours another
@@ -50,7 +50,7 @@ class HeadSet:
 
 
 class DraftHeads:
-    """Heads that draft together, mostly one. The first one's output stands in for the last layer's in a draft.
+    """Runs heads that draft together, mostly one. In a draft the first one's output stands in for the last layer's.
 
     With `prefix_only` they never read the last layer, so their probabilities depend on the text alone.
     """
@@ -157,7 +157,7 @@ def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary, window: int
 
 @dataclass
 class TensorPass(HeadPass):
-    """On any device, with PyTorch's operators."""
+    """It runs on any device, with PyTorch's operators."""
 
     cache: KVCache
     layout: PassLayout

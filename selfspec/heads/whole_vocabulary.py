@@ -33,7 +33,8 @@ class WholeVocabulary(DraftVocabulary):
     def __init__(self, parts: ModelParts) -> None:
         self.like = head_like(parts)
         self.shape_logits = parts.shape_logits
-        self.full_size = self.common_slots = parts.vocabulary_size
+        self.full_size = parts.vocabulary_size
+        self.common_slots = self.full_size
         self.tokens = torch.arange(self.full_size, device=self.like.device)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)
         readout = shared_readout(parts)

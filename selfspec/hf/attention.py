@@ -25,9 +25,11 @@ GROUPED_ATTENTION = "selfspec_grouped"
 # cuDNN plans anew for every set of sizes, and a growing text never repeats one.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-QUERIES_A_BLOCK, ALIGNMENT = 64, 8  # of CUDA's memory-efficient kernel, the only fast one that takes a mask
+QUERIES_A_BLOCK = 64  # of CUDA's memory-efficient kernel, the only fast one that takes a mask
+ALIGNMENT = 8  # of that kernel's keys
 BLOCKS = 256  # about two for each multiprocessor of the largest GPUs
-SHORTEST_CHUNK, FEWEST_CHUNKS = 128, 4  # below these, merging costs more than splitting saves
+SHORTEST_CHUNK = 128  # below this and the next, merging costs more than splitting saves
+FEWEST_CHUNKS = 4
 COMPILED_SLOTS = 2048  # which gives at most 16 chunks, and those divide every bucket
 # The dtype's least value overflows in the kernel, which then gives an empty chunk a log-sum-exp of 0.
 HIDDEN = -(2.0**22)
@@ -58,7 +60,7 @@ class CausalMask(Tensor):
 
 
 def private_config(parts: ModelParts) -> Any:
-    """The model's config with an attention that takes a tree mask, which flash attention does not."""
+    """Returns the model's config with an attention that takes a tree mask, which flash attention does not."""
     config = copy.deepcopy(parts.config)
     own = attention_name(config)
     # Where an older transformers runs a capped model under SDPA, it skips the cap, and so must we.
@@ -126,7 +128,8 @@ def count_chunks(stacked: Tensor, key: Tensor) -> int:
 def _mask_for(stacked: Tensor, mask: Tensor, chunks: int) -> Tensor:
     """Every layer of a pass gets the same mask, which so keeps its rearranged form."""
     forms = {} if torch.compiler.is_compiling() else vars(mask).setdefault("forms", {})
-    if (name := (stacked.shape[:3], stacked.dtype, chunks)) not in forms:
+    name = (stacked.shape[:3], stacked.dtype, chunks)
+    if name not in forms:
         batch, heads, queries, _ = stacked.shape
         if mask.shape[1] > 1:  # Doge gives each head a mask of its own
             form = mask.reshape(len(mask), heads, queries, -1).to(stacked.dtype)

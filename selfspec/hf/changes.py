@@ -21,7 +21,7 @@ SMALL = 1 << 16  # bytes; up to here a copy is quicker than sums
 
 
 class ModelWatch:
-    """Every attribute of every module, the code that it runs, and where each tensor lies.
+    """Watches every attribute of every module, the code that it runs, and where each tensor lies.
 
     That covers any call that loads, merges, moves or hooks. New values in an old tensor are no change, since every
     pass reads the tensor itself. Nor is a switch among peft's adapters, which `active_adapters` tells.
@@ -29,7 +29,8 @@ class ModelWatch:
 
     def __init__(self, model: PreTrainedModel, called: nn.Module | None = None) -> None:
         """Every pass calls the modules under `called`, so their hooks may come and go."""
-        self._modules = modules = list(model.modules())
+        modules = list(model.modules())
+        self._modules = modules
         free = {id(vars(part)[name]) for part in (called.modules() if called else ()) for name in HOOK_TABLES}
         self._tuners: list[Any] = list(filter(_is_tuner, modules))
         owners = (*modules, model.config.get_text_config(decoder=True))
@@ -65,7 +66,7 @@ Snapshot = ModelWatch
 
 
 def _functions_of(kind: type) -> list[tuple[Mapping[str, Any], str]]:
-    """Where the methods of a family's class lie, and the functions beside it, which people patch too."""
+    """Returns where the methods of a family's class lie, and the functions beside it, which people patch too."""
     if issubclass(kind, PreTrainedModel) or not kind.__module__.startswith("transformers"):
         return []
     tables = (vars(kind), getattr(inspect.getmodule(kind), "__dict__", {}))
@@ -77,12 +78,12 @@ def _is_function(value: object) -> bool:
 
 
 def _is_tuner(owner: object) -> bool:
-    """Whether it is one of peft's layers. A whole model has a method of this name."""
+    """Tells whether it is one of peft's layers. A whole model has a method of this name."""
     return isinstance(getattr(type(owner), "disable_adapters", None), property)
 
 
 class Values:
-    """What a ModelWatch leaves out, and stored states still depend on: new values in an old tensor, and hooks.
+    """Watches what a ModelWatch leaves out, and stored states depend on: new values in an old tensor, and hooks.
 
     A write through `.data` is counted nowhere, so every tensor is read: a small one is compared with a copy, and a
     large one by its checksums. Packed weights refuse writes, and need neither.
@@ -152,12 +153,12 @@ def _holds_hooks(own: Iterable[dict[int, Any]]) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether a call runs Python code that a replay would skip. A kernel from the Hub only computes, and does not."""
+    """Tells whether a call runs Python code that a replay would skip. A kernel from the Hub only computes."""
     return has_hooks(module) or ("forward" in vars(module) and not has_hub_kernel(module))
 
 
 def is_stock(module: nn.Module) -> bool:
-    """Whether a call runs the class's `forward` and nothing else. Only then may a stand-in take its place."""
+    """Tells whether a call runs the class's `forward` and nothing else. Only then may a stand-in take its place."""
     return not has_hooks(module) and "forward" not in vars(module)
 
 

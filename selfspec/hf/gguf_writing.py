@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 @contextmanager
 def gguf_writer(path: Path, architecture: str, settings: dict[str, Any]) -> Iterator[Any]:
-    """gguf's writer, to add tensors to. `settings` go by the names of its `add_` methods."""
+    """Yields gguf's writer, to add tensors to. `settings` go by the names of its `add_` methods."""
     import gguf
 
     writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)  # or it holds a copy of every weight
@@ -26,7 +26,7 @@ def gguf_writer(path: Path, architecture: str, settings: dict[str, Any]) -> Iter
 
 
 def token_settings(tokenizer: PreTrainedTokenizerBase, size: int) -> dict[str, Any]:
-    """Enough for llama.cpp to name a draft's tokens in its log. Only the model's own file tokenizes."""
+    """These let llama.cpp name a draft's tokens in its log. Only the model's own file tokenizes."""
     names = {token: name for name, token in tokenizer.get_vocab().items()}
     settings: dict[str, Any] = {"token_list": [names.get(token, f"[PAD{token}]") for token in range(size)]}
     rules = json.loads(tokenizer.backend_tokenizer.to_str())["model"] if tokenizer.is_fast else {}
@@ -40,5 +40,5 @@ def token_settings(tokenizer: PreTrainedTokenizerBase, size: int) -> dict[str, A
 
 
 def interleave_rotary(weight: Tensor, head_size: int) -> Tensor:
-    """A query or key projection for llama.cpp, which rotates neighbours where transformers rotates halves."""
+    """Reorders a query or key projection for llama.cpp, which rotates neighbours where transformers rotates halves."""
     return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)

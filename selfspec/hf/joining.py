@@ -17,7 +17,7 @@ MOST_WASTE = 0.05  # of the model's size, in gaps that the old weights leave in 
 
 
 def sibling_groups(module: nn.Module) -> Iterator[dict[str, Any]]:
-    """Those of its children that could share a matmul."""
+    """Yields the groups of its children that could share a matmul."""
     for names in SIBLINGS:
         group: dict[str, Any] = {name: module._modules.get(name) for name in names}
         if all(type(part) is nn.Linear and is_stock(part) for part in group.values()):
@@ -28,7 +28,7 @@ def sibling_groups(module: nn.Module) -> Iterator[dict[str, Any]]:
 
 @torch.no_grad()
 def join_weights(model: nn.Module) -> None:
-    """In place, one group at a time, so that the model is never held twice."""
+    """Joins them in place, one group at a time, so that the model is never held twice."""
     groups = [list(group.values()) for module in model.modules() for group in sibling_groups(module)]
     most = _reserved(model) + MOST_WASTE * sum(weight.nbytes for weight in model.parameters())
     for linears in groups:
@@ -52,7 +52,7 @@ def _reserved(model: nn.Module) -> int:
 
 
 def share_matmuls(clone: nn.Module) -> None:
-    """On a shallow copy of a module, for those of its children whose weights lie side by side."""
+    """Changes a shallow copy of a module, so that children whose weights lie side by side share one matmul."""
     for group in sibling_groups(clone):
         linears = list(group.values())
         weight = _as_one([linear.weight for linear in linears])
@@ -63,7 +63,7 @@ def share_matmuls(clone: nn.Module) -> None:
 
 
 def _as_one(tensors: list[Tensor]) -> Tensor | None:
-    """A view of them all, if they follow one another in one storage."""
+    """Returns a view of them all, if they follow one another in one storage."""
     first = tensors[0].detach()
     offset = tensors[0].storage_offset()
     for tensor in tensors:

@@ -36,7 +36,7 @@ def check_supported(config: PreTrainedConfig) -> None:
 
 @dataclass(frozen=True)
 class LayerShape:
-    """What one layer stores for a token."""
+    """Describes what one layer stores for a token."""
 
     heads: int
     key_size: int
@@ -61,7 +61,7 @@ class LayerKind:
 
 
 def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> list[LayerKind]:
-    """From a transformers cache that the model's own forward has filled. The windows are the cache's."""
+    """Reads a transformers cache that the model's own forward has filled. The windows are the cache's."""
     names = getattr(config, "layer_types", None) or [None] * len(layers)
     kinds: list[LayerKind] = []
     for index, (name, layer) in enumerate(zip(names, layers, strict=False)):
@@ -78,7 +78,8 @@ def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> l
         convs = {slot: state for slot, state in getattr(held, "conv_states", {}).items() if state is not None}
         recurrent = getattr(held, "recurrent_states", {}).get(0)
         window = getattr(held, "sliding_window", None)
-        kinds.append(kind := LayerKind(name, window, index if shape else None, shape, convs, recurrent))
+        kind = LayerKind(name, window, index if shape else None, shape, convs, recurrent)
+        kinds.append(kind)
         if (kind.states or name in RECURRENT) and not any(map(is_mixer, layer.modules())):
             raise SelfSpecError(
                 f"{config.model_type} has a kind of recurrent state that cannot be rolled back. {REMEDY}"
@@ -93,5 +94,5 @@ def read_kinds(config: PreTrainedConfig, layers: nn.ModuleList, cache: Any) -> l
 
 
 def is_mixer(module: nn.Module) -> bool:
-    """Whether it carries a state from token to token: a convolution's last inputs, and perhaps a scan's matrix."""
+    """Tells whether it carries a state from token to token: a convolution's last inputs, or a scan's matrix too."""
     return calls_function(type(module).forward, "causal_conv1d_forward")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Matrix(ABC):
-    """A linear layer's packed weights. Calling it multiplies by them, and takes and returns float32."""
+    """It holds a linear layer's packed weights. Calling it multiplies by them, and takes and returns float32."""
 
     shape: torch.Size  # [outputs, inputs]
     bias: Tensor | None
@@ -29,7 +29,7 @@ class Matrix(ABC):
 
 
 class ExpertMatrices(nn.Module):
-    """A module that holds a mixture's experts, with a packed matrix for each expert in place of each stack."""
+    """It holds a mixture's experts, with a packed matrix for each expert in place of each stack."""
 
     matrices: dict[str, list[Any]]
 

@@ -30,7 +30,7 @@ OTHER_THRESHOLDS = {
 
 
 class ModelParts(Skeleton):
-    """A causal language model taken apart: embed, then the layers, then `norm`, then the LM head."""
+    """Takes a causal language model apart: embed, then the layers, then `norm`, then the LM head."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
@@ -38,27 +38,32 @@ class ModelParts(Skeleton):
         self.rotary: Any = getattr(self.decoder, "rotary_emb", None)
         self._rotary_by_type = bool(self.rotary and "layer_type" in inspect.signature(self.rotary.forward).parameters)
         marks = PLACEHOLDERS if model.config.model_type in HIDE_PLACEHOLDERS else ()
-        self._placeholders = [token for name in marks if (token := getattr(model.config, name, None))]
+        self._placeholders = list(filter(None, (getattr(model.config, name, None) for name in marks)))
         self.has_layer_inputs = bool(getattr(self.decoder, "hidden_size_per_layer_input", 0))
         # From this column on, Llama 4 scales its queries by a count that includes padding.
         self.column_threshold = self.config.floor_scale if getattr(self.config, "attn_temperature_tuning", 0) else None
 
         self.cache_keyword = cache_keyword(self.layers[0])
         self._layer_takes = inspect.signature(type(self.layers[0]).forward).parameters
-        self.depth, self.vocabulary_size = len(self.layers), int(self.config.vocab_size)
+        self.depth = len(self.layers)
+        self.vocabulary_size = int(self.config.vocab_size)
 
-        table = getattr(self.rotary, "embed_positions", None)  # GPT-J looks its rotations up
-        self._positions_end = (
-            self.position_table.num_embeddings if self.position_table else None if table is None else len(table)
-        )
+        self._positions_end = self._count_positions()
         self.rope_threshold = self._find_threshold()
         self.position_limit = self._positions_end or self.rope_threshold
         # Stock prefills a whole prompt unmasked, however long, if only its cache knows the window.
         self.prompt_limit: int | None = None
         self._learn_from_the_model()
 
+    def _count_positions(self) -> int | None:
+        """Returns the length of the model's table of positions, if it has one."""
+        if self.position_table:
+            return self.position_table.num_embeddings
+        table = getattr(self.rotary, "embed_positions", None)  # GPT-J looks its rotations up
+        return None if table is None else len(table)
+
     def _find_threshold(self) -> int | None:
-        """The length past which a token's result depends on how many tokens its pass holds, mostly by the rope."""
+        """Finds the length past which a token's result depends on the length of its pass, mostly by the rope."""
         try:
             lengths = [rope_threshold(self.rotary) if self.rotary else None]
         except FAILURES as failure:
@@ -101,7 +106,7 @@ class ModelParts(Skeleton):
 
     @functools.cached_property
     def minds_padding(self) -> bool:
-        """Whether left padding gets into a hybrid's states in stock `generate`, as it does through a bias."""
+        """Tells whether left padding gets into a hybrid's states in stock `generate`, as it does through a bias."""
         cache = DynamicCache(config=self.config)
         own_forward(self, self.sample.text[:3], cache, padding=2)
         kinds = read_kinds(self.config, self.layers, cache)
@@ -123,11 +128,11 @@ class ModelParts(Skeleton):
 
     @property
     def is_bypassed(self) -> bool:
-        """Whether a user's hook lies on a module around the layers, which a round never calls."""
+        """Tells whether a user's hook lies on a module around the layers, which a round never calls."""
         return any(map(has_hooks, (self.model, self.model.base_model, self.model.get_decoder(), self.decoder)))
 
     def kind(self, index: int) -> LayerKind:
-        """Of a cache layer. Those after the model's own are copies of its last layer with keys."""
+        """Describes a cache layer. Those after the model's own are copies of its last layer with keys."""
         return self.kinds[index if index < self.depth else self.keyed[-1]]
 
     def window(self, index: int) -> int | None:
@@ -149,7 +154,7 @@ class ModelParts(Skeleton):
         return tokens
 
     def layer_inputs(self, tokens: Tensor | None) -> Tensor | None:
-        """What Gemma 4 feeds each layer besides the last one's output, [rows, tokens, layer, size]."""
+        """Returns what Gemma 4 feeds each layer besides the last one's output, [rows, tokens, layer, size]."""
         if tokens is None or not self.has_layer_inputs:
             return None
         tokens = self._without_placeholders(tokens)
@@ -157,7 +162,7 @@ class ModelParts(Skeleton):
         return decoder.project_per_layer_inputs(self.embedding(tokens), decoder.get_per_layer_inputs(tokens, None))
 
     def rotations(self, like: Tensor, positions: Tensor, index: int) -> Any:
-        """What turns the queries and keys of layer `index`, and of any of the same kind. It may be None."""
+        """Returns what turns the queries and keys of layer `index`, and of any of the same kind. It may be None."""
         kind = self.kind(index)
         positions = self.clamp(positions)
         if not self.rotary or kind.keys_of is None:
@@ -167,12 +172,12 @@ class ModelParts(Skeleton):
         return self.rotary(like, positions, kind.name) if kind.name in self.rotary.rope_type else None
 
     def layer_arguments(self, positions: Tensor, rotations: Any) -> dict[str, Any]:
-        """What a layer needs besides its input, mask and cache."""
-        arguments: dict[str, Any] = {"position_ids": (positions := self.clamp(positions))}
+        """Returns what a layer needs besides its input, mask and cache."""
+        positions = self.clamp(positions)
+        arguments: dict[str, Any] = {"position_ids": positions}
         if "attention_scaling" in self._layer_takes and rotations is None:  # Beam's layers that have no rope
-            arguments["attention_scaling"] = sys.modules[type(self.decoder).__module__].compute_attention_scaling(
-                positions
-            )
+            family = sys.modules[type(self.decoder).__module__]
+            arguments["attention_scaling"] = family.compute_attention_scaling(positions)
         if self.rotary or self.is_hybrid:
             arguments["position_embeddings"] = rotations
         if "shared_kv_states" in self._layer_takes:
@@ -180,7 +185,7 @@ class ModelParts(Skeleton):
         return arguments
 
     def shape_logits(self, logits: Tensor) -> Tensor:
-        """What some families do to the LM head's output."""
+        """Scales and caps the LM head's output, in the families that do."""
         return apply_scales(self._logit_scales, logits)
 
 

@@ -69,7 +69,7 @@ class Rehearsal:
                 raise self._parts.refusal(f"gives its layers `{name}` that selfspec cannot reproduce")
 
     def read_windows(self, cached: list[LayerKind]) -> tuple[list[LayerKind], int | None]:
-        """The layers' kinds with the windows of stock `generate`, and the longest prompt for which those hold.
+        """Returns the kinds with the windows of stock `generate`, and the longest prompt for which those hold.
 
         A prompt gets the mask's window. A later token gets the cache's, where that is smaller.
         """
@@ -92,7 +92,7 @@ class Rehearsal:
         return kinds, min(limits, default=None)
 
     def _read_mask(self, mask: Any) -> tuple[int | None, bool]:
-        """Its window, and whether that is a chunk."""
+        """Returns its window, and whether that is a chunk."""
         refusal = self._parts.refusal("has an attention mask that does more than hide later or distant tokens")
         if not isinstance(mask, Tensor) or mask.shape != (1, 1, 2, PAST + 2):
             raise refusal
@@ -116,7 +116,7 @@ class Rehearsal:
             raise self._parts.refusal("changes its hidden states between its layers")
 
     def _stand_in(self, module: Any) -> Any:
-        """A shallow copy, without hooks, of each module that leads to the layers or the LM head."""
+        """Returns a shallow copy, without hooks, of each module that leads to the layers or the LM head."""
         parts = self._parts
         if any(module is layer for layer in parts.layers):
             return _with_forward(module, partial(self._skip_layer, module))
@@ -128,7 +128,8 @@ class Rehearsal:
             return module
         clone = _with_forward(module, None)
         clone._modules = {name: part and self._stand_in(part) for name, part in module._modules.items()}
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+        config = vars(module).get("config")
+        if isinstance(config, PreTrainedConfig):
             clone.config = copy.deepcopy(config, self._configs)
             clone.config.output_router_logits = False  # no router runs
             set_attention_name(clone.config, "eager")  # which always gets its whole mask
@@ -153,7 +154,7 @@ class Rehearsal:
 
 
 def _with_forward(module: nn.Module, forward: Any) -> Any:
-    """A shallow copy without hooks. None stands for its class's `forward`."""
+    """Returns a shallow copy without hooks. None stands for its class's `forward`."""
     clone = copy.copy(module)
     vars(clone).update({name: OrderedDict() for name in HOOK_TABLES})
     vars(clone).pop("forward", None)
@@ -163,7 +164,7 @@ def _with_forward(module: nn.Module, forward: Any) -> Any:
 
 
 def _is_covered(wanted: Any, given: Any) -> bool:
-    """Whether we give a layer all the floats that its model does."""
+    """Tells whether we give a layer all the floats that its model does."""
     if isinstance(wanted, tuple):
         return all(map(_is_covered, wanted, given if isinstance(given, tuple) else [None] * len(wanted)))
     if not isinstance(wanted, Tensor) or not (wanted.is_floating_point() or wanted.is_complex()):

@@ -13,7 +13,7 @@ LONGEST = 1 << 24  # tokens
 
 @torch.no_grad()
 def rope_threshold(rotary: Any) -> int | None:
-    """The most tokens that a text can have before its earlier tokens are turned otherwise, if they ever are."""
+    """Returns the most tokens that a text can have before its earlier ones are turned otherwise, if they ever are."""
     short = _first_rotations(rotary, 2)
 
     def has_changed(length: int) -> bool:
@@ -28,7 +28,7 @@ def rope_threshold(rotary: Any) -> int | None:
 
 
 def _first_rotations(rotary: Any, length: int) -> list[Tensor]:
-    """Of position 1 in a text of this length, for each type of layer."""
+    """Returns the rotations of position 1 in a text of this length, for each type of layer."""
     forward = type(rotary).forward
     clone = _copy_to_cpu(rotary)
     like = torch.zeros(1, 2, 1, dtype=torch.float32, device="cpu")

@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.skeleton import Skeleton, cache_keyword
 
-PROMPT = 17  # tokens; from so many on, the CPU kernel's matmuls take their widest form
+PROMPT = 17  # tokens; more than fit in one tile of the CPU kernel's matmuls
 STEPS = 3  # tokens after the prompt, each in a pass of its own
 FAILURES = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)  # of a family that works otherwise
 
@@ -73,7 +73,7 @@ def take_sample(parts: Skeleton, text: list[int], inputs: Sequence[Tensor] = ())
 
 @torch.no_grad()
 def own_forward(parts: Skeleton, tokens: list[int], cache: DynamicCache, start: int = 0, padding: int = 0) -> Tensor:
-    """The logits after each token."""
+    """Returns the logits after each token."""
     model = parts.model
     places = torch.arange(start, start + len(tokens), device=parts.input_device)[None]
     # Without positions, a multimodal model would count on from its last image.
@@ -94,10 +94,13 @@ def own_forward(parts: Skeleton, tokens: list[int], cache: DynamicCache, start: 
 
 @contextmanager
 def _plainly() -> Iterator[None]:
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
     with ExitStack() as stack:
         # transformers would call a hybrid's reference code slow, which a round never runs.
         advice = logging.getLogger("transformers.integrations.hub_kernels")
-        advice.addFilter(drop := lambda _: False)
+        advice.addFilter(drop)
         stack.callback(advice.removeFilter, drop)
         if "torch._dynamo" in sys.modules:  # a forward that the user has compiled would pass over new hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))

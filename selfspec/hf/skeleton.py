@@ -14,7 +14,7 @@ NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "embed
 
 
 class Skeleton:
-    """The embedding, the layers, the final norm and the LM head, found without running the model."""
+    """Finds the embedding, the layers, the final norm and the LM head, without running the model."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         check_supported(model.config)
@@ -37,13 +37,14 @@ class Skeleton:
 
     def _part(self, what: str, names: tuple[str, ...]) -> Any:
         for name in names:
-            if isinstance(part := getattr(self.decoder, name, None), nn.Module):
+            part = getattr(self.decoder, name, None)
+            if isinstance(part, nn.Module):
                 return part
         raise self.refusal(f"has no {what} where selfspec looks for one")
 
 
 def cache_keyword(module: nn.Module) -> str:
-    """What a layer or model calls its cache. transformers has renamed it, and swallows unknown keywords."""
+    """Returns what a layer or model calls its cache. transformers has renamed it, and swallows unknown keywords."""
     return _cache_keyword(type(module).forward)
 
 

@@ -20,7 +20,7 @@ from selfspec.hf.parts import ModelParts
 
 @torch.no_grad()
 def read_weight(module: Any, like: Tensor) -> Tensor:
-    """A linear layer's weights, [outputs, inputs]. `like` has the dtype and device of its activations."""
+    """Returns a linear layer's weights, [outputs, inputs]. `like` has the dtype and device of its activations."""
     module = in_use(module)
     if matrix := matrix_of(module):
         return matrix.dense()
@@ -45,10 +45,10 @@ def in_use(module: Any) -> Any:
     """peft's `modules_to_save` keeps a trained copy beside the original."""
     if "modules_to_save" not in module._modules:
         return module
-    active = (
-        [] if module.disable_adapters else [name for name in module.active_adapters if name in module.modules_to_save]
-    )
-    return module.modules_to_save[active[0]] if active else module.original_module
+    active = [name for name in module.active_adapters if name in module.modules_to_save]
+    if module.disable_adapters or not active:
+        return module.original_module
+    return module.modules_to_save[active[0]]
 
 
 def row_reader(module: Any, like: Tensor) -> Callable[[Tensor], Tensor]:
@@ -59,20 +59,19 @@ def row_reader(module: Any, like: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def linear_names(layer: nn.Module) -> list[str]:
-    """The linear layers under `layer`. One that peft has wrapped counts once, under its own name."""
+    """Returns the linear layers under `layer`. One that peft has wrapped counts once, under its own name."""
     names: list[str] = []
     for name, module in layer.named_modules():
-        is_linear = isinstance(getattr(module, "base_layer", module), nn.Linear | Conv1D)
-        is_router = hasattr(
-            getattr(module, "base_layer", module), "top_k"
-        )  # Llama 4's, which gives more than a matmul
+        base = getattr(module, "base_layer", module)
+        is_linear = isinstance(base, nn.Linear | Conv1D)
+        is_router = hasattr(base, "top_k")  # Llama 4's, which gives more than a matmul
         if is_linear and not is_router and not (names and name.startswith(names[-1] + ".")):
             names.append(name)
     return names
 
 
 def _unwrapped(module: Any) -> Any:
-    """Without what peft has added to it."""
+    """Returns the module without what peft has added to it."""
     module = in_use(module)
     return _unwrapped(module.base_layer) if hasattr(module, "base_layer") else module  # experts get a wrapper a stack
 
@@ -84,12 +83,12 @@ def read_bias(module: Any) -> Tensor | None:
 
 
 def head_like(parts: ModelParts) -> Tensor:
-    """An empty tensor with the dtype and device of the last layer, where the exit head lives."""
+    """Returns an empty tensor with the dtype and device of the last layer, where the exit head lives."""
     return torch.empty(0, dtype=parts.dtype, device=parts.shapes[-1].device)
 
 
 def copy_last_layer(parts: ModelParts) -> nn.Module:
-    """New modules over the frozen weights of the last layer with keys. Plain ones are shared, so never change them."""
+    """Makes new modules over the weights of the last layer with keys. Plain ones are shared, so never change them."""
     source = parts.layers[parts.keyed[-1]]
     like = head_like(parts)
     layer = empty_layer(parts, parts.keyed[-1])
@@ -98,7 +97,8 @@ def copy_last_layer(parts: ModelParts) -> nn.Module:
 
 
 def _fill(empty: nn.Module, source: nn.Module, like: Tensor) -> None:
-    _share_tensors(source := _unwrapped(source), empty, like)
+    source = _unwrapped(source)
+    _share_tensors(source, empty, like)
     for name, part in list(empty.named_children()):
         original = getattr(source, name)
         if isinstance(original, ExpertMatrices):
@@ -131,7 +131,7 @@ def _from_fp8(experts: Any, name: str, like: Tensor) -> Tensor:
     if not stack.is_floating_point():
         raise SelfSpecError("An exit head cannot copy FP4 experts. Train one with --head eagle3, which copies none.")
     weights = like.new_empty(stack.shape)
-    (outputs, inputs) = stack.shape[1:]
+    outputs, inputs = stack.shape[1:]
     rows, columns = experts.block_size or (outputs // scales.shape[1], inputs // scales.shape[2])
     for weight, narrow, scale in zip(weights, stack, scales, strict=True):  # a whole stack is too large for float32
         spread = scale.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
@@ -148,7 +148,7 @@ def _from_mxfp4(experts: Any, name: str, like: Tensor) -> Tensor:
 
 
 def empty_layer(parts: ModelParts, index: int) -> nn.Module:
-    """Like that layer, with no weights yet, and without the branches that need more than keys and values."""
+    """Makes a layer like that one, with no weights yet, and without branches that need more than keys and values."""
     kind = type(parts.layers[index])
     config = private_config(parts)
     for name in ("hidden_size_per_layer_input", "attn_temperature_tuning"):  # of Gemma 4 and Llama 4
@@ -173,7 +173,7 @@ class _NoBranch(nn.Module):
 
 
 def copy_norm(parts: ModelParts) -> nn.Module:
-    """The final norm without its hooks, over shared weights."""
+    """Returns the final norm without its hooks, over shared weights."""
     source = _unwrapped(parts.norm)
     norm = copy.copy(source)
     for hooked in ("forward", "_old_forward", "_hf_hook"):

@@ -83,7 +83,7 @@ def load_tokenizer(name: str, **arguments: Any) -> Any:
 def load_base(
     name: str, *, pack: bool = True, quantize: str | None = None, low_bit_draft: bool | None = None, **arguments: Any
 ) -> Any:
-    """A transformers model, or a PeftModel around one. On a CPU its weights are packed for the few-row kernel.
+    """Loads a transformers model, or a PeftModel around one. On a CPU its weights are packed for the kernel.
 
     `low_bit_draft` is only checked here, before the weights are read.
     """
@@ -97,11 +97,14 @@ def load_base(
         logger.warning("selfspec has never been tested on MPS. If it fails or is slow, use device='cpu'.")
     on_kernel = pack and device.type == "cpu" and bool(quantize or low_bit_draft) and has_kernel()
     _check_low_bits(quantize, low_bit_draft, on_kernel, arguments)
-    if on_kernel and quantize and is_gguf(name) and (model := read_quantized_gguf(name, arguments, BITS[quantize])):
-        return model
+    if on_kernel and quantize and is_gguf(name):
+        model = read_quantized_gguf(name, arguments, BITS[quantize])
+        if model:
+            return model
     if on_kernel:
         model = _load(name, device, arguments, pack, only_packed=True)
-        if is_packable(base := unwrap(model)[0]):
+        base = unwrap(model)[0]
+        if is_packable(base):
             pack_model(base, BITS[quantize] if quantize else None)
             return model
         if low_bit_draft:
@@ -169,7 +172,8 @@ def _load(name: str, device: torch.device, arguments: dict[str, Any], pack: bool
     if arguments.get("device_map") is None:
         needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None
         arguments = arguments | {"device_map": {"": device} if needs_map else None}
-    if not (fine_tune := fine_tune_config(name, arguments)):
+    fine_tune = fine_tune_config(name, arguments)
+    if not fine_tune:
         return read_model(name, arguments)
     return load_fine_tune(name, fine_tune, arguments, pack, only_packed)
 

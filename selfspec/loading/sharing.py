@@ -37,7 +37,7 @@ class NeedsStockWeights(SelfSpecError):
 
 
 def attach_beside(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> Any:
-    """A PeftModel like that of `load_base`, over the weights of `base`, which stays as it is.
+    """Returns a PeftModel like that of `load_base`, over the weights of `base`, which stays as it is.
 
     `keeps_dtype` says that the user chose 16 bits, and does not expect the tokens of float32.
     """
@@ -74,14 +74,14 @@ def may_write_to(base: Any, fine_tune: FineTune) -> bool:
 
 
 def base_of(tuned: Any) -> Any:
-    """The model beneath a PeftModel, which stays as it is."""
+    """Returns the model beneath a PeftModel, which stays as it is."""
     base = sharing_copy(tuned).unload()
     mark_peft_adapter(base, False)
     return base
 
 
 def obstacle_to_base(tuned: Any, vocabulary: int) -> str | None:
-    """Why `base_of` would not give the base. `vocabulary` is the size that the base's own config names."""
+    """Returns why `base_of` would not give the base. `vocabulary` is the size that the base's own config names."""
     if tuned.config.get_text_config(decoder=True).vocab_size != vocabulary:
         return "resizes its base's vocabulary"
     if getattr(tuned.active_peft_config, "layer_replication", None):
@@ -92,7 +92,7 @@ def obstacle_to_base(tuned: Any, vocabulary: int) -> str | None:
 
 
 def sharing_copy(model: Any) -> Any:
-    """New modules and a new config over the same tensors."""
+    """Returns new modules and a new config over the same tensors."""
     shared: list[Any] = [*model.buffers(), *packed_matrices(model)]
     for module in model.modules():
         shared += [value for value in vars(module).values() if _is_data(value)]
@@ -117,7 +117,7 @@ def _cannot_share(name: str) -> SelfSpecError:
 
 
 def _needs_stock_weights(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> bool:
-    """As far as can be told before peft has tried."""
+    """Answers as far as can be told before peft has tried."""
     config = fine_tune.config
     if is_packed(base):
         return config.peft_type != "LORA" or bool(config.use_dora or config.target_parameters)

@@ -22,6 +22,8 @@ PREFILLED_PER_DECODED = 3  # a buffer closes early if it holds more prompt token
 
 @dataclass
 class _Writing:
+    """It follows the text that one row of the cache is writing."""
+
     steps: deque[Prefill | Decode]
     tokens: list[int] = field(default_factory=list)
     cached: int = 0  # how many of them are in the cache
@@ -69,7 +71,7 @@ class Teacher:
         deadline: float = float("inf"),
         on_tokens: Callable[[int], None] = lambda count: None,
     ) -> list[Sample]:
-        """Texts with `tokens` learned positions in all, or fewer at the deadline. Finished rows are refilled."""
+        """Writes texts with `tokens` learned positions, or fewer at the deadline. Finished rows are refilled."""
         cache = self.backend.new_cache(rows, self.slots, self.taps, heads=False)
         live: dict[int, _Writing] = {}
         samples: list[Sample] = []
@@ -86,10 +88,12 @@ class Teacher:
                         if row.steps:
                             break
                         live.pop(index)
-                        samples += (written := self._samples(row, cache, index))
+                        written = self._samples(row, cache, index)
+                        samples += written
                         cached = row.tokens[: row.cached] if written and self._rewinds else []
                         held += len(row.tokens)
-                    if not (plan := self._next_plan(plans)):
+                    plan = self._next_plan(plans)
+                    if not plan:
                         break
                     live[index] = _Writing(deque(plan))
                     if row and time.monotonic() > deadline:  # kept answers are prefilled here, and never reach a step
@@ -100,7 +104,8 @@ class Teacher:
             if not live or (learned and time.monotonic() > deadline):
                 break
         samples += [sample for index, row in live.items() for sample in self._samples(row, cache, index)]
-        if self.overflows - overflows > max(len(samples), bool(samples) * 2):
+        tolerated = max(len(samples), 2) if samples else 0
+        if self.overflows - overflows > tolerated:
             raise SelfSpecError("The model's own states are not finite. Try --dtype bfloat16 or --dtype float32.")
         return samples
 
@@ -115,7 +120,8 @@ class Teacher:
         """Runs the row's next fixed tokens, and returns how many positions were learned."""
         start = row.cached
         answer = 0
-        while row.steps and isinstance(step := row.steps[0], Prefill):
+        while row.steps and isinstance(row.steps[0], Prefill):
+            step = row.steps[0]
             row.steps.popleft()
             if step.is_answer:
                 row.prompt_length = len(row.tokens)
@@ -130,9 +136,8 @@ class Teacher:
         while start < min(end, len(cached)) and cached[start] == row.tokens[start]:
             start += 1
         row.cached = start
-        if end - start > (
-            0 if answer else len(cache.rows) if self.longest_inline_prefill is None else self.longest_inline_prefill
-        ):
+        longest_inline = len(cache.rows) if self.longest_inline_prefill is None else self.longest_inline_prefill
+        if end - start > (0 if answer else longest_inline):
             row.cached = end
             cache.grow(end + 1)
             self.backend.prefill([row.tokens[:end]], [start], cache.row(index), precision=PRECISION)

@@ -117,7 +117,7 @@ class CpuBackend(PackedBackend, TracingBackend):
 
 
 class Segment(NamedTuple):
-    """One cache's part of a pass."""
+    """This is one cache's part of a pass."""
 
     cache: KVCache
     tokens: Tensor  # [rows, nodes]

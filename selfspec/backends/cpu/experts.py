@@ -9,6 +9,7 @@ from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.matrices import pack
 from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.errors import SelfSpecError
+from selfspec.hf.experts import has_common_experts, holds_stacked_experts, stack_names
 from selfspec.hf.packed import ExpertMatrices, Matrix
 from selfspec.utils.compat import apply_gate
 
@@ -26,7 +27,7 @@ class PackedExperts(ExpertMatrices):
         super().__init__()
         self.is_transposed = getattr(stock, "is_transposed", True)
         self.matrices = {}
-        for name in _weight_names(stock):
+        for name in stack_names(stock):
             weights = stock._parameters.pop(name)
             biases = stock._parameters.pop(_bias_name(name), None)
             weights = weights.mT if self.is_transposed else weights
@@ -45,7 +46,7 @@ class PackedExperts(ExpertMatrices):
         return outputs.new_zeros(hidden_states.shape).index_add_(0, tokens, outputs).to(hidden_states.dtype)
 
     def _run(self, inputs: Tensor, experts: Tensor) -> Tensor:
-        """Each row through its expert. `experts` is sorted."""
+        """Takes each row through its expert. `experts` is sorted."""
         used, counts = (part.tolist() for part in experts.unique_consecutive(return_counts=True))
 
         def matmuls(matrices: list[Matrix], rows: Tensor) -> Tensor:
@@ -87,7 +88,7 @@ class PackedExperts(ExpertMatrices):
         return stock is not None and not is_own and not name.startswith("__") and hasattr(stock, name)
 
     def _stacks(self) -> dict[str, Tensor]:
-        """Copies of the weights, as the stock module held them."""
+        """Returns copies of the weights, as the stock module held them."""
         stacks = {}
         for name, matrices in self.matrices.items():
             weights = torch.stack([matrix.dense().float() for matrix in matrices])
@@ -134,25 +135,12 @@ class _Matmul(torch.autograd.Function):
 
 
 def packed_type(module: nn.Module) -> type[PackedExperts] | None:
-    """What can take this module's place, if it holds stacked experts and no other weights."""
-    weights = module.named_parameters() if module._parameters and not isinstance(module, PackedExperts) else ()
-    names = {name.replace("proj_bias", "proj") for name, _ in weights}
-    if names != set(_weight_names(module)) or getattr(module, "has_post_expert_norm", False):
-        return None
-    if not has_known_forward(module):
-        return None
-    if hasattr(module, "is_transposed"):
+    """Returns what can take this module's place, if it holds stacked experts and no other weights."""
+    if has_common_experts(module):
         return PackedExperts
-    return PackedLlama4Experts if type(module).__name__ == "Llama4TextExperts" else None
-
-
-def has_known_forward(stock: nn.Module) -> bool:
-    """Whether its class still has transformers' own `forward`, which is what packed experts compute."""
-    return getattr(type(stock).forward, "__globals__", {}).get("__name__", "").startswith("transformers.")
-
-
-def _weight_names(stock: nn.Module) -> tuple[str, str]:
-    return "gate_up_proj" if getattr(stock, "has_gate", True) else "up_proj", "down_proj"
+    if type(module).__name__ == "Llama4TextExperts" and holds_stacked_experts(module):
+        return PackedLlama4Experts
+    return None
 
 
 def _bias_name(weight: str) -> str:

@@ -43,12 +43,13 @@ IDLE_ARGUMENTS = {"sliding_window", "position_ids", "use_cache", "output_attenti
 
 
 class TracedToken:
-    """Made and used inside `with tracer`. Its tensors are shaped [1, 1, ...], as for one row of one token."""
+    """It is made and used inside `with tracer`. `ProgramToken` says what a head may ask of it."""
 
     def __init__(self, tracer: Tracer, parts: ModelParts, rotations: Rotations) -> None:
         self.tracer = tracer
         self.width = parts.config.hidden_size
-        self.tokens, self.positions = (tracer.header(field, torch.long) for field in (ENUMS.TOKEN, ENUMS.POSITION))
+        self.tokens = tracer.header(ENUMS.TOKEN, torch.long)
+        self.positions = tracer.header(ENUMS.POSITION, torch.long)
         self.is_text = tracer.header(ENUMS.IS_TEXT, torch.bool)
         self._rotations = rotations.split(self._load(ENUMS.LOAD_POSITION, rotations.size))
         self._config = copy.deepcopy(parts.config)
@@ -56,10 +57,11 @@ class TracedToken:
         AttentionInterface.register(TRACED_ATTENTION, _attention)
         set_attention_name(self._config, TRACED_ATTENTION)
         self.parts = copy.copy(parts)
-        self.parts.embedding, self.parts.lm_head = self.traceable(parts.embedding), self.traceable(parts.lm_head)
+        self.parts.embedding = self.traceable(parts.embedding)
+        self.parts.lm_head = self.traceable(parts.lm_head)
 
     def traceable(self, module: nn.Module) -> Any:
-        """A shallow copy with the stand-ins in place."""
+        """Returns a shallow copy with the stand-ins in place."""
         for part in module.modules():
             if not is_stock(part):
                 raise NotUnderstood("has a hook. Remove it for full speed", part)
@@ -74,19 +76,20 @@ class TracedToken:
         return self._load(ENUMS.LOAD, self.width, self.tracer.buffer(("state", index)))
 
     def parent_state(self, index: int) -> Tensor:
-        """Zeros for a text's first token."""
+        """A text's first token gets zeros."""
         return self._load(ENUMS.LOAD_PARENT, self.width, self.tracer.buffer(("state", index)))
 
     def keep_state(self, index: int, state: Tensor) -> None:
-        """A committed token's stays as it is."""
+        """A committed token's state stays as it is."""
         self._store(ENUMS.STORE_NEW, ("state", index), state.view(1, -1))
 
     def layers(self, layers: Sequence[nn.Module], first: int, hidden: Tensor) -> Tensor:
-        """Over the cache's layers from `first` on."""
+        """Runs the layers over the cache's layers from `first` on."""
         parts = self.parts
         layer_inputs = None
         if layers and first < parts.depth and parts.has_layer_inputs:
-            (parts := copy.copy(parts)).decoder = self.traceable(parts.decoder)
+            parts = copy.copy(parts)
+            parts.decoder = self.traceable(parts.decoder)
             layer_inputs = parts.layer_inputs(self.tokens)
         for index, layer in enumerate(layers, first):
             kind = parts.kind(index)
@@ -119,13 +122,13 @@ class TracedToken:
         sinks: Tensor | None = None,
         layer: int | None = None,
     ) -> Tensor:
-        """Over cache layer `index`. The queries are [1, heads, 1, size], and the result [1, 1, heads, size].
+        """Attends over cache layer `index`. Queries are [1, heads, 1, size], and the result [1, 1, heads, size].
 
         With `layer`, it notes where it looks under that number, and in a draft looks only there.
         """
         tracer = self.tracer
         shape = self.parts.kind(index).shape
-        (_, heads, _, size) = queries.shape
+        _, heads, _, size = queries.shape
         assert shape is not None
         if size != shape.key_size or heads % shape.heads or (sinks is not None and tracer.is_traced(sinks)):
             raise NotUnderstood("has queries or sinks that do not fit its keys")
@@ -175,11 +178,12 @@ class TracedToken:
         return module.scaled(row)
 
     def _experts(self, module: PackedExperts, x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        if len(routing := (*routing, *named.values())) != 2:
+        routing = (*routing, *named.values())
+        if len(routing) != 2:
             raise NotUnderstood("gives every expert every token", module.stock)
         tracer = self.tracer
-        (chosen, weights) = routing
-        (up, down) = module.matrices.values()
+        chosen, weights = routing
+        up, down = module.matrices.values()
 
         def matmul(matrices: list[KernelMatrix], inputs: Tensor) -> Tensor:
             outputs = tracer.new(chosen.numel(), matrices[0].shape[0])
@@ -208,7 +212,7 @@ class TracedToken:
 
 @dataclass
 class LayerCache:
-    """All that a traced layer needs of a cache. Keys, values and the mask are placeholders that lead back to it."""
+    """It stands in for a traced layer's cache. Keys, values and the mask are placeholders that lead back to it."""
 
     token: TracedToken
     index: int
@@ -240,13 +244,13 @@ class LayerCache:
         return self
 
     def update_recurrent_state(self, *args: Any, **kwargs: Any) -> None:
-        """The kernel does."""
+        """The kernel updates the state itself."""
 
     def to(self, *args: Any) -> "LayerCache":
         return self
 
     def recur(self, kind: int, slot: int | None, record: Tensor, size: int, **fields: Any) -> Tensor:
-        """A convolution's or a scan's `size` outputs. The tensors among the fields are weights."""
+        """Returns a convolution's or a scan's `size` outputs. The tensors among the fields are weights."""
         tracer = self.token.tracer
         record = self.token.tracer.dense(record)
         key = (self.index, slot)
@@ -261,8 +265,8 @@ class LayerCache:
 
     def scan(self, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor | None) -> Tensor:
         """See recurrent.h. The first three are [..., heads, size]; queries and keys may have fewer heads."""
-        (groups, key_size) = key.shape[-2:]
-        (heads, value_size) = value.shape[-2:]
+        groups, key_size = key.shape[-2:]
+        heads, value_size = value.shape[-2:]
         if decay.numel() != heads:
             raise NotUnderstood("decays each channel of its state on its own")
         if value_size % ENUMS.SCAN_COLUMNS:
@@ -287,7 +291,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     cache = getattr(attention_mask, "cache", None)
-    (index, values) = getattr(key, "entries", (0, None))
+    index, values = getattr(key, "entries", (0, None))
     if cache is None or value is not values:
         raise NotUnderstood("alters its mask, keys or values before it attends")
     if unknown := [name for name, x in others.items() if x is not None and name not in IDLE_ARGUMENTS]:

@@ -14,7 +14,7 @@ from selfspec.hf.weights import in_use
 
 
 def kernel_matrix(module: Any) -> KernelMatrix | None:
-    """The module's weights, if the kernel can do all that the module does."""
+    """Returns the module's weights, if the kernel can do all that the module does."""
     if _is_lora(module):
         if module.merged or module.lora_variant or not all(_is_plain(module, name) for name in _active(module)):
             return None
@@ -71,7 +71,7 @@ def _is_plain(module: Any, name: str) -> bool:
 
 
 def _describe_lora(module: Any, name: str, shape: torch.Size) -> list[Any]:
-    (outputs, inputs) = shape
+    outputs, inputs = shape
     down = module.lora_A[name].weight
     up = module.lora_B[name].weight
     rank = len(down)

@@ -68,7 +68,7 @@ def _is_cheap(matrices: list[KernelMatrix]) -> bool:
 
 
 class ShortVocabulary:
-    """The part of a large LM head that one call's drafts read: the common and the special tokens, and the text's own.
+    """One call's drafts read only a part of a large LM head: the common and the special tokens, and the text's own.
 
     It is used only while it foresees nearly every token, so a script whose tokens have high ids gets the whole head.
     """

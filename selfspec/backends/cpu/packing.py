@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from selfspec.backends.cpu.experts import PackedExperts, has_known_forward, packed_type
+from selfspec.backends.cpu.experts import PackedExperts, packed_type
 from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix, can_pack, pack
 from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
 from selfspec.errors import SelfSpecError
+from selfspec.hf.experts import has_known_forward
 from selfspec.hf.kinds import is_mixer
 from selfspec.hf.packed import Matrix, matrices_of
 from selfspec.hf.parts import check_tokens
@@ -28,7 +29,7 @@ MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; t
 
 
 class Packed(nn.Module):
-    """What a packed module adds to its stock class. It stays of that class, so that peft can still wrap it."""
+    """A packed module adds this to its stock class. It stays of that class, so that peft can still wrap it."""
 
     matrix: Matrix
     fixed: tuple[str, ...] = ("weight", "bias")  # attributes whose new values it could not follow
@@ -43,7 +44,7 @@ class Packed(nn.Module):
     @property
     @torch.inference_mode(False)  # where a tensor would not count its changes
     def weight(self) -> Tensor:
-        """A copy of the weights, as the module held them."""
+        """Returns a copy of the weights, as the module held them."""
         return self.unpacked().as_subclass(ReadOnly)
 
     @property
@@ -100,7 +101,7 @@ def packed_modules(model: nn.Module) -> Iterator[Packed]:
 
 
 def packed_matrices(model: nn.Module) -> Iterator[Matrix]:
-    """Those that matmuls read, so no embedding of its own."""
+    """Yields the matrices that matmuls read, and so leaves out an embedding that is not tied."""
     for module in model.modules():
         if not isinstance(module, PackedEmbedding):
             yield from matrices_of(module)
@@ -118,12 +119,12 @@ def _holds_quantized(model: nn.Module) -> bool:
 
 
 def is_quantized(model: nn.Module) -> bool:
-    """By transformers, or in the kernel's own formats."""
+    """Tells whether it is quantised, by transformers or in the kernel's own formats."""
     return _holds_quantized(model) or any(part.matrix.quantized_bits for part in packed_modules(model))
 
 
 def packing_obstacle(model: PreTrainedModel) -> str | None:
-    """What keeps a model on the CPU from being packed, and what to do about it."""
+    """Says what keeps a model on the CPU from being packed, and what to do about it."""
     if any(hasattr(module, "_hf_hook") for module in model.modules()):
         return "its weights are offloaded. Load it without a device_map"
     if _holds_quantized(model) or any(weight.dtype not in FLOATS for weight in model.parameters()):
@@ -180,14 +181,14 @@ def is_packable(model: PreTrainedModel) -> bool:
 
 
 def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
-    """Only for a model that selfspec loaded: the old weights' memory is handed back. Activations become float32.
+    """The model must be one that selfspec loaded, as its old weights' memory is freed. Activations become float32.
 
     `bits` quantises. The embedding and the LM head keep 8, since their errors go straight into the logits. So does
     attention's value projection, which is small and suffers most.
     """
     fit_threads()
     arena = Arena()
-    end_bits = bits and 8
+    end_bits = 8 if bits else None
     embedding = model.get_input_embeddings()
     lm_head = model.get_output_embeddings()
     is_fresh = not (is_packed(embedding) or is_packed(lm_head))  # asking for a packed weight would unpack it
@@ -217,8 +218,8 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
     for weight in model.parameters():
         weight.data = weight.data.clone()  # the last views of the checkpoint file
     for matrix in {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}:
-        if isinstance(panels := getattr(matrix, "panels", None), GroupPanels):
-            panels.check_finite()
+        if isinstance(matrix, KernelMatrix) and isinstance(matrix.panels, GroupPanels):
+            matrix.panels.check_finite()
 
 
 def pack_head(module: nn.Module) -> None:
@@ -233,7 +234,7 @@ def pack_matrix(weight: Tensor) -> Matrix | None:
 
 
 def _is_plain_table(table: Any) -> bool:
-    """Whether it is an embedding that only looks its rows up, and perhaps scales them as Gemma's does."""
+    """Tells whether it is an embedding that only looks its rows up, and perhaps scales them as Gemma's does."""
     if not isinstance(table, nn.Embedding) or isinstance(table, Packed) or table.max_norm is not None:
         return False
     return type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)
@@ -246,11 +247,16 @@ def _pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Ite
         module: Any = root.get_submodule(name)
         weight = module.weight
         transposed = isinstance(module, Conv1D)
-        own_bits = bits and (8 if "v_proj" in name.split(".") else bits)
-        own_bits = None if "modules_to_save" in name.split(".") else own_bits  # what a fine-tune trained stays exact
-        if matrix := pack(weight.T if transposed else weight, module.bias, arena, own_bits):
+        if matrix := pack(weight.T if transposed else weight, module.bias, arena, _bits_of(name, bits)):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight
+
+
+def _bits_of(name: str, bits: int | None) -> int | None:
+    path = name.split(".")
+    if not bits or "modules_to_save" in path:  # what a fine-tune trained stays exact
+        return None
+    return 8 if "v_proj" in path else bits
 
 
 def _is_read_directly(root: nn.Module, name: str) -> bool:

@@ -8,7 +8,7 @@ from selfspec.hf.parts import ModelParts
 
 
 class Rotations:
-    """One table, [position, size]. Each kind of layer has its own columns: cosines, then sines."""
+    """They lie in one table, [position, size]. Each kind of layer has its own columns: cosines, then sines."""
 
     def __init__(self, parts: ModelParts) -> None:
         self.parts = parts
@@ -20,7 +20,7 @@ class Rotations:
         self.size = sum(map(sum, self._sizes.values()))
 
     def split(self, row: Tensor) -> dict[str | None, tuple[Tensor, ...]]:
-        """A row of the table, as each kind of layer takes it."""
+        """Cuts a row of the table into what each kind of layer takes."""
         pairs = zip(self._sizes.items(), row.split(list(map(sum, self._sizes.values())), -1), strict=True)
         return {name: pair.split(sizes, -1) for (name, sizes), pair in pairs}
 
@@ -41,7 +41,8 @@ class Rotations:
         positions = self.parts.clamp(torch.arange(count, device="cpu")[None])
         pairs = {}
         for name, index in self._layers.items():
-            if (pair := self.parts.rotations(self._table, positions, index)) is None:
+            pair = self.parts.rotations(self._table, positions, index)
+            if pair is None:
                 continue
             if not isinstance(pair, tuple) or any(part.shape[:-1] != (1, count) for part in pair):
                 raise NotUnderstood("gives other things than cosines and sines", self.parts.rotary)

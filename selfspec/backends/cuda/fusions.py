@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfspec.backends.cpu.experts import PackedExperts, packed_type
 from selfspec.hf.changes import is_stock
+from selfspec.hf.experts import has_common_experts
 from selfspec.hf.joining import share_matmuls
 from selfspec.utils.compat import apply_gate, calls_function, set_forward, with_functions
 
@@ -121,7 +121,7 @@ def _rotate(stock: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
 
 def _experts_forward(experts: Any) -> Callable[..., Tensor] | None:
     """With no grouped matmul, transformers reads the routing on the host, or copies an expert for each token."""
-    if packed_type(experts) is not PackedExperts or experts.down_proj.dtype.itemsize < 2:
+    if not has_common_experts(experts) or experts.down_proj.dtype.itemsize < 2:
         return None
     weight = experts.down_proj
     if (

@@ -48,7 +48,7 @@ class Muon:
 
 @contextmanager
 def _tensor_float_32() -> Iterator[None]:
-    """For the whiteners alone: rotary angles are a float32 matmul too, and need every bit."""
+    """This is for the whiteners alone: rotary angles are a float32 matmul too, and need every bit."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision  # the older getter raises once anyone has set this
     matmul.fp32_precision = "tf32"
@@ -59,13 +59,13 @@ def _tensor_float_32() -> Iterator[None]:
 
 
 def whiten(squares: Tensor, count: float) -> Tensor:
-    """The damped inverse square root of the second moments of `count` inputs, whose mean square is 1."""
+    """Returns the damped inverse square root of the second moments of `count` inputs, whose mean square is 1."""
     variances, directions = torch.linalg.eigh(squares)
     return directions * (variances.clamp(min=0) + _damping(squares, count)).rsqrt() @ directions.T
 
 
 def whiten_into(whitener: Tensor, squares: Tensor, count: float) -> None:
-    """A triangular factor that gives the same steps as `whiten`, in a tenth of its memory. It uses up `squares`."""
+    """Writes a triangular factor that steps as `whiten` does, in a tenth of its memory. It uses up `squares`."""
     squares.diagonal().add_(_damping(squares, count))
     factor = torch.linalg.cholesky(squares, upper=True)
     whitener.copy_(torch.linalg.solve_triangular(factor, squares.zero_().fill_diagonal_(1), upper=True))

@@ -15,7 +15,8 @@ class Arena:
     CHUNK = 256 << 20  # address space only: a page costs nothing until it is written
 
     def __init__(self) -> None:
-        self._free = self._free_before = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free_before = self._free
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = torch.Size(shape).numel() * dtype.itemsize

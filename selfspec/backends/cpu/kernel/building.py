@@ -31,11 +31,13 @@ SHOWN_LINES = 12  # of a compiler's complaints
 
 
 def compilers() -> list[list[str]]:
-    """CC alone if it is set, or else all that are here."""
+    """Returns CC alone if it is set, or else all the compilers that are here."""
     if chosen := os.environ.get("CC"):
         return [shlex.split(chosen)]
     found = [[name] for name in ("gcc", "clang") if shutil.which(name)]
-    return (found + [ZIG] * bool(importlib.util.find_spec("ziglang"))) or [["cc"]]
+    if importlib.util.find_spec("ziglang"):
+        found.append(ZIG)
+    return found or [["cc"]]
 
 
 def open_kernel(load: Callable[[str], Any], *extra_flags: str) -> Any:
@@ -73,9 +75,10 @@ def _open_with(compiler: list[str], flags: tuple[str, ...], load: Callable[[str]
         built = Path(scratch) / "kernel.so"
         _run(*compiler, *flags, str(SOURCES / "kernel.c"), "-o", str(built), "-lm")
         content = built.read_bytes()
+        name = f"{prefix}{digest(content)}.so"
         try:
             with FileLock(cache_folder() / "kernel.lock", timeout=10):  # several processes may start at once
-                write_files(cache_folder(), {(name := f"{prefix}{digest(content)}.so"): content})
+                write_files(cache_folder(), {name: content})
             return load(str(cache_folder() / name))
         except (OSError, SelfSpecError):
             logger.warning("The CPU kernel cannot be kept, so every start builds it. Set SELFSPEC_CACHE to a folder.")

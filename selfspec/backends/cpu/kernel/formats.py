@@ -31,7 +31,7 @@ class Panels:
         raise NotImplementedError
 
     def describe(self) -> Any:
-        """A new `Matrix` for C, which points into this object."""
+        """Returns a new `Matrix` for C, which points into this object."""
         struct = ffi.new("Matrix *", [pointer(self.data, self.data.shape, self.data.dtype), *self.shape, self.format])
         struct.scales = pointer(self.scales, (self.count * self.width,))
         return struct
@@ -48,11 +48,11 @@ class Panels:
 
 
 class PlainPanels(Panels):
-    """The weights as they came."""
+    """They hold the weights as they came."""
 
     def __init__(self, library: Any, weight: Tensor, arena: Arena | None = None) -> None:
         super().__init__(library, weight.shape)
-        (outputs, inputs) = weight.shape
+        outputs, inputs = weight.shape
         width = self.width
         self.dtype = weight.dtype
         paired = weight.dtype == torch.bfloat16 and inputs % 32 == 0 and library.request_amx()
@@ -73,7 +73,7 @@ class PlainPanels(Panels):
 
 
 class TwelvePanels(Panels):
-    """bfloat16 in 12 bits, exactly: see twelve.h. It may be used only if `is_whole`."""
+    """They hold bfloat16 in 12 bits, exactly: see twelve.h. They may be used only if `is_whole`."""
 
     dtype = torch.bfloat16
     bits = 12
@@ -104,7 +104,7 @@ class TwelvePanels(Panels):
 
 
 class GroupPanels(Panels):
-    """Rounded to 4 or 8 bits: see groups.h."""
+    """They hold the weights rounded to 4 or 8 bits: see groups.h."""
 
     scales: Tensor
 
@@ -134,7 +134,7 @@ class GroupPanels(Panels):
             raise SelfSpecError("The model holds weights that are inf or nan, so it cannot be quantised.")
 
     def by_output(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each output's ranges, levels and scale, in a layout that is the same on any CPU."""
+        """Returns each output's ranges, levels and scale, in a layout that is the same on any CPU."""
         ids = torch.arange(self.shape[0])
         panel = ids // self.width
         lane = ids % self.width
@@ -143,13 +143,17 @@ class GroupPanels(Panels):
     def set_outputs(self, ids: Tensor, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
         panel = ids // self.width
         lane = ids % self.width
-        self._ranges[panel, :, lane], self._levels[panel, :, :, lane % 2, lane // 2], self.scales[ids] = outputs
+        ranges, levels, scales = outputs
+        self._ranges[panel, :, lane] = ranges
+        self._levels[panel, :, :, lane % 2, lane // 2] = levels
+        self.scales[ids] = scales
 
 
 def exact_panels(library: Any, weight: Tensor, arena: Arena | None = None) -> Panels:
     """The weights alone choose the format, never a timing, so two loads give the same bits."""
     if weight.dtype == torch.bfloat16 and weight.shape[1] % 4 == 0:
-        if (panels := TwelvePanels(library, weight, arena)).is_whole:
+        panels = TwelvePanels(library, weight, arena)
+        if panels.is_whole:
             return panels
         if arena:
             arena.give_back()

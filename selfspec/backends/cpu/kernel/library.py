@@ -18,7 +18,7 @@ matmuls_in_order = nullcontext
 
 @cache
 def load_library() -> Any:
-    """The kernel, or None where it is switched off, cannot be built or computes wrongly."""
+    """Returns the kernel, or None where it is switched off, cannot be built or computes wrongly."""
     if not allows_kernels():
         return None
     if sys.platform == "win32":

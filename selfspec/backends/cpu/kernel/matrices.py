@@ -16,7 +16,7 @@ from selfspec.hf.packed import Matrix
 
 
 class KernelMatrix(Matrix):
-    """A matrix in one of our own kernel's formats."""
+    """This is a matrix in one of our own kernel's formats."""
 
     def __init__(self, panels: Panels, bias: Tensor | None = None, precision: int | None = None) -> None:
         """`precision` is the kernel's, for calls from PyTorch. A program is told its own.
@@ -68,14 +68,14 @@ class KernelMatrix(Matrix):
         return self.rows
 
     def set_rows(self, ids: Tensor, rows: Tensor) -> None:
-        """Only of a quantised matrix."""
+        """Replaces these rows. The matrix must be quantised."""
         assert isinstance(self.panels, GroupPanels)
         self.panels.set_outputs(
             ids, GroupPanels.of(PlainPanels(self.library, rows), self.panels.level_bits).by_output()
         )
 
     def storage_from(self, output: int) -> list[Tensor]:
-        """Views of all that a quantised matrix holds of the outputs from this one on, and of a few before."""
+        """Returns views of all that a quantised matrix holds of the outputs from this one on, and of a few before."""
         assert isinstance(self.panels, GroupPanels)
         return [self.panels.data[output // self.panels.width :], self.panels.scales[output:]]
 
@@ -105,7 +105,7 @@ def _restore(shape: torch.Size, outputs: tuple[Tensor, Tensor, Tensor], bias: Te
 
 
 class FbgemmMatrix(Matrix):
-    """For machines without a compiler: PyTorch's own kernel for float16 weights."""
+    """On machines without a compiler, PyTorch's own kernel for float16 weights serves."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.shape = weight.shape
@@ -128,7 +128,8 @@ def _fbgemm_works() -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return torch.equal(FbgemmMatrix(eye := torch.eye(8, dtype=torch.float32), None)(eye), eye)
+            eye = torch.eye(8, dtype=torch.float32)
+            return torch.equal(FbgemmMatrix(eye, None)(eye), eye)
     except (AttributeError, RuntimeError):
         return False
 
@@ -138,7 +139,7 @@ def can_pack() -> bool:
 
 
 def narrowest(weight: Tensor) -> Tensor:
-    """The weights in 16 bits if that loses nothing, as with a half-precision checkpoint loaded in float32."""
+    """Returns the weights in 16 bits if that loses nothing, as with a half-precision checkpoint loaded in float32."""
     if weight.dtype == torch.float32:
         for dtype in FLOATS[:2]:
             if torch.equal(weight[:1].to(dtype).float(), weight[:1]) and torch.equal(weight.to(dtype).float(), weight):
@@ -149,7 +150,7 @@ def narrowest(weight: Tensor) -> Tensor:
 def pack(
     weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None, bits: int | None = None
 ) -> Matrix | None:
-    """The weights in the fastest kernel at hand, or None if none beats `F.linear`. Only `bits` loses precision."""
+    """Packs for the fastest kernel at hand, or gives None if none beats `F.linear`. Only `bits` loses precision."""
     weight = narrowest(weight.detach())
     bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
     if library := load_library():

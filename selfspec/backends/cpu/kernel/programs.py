@@ -21,7 +21,7 @@ Details = Callable[[bool], list[Any]]
 
 @dataclass(eq=False)
 class Value:
-    """Floats that each token has for itself."""
+    """It stands for floats that each token has for itself."""
 
     size: int
     offset: int | None = None  # in its scratch memory
@@ -100,13 +100,14 @@ class Program:
             return {"space": ENUMS.CONSTANT, "strides": strides, "address": ffi.cast("float *", source.data_ptr())}
         if not isinstance(source, Value):
             return {"space": ENUMS.NUMBER, "number": source}
-        if (home := self._homes[source]) is self._output:
+        home = self._homes[source]
+        if home is self._output:
             return {"space": ENUMS.OUTPUT, "strides": strides, "offset": offset}
         return {"space": ENUMS.SCRATCH, "strides": strides, "offset": self._offsets[home] + offset}
 
 
 def _needed(operations: Sequence[Operation], output: Value | None) -> list[Operation]:
-    """Those on which the output or the cache depends."""
+    """Returns the operations on which the output or the cache depends."""
     wanted = {output}
     needed = []
     for step in reversed(operations):
@@ -117,7 +118,7 @@ def _needed(operations: Sequence[Operation], output: Value | None) -> list[Opera
 
 
 def _share_memory(operations: Sequence[Operation]) -> dict[Value, Value]:
-    """Whose memory each value uses. An elementwise result overwrites an input that nothing reads again."""
+    """Returns whose memory each value uses. An elementwise result overwrites an input that nothing reads again."""
     last_use = {value: step for step in operations for value in step.values}
     homes: dict[Value, Value] = {}
     for step in operations:
@@ -137,7 +138,7 @@ def _share_memory(operations: Sequence[Operation]) -> dict[Value, Value]:
 def _lay_out(
     operations: Sequence[Operation], homes: dict[Value, Value], output: Value | None
 ) -> tuple[dict[Value, int], int]:
-    """Each home's offset, the first that is free while it is in use, and the size of a token's scratch memory."""
+    """Gives each home the first offset that is free while it is in use. Also returns the scratch memory's size."""
     last_use = {homes[value]: step for step in operations for value in step.values}
     offsets: dict[Value, int] = {}
     taken: dict[Value, tuple[int, int]] = {}
@@ -184,13 +185,13 @@ class Builder:
         return tensor
 
     def header(self, field: int, dtype: torch.dtype) -> Tensor:
-        """What the kernel tells a token of itself, [1, 1]."""
+        """Returns what the kernel tells a token of itself, [1, 1]."""
         tensor = self.new(1, 1, dtype=dtype)
         self._values[_address(tensor)] = Value(1, field)
         return tensor
 
     def placeholder(self, what: str, *shape: int) -> Tensor:
-        """A tensor that the code may hand on, but not compute with."""
+        """Returns a tensor that the code may hand on, but not compute with."""
         tensor = self.new(*shape)
         self._values[_address(tensor)] = what
         return tensor
@@ -202,7 +203,8 @@ class Builder:
         if not isinstance(x, Tensor):
             return Operand(float(x))
         strides = (0,) * (AXES - len(strides)) + tuple(strides)
-        if isinstance(value := self._values.get(_address(x)), str):
+        value = self._values.get(_address(x))
+        if isinstance(value, str):
             raise NotUnderstood(f"computes with {value}")
         if value:
             return Operand(value, int(x.storage_offset()), strides)
@@ -214,12 +216,12 @@ class Builder:
         return _address(x) in self._values
 
     def dense(self, x: Tensor, axes: int | None = None) -> Tensor:
-        """In scratch memory, with its last `axes` side by side."""
+        """Returns it in scratch memory, with its last `axes` side by side."""
         is_dense = x.is_contiguous() if axes is None else x[(0,) * (x.ndim - axes)].is_contiguous()
         return x if is_dense and self.is_traced(x) else self.map(ENUMS.COPY, x, out=self.new(*x.shape))
 
     def map(self, kind: int, *inputs: Number, out: Tensor | None = None) -> Tensor:
-        """An elementwise operation, with broadcasting."""
+        """Adds an elementwise operation, with broadcasting."""
         if out is None:
             out = self.new(*torch.broadcast_shapes(*(x.shape for x in inputs if isinstance(x, Tensor))))
         inputs = tuple(map(self._readable, inputs))
@@ -228,7 +230,7 @@ class Builder:
         return out
 
     def square_root_of(self, x: Tensor) -> Tensor | None:
-        """The tensor that the last operation has squared into `x`, if it has."""
+        """Returns the tensor that the last operation has squared into `x`, if it has."""
         kind, out, inputs, count = self._last_map
         is_last = count == len(self.operations) and kind == ENUMS.MULTIPLY and out is x
         return inputs[0] if is_last and inputs[0] is inputs[1] and inputs[0] is not x else None
@@ -241,7 +243,7 @@ class Builder:
         keeps_last_axis: bool = False,
         index: int = 0,
     ) -> None:
-        """A loop over axes of these sizes, with each operand's strides. Axes that can be one are merged."""
+        """Adds a loop over axes of these sizes, with each operand's strides. Axes that can be one are merged."""
         if not all(sizes):
             return
         axes = list(zip(sizes, zip(*(strides for _, strides in operands), strict=True), strict=True))
@@ -251,7 +253,8 @@ class Builder:
             if merged and merged[-1][1] == tuple(size * stride for stride in strides):
                 size *= merged.pop()[0]
             merged.append((size, strides))
-        if len(merged := merged + last) > AXES:
+        merged += last
+        if len(merged) > AXES:
             raise NotUnderstood("shuffles a tensor along too many axes")
         described = [self.operand(x, [strides[n] for _, strides in merged]) for n, (x, _) in enumerate(operands)]
         shape = (1,) * (AXES - len(merged)) + tuple(size for size, _ in merged)
@@ -264,7 +267,8 @@ class Builder:
             raise NotUnderstood("multiplies several vectors of one token by a matrix")
         y = self.new(*x.shape[:-1], outputs)
         step = Operation(ENUMS.MATMUL, (1, outputs, x.numel()), self.operand(y), self.operand(self.dense(x)))
-        step.details, place = matrix, len(self.operations)
+        step.details = matrix
+        place = len(self.operations)
         for number, earlier in reversed(list(enumerate(self.operations[-LOOK_BACK:], max(place - LOOK_BACK, 0)))):
             if step.a.source in [result for result in earlier.results if isinstance(result, Value)]:
                 break
@@ -293,7 +297,8 @@ def _address(tensor: Tensor) -> int:
 
 
 def _strides(x: Number, axes: int) -> list[int]:
-    """As broadcasting reads it."""
+    """Returns the strides by which broadcasting reads it."""
     if not isinstance(x, Tensor):
         return [0] * axes
-    return [0] * (axes - x.ndim) + [stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    own = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return [0] * (axes - x.ndim) + own

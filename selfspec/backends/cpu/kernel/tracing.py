@@ -36,7 +36,8 @@ class Tracer(Builder, TorchDispatchMode):
             return function(*args, **kwargs)
         if name == "repeat" and set(args[1]) == {1} and not self.is_traced(args[0]):  # GPT-J's table, for each row
             return args[0].view((1,) * (len(args[1]) - args[0].ndim) + args[0].shape)
-        if (lower := LOWERINGS.get(name.removesuffix("_"))) is None:
+        lower = LOWERINGS.get(name.removesuffix("_"))
+        if lower is None:
             raise NotUnderstood("branches on a value" if name == "_local_scalar_dense" else f"calls {name}")
         if name.endswith("_") and not self.is_traced(args[0]):
             raise NotUnderstood("changes its own weights")
@@ -162,7 +163,7 @@ def _repeat(to: Builder, y: Tensor, x: Tensor, counts: Sequence[int]) -> None:
 
 
 def _along(to: Builder, kind: int, x: Tensor, dim: int, y: Tensor, *places: Tensor, count: int = 0) -> None:
-    """An operation on whole lines of `x`."""
+    """Adds an operation on whole lines of `x`."""
     x = to.dense(x.movedim(dim, -1), 1)
     lines = [y.movedim(dim, -1), x, *(part.movedim(dim, -1) for part in places)]
     if count > 1 and lines[0].stride(-1) != 1:
@@ -175,8 +176,11 @@ def _sum(to: Builder, y: Tensor, x: Tensor, dim: Sequence[int] | None = None, ke
     if dim is None or len(dim) != 1:
         raise NotUnderstood("sums over several axes")
     root = to.square_root_of(x)  # as in every norm, whose squares then need not be written
-    kind, x = (ENUMS.SUM, x) if root is None else (ENUMS.SUM_OF_SQUARES, root)
-    _along(to, kind, x, dim[0], y if keepdim else y.unsqueeze(dim[0]))
+    sums = y if keepdim else y.unsqueeze(dim[0])
+    if root is None:
+        _along(to, ENUMS.SUM, x, dim[0], sums)
+    else:
+        _along(to, ENUMS.SUM_OF_SQUARES, root, dim[0], sums)
 
 
 @lowers("mean")
@@ -240,7 +244,8 @@ def _by_places(to: Builder, kind: int, y: Tensor, x: Number, dim: int, places: T
     indexed = y if kind == ENUMS.SCATTER else x
     assert isinstance(indexed, Tensor)
     operands = [(part, list(part.stride()) if isinstance(part, Tensor) else [0] * y.ndim) for part in (y, x, places)]
-    operands[kind == ENUMS.GATHER][1][dim] = 0
+    _, indexed_strides = operands[0 if kind == ENUMS.SCATTER else 1]
+    indexed_strides[dim] = 0
     to.emit(kind, places.shape, [*operands, (indexed.shape[dim], [0] * y.ndim)], index=indexed.stride(dim))
 
 
