@@ -188,7 +188,7 @@ class Head(ABC):
 
     @abstractmethod
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
-        """Yields its output at each position, as the 1st, 2nd, ... token of a draft. `draft` must compute the same."""
+        """Yields its output at each position, as a draft's 1st, 2nd, ... token. `draft` must compute the same."""
 
     @cached_property
     def training_dtype(self) -> torch.dtype:

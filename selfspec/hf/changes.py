@@ -62,9 +62,6 @@ class ModelWatch:
         return [*chain.from_iterable(self._views), *tuners, *code], places
 
 
-Snapshot = ModelWatch
-
-
 def _functions_of(kind: type) -> list[tuple[Mapping[str, Any], str]]:
     """Returns where the methods of a family's class lie, and the functions beside it, which people patch too."""
     if issubclass(kind, PreTrainedModel) or not kind.__module__.startswith("transformers"):

@@ -171,7 +171,7 @@ def test_a_fault_in_one_kind_of_pass_and_one_layer_is_found(tokens, dtype):
 @pytest.mark.parametrize("quantize", [None, "8bit", "4bit"])
 def test_a_kernel_that_is_slightly_off_gives_way_with_a_notice(quantize, model_folder, caplog):
     right = CpuBackend.verify
-    with mock.patch.object(CpuBackend, "verify", lambda *arguments: 1.01 * right(*arguments)):
+    with mock.patch.object(CpuBackend, "verify", lambda *given, **named: 1.01 * right(*given, **named)):
         model = SelfSpecModel.from_pretrained(model_folder, device="cpu", quantize=quantize)
     assert not isinstance(runtime_of(model).backend, CpuBackend)
     assert "by 1.0% in its logits" in caplog.text

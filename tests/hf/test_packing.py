@@ -12,10 +12,8 @@ from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.backends.cpu.experts import PackedExperts
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.packing import is_quantized, pack_model
-from selfspec.drafting.costs import Tuning
 from selfspec.model import SelfSpecModel
-from selfspec.runtime import runtime
-from selfspec.runtime.tuning import find_tuning, save_tuning, tuning_keys
+from selfspec.runtime import cache_manager, runtime
 from tests import tiny
 from tests.harness import assert_same
 from tests.loading.test_checkpoint_formats import gguf_file  # noqa: F401
@@ -50,16 +48,10 @@ def test_the_low_bit_draft_names_a_dora_as_its_obstacle(model_folder, tmp_path):
         SelfSpecModel.from_pretrained(tmp_path, device="cpu", low_bit_draft=True)
 
 
-def test_12_and_16_bits_are_tuned_apart_and_find_a_released_tuning(tmp_path, monkeypatch):
+def test_12_and_16_bits_are_tuned_apart(tmp_path):
     folders = [tiny.save_model(tmp_path / str(dtype), dtype=dtype) for dtype in (torch.bfloat16, torch.float16)]
     runtimes = [SelfSpecModel.from_pretrained(f, device="cpu", low_bit_draft=False)._runtime for f in folders]
-    twelve, sixteen = (tuning_keys(each.backend, None) for each in runtimes)
-    assert twelve[0] not in sixteen and sixteen[0] not in twelve
-    monkeypatch.setenv("SELFSPEC_CACHE", str(tmp_path))
-    old, new = (Tuning(costs=runtimes[0].tuning.costs.plus(n, n), exit_layer=0) for n in (1, 2))
-    save_tuning(twelve[1], old)
-    save_tuning(twelve[0], new)
-    assert (find_tuning(twelve, []), find_tuning(sixteen, [])) == (new, old)
+    assert runtimes[0].key != runtimes[1].key
 
 
 @pytest.mark.parametrize("route", ["load_adapter", "PeftModel"])
@@ -124,6 +116,9 @@ def test_any_number_of_loras_in_turn_rebuild_no_backend(adapter_folder, is_short
         return model.generate(**tiny.prompts(3), max_new_tokens=4, speculation="tree").tolist()
 
     first = [ask(name) for name in names]
-    with mock.patch.multiple(runtime, choose_backend=None, free_memory=lambda device: 0 if is_short else 1 << 60):
+    with (
+        mock.patch.object(runtime, "choose_backend", None),
+        mock.patch.object(cache_manager, "free_memory", lambda device: 0 if is_short else 1 << 60),
+    ):
         assert [ask(name) for name in names] == first
     assert [bool(kept.loader._groups) for kept in model._runtime._backends.values()] == [not is_short] * 5 + [True]

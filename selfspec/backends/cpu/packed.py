@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 
@@ -36,8 +36,6 @@ class PackedBackend(EagerBackend):
             low_bit.in_4_bits = True
             self.low_bit = low_bit
 
-    in_use = staticmethod(nullcontext)
-
     def _own_traits(self) -> Traits:
         return replace(self.traits, calls_every_module=False)
 
@@ -68,13 +66,6 @@ class PackedBackend(EagerBackend):
     def autograd_off(self) -> AbstractContextManager[None]:
         """A packed model is our own, so the quicker inference mode can taint nothing of the user's."""
         return torch.inference_mode()
-
-    def prefill(
-        self, texts: list[list[int]], starts: list[int], cache: KVCache, *, precision: Precision = Precision.EXACT
-    ) -> Tensor:
-        if self.options.prefill_in_16_bits and precision is Precision.EXACT:
-            precision = Precision.ROUNDED
-        return super().prefill(texts, starts, cache, precision=precision)
 
     def run(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,8 +11,6 @@ from selfspec.backends.cpu.kernel.interface import ffi
 from selfspec.utils.machine import allows_kernels
 
 logger = logging.getLogger(__name__)
-
-matmuls_in_order = nullcontext
 
 
 @cache
