@@ -7,7 +7,7 @@ from statistics import median
 import torch
 from common import load_cases, parser, print_markdown
 
-from selfspec.backends.cpu.backend import CpuBackend, KernelCache
+from selfspec.backends.cpu.backend import CpuBackend
 from selfspec.backends.cpu.packing import pack_matrix
 from selfspec.backends.eager.backend import EagerBackend
 from selfspec.bench.limits import streamed_bytes
@@ -38,7 +38,7 @@ PARTS = {
     ],
     "the low-bit draft": [(LowBitDrafter, "_decode_ahead"), (LowBitDrafter, "_tree")],
     "accepting and committing": [(HostMatching, "accept"), (DeviceMatching, "accept")],
-    "moving the accepted path": [(KVCache, "keep"), (KernelCache, "keep")],
+    "moving the accepted path": [(KVCache, "keep")],
     "other": [(Decoder, "step")],
 }
 spent: Counter[str] = Counter()

@@ -49,7 +49,7 @@ class CpuBackend(PackedBackend, TracingBackend):
             same_bits_in_any_tree=True,
             traces=True,
             draft_context=ENUMS.SPAN + RECENT,
-            tuning_key=("FusedRunner", False),
+            tuning_key=("cpu",),
         )
 
     def trace(self, step: Callable[..., Tensor | None], *arguments: object) -> Program:

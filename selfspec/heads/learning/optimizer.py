@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.training import fast_matmuls as fast_matmuls
-
 MOMENTUM = 0.9
 RIDGE = 0.03
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz coefficients from Keller Jordan's Muon
