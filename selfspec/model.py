@@ -56,7 +56,7 @@ class Origin:
 
 
 class SelfSpecModel(nn.Module):
-    """A causal language model whose `generate` speculates. Every other attribute is the base model's."""
+    """Wraps a causal language model so that `generate` speculates. Every other attribute is the base model's."""
 
     def __init__(
         self,
@@ -112,10 +112,10 @@ class SelfSpecModel(nn.Module):
                 stacklevel=4,
             )
         elif is_given and not is_same:
+            revision = f", at revision {theirs.commit}" if theirs.commit else ""
             warnings.warn(
-                f"The adapter was trained on other weights ({theirs.name or 'an unnamed model'}"
-                f"{f', at revision {theirs.commit}' if theirs.commit else ''}). The output stays right, but drafts "
-                "may be worse; `selfspec train --init` adapts it to this model.",
+                f"The adapter was trained on other weights ({theirs.name or 'an unnamed model'}{revision}). The "
+                "output stays right, but drafts may be worse; `selfspec train --init` adapts it to this model.",
                 stacklevel=4,
             )
         elif not is_given and (has_peft or not is_same):
@@ -160,7 +160,8 @@ class SelfSpecModel(nn.Module):
         hub = pick(kwargs, HUB_ARGUMENTS)
         base = None if base is None else os.fspath(base)
         is_model = kwargs.get("subfolder") or is_gguf(name)
-        if loaded := None if is_model else find_adapter(name, kwargs.get("revision"), **hub):
+        loaded = None if is_model else find_adapter(name, kwargs.get("revision"), **hub)
+        if loaded:
             if adapter is not None or adapter_revision is not None:
                 raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
             name, place = find_base(loaded, name, base, base_revision, **hub)
@@ -173,11 +174,13 @@ class SelfSpecModel(nn.Module):
                 raise SelfSpecError("adapter_revision= needs adapter=.")
         if kwargs.get("revision") is None:
             kwargs.pop("revision", None)
-        if (file := kwargs.pop("gguf_file", None)) and not is_gguf(name):
+        file = kwargs.pop("gguf_file", None)
+        if file and not is_gguf(name):
             name = Path(name, kwargs.pop("subfolder", None) or "", file).as_posix()
 
         config = load_config(name, **kwargs)
-        loaded = loaded or (None if is_gguf(name) else find_carried(name, **kwargs))
+        if not loaded and not is_gguf(name):
+            loaded = find_carried(name, **kwargs)
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
         with asking_once() as snapshots:
@@ -205,7 +208,7 @@ class SelfSpecModel(nn.Module):
         draft_size: int | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The arguments and results of transformers' `generate`. A result that is a dict also has `.stats`."""
+        """Has the arguments and results of transformers' `generate`. A result that is a dict also has `.stats`."""
         choice = choose(speculation, draft_length, draft_width, draft_size)
         return GenerateCall(self._runtime).generate(choice, **dict(zip(POSITIONAL, args, strict=False)), **kwargs)
 
@@ -219,7 +222,7 @@ class SelfSpecModel(nn.Module):
         draft_size: int | None = None,
         **prepared: Any,
     ) -> Any:
-        """For `base.generate(..., custom_generate=model.custom_generate)`."""
+        """Serves `base.generate(..., custom_generate=model.custom_generate)`."""
         if model is not self.base:
             raise SelfSpecError("custom_generate was given to another model than the one that it wraps.")
         choice = functools.partial(choose, speculation, draft_length, draft_width, draft_size)
@@ -243,12 +246,12 @@ class SelfSpecModel(nn.Module):
         return self.base.num_parameters(only_trainable, exclude_embeddings) + packed
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
-        """In bytes, without a 4-bit copy for drafting."""
+        """Returns the bytes, without a 4-bit copy for drafting."""
         return self.base.get_memory_footprint(return_buffers) + packed_bytes(self.base)
 
     @property
     def tokenizer(self) -> Any:
-        """The base model's, loaded when first asked for. It pads on the left."""
+        """The base model's tokenizer is loaded when it is first asked for. It pads on the left."""
         if self._tokenizer is None:
             with asking_once(self._source.snapshots):
                 self._tokenizer = load_tokenizer(self._source.name, **self._source.arguments)
@@ -279,7 +282,7 @@ class SelfSpecModel(nn.Module):
         return self._runtime.adapter
 
     def __getstate__(self) -> dict[str, Any]:
-        """For `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own, empty."""
+        """Serves `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own, empty."""
         runtime = self._runtime
         base = runtime.tuned or self.base
         return {"arguments": (base, runtime.adapter, runtime.options.compile, self._source, runtime.remember)}
@@ -290,7 +293,8 @@ class SelfSpecModel(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> "SelfSpecModel":
         """Serves `to`, `cuda`, `half` and their like. The backend was fitted to one dtype and device."""
         now = torch.empty(0, dtype=self.base.dtype, device=self._runtime.backend.parts.device)
-        if (wanted := fn(now)).dtype != now.dtype or wanted.device != now.device:
+        wanted = fn(now)
+        if wanted.dtype != now.dtype or wanted.device != now.device:
             raise SelfSpecError(
                 f"A SelfSpecModel cannot be moved or cast. Load it with device_map={str(wanted.device)!r} "
                 f"and dtype={wanted.dtype}, or move the base before from_model."
@@ -313,7 +317,7 @@ class SelfSpecModel(nn.Module):
 
 
 def runtime_of(model: SelfSpecModel) -> Runtime:
-    """For selfspec's own commands. As an attribute it would be public, and might hide one of the base's."""
+    """Serves selfspec's own commands. As an attribute it would be public, and might hide one of the base's."""
     return model._runtime
 
 
@@ -322,7 +326,7 @@ def source_of(model: SelfSpecModel) -> Origin:
 
 
 def ends_of(model: SelfSpecModel) -> tuple[int, ...]:
-    """Every token that its files name as an end. Its own `generate` stops only where transformers' does."""
+    """Returns every token that its files name as an end. Its own `generate` stops only where transformers' does."""
     source = model._source
     name = source.name if model._runtime.tuned else None
     with asking_once(source.snapshots):

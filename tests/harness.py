@@ -32,7 +32,8 @@ class Scripted(Drafter):
     max_nodes = DRAFT + 1
 
     def __init__(self, quality, sequences, mask):
-        start, self.quality = mask.shape[1], quality
+        start = mask.shape[1]
+        self.quality = quality
         self.known = [
             [*row[:start][real.bool()].tolist(), *row[start:].tolist()]
             for row, real in zip(sequences, mask, strict=True)
@@ -83,7 +84,8 @@ def assert_same(base, model, inputs, drafter=None, ours=None, fresh=dict, **argu
         assert output.keys() == expected.keys()
         for name in {"scores", "logits"} & expected.keys():
             torch.testing.assert_close(output[name], expected[name], atol=2e-4, rtol=1e-3)
-        if (name := cache_keyword(base)) in expected:
+        name = cache_keyword(base)
+        if name in expected:
             assert_same_cache(output[name], expected[name], mask)
     return output
 

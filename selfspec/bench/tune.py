@@ -88,7 +88,8 @@ def _runs(model: SelfSpecModel, method: str) -> bool:
 
 def _scaled(plan: Plan, factor: float) -> Plan:
     size = max(1, min(63, round((plan.size + 1) * factor) - 1))
-    return tree_plan(size, max(1, min(size, plan.levels + (1 if factor > 1 else -1))))
+    levels = plan.levels + 1 if factor > 1 else plan.levels - 1
+    return tree_plan(size, max(1, min(size, levels)))
 
 
 def try_setups(

@@ -43,7 +43,8 @@ def variant(name: str, model: Any, group: str | None = None, **arguments: Any) -
 def own_variants(model: SelfSpecModel) -> list[Variant]:
     """Each adds one thing to the one before: the engine, n-gram lookup, and the head if there is one."""
     entrants = [variant(name, model, speculation=name) for name in ("off", "auto")]
-    if (runtime := runtime_of(model)).heads:
+    runtime = runtime_of(model)
+    if runtime.heads:
         call = GenerateCall(Runtime(runtime.backend, None, runtime.options, runtime.tuned))
         generate = functools.partial(call.generate, choose("auto"))
         entrants.insert(1, Variant("no head", functools.partial(time_generation, generate), "no head"))
@@ -73,15 +74,14 @@ def stock_variants(models: list[PreTrainedModel], group: str = "stock", **argume
 
 
 def transformers_peers(models: list[PreTrainedModel], assistant: str | None) -> list[Variant]:
-    """transformers' own ways to speculate, each in every dtype."""
+    """Returns transformers' own ways to speculate, each in every dtype."""
     early_exit = max(1, models[0].config.get_text_config().num_hidden_layers // 8)
     peers = stock_variants(models, "prompt lookup", prompt_lookup_num_tokens=5)
     peers += stock_variants(models, "early exit", assistant_early_exit=early_exit)
-    for model in models if assistant else ():
-        assert assistant is not None
-        peers += stock_variants(
-            [model], "assistant", assistant_model=load_stock(assistant, model.dtype, device=model.device)
-        )
+    if assistant:
+        for model in models:
+            assistant_model = load_stock(assistant, model.dtype, device=model.device)
+            peers += stock_variants([model], "assistant", assistant_model=assistant_model)
     return [peer for peer in peers if _runs(peer, models)]
 
 

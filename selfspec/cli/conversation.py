@@ -94,7 +94,7 @@ def showing_prefill(model: SelfSpecModel) -> Iterator[None]:
 
 
 class Printer:
-    """A streamer that prints the answer to stdout and the reasoning to stderr, token by token, each in its colour."""
+    """This streamer prints the answer to stdout and the reasoning to stderr, token by token, each in its colour."""
 
     def __init__(self, turn: Turn, coloured: bool) -> None:
         self.turn = turn
@@ -167,4 +167,5 @@ def _print_figures(run: Timed, coloured: bool) -> None:
     assert run.stats is not None
     pace = f"{run.decoded / run.decoding_seconds:.1f} tokens/s, " if run.decoded else ""
     figures = f"{run.stats.new_tokens} tokens, {pace}{run.stats.tokens_per_round:.2f} tokens a round"
-    console.print(f"\n{figures}{LEGEND * coloured}", style="dim")  # set apart, where both streams go to one place
+    legend = LEGEND if coloured else ""
+    console.print(f"\n{figures}{legend}", style="dim")  # set apart, where both streams go to one place

@@ -17,7 +17,7 @@ from selfspec.decoding.tree import Tree
 
 @dataclass(frozen=True)
 class Draft:
-    """The guesses of one round."""
+    """Holds the guesses of one round."""
 
     tree: Tree
     depth: int  # a bound on the tree's, known without reading the device
@@ -30,7 +30,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Accepted:
-    """What one round has added to the text."""
+    """Holds what one round has added to the text."""
 
     tokens: list[list[int]]  # that each row has emitted
     paths: Tensor | None  # [rows, count]: the accepted nodes, or None if they already follow the root

@@ -28,33 +28,38 @@ class Emitter:
         sources = []
         copied = self.draft.copied
         for place, token in zip(places, tokens, strict=True):
-            (emitted := self.tokens[place]).append(token)
-            is_ngram = bool(copied) and emitted == list(copied[place][: len(emitted)])
-            sources.append(Source.MODEL if not drafted else Source.NGRAM if is_ngram else self.draft.source)
+            emitted = self.tokens[place]
+            emitted.append(token)
+            if not drafted:
+                sources.append(Source.MODEL)
+            elif copied and emitted == list(copied[place][: len(emitted)]):
+                sources.append(Source.NGRAM)
+            else:
+                sources.append(self.draft.source)
         self.text.emit([self.text.rows[place] for place in places], tokens, sources)
 
     def accepted(self, cache: KVCache) -> Accepted:
         if all(path == list(range(len(path))) for path in self.paths):
             return Accepted(self.tokens, None)
         count = self.draft.depth if cache.keeps_shapes else max(map(len, self.paths)) - 1
-        return Accepted(
-            self.tokens, upload([(path[1:] + [0] * count)[:count] for path in self.paths], self.text.device)
-        )
+        padded = [(path[1:] + [0] * count)[:count] for path in self.paths]
+        return Accepted(self.tokens, upload(padded, self.text.device))
 
 
 class HostMatching(Acceptor):
     """Picks a token as stock would, and goes on while the tree holds it. It suits any call."""
 
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: KVCache) -> Accepted:
-        walk(emitter := Emitter(text, draft), logits, range(len(text.rows)))
+        emitter = Emitter(text, draft)
+        walk(emitter, logits, range(len(text.rows)))
         return emitter.accepted(cache)
 
 
 def walk(emitter: Emitter, logits: Tensor, only: Sequence[int]) -> None:
+    """Emits tokens for the rows at these places, down the tree for as long as it holds them."""
     text = emitter.text
     tree = emitter.draft.tree
-    edges = zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True)
-    children = [{edge: node for node, edge in reversed([*enumerate(zip(*row, strict=True))][1:])} for row in edges]
+    children = list(map(_children, tree.parents.tolist(), tree.tokens.tolist()))
     for places in filter(None, text.groups(list(only))):
         group = [text.rows[place] for place in places]
         nodes = [0] * len(places)
@@ -70,6 +75,11 @@ def walk(emitter: Emitter, logits: Tensor, only: Sequence[int]) -> None:
             emitter.emit(places, tokens, drafted=all(nodes))
             if not all(nodes):
                 break
+
+
+def _children(parents: list[int], tokens: list[int]) -> dict[tuple[int, int], int]:
+    """Maps a node and a token to the node's first child with that token."""
+    return {(parents[node], tokens[node]): node for node in range(len(tokens) - 1, 0, -1)}
 
 
 def _pick(text: Text, group: list[int], scores: Tensor) -> list[int]:
@@ -132,13 +142,14 @@ def _commit(emitter: Emitter, place: int, tokens: list[int]) -> None:
             return
         if text.noise:
             text.noise.pop(row)
-        emitter.emit([place], [forced := text.forced(row, token)], drafted=step + 1 < len(tokens))
+        forced = text.forced(row, token)
+        emitter.emit([place], [forced], drafted=step + 1 < len(tokens))
         if forced != token:
             return
 
 
 def matching(text: Text, backend: Backend) -> Acceptor:
-    """On the device where reading it is dear, unless the call needs the text or the scores on the host."""
+    """Matches on the device where reading it is dear, unless the call needs the text or the scores on the host."""
     request = text.request
     vocabulary = backend.parts.vocabulary_size
     # A user's processor might draw from torch's generator between two tokens, but never from the request's own.
@@ -147,7 +158,9 @@ def matching(text: Text, backend: Backend) -> Acceptor:
         text.noise = Noise(len(text.rows), vocabulary, where_stock_samples, text.device, request.generator)
     if backend.traits.free_host_reads:
         return HostMatching()
-    if request.is_stateless and not (request.keeps_scores or request.keeps_logits) and (picker := Picker.of(request)):
+    needs_the_host = not request.is_stateless or request.keeps_scores or request.keeps_logits
+    picker = None if needs_the_host else Picker.of(request)
+    if picker:
         return DeviceMatching(picker, text, vocabulary)
     acceptor = HostMatching()
     acceptor.notice = (

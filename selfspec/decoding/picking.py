@@ -25,7 +25,7 @@ TIES = 64  # top-k also keeps every token that ties with its last, as many do in
 
 @dataclass(frozen=True)
 class Picker:
-    """Stock's way from logits to a token. Pickers with the same settings are equal, and so share a recorded graph."""
+    """Picks tokens from logits as stock does. Those with the same settings are equal, and share a recorded graph."""
 
     sampling: bool
     penalty: float | None
@@ -34,7 +34,7 @@ class Picker:
 
     @classmethod
     def of(cls, request: Request) -> "Picker | None":
-        """None if a processor must run on the host."""
+        """Returns None if a processor must run on the host."""
         warpers = list(request.processors)
         penalty = None
         if warpers and type(warpers[0]) is RepetitionPenaltyLogitsProcessor:
@@ -50,17 +50,16 @@ class Picker:
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """What its cost depends on."""
+        """Its cost depends on nothing else."""
         return self.sampling, self.penalty is None, *map(type, self.warpers)
 
     def pick(self, tree: Tree, logits: Tensor, noise: Tensor | None, seen: Tensor | None) -> Tensor:
-        """The token after each node, [batch, nodes], or NONE where the host must decide."""
+        """Returns the token after each node, [batch, nodes], or NONE where the host must decide."""
         if self.penalty is not None and seen is not None:
             paths = torch.where(tree.ancestors, tree.tokens[:, None], tree.tokens[:, :1, None])
             repeated = seen[:, None].expand_as(logits).scatter(2, paths, True)
-            logits = torch.where(
-                repeated, torch.where(logits < 0, logits * self.penalty, logits / self.penalty), logits
-            )
+            penalized = torch.where(logits < 0, logits * self.penalty, logits / self.penalty)
+            logits = torch.where(repeated, penalized, logits)
         scores, tokens = self._candidates(logits.flatten(0, 1))
         lost_ties = None
         for warper in self.warpers:
@@ -72,9 +71,8 @@ class Picker:
             if tokens is None:
                 noise = noise.gather(1, depths.expand_as(logits))
             else:
-                noise = noise.flatten(1).gather(
-                    1, (depths * noise.shape[2] + tokens.view(*tree.tokens.shape, -1)).flatten(1)
-                )
+                places = depths * noise.shape[2] + tokens.view(*tree.tokens.shape, -1)
+                noise = noise.flatten(1).gather(1, places.flatten(1))
             scores = scores.softmax(-1) / noise.view_as(scores)
         best, picks = scores.max(-1, keepdim=True)
         if tokens is not None and lost_ties is not None:
@@ -86,7 +84,8 @@ class Picker:
         first: Any = next((warper for warper in self.warpers if type(warper) is not TemperatureLogitsWarper), None)
         if type(first) is not TopKLogitsWarper or first.filter_value != -torch.inf:
             return scores, None
-        if (count := 2 * first.top_k + TIES) >= scores.shape[1]:
+        count = 2 * first.top_k + TIES
+        if count >= scores.shape[1]:
             return scores, None
         if not scores.is_cuda and any(type(warper) in SORTING for warper in self.warpers):
             return scores, None  # only CUDA's sort leaves ties in their order, whatever else it is given
@@ -97,7 +96,7 @@ class Picker:
 def match(
     tree: Tree, logits: Tensor, picker: Picker, noise: Tensor | None, seen: Tensor | None, depth: int
 ) -> tuple[Tensor, Tensor]:
-    """The accepted nodes, [batch, depth], and the tokens to emit, [batch, depth + 1], filled up with NONE.
+    """Returns the accepted nodes, [batch, depth], and the tokens to emit, [batch, depth + 1], filled up with NONE.
 
     The tree is no deeper than `depth`. A row emits nothing if the host must decide a token on its path.
     """
@@ -116,7 +115,7 @@ def match(
 
 
 class SeenTokens:
-    """The tokens of each row that the repetition penalty holds against it, marked on the device."""
+    """Marks, on the device, the tokens of each row that the repetition penalty holds against it."""
 
     def __init__(self, request: Request, texts: list[list[int]], vocabulary: int, device: torch.device) -> None:
         self.texts = texts
@@ -126,7 +125,7 @@ class SeenTokens:
         self._marks = (request.processors[0](request.input_ids.long(), ones) != 1).to(device)
 
     def marks(self, rows: list[int]) -> Tensor:
-        """[rows, vocabulary]"""
+        """Returns the marks of these rows, [rows, vocabulary]."""
         size = self._marks.shape[1]
         device = self._marks.device
         new = [

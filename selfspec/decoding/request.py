@@ -1,4 +1,4 @@
-"""One call of `generate`, as transformers has prepared it."""
+"""A request is one call of `generate`, as transformers has prepared it."""
 
 import copy
 from collections.abc import Callable

@@ -18,7 +18,7 @@ NEVER = sys.maxsize  # a column that no text reaches
 
 
 class Noise:
-    """The randomness of sampling, drawn ahead so that the drafter can read it.
+    """Draws the randomness of sampling ahead, so that the drafter can read it.
 
     `torch.multinomial` takes argmax(p / noise), with one exponential vector a token. Drawing the same vectors in the
     same order gives stock's sample from the same seed, whatever was drafted.
@@ -49,7 +49,7 @@ class Noise:
         self.skipped = 0  # vectors that `peek` looks past; a drafter's copy counts its guesses here
 
     def peek(self, rows: list[int], count: int) -> Tensor:
-        """The next vectors of each row, [rows, count, vocabulary], on the model's device."""
+        """Returns the next vectors of each row, [rows, count, vocabulary], on the model's device."""
         vectors = []
         for row in rows:
             self._fill(row, self.skipped + count)
@@ -72,7 +72,7 @@ class Noise:
 
 
 def exponential(size: int, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
-    """What `exponential_` draws. On a CPU that takes one logarithm at a time, a tenth of a small model's step."""
+    """Draws what `exponential_` would. On a CPU that takes one logarithm at a time, a tenth of a small step."""
     if device.type == "cpu" and _uniform_gives_the_same():
         return _from_uniform(size, generator)
     return torch.empty(size, dtype=torch.float32, device=device).exponential_(generator=generator)
@@ -92,6 +92,8 @@ def _uniform_gives_the_same() -> bool:
 
 
 class Source(Enum):
+    """Says where a token came from."""
+
     HEAD = "head"
     NGRAM = "n-gram"
     LOW_BIT = "4-bit"
@@ -100,7 +102,7 @@ class Source(Enum):
 
 @dataclass
 class Stats:
-    """Sums over the rows of a batch, except `rounds`."""
+    """All but `rounds` are sums over the rows of a batch."""
 
     new_tokens: int = 0
     rounds: int = 0  # full-depth passes, the prompt's included
@@ -145,26 +147,29 @@ class Text:
         self._processors = [request.processors] if self.in_step else list(map(request.processors_of, range(batch)))
         self._scores: list[list[Tensor]] = [[] for _ in self._processors]
         self._logits: list[list[Tensor]] = [[] for _ in self._processors]
-        self._streamed, self._end = self.start, min(request.config.max_length, self._pause)
+        self._streamed = self.start
+        self._end = min(request.config.max_length, self._pause)
         reads_logits = request.processors or request.keeps_scores or request.keeps_logits
         self._leaves_logits_alone = request.input_ids.is_cpu and not reads_logits
 
     @property
     def lengths(self) -> list[int]:
-        """Of each of `rows`, without its root: the last token, which is not in the cache yet."""
+        """Counts the tokens of each of `rows`, without its root: the last token, which is not in the cache yet."""
         return [len(self.texts[row]) - 1 for row in self.rows]
 
     @property
     def room(self) -> int:
-        """How many tokens may still follow the next."""
+        """Counts the tokens that may still follow the next."""
         return self._end - min(self.columns[row] for row in self.rows) - 1
 
     def scratch(self, most: int) -> "Text":
-        """A copy of the one row that is left, in which a drafter can `append_draft` up to `most` tokens."""
+        """Returns a copy of the one row that is left, in which a drafter can `append_draft` up to `most` tokens."""
         (row,) = self.rows
         other = copy.copy(self)
         other.texts = [tokens.copy() if number == row else tokens for number, tokens in enumerate(self.texts)]
-        other.columns, other.stats, other.noise = self.columns.copy(), Stats(), copy.copy(self.noise)
+        other.columns = self.columns.copy()
+        other.stats = Stats()
+        other.noise = copy.copy(self.noise)
         other._end = min(self._end - 1, self.columns[row] + most)
         return other
 
@@ -177,7 +182,7 @@ class Text:
 
     @property
     def fillers(self) -> list[int] | None:
-        """Where finished rows run on, the only token that each can emit, and -1 for the others."""
+        """Where finished rows run on, it has the only token that each can emit, and -1 for the others."""
         if len(self.ids) == 1 or not self.runs_finished_rows:
             return None
         return [self.forced(row, -1) for row in self.rows]
@@ -185,9 +190,9 @@ class Text:
     def count_round(self, nodes: list[int], levels: int) -> None:
         self.stats.rounds += 1
         self.stats.draft_levels += levels
-        self.stats.drafted += sum(
-            size - 1 for size, row in zip(nodes, self.rows, strict=True) if not self.finished[row]
-        )
+        for size, row in zip(nodes, self.rows, strict=True):
+            if not self.finished[row]:
+                self.stats.drafted += size - 1
 
     def groups(self, rows: list[int]) -> list[list[int]]:
         return [rows] if self.in_step else [[row] for row in rows]
@@ -206,7 +211,7 @@ class Text:
         return self.ids[group[0] : group[-1] + 1, : self.columns[group[0]]].contiguous()
 
     def score(self, group: list[int], logits: Tensor, drafted: list[int] | None = None) -> tuple[Tensor, Tensor]:
-        """The raw and the processed logits, for the group's text followed by `drafted`."""
+        """Returns the raw and the processed logits, for the group's text followed by `drafted`."""
         if logits.is_cpu and self._leaves_logits_alone:
             return logits, logits
         prefix = self.prefix(group)
@@ -235,7 +240,8 @@ class Text:
             self.columns[row] += 1
             if not self.finished[row]:
                 self.stats.new_tokens += 1
-                self.stats.accepted += source is not Source.MODEL
+                if source is not Source.MODEL:
+                    self.stats.accepted += 1
         length, ends = self.request.plain_stops
         if column + 1 >= length or not ends.isdisjoint(tokens):
             scores = tuple(self._scores[group[0]]) if self.request.keeps_scores else None
@@ -250,9 +256,8 @@ class Text:
     def _stream(self, source: Source) -> None:
         """Sends each column once every row has it."""
         streamer = self.request.streamer
-        ready = min(
-            (self.columns[row] for row in range(len(self.ids)) if self.is_active(row)), default=max(self.columns)
-        )
+        active = (self.columns[row] for row in range(len(self.ids)) if self.is_active(row))
+        ready = min(active, default=max(self.columns))
         while self._streamed < ready:
             if hasattr(streamer, "note_source"):
                 streamer.note_source(source)

@@ -12,14 +12,14 @@ SMALLEST_BUCKET = 256
 
 
 def bucket(slots: int) -> int:
-    """The next of 256, 384, 512, 768, 1024, ..., for what cannot afford a shape for every length."""
+    """Returns the next of 256, 384, 512, 768, 1024, ..., for what cannot afford a shape for every length."""
     power = max(SMALLEST_BUCKET, 1 << (slots - 1).bit_length())
     return power * 3 // 4 if power > SMALLEST_BUCKET and slots <= power * 3 // 4 else power
 
 
 @dataclass(frozen=True)
 class PassLayout:
-    """The tokens of one pass: where each is written, and what each sees."""
+    """Says where each token of one pass is written, and what it sees."""
 
     positions: Tensor  # [batch, tokens]
     slots: Tensor  # [batch, tokens]
@@ -57,13 +57,13 @@ class Tree:
     @classmethod
     def of_chain(cls, tokens: Tensor) -> "Tree":
         nodes = torch.arange(tokens.shape[1], device=tokens.device)
-        return cls(
-            tokens, (nodes - 1).clamp(min=0).expand_as(tokens), (nodes <= nodes[:, None]).expand(len(tokens), -1, -1)
-        )
+        parents = (nodes - 1).clamp(min=0)
+        ancestors = nodes <= nodes[:, None]
+        return cls(tokens, parents.expand_as(tokens), ancestors.expand(len(tokens), -1, -1))
 
     @classmethod
     def of_lists(cls, tokens: list[list[int]], parents: list[list[int]]) -> "Tree":
-        """On the CPU. Parents come before their children."""
+        """Builds it on the CPU. Parents come before their children."""
         ancestors = numpy.zeros((len(tokens), len(tokens[0]), len(tokens[0])), bool)
         for sees, row in zip(ancestors, parents, strict=True):
             for node, parent in enumerate(row):
@@ -75,7 +75,7 @@ class Tree:
         return Tree(self.tokens.to(device), self.parents.to(device), self.ancestors.to(device))
 
     def select(self, nodes: Tensor) -> "Tree":
-        """The tree of `nodes`, [batch, count], which must list parents before their children."""
+        """Returns the tree of `nodes`, [batch, count], which must list parents before their children."""
         rows = self.ancestors.gather(1, nodes[..., None].expand(-1, -1, self.size))
         ancestors = rows.gather(2, nodes[:, None].expand(-1, nodes.shape[1], -1))
         parents = (self.parents.gather(1, nodes)[..., None] == nodes[:, None]).byte().argmax(-1)
@@ -91,7 +91,7 @@ class Tree:
         return Tree(torch.cat([self.tokens, tokens], 1), torch.cat([self.parents, parents], 1), ancestors)
 
     def layout(self, lengths: Tensor, extent: int, start: int = 0) -> PassLayout:
-        """For a pass over the nodes from `start` on, after `lengths`, [batch, 1], committed tokens."""
+        """Lays out a pass over the nodes from `start` on, after `lengths`, [batch, 1], committed tokens."""
         branch = self.ancestors[:, start:]
         slots = lengths + torch.arange(start, self.size, device=lengths.device)
         positions = branch.sum(-1) + (lengths - 1)

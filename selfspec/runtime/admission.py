@@ -88,7 +88,7 @@ def _prediction(task: Task, parts: ModelParts) -> EarlierAnswers | None:
 
 
 class Relay:
-    """A streamer that passes the tokens of transformers' own loop to a task."""
+    """This streamer passes the tokens of transformers' own loop to a task."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -107,5 +107,5 @@ class Relay:
         """The scheduler ends the task."""
 
     def says_stop(self, ids: Tensor, scores: Any, **more: Any) -> Tensor:
-        """Is the stopping criterion that ends the loop once the task wants no more."""
+        """As a stopping criterion, it ends the loop once the task wants no more."""
         return torch.full((len(ids),), self._has_enough, device=ids.device)

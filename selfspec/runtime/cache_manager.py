@@ -62,7 +62,7 @@ class CacheManager:
 
     @property
     def kept_size(self) -> int:
-        """Is the size of all that no call is using."""
+        """Counts the bytes of all that no call is using."""
         return self.prefixes.size + self.latest_size + sum(lease.size for lease in self._idle)
 
     @property

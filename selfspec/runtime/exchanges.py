@@ -25,7 +25,7 @@ LAYOUT = re.compile("|".join(map(re.escape, MARKERS)))
 
 
 class Exchange(NamedTuple):
-    """A prompt and its answer, in one of the forms in which a later prompt may hold them."""
+    """Holds a prompt and its answer, in one of the forms in which a later prompt may hold them."""
 
     tokens: "array[int]"  # that such a prompt may reuse
     salts: Mapping[int, Hashable]
@@ -48,10 +48,11 @@ class Exchanges:
         Failing that, it shares its first `opening` tokens with the owner's prompts that have just that opening.
         """
         digests = [*names, *self._digests_of_starts(prompt)]
-        continued = [exchange for digest in digests if (exchange := self._kept.get((owner, digest)))]
+        continued = [self._kept[owner, digest] for digest in digests if (owner, digest) in self._kept]
         tokens = array("i", prompt)
         longest = max(continued, key=lambda exchange: len(exchange.tokens), default=None)
-        if longest and (length := shared_length(longest.tokens, tokens)) > opening:
+        length = shared_length(longest.tokens, tokens) if longest else 0
+        if longest and length > opening:
             inherited = {position: salt for position, salt in longest.salts.items() if position < length}
             return Scope(owner, {**inherited, length: object()})
         return Scope(owner, {0: _digest(tokens[:opening].tobytes()), opening: object()})
@@ -72,7 +73,7 @@ class Exchanges:
             self._add((scope.owner, _digest(form)), Exchange(tokens, scope.salts, len(form)))
 
     def _forms(self, prompt: list[int], answer: list[int]) -> dict[bytes, bool]:
-        """Each with whether it holds the whole answer. Whoever has not seen the reasoning must not guess at it."""
+        """Maps each form to whether it holds the whole answer. One who has not seen the reasoning must not guess."""
         forms = {_as_tokens(prompt + answer): True}
         if self._spelled:
             opening = _as_text(self._decode(prompt))
@@ -83,7 +84,7 @@ class Exchanges:
         return forms
 
     def _digests_of_starts(self, prompt: list[int]) -> Iterator[bytes]:
-        """Of those that are as long as some kept form."""
+        """Yields the digests of those that are as long as some kept form."""
         forms = [_as_tokens(prompt)]
         if self._spelled:
             forms.append(_as_text(self._decode(prompt)))

@@ -23,6 +23,8 @@ class CacheKind(NamedTuple):
 
 
 class Lease:
+    """It stays with its cache while that is lent, is the latest conversation's, or lies idle."""
+
     def __init__(self, cache: KVCache, kind: CacheKind) -> None:
         self.cache = cache
         self.kind = kind
@@ -40,7 +42,7 @@ class Lease:
 
     @property
     def text_size(self) -> int:
-        """Is the bytes that `held` takes."""
+        """Counts the bytes that `held` takes."""
         return len(self.held) * self.cache.token_size
 
     def row(self, place: int) -> list[Tensor]:

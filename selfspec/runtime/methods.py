@@ -36,7 +36,7 @@ METHODS = {
 
 @dataclass(frozen=True)
 class Choice:
-    """What a call asks for."""
+    """Holds what a call asks for."""
 
     name: str
     method: Method
@@ -53,9 +53,8 @@ def choose(name: str, length: int | None = None, width: int | None = None, size:
         guess = f"Did you mean {close[0]!r}? " if close else ""
         raise SelfSpecError(f"Unknown speculation={name!r}. {guess}Choose from: {', '.join(METHODS)}.")
     for argument, value in {"draft_length": length, "draft_width": width, "draft_size": size}.items():
-        if value is not None and (
-            type(value) is bool or not isinstance(value, int) or not 1 <= value <= MAX_DRAFT_SIZE
-        ):
+        is_whole = isinstance(value, int) and not isinstance(value, bool)
+        if value is not None and not (is_whole and 1 <= value <= MAX_DRAFT_SIZE):
             raise SelfSpecError(f"{argument} must be a whole number from 1 to {MAX_DRAFT_SIZE}, not {value!r}.")
     try:
         return Choice(name, METHODS[name], METHODS[name].shape(Shape(length, width, size)))

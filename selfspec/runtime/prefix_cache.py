@@ -58,7 +58,7 @@ class PrefixCache:
 
     @property
     def room(self) -> int:
-        """Is the most bytes of keys and values that it holds."""
+        """It holds at most so many bytes of keys and values."""
         return self._blocks.budget
 
     def resize(self, share: int) -> None:

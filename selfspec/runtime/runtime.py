@@ -240,7 +240,7 @@ class Runtime:
 
     @property
     def default_taps(self) -> list[int]:
-        """Are those of the head that `auto` drafts with."""
+        """These are the taps of the head that `auto` drafts with."""
         return self.loader.load([self.tuning.exit_layer]).taps if self.loader else []
 
     def new_acceptor(self, choice: Choice, text: Text) -> Acceptor:

@@ -29,7 +29,7 @@ from selfspec.utils.machine import upload
 
 
 class Sequence:
-    """The text of one request, which may have several rows. While it is open it also has a cache and a drafter."""
+    """Holds the text of one request, which may have several rows. While it is open it has a cache and a drafter."""
 
     # These exist only while it is open.
     decoder: Decoder

@@ -24,14 +24,15 @@ class Block:
 
 
 class BlockTrie:
-    """A radix tree: a block ends where two texts part, so finding a text takes no longer among many others.
+    """It is a radix tree: a block ends where two texts part, so finding a text takes no longer among many others.
 
     A text is a key for each token: the token itself, or the token with a salt. Its `tensors` have a slot for each
     token on their last axis but one, and `layout` says what they hold.
     """
 
     def __init__(self, budget: int) -> None:
-        self.budget, self.size = budget, 0  # bytes
+        self.budget = budget  # bytes
+        self.size = 0
         self._children: dict[Hashable, dict[Hashable, Block]] = {}  # by parent, and then by first token
         # Least recently used first. A block is used after its children, so the first is always a leaf.
         self._blocks: OrderedDict[Block, None] = OrderedDict()
@@ -58,7 +59,8 @@ class BlockTrie:
         kept = text[: self.budget // token_size]
         path, known = self._find(kept, layout)
         if known < len(kept):
-            if surplus := _length(path) - known:
+            surplus = _length(path) - known
+            if surplus:
                 path[-1] = self._split(path[-1], len(path[-1].tokens) - surplus)
             self._touch(path)
             self.trim(self.budget - (len(kept) - known) * token_size)
@@ -81,11 +83,12 @@ class BlockTrie:
             self._drop(next(iter(self._blocks)))
 
     def _find(self, text: Sequence[Hashable], layout: Hashable) -> tuple[list[Block], int]:
-        """The blocks along `text`, and how many of its tokens they hold. The last may go on otherwise."""
+        """Returns the blocks along `text`, and how many of its tokens they hold. The last may go on otherwise."""
         path: list[Block] = []
         known = 0
         children = self._children.get(layout, {})
-        while known < len(text) and (block := children.get(text[known])):
+        while known < len(text) and text[known] in children:
+            block = children[text[known]]
             path.append(block)
             count = shared_length(block.tokens, text[known : known + BLOCK])
             known += count
@@ -131,7 +134,7 @@ def _copies(tensors: list[Tensor], start: int, count: int) -> list[Tensor]:
 
 @dataclass(eq=False)
 class Checkpoint:
-    """A hybrid's recurrent states after `text`."""
+    """Holds a hybrid's recurrent states after `text`."""
 
     text: list[Hashable]
     states: list[Tensor]
@@ -153,7 +156,7 @@ class Checkpoints:
         self._kept: OrderedDict[int, Checkpoint] = OrderedDict()  # by hash, least recently used first
 
     def find(self, text: list[Hashable], layout: Hashable) -> Checkpoint | None:
-        """The last one along `text`."""
+        """Returns the last one along `text`."""
         for key in filter(self._kept.__contains__, reversed(_hashes_of_starts(text, layout))):
             found = self._kept[key]
             if found.layout == layout and found.text == text[: len(found.text)]:

@@ -43,7 +43,7 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logp
 
 @dataclass(eq=False, kw_only=True)
 class Task:
-    """One prompt to answer. A subclass follows it through the three hooks."""
+    """It is one prompt to answer. A subclass follows it through the three hooks."""
 
     ids: list[int] = field(default_factory=list)  # the prompt's tokens
     arguments: dict[str, Any] = field(default_factory=dict)  # of `generate`; max_new_tokens may be 0
@@ -71,7 +71,7 @@ class Task:
 
     @property
     def room(self) -> int:
-        """Is the most tokens that may still come."""
+        """At most so many tokens may still come."""
         most = self.arguments.get("max_new_tokens")
         return NEVER if most is None else most - len(self.tokens)
 

@@ -21,7 +21,7 @@ class Timed:
 
 
 class Streamer(Protocol):
-    """transformers' streamer, which is also told where each token came from."""
+    """It is transformers' streamer, and is also told where each token came from."""
 
     def put(self, tokens: Tensor) -> None: ...
 
@@ -31,7 +31,7 @@ class Streamer(Protocol):
 
 
 class Stopwatch:
-    """A streamer that notes when pieces arrive. It passes them on, if there is another."""
+    """This streamer notes when pieces arrive. It passes them on, if there is another."""
 
     def __init__(self, inner: Streamer | None = None) -> None:
         self.inner = inner
@@ -52,8 +52,11 @@ class Stopwatch:
             self.inner.end()
 
     def result(self, tokens: list[int], stats: Stats | None = None) -> Timed:
-        _prompt, (first, _), *rest = self.pieces
-        return Timed(tokens, first - self.start, self.pieces[-1][0] - first, sum(count for _, count in rest), stats)
+        answer = self.pieces[1:]  # after the prompt
+        first, _ = answer[0]
+        last, _ = answer[-1]
+        decoded = sum(count for _, count in answer[1:])
+        return Timed(tokens, first - self.start, last - first, decoded, stats)
 
 
 def time_generation(generate: Callable[..., Any], ids: Tensor, max_new_tokens: int, **arguments: Any) -> Timed:

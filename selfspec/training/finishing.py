@@ -64,7 +64,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class Comparison:
-    """On the same prompts. Other drafts need no head, so only the step from `no_head` is the head's own."""
+    """All ran on the same prompts. Other drafts need no head, so only the step from `no_head` is the head's own."""
 
     head: Pace
     no_head: Pace
@@ -192,13 +192,15 @@ def _compare(runtime: Runtime, prompts: list[Tensor], deadline: float) -> Compar
     for number, prompt in enumerate(prompts):
         ids = prompt[None].to(parts.device)
         room = (parts.position_limit or 1 << 30) - len(prompt)
-        for generate in () if number else ways:
-            generate(input_ids=ids[:, :WARM_UP_TOKENS], max_new_tokens=WARM_UP_TOKENS)
+        if number == 0:
+            for generate in ways:
+                generate(input_ids=ids[:, :WARM_UP_TOKENS], max_new_tokens=WARM_UP_TOKENS)
         affordable = (deadline - time.monotonic()) / runtime.tuning.costs.verify(1) / (len(ways) + 1)
         if affordable < NEW_TOKENS and any(run.decoded for run in runs[0]):
             break
         length = int(min(NEW_TOKENS, room, max(affordable, 16)))
         for turn in range(number, number + len(ways)):
-            runs[turn % len(ways)].append(time_generation(ways[turn % len(ways)], ids, length))
+            way = turn % len(ways)
+            runs[way].append(time_generation(ways[way], ids, length))
     is_timed = all(any(run.decoded and run.decoding_seconds for run in some) for some in runs)
     return Comparison(*map(Pace.of, runs)) if is_timed else None

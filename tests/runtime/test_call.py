@@ -63,7 +63,8 @@ def test_a_method_that_cannot_be_replayed_gets_one_notice(adapter_folder, caplog
 
 
 def test_a_fallback_streams_the_prompt_once(base, native):
-    ours, theirs = Recorder(), Recorder()
+    ours = Recorder()
+    theirs = Recorder()
     for model, streamer in ((native, ours), (base, theirs)):
         model.generate(
             **INPUTS, max_new_tokens=3, output_hidden_states=True, return_dict_in_generate=True, streamer=streamer

@@ -14,13 +14,15 @@ from tests.harness import DRAFTERS, assert_same
 from tests.runtime.test_remembering import PROMPT, ask, batch
 from tests.shrinking import save_small
 
-END, OPENER = [tiny.EOS], [tiny.BOS, 1, 2]
+END = [tiny.EOS]
+OPENER = [tiny.BOS, 1, 2]
 
 
 def test_a_conversation_over_the_budget_is_kept_whole_and_once(adapter_folder, base, monkeypatch, caplog):
     monkeypatch.setattr("selfspec.runtime.cache_manager.HOST_TEXTS", 50_000)  # some fifty tokens
     model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=True)
-    runtime, text = runtime_of(model), ask(model).sequences[0].tolist()
+    runtime = runtime_of(model)
+    text = ask(model).sequences[0].tolist()
     size = runtime.backend.new_cache(1, 1, runtime.default_taps).token_size
     with mock.patch.object(runtime.backend, "new_cache", side_effect=AssertionError):
         for speculation in ("off", "auto", "off"):
@@ -36,7 +38,8 @@ def test_a_conversation_over_the_budget_is_kept_whole_and_once(adapter_folder, b
 
 
 def test_conversations_that_take_turns_lie_once_each(model_folder):
-    model, texts = SelfSpecModel.from_pretrained(model_folder, device="cpu", remember=True), [PROMPT[:70], PROMPT[70:]]
+    model = SelfSpecModel.from_pretrained(model_folder, device="cpu", remember=True)
+    texts = [PROMPT[:70], PROMPT[70:]]
     for turn in range(6):
         output = ask(model, [*texts[turn % 2], 5])
         assert output.stats.cached_tokens == (len(texts[turn % 2]) - 1 if turn > 1 else 0)
@@ -47,7 +50,8 @@ def test_conversations_that_take_turns_lie_once_each(model_folder):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="elsewhere freed pages leave when the system likes")
 def test_a_growing_cache_is_never_held_twice(fused):
-    cache, process = KVCache(runtime_of(fused).backend.parts, 1, 200_000, ()), psutil.Process()
+    cache = KVCache(runtime_of(fused).backend.parts, 1, 200_000, ())
+    process = psutil.Process()
     for number, tensor in enumerate(cache.tensors):
         tensor.fill_(number + 1)
     held = cache.tensors  # so that only the pages given up on the way count as freed
@@ -68,7 +72,8 @@ def test_a_growing_cache_is_never_held_twice(fused):
     ],
 )
 def hybrid(request, tmp_path_factory):
-    (family, pack), folder = request.param, tmp_path_factory.mktemp("hybrid")
+    (family, pack) = request.param
+    folder = tmp_path_factory.mktemp("hybrid")
     return save_small(folder, family), SelfSpecModel.from_pretrained(folder, device="cpu", pack=pack, remember=True)
 
 
@@ -79,7 +84,8 @@ def test_a_hybrid_goes_on_from_the_end_of_an_answer_or_of_a_message(hybrid):
         return output.stats.cached_tokens, output.sequences[0].tolist()
 
     hybrid[1].forget()
-    system, question = PROMPT[:20] + END, PROMPT[20:50] + END
+    system = PROMPT[:20] + END
+    question = PROMPT[20:50] + END
     _, text = turn(system + question + OPENER)
     longer = text + END + question + OPENER
     assert turn(longer)[0] == len(text) - 1
@@ -90,7 +96,9 @@ def test_a_hybrid_goes_on_from_the_end_of_an_answer_or_of_a_message(hybrid):
 
 
 def test_any_sequence_of_related_prompts_on_a_hybrid_equals_stock(hybrid):
-    rng, texts, cached = random.Random(0), [PROMPT[:80]], 0
+    rng = random.Random(0)
+    texts = [PROMPT[:80]]
+    cached = 0
     for _ in range(8):
         starts = [
             rng.choice(texts)[: rng.choice([999, 999, rng.randint(1, 90)])] for _ in range(rng.choice([1, 1, 2]))

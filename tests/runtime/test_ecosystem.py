@@ -29,7 +29,8 @@ def exported(cli, adapter_folder, tmp_path):
 
 @pytest.mark.parametrize("prompt", ["Hello", [{"role": "user", "content": "Hello"}], ["Hi", "Good morning"]])
 def test_the_text_generation_pipeline(base, adapter_folder, prompt, caplog):
-    model, texts = SelfSpecModel.from_pretrained(adapter_folder, device="cpu"), []
+    model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu")
+    texts = []
     for candidate, extra in ((base, {}), (model, {"speculation": "tree"})):
         pipe = pipeline(
             "text-generation", model=candidate, tokenizer=tiny.make_tokenizer(), device="cpu", batch_size=2
@@ -61,18 +62,18 @@ def test_packed_weights_are_counted(family, tmp_path):
 @pytest.mark.parametrize("loaded", ["base", "my tune"])
 def test_tying_the_weights_as_lm_eval_does_changes_nothing(loaded, tmp_path):
     KINDS["saved ends, tied"].save(tmp_path)
-    model, ids = SelfSpecModel.from_pretrained(tmp_path / loaded, device="cpu"), tiny.prompts(9)["input_ids"]
+    model = SelfSpecModel.from_pretrained(tmp_path / loaded, device="cpu")
+    ids = tiny.prompts(9)["input_ids"]
     before = model(ids).logits
     model.eval().tie_weights()
     assert torch.equal(model(ids).logits, before)
 
 
 def test_as_custom_generate(base, adapter_folder):
-    hook, inputs = (
-        SelfSpecModel.from_model(base, adapter_folder).custom_generate,
-        tiny.prompts(7) | {"max_new_tokens": 20},
-    )
-    ours, theirs = Recorder(), Recorder()
+    hook = SelfSpecModel.from_model(base, adapter_folder).custom_generate
+    inputs = tiny.prompts(7) | {"max_new_tokens": 20}
+    ours = Recorder()
+    theirs = Recorder()
     output = base.generate(
         **inputs, custom_generate=hook, speculation="tree", streamer=ours, return_dict_in_generate=True
     )
@@ -86,7 +87,8 @@ def test_as_custom_generate(base, adapter_folder):
 
 
 def test_an_exported_model_speculates_in_its_own_generate(base, exported):
-    model, inputs = AutoModelForCausalLM.from_pretrained(exported, trust_remote_code=True), tiny.prompts(7)
+    model = AutoModelForCausalLM.from_pretrained(exported, trust_remote_code=True)
+    inputs = tiny.prompts(7)
     output = model.generate(inputs["input_ids"], max_new_tokens=20, speculation="tree", return_dict_in_generate=True)
     assert torch.equal(output.sequences, base.generate(**inputs, max_new_tokens=20))
     assert output.stats.accepted
@@ -128,7 +130,8 @@ def test_an_openai_client_gets_speculative_output_from_transformers_serve(base, 
     stub.write_text(
         stub.read_text().replace("    return speculate", "    print('speculating', flush=True)\n    return speculate")
     )
-    tokenizer, messages = tiny.make_tokenizer(), [{"role": "user", "content": "Hello"}]
+    tokenizer = tiny.make_tokenizer()
+    messages = [{"role": "user", "content": "Hello"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     answer = base.generate(**inputs, max_new_tokens=16)[0, inputs["input_ids"].shape[1] :]
     with served(exported, tmp_path / "log") as url:

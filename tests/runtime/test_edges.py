@@ -22,7 +22,8 @@ CALL = tiny.prompts(9) | {"max_new_tokens": 5}
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_a_cache_from_another_prompt_is_refused_and_stays_as_it_was(family, route):
     base = tiny.make_model(family)
-    model, cache = SelfSpecModel.from_model(base), {cache_keyword(base): DynamicCache(config=base.config)}
+    model = SelfSpecModel.from_model(base)
+    cache = {cache_keyword(base): DynamicCache(config=base.config)}
     text = torch.cat([model.generate(**CALL, **cache), torch.tensor([[5, 6]])], 1)
     generate = partial(base.generate, custom_generate=model.custom_generate) if "custom" in route else model.generate
     other = text.index_fill(1, torch.tensor([3]), 259)
@@ -54,7 +55,8 @@ def test_a_later_call_may_mask_what_a_cache_holds(base, model):
 
 
 def test_an_interrupt_while_the_cache_is_extended_leaves_it_as_it_was(base, model):
-    cache, update = DynamicCache(), DynamicCache.update
+    cache = DynamicCache()
+    update = DynamicCache.update
     text = model.generate(**CALL, **{cache_keyword(base): cache})
 
     def interrupted(self, keys, values, index):
@@ -86,7 +88,8 @@ def test_an_unknown_first_token_or_pad_token_is_an_error_too(model):
 
 
 def test_custom_generate_streams_from_behind_a_lambda(base, native):
-    ours, theirs = Recorder(), Recorder()
+    ours = Recorder()
+    theirs = Recorder()
     base.generate(**CALL, streamer=ours, custom_generate=lambda *a, **k: native.custom_generate(*a, **k))
     base.generate(**CALL, streamer=theirs)
     assert ours.events == theirs.events

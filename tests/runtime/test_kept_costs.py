@@ -30,7 +30,8 @@ def load(model_folder, tmp_path, monkeypatch):
 
 
 def test_costs_are_kept_for_each_set_up_and_a_tuning_wins(load):
-    (first, measured), (second, measured_again) = load(), load()
+    (first, measured) = load()
+    (second, measured_again) = load()
     assert (measured, measured_again, second.tuning) == (True, False, first.tuning)
     assert load(dtype="bfloat16")[1]
     tuned = Tuning(costs=first.tuning.costs.plus(1, 1), exit_layer=0)

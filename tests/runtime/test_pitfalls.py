@@ -191,7 +191,9 @@ def second_turn(sequences, mask):
 @pytest.mark.parametrize("lengths", [(7,), (3, 9)])
 @pytest.mark.parametrize(("first", "second"), [("ours", "ours"), ("stock", "ours"), ("ours", "stock")])
 def test_two_turns_share_a_cache(base, model, lengths, first, second):
-    inputs, name, results = tiny.prompts(*lengths), cache_keyword(base), []
+    inputs = tiny.prompts(*lengths)
+    name = cache_keyword(base)
+    results = []
     ours = {"ours": lambda **call: model.generate(**call, speculation="tree"), "stock": base.generate}
     for turns in ((base.generate, base.generate), (ours[first], ours[second])):
         cache = DynamicCache()
@@ -203,14 +205,16 @@ def test_two_turns_share_a_cache(base, model, lengths, first, second):
 
 def test_a_sliding_cache_is_taken_up_again():
     base = tiny.make_model("gemma3")
-    model, name = SelfSpecModel.from_model(base), cache_keyword(base)
+    model = SelfSpecModel.from_model(base)
+    name = cache_keyword(base)
     first = base.generate(**INPUTS, max_new_tokens=12, return_dict_in_generate=True)
     again = second_turn(first.sequences, INPUTS["attention_mask"])
     assert_same(base, model, again, "middling", fresh=lambda: {name: copy.deepcopy(first[name])}, max_new_tokens=15)
 
 
 def test_a_second_turn_does_not_read_the_first_again_and_drafts_as_well(base, native):
-    name, tree = cache_keyword(base), {"speculation": "tree", "return_dict_in_generate": True, "max_new_tokens": 20}
+    name = cache_keyword(base)
+    tree = {"speculation": "tree", "return_dict_in_generate": True, "max_new_tokens": 20}
     first = native.generate(**INPUTS, **tree)
     again = second_turn(first.sequences, INPUTS["attention_mask"])
     read = []
@@ -229,7 +233,8 @@ def test_no_state_survives_a_call_even_an_interrupted_one(base, model):
                 raise KeyboardInterrupt
 
     before = assert_same(base, model, INPUTS, max_new_tokens=20).stats
-    cache, streamer = DynamicCache(), Interrupt()
+    cache = DynamicCache()
+    streamer = Interrupt()
     with pytest.raises(KeyboardInterrupt):
         model.generate(
             **tiny.prompts(30, seed=3), max_new_tokens=20, streamer=streamer, **{cache_keyword(base): cache}

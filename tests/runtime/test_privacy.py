@@ -26,7 +26,8 @@ class Saying(LogitsProcessor):
     """Makes each row write its text, and then end its turn."""
 
     def __init__(self, *texts):
-        self.answers, self.step = [TOKENIZER.encode(text) for text in texts], 0
+        self.answers = [TOKENIZER.encode(text) for text in texts]
+        self.step = 0
 
     def __call__(self, ids, scores):
         picks = [(answer[self.step :] or [tiny.EOS])[0] for answer in self.answers]
@@ -154,7 +155,9 @@ def test_a_task_with_no_scope_follows_the_same_rule(private):
 
 def test_any_prompt_shares_just_the_longest_exchange_that_it_holds(monkeypatch):
     monkeypatch.setattr(exchanges, "KEPT_FORMS", 20)
-    rng, kept, texts = random.Random(0), Exchanges(), {}
+    rng = random.Random(0)
+    kept = Exchanges()
+    texts = {}
     for _ in range(200):
         start = rng.choice([(), *texts])[: rng.choice([99, rng.randrange(12)])]
         prompt = [*start, *rng.choices(range(3), k=rng.randint(1, 3))]
@@ -163,6 +166,8 @@ def test_any_prompt_shares_just_the_longest_exchange_that_it_holds(monkeypatch):
         held = [len(text) - 1 for text in list(texts)[-20:] if tuple(prompt[: len(text)]) == text]
         shared = [exchanges.shared_length(keys, other) for other in texts.values()]
         assert max(shared, default=0) == max(held, default=0)
-        kept.record(scope, prompt, answer := rng.choices(range(3), k=2), ends=())
-        texts.pop(text := tuple(prompt + answer), None)
+        answer = rng.choices(range(3), k=2)
+        kept.record(scope, prompt, answer, ends=())
+        text = tuple(prompt + answer)
+        texts.pop(text, None)
         texts[text] = scope.keys(text)

@@ -53,8 +53,11 @@ def model(model_folder):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "gpt2"])
 def test_any_sequence_of_related_prompts_equals_stock(family, way, tmp_path):
-    rng, stock = random.Random(family + way), tiny.make_model(family)
-    model, texts, cached = WAYS[way](tiny.save_model(tmp_path, family), family), [PROMPT[:70]], 0
+    rng = random.Random(family + way)
+    stock = tiny.make_model(family)
+    model = WAYS[way](tiny.save_model(tmp_path, family), family)
+    texts = [PROMPT[:70]]
+    cached = 0
     for _ in range(7):
         starts = [rng.choice(texts)[: rng.choice([999, rng.randint(1, 90)])] for _ in range(rng.choice([1, 1, 3]))]
         inputs = batch(*(start + rng.sample(range(256), rng.choice([0, 1, 9])) for start in starts))
@@ -186,7 +189,7 @@ def test_a_rope_that_a_long_call_stretched_leaves_nothing_wrong(tmp_path):
     "where", ["runtime.sequence.Sequence._prefill", "runtime.stores.BlockTrie._add", "decoding.cache._free_start"]
 )
 def test_an_interrupt_leaves_nothing_wrong(model, where):
-    ask(model, [*PROMPT[:100], *[259] * ("BlockTrie" in where)])
+    ask(model, [*PROMPT[:100], 259] if "BlockTrie" in where else PROMPT[:100])
     where = f"selfspec.{where}"
     with mock.patch(where, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         ask(model)

@@ -42,7 +42,8 @@ FAILURES = {
 
 def failing_past(slots, fail):
     """No cache's values get more slots than that, though its keys do."""
-    zeros, large = KVCache._zeros, []
+    zeros = KVCache._zeros
+    large = []
 
     def limited(cache, shape, dtype, device):
         if shape[3] > slots:
@@ -75,7 +76,8 @@ def test_a_cache_that_cannot_be_made(base, model, failure):
 @pytest.mark.parametrize("lengths", [(9,), (9, 5)])
 @pytest.mark.parametrize("way", ["native", "fused"])
 def test_a_cache_that_cannot_grow_in_the_middle_of_an_answer(base, request, way, lengths):
-    model, inputs = request.getfixturevalue(way), tiny.prompts(*lengths)
+    model = request.getfixturevalue(way)
+    inputs = tiny.prompts(*lengths)
     with mock.patch("selfspec.runtime.sequence.GROWTH", 8), failing_past(100, too_much_for_torch):
         assert len(assert_refused(model, inputs, max_new_tokens=60, min_new_tokens=60)) > 8
     assert_same(base, model, inputs, max_new_tokens=20)
@@ -109,7 +111,8 @@ def test_the_prefix_cache_gives_way_to_a_call_that_needs_its_memory(fused):
 
 
 def test_the_error_holds_no_cache(fused):
-    caches, grow = [], KVCache.grow
+    caches = []
+    grow = KVCache.grow
 
     def failing(cache, slots):
         caches.append(weakref.ref(cache))

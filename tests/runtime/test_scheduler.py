@@ -91,7 +91,8 @@ def test_the_kernel_gives_the_same_bits_in_any_company_piece_and_prefix(family, 
 
     save_small(tmp_path, family, torch.bfloat16)
     model = SelfSpecModel.from_pretrained(tmp_path, device="cpu", remember=True)
-    runtime, alone = runtime_of(model), []
+    runtime = runtime_of(model)
+    alone = []
     if not runtime.backend.traits.same_bits_in_any_tree:
         pytest.skip("there is no kernel")
     (first,) = finish(Scheduler(runtime), task(PROMPT[:30], 40))
@@ -179,9 +180,11 @@ def test_a_prediction_is_a_draft_and_a_wrong_one_does_no_harm(scheduler, trustin
 
 
 def test_a_short_task_does_not_wait_for_a_long_prompt_and_a_hang_up_ends_its_prefill(scheduler):
-    scheduler.submit(long := task(PROMPT))
+    long = task(PROMPT)
+    scheduler.submit(long)
     scheduler.step()
-    scheduler.submit(short := task([1, 2, 3], 4))
+    short = task([1, 2, 3], 4)
+    scheduler.submit(short)
     while short.ended is None:
         scheduler.step()
     scheduler.abandon(long)
@@ -199,7 +202,8 @@ def test_tasks_with_one_prompt_prefill_it_once(scheduler):
 def test_tasks_wait_or_pause_for_memory_and_all_end_right(adapter_folder, base, remember):
     runtime = runtime_of(SelfSpecModel.from_pretrained(adapter_folder, device="cpu", remember=remember))
     size = runtime.backend.new_cache(1, 1, runtime.default_taps).token_size
-    scheduler, tasks = Scheduler(runtime, memory=70 * size), [task(PROMPT[n : n + 9], 40, n) for n in range(4)]
+    scheduler = Scheduler(runtime, memory=70 * size)
+    tasks = [task(PROMPT[n : n + 9], 40, n) for n in range(4)]
     tasks.insert(2, task(PROMPT[:90], 3))  # which does not fit at all, and so runs alone
     for one in tasks:
         scheduler.submit(one)
@@ -208,7 +212,8 @@ def test_tasks_wait_or_pause_for_memory_and_all_end_right(adapter_folder, base, 
         while scheduler.waiting or scheduler.running:
             scheduler.step()
             assert scheduler.running == 1 or not (tasks[2].started and not tasks[2].ended)
-            was_paused |= sum(bool(one.started and not one.ended) for one in tasks) > scheduler.running
+            under_way = [one for one in tasks if one.started and not one.ended]
+            was_paused = was_paused or len(under_way) > scheduler.running
     assert was_paused and sorted(tasks, key=lambda one: one.started) == tasks
     assert [one.tokens for one in tasks] == [stocks(base, one) for one in tasks]
 
@@ -253,10 +258,14 @@ def test_a_failure_ends_only_its_own_task(scheduler, base):
     def verify(*arguments):
         return verify_each([arguments])[0]
 
-    backend, fives = scheduler.runtime.backend, {"sequence_bias": {(5,): 1000.0}}
-    real, deaf, good = backend.verify_each, task(), task(seed=1, arguments={"suppress_tokens": [5]})
+    backend = scheduler.runtime.backend
+    fives = {"sequence_bias": {(5,): 1000.0}}
+    real = backend.verify_each
+    deaf = task()
+    good = task(seed=1, arguments={"suppress_tokens": [5]})
     deaf.on_token = mock.Mock(side_effect=OSError)
-    (rude := task([999])).on_end = mock.Mock(side_effect=OSError)
+    rude = task([999])
+    rude.on_end = mock.Mock(side_effect=OSError)
     bad = [task(arguments={"logits_processor": [broken]}), task([999]), deaf, task(arguments=fives)]
     with mock.patch.multiple(backend, verify_each=verify_each, verify=verify):
         finish(scheduler, *bad, rude, good)
@@ -278,8 +287,11 @@ def test_a_fault_in_a_prompt_is_named_and_spares_the_others(scheduler, base, ids
 
 def test_what_speculation_cannot_serve_is_answered_whole(scheduler, base):
     arguments = {"cache_implementation": "static"}
-    whole, cut, scored = task(seed=1, arguments=arguments), task(arguments=arguments), task(logprobs=1)
-    cut.on_token, scored.arguments = lambda token: len(cut.tokens) == 3, whole.arguments
+    whole = task(seed=1, arguments=arguments)
+    cut = task(arguments=arguments)
+    scored = task(logprobs=1)
+    cut.on_token = lambda token: len(cut.tokens) == 3
+    scored.arguments = whole.arguments
     other, *_ = finish(scheduler, task(seed=2), whole, cut, scored)
     assert [other.tokens, whole.tokens, cut.tokens] == [
         stocks(base, other),
@@ -290,7 +302,8 @@ def test_what_speculation_cannot_serve_is_answered_whole(scheduler, base):
 
 
 def test_an_action_runs_alone_and_stopping_ends_everything_once(scheduler):
-    first, second = task(), task(length=99)
+    first = task()
+    second = task(length=99)
     scheduler.submit(first)
     scheduler.step()
     seen = scheduler.alone(lambda: (len(first.tokens), second.started))
@@ -298,7 +311,8 @@ def test_an_action_runs_alone_and_stopping_ends_everything_once(scheduler):
     while not second.tokens:
         scheduler.step()
     assert seen.result(0) == (12, None)
-    scheduler.submit(third := task())
+    third = task()
+    scheduler.submit(third)
     scheduler.stop()
     scheduler.run()
     assert [list(map(type, one.errors)) for one in (second, third)] == [[Stopped]] * 2 and not scheduler.running
@@ -307,7 +321,8 @@ def test_an_action_runs_alone_and_stopping_ends_everything_once(scheduler):
 
 
 def test_each_variant_drafts_with_its_own_head(model_folder, adapter_folder, base):
-    runtime, head = runtime_of(SelfSpecModel.from_pretrained(model_folder)), open_adapter(str(adapter_folder))
+    runtime = runtime_of(SelfSpecModel.from_pretrained(model_folder))
+    head = open_adapter(str(adapter_folder))
     scheduler = Scheduler(runtime)
     scheduler.activate = lambda variant: runtime.draft_with(head if variant else None)
     with mock.patch.object(module, "TURN", 0):

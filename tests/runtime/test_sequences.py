@@ -62,8 +62,11 @@ CHANGES = [add_a_lora, add_a_lora, switch_the_lora, scale_a_norm, replace_a_norm
 
 
 def draw_model(rng, folder):
-    family, key_heads, group = rng.choice(FAMILIES), rng.randint(1, 3), rng.randint(1, 3)
-    head_size, heads = rng.choice([8, 12, 24]), key_heads * group
+    family = rng.choice(FAMILIES)
+    key_heads = rng.randint(1, 3)
+    group = rng.randint(1, 3)
+    head_size = rng.choice([8, 12, 24])
+    heads = key_heads * group
     sizes = {"num_attention_heads": heads, "num_key_value_heads": key_heads, "hidden_size": heads * head_size}
     sizes |= {"intermediate_size": rng.randint(5, 90), "vocab_size": rng.randint(260, 333)}
     sizes |= {"head_dim": head_size} if family in ("qwen3", "gemma3") else {}
@@ -84,12 +87,14 @@ def draw_call(rng):
 def test_any_sequence_equals_stock(seed, tmp_path):
     rng = random.Random(seed)
     folder = draw_model(rng, tmp_path)
-    stock, model = load(folder), list(WAYS.values())[seed % len(WAYS)](folder)
+    stock = load(folder)
+    model = list(WAYS.values())[seed % len(WAYS)](folder)
     for step in range(4):
         inputs, arguments = draw_call(rng)
         output = assert_same(stock, model, inputs, rng.choice([None, *DRAFTERS]), **arguments)
         if len(output.sequences) == 1 and rng.random() < 0.5:  # the conversation goes on, in the same cache
-            text, cache = torch.cat([output.sequences, inputs["input_ids"][:, :2]], 1), output[-1]
+            text = torch.cat([output.sequences, inputs["input_ids"][:, :2]], 1)
+            cache = output[-1]
             assert isinstance(cache, DynamicCache)
             call = {"attention_mask": torch.ones_like(text), "max_new_tokens": 4}
             assert torch.equal(

@@ -36,11 +36,14 @@ def shared(first, second):
 @pytest.mark.parametrize("tokens", [10**6, 700, 100])
 @pytest.mark.parametrize("seed", range(4))
 def test_any_texts_come_back_right_within_the_budget(seed, tokens):
-    rng, cache, texts = random.Random(seed), BlockTrie(tokens * TOKEN_SIZE), [[]]
+    rng = random.Random(seed)
+    cache = BlockTrie(tokens * TOKEN_SIZE)
+    texts = [[]]
     for _ in range(40):
         start = rng.choice(texts)[: rng.choice([0, BLOCK, 2 * BLOCK, 999, rng.randrange(200)])]
         text = start + [rng.randrange(3) for _ in range(rng.choice([0, 1, BLOCK, rng.randrange(150)]))] or [0]
-        known, best = load(cache, text), max(shared(text, other) for other in texts)
+        known = load(cache, text)
+        best = max(shared(text, other) for other in texts)
         assert known == best if tokens == 10**6 else known <= best
         assert store(cache, text) == (len(text) <= tokens)
         assert load(cache, text) == min(len(text), tokens) and not load(cache, text, "another layout")
@@ -49,7 +52,8 @@ def test_any_texts_come_back_right_within_the_budget(seed, tokens):
 
 
 def test_a_shared_start_lies_once_and_outlives_its_endings():
-    system, cache = list(range(4 * BLOCK)), BlockTrie(7 * BLOCK * TOKEN_SIZE)
+    system = list(range(4 * BLOCK))
+    cache = BlockTrie(7 * BLOCK * TOKEN_SIZE)
     first, second, third, fourth = (system + [-n] * BLOCK for n in range(1, 5))
     for text in (first, second, third, first, fourth):
         store(cache, text)
@@ -65,7 +69,8 @@ def test_a_growing_conversation_lies_once():
 
 def test_finding_a_text_takes_no_more_comparisons_among_many():
     def comparisons(count):
-        cache, opening = BlockTrie(10**9), [7] * 30
+        cache = BlockTrie(10**9)
+        opening = [7] * 30
         for number in range(count):
             store(cache, [*opening, number, 1, 2])
         with mock.patch.object(stores, "shared_length", wraps=stores.shared_length) as compare:
@@ -96,10 +101,13 @@ def test_the_oldest_answers_go_with_their_index():
 
 
 def test_a_repeat_follows_its_own_answer_among_like_ones():
-    answers, ending, greeting = EarlierAnswers(1000), [9] * 20, list(range(100, 130))
+    answers = EarlierAnswers(1000)
+    ending = [9] * 20
+    greeting = list(range(100, 130))
     for ticket in (1, 2):
         answers.store([ticket, *ending], [*greeting, ticket, 50])
-    copier = NgramLookup(text := [1, *ending], answers)
+    text = [1, *ending]
+    copier = NgramLookup(text, answers)
     text += greeting[:-1]
     assert copier.propose(5) == Ngram([129, 1, 50, 50, 50], LONGEST_MATCH)
 

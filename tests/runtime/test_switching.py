@@ -35,7 +35,8 @@ def switch(tuned, name):
 @pytest.mark.parametrize("pack", [True, False])
 def test_a_switch_back_finds_all_as_it_was_left(adapter_folder, pack):
     model = SelfSpecModel.from_pretrained(adapter_folder, device="cpu", pack=pack, remember=True)
-    ours, theirs = with_loras(model.base, "ab"), with_loras(tiny.make_model(), "ab")
+    ours = with_loras(model.base, "ab")
+    theirs = with_loras(tiny.make_model(), "ab")
 
     def ask(name):
         switch(ours, name), switch(theirs, name)
