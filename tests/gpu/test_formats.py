@@ -32,7 +32,7 @@ def t4():
 def saved(folder, change=lambda model: None, family="llama", dtype=torch.bfloat16):
     with torch.no_grad():
         model = tiny.make_model(family)
-    change(model)
+        change(model)
     model.to(dtype).save_pretrained(folder)
     return str(folder)
 

@@ -1,6 +1,7 @@
 """With tensors that report `cuda`, the default path is the one taken, and no devices are mixed."""
 
 import gc
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -115,6 +116,10 @@ def test_the_prefix_cache_stays_on_the_device_and_serves_unlike_rows(family, cap
     assert NOTICE not in caplog.text
 
 
+def shorten_chunks(backend):
+    backend.traits = replace(backend.traits, prompt_chunk=8)
+
+
 def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
     base = tiny.make_model(num_hidden_layers=1)
     seen = []
@@ -129,8 +134,9 @@ def test_a_prompt_is_causal_attention_with_no_mask_and_no_pass_may_use_cudnn():
             attn_mask = torch.ones(tokens, slots, dtype=torch.bool, device=CUDA).tril(slots - tokens)
         return attend(query, key, value, attn_mask, **arguments)
 
-    with pretend(base), mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8):
+    with pretend(base):
         model = SelfSpecModel.from_model(base, compile=False)
+        shorten_chunks(runtime_of(model).backend)
         with (
             mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
             mock.patch("selfspec.runtime.runtime.measure_matching", return_value=(0, 0)),
@@ -146,8 +152,9 @@ def test_a_prompts_mask_is_built_only_for_a_layer_that_reads_it(family, built):
     base = tiny.make_model(family)
     text = tiny.prompts(20)["input_ids"]
     expected = base(text).logits[:, -1:]
-    with pretend(base), mock.patch("selfspec.backends.cuda.backend.GPU_CHUNK", 8):
+    with pretend(base):
         backend = choose_backend(base)
+        shorten_chunks(backend)
         with (
             mock.patch("selfspec.hf.attention._suits_flash_attention", return_value=True),
             mock.patch("selfspec.backends.eager.layers.visible", wraps=visible) as building,

@@ -20,8 +20,6 @@ VIEW_FROM = 640
 RECENT = 128
 VIEW_BLOCKS = ENUMS.SPAN // ENUMS.BLOCK
 
-RECURRENT_ROLES = ("recurrence", "log")  # of the buffers that lie in the recurrent part
-
 
 class KernelCache(KVCache):
     """It notes where each layer's attention went in the last pass, so that a draft can look at those blocks alone."""
@@ -65,9 +63,9 @@ class KernelCache(KVCache):
 
     def _buffer(self, name: Any) -> Tensor:
         """Returns the tensor of that name, [row, head, ...]."""
-        role, index, *_ = name
-        if role in RECURRENT_ROLES:
+        if _is_recurrent(name):
             return self.recurrent.buffer(name)
+        role, index = name
         if role in ("keys", "values"):
             keys, values = self.layer(index)
             return keys if role == "keys" else values
@@ -161,13 +159,18 @@ class KernelRecurrentPart(RecurrentPart):
     def _own_buffers(self, program: Program) -> Any:
         """A commit reads only the states and the logs, so the program's other buffers are left empty."""
         if program not in self._tables:
-            tensors = [self.buffer(name) if name[0] in RECURRENT_ROLES else None for name in program.buffers]
+            tensors = [self.buffer(name) if _is_recurrent(name) else None for name in program.buffers]
             self._tables[program] = _table(tensors)
         return self._tables[program]
 
     def _forget_round(self) -> None:
         self._paths = None
         self._logged = {}
+
+
+def _is_recurrent(name: Any) -> bool:
+    """Says whether the buffer of that name lies in the recurrent part."""
+    return name[0] in ("recurrence", "log")
 
 
 def _table(tensors: Iterable[Tensor | None]) -> Any:
