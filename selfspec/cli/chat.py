@@ -34,7 +34,7 @@ def chat(
         asked = [*messages, {"role": "user", "content": text}]
         try:
             turn = asker.turn(asked)
-            stream_answer(loaded, asker, turn, show_drafts)
+            stream_answer(loaded, turn, show_drafts)
         except (KeyboardInterrupt, SelfSpecError) as error:
             advise(f"{str(error) or 'Interrupted.'} That turn is forgotten.")
             continue

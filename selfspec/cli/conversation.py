@@ -11,10 +11,9 @@ import torch
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
-from transformers import StoppingCriteriaList
 
 from selfspec.chat.reading import Piece, text_of
-from selfspec.chat.turns import Asker, Turn
+from selfspec.chat.turns import Turn
 from selfspec.cli.console import console, progress_bar
 from selfspec.decoding.text import Source
 from selfspec.model import SelfSpecModel, runtime_of
@@ -133,21 +132,15 @@ class Printer:
         self.is_in_thoughts = False
 
 
-def stream_answer(model: SelfSpecModel, asker: Asker, turn: Turn, coloured: bool) -> None:
+def stream_answer(model: SelfSpecModel, turn: Turn, coloured: bool) -> None:
     """Prints the answer, and then its figures."""
     ids = torch.tensor([turn.ids], device=model.device)
     watch = Stopwatch(Printer(turn, coloured))
     arguments: dict[str, Any] = turn.arguments | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     arguments["return_dict_in_generate"] = True
     choice = choose(arguments.pop("speculation", "auto"))
-
-    def spells_end(text: torch.Tensor, scores: Any, **more: Any) -> torch.Tensor:
-        return torch.tensor([asker.template.spells_end(text[0, len(turn.ids) :].tolist())], device=text.device)
-
-    if asker.template.spelled_ends:
-        arguments["stopping_criteria"] = StoppingCriteriaList([spells_end])
     with showing_prefill(model):
-        call = GenerateCall(runtime_of(model), returns_cache=False)
+        call = GenerateCall(runtime_of(model), returns_cache=False, has_enough=lambda: turn.reader.is_cut)
         output = call.generate(choice, streamer=watch, **arguments)
     _print_figures(watch.result([], output.stats), coloured)
     if turn.ran_out:

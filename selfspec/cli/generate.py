@@ -60,7 +60,7 @@ def generate(
     if prompts is None or output is None:
         loaded = loading.load(model, adapter, remember=True)
         asker = answering.asker(loaded, None, **arguments)
-        stream_answer(loaded, asker, asker.turn([{"role": "user", "content": prompt}]), show_drafts)
+        stream_answer(loaded, asker.turn([{"role": "user", "content": prompt}]), show_drafts)
     else:
         source = open_prompts(prompts, split=split, config=data_config, column=column, keep_fields=True)
         _answer_all(source, output, options.names(model, adapter), loading, answering, arguments)

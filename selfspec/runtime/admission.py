@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList
 
 from selfspec.decoding.request import Request
 from selfspec.drafting.ngram import LEAD, EarlierAnswers
@@ -22,8 +21,7 @@ def start_task(runtime: Runtime, task: Task) -> Sequence | None:
     """Lets transformers check the task's arguments. Returns its sequence, or None if it is answered already."""
     arguments = _arguments(task, runtime.backend.parts)
     choice = choose(arguments.pop("speculation", "auto"))
-    call = GenerateCall(runtime, returns_cache=False, scope=task.scope)
-    prepared = call.prepare(choice, arguments)
+    prepared = GenerateCall(runtime, returns_cache=False).prepare(choice, arguments)
     if isinstance(prepared, Request) and not choice.is_sampled:
         request = replace(prepared, on_token=task.add, generator=_generator(task, prepared))
         sequence = Sequence(runtime, choice, request, task.scope, _prediction(task, runtime.backend.parts))
@@ -34,15 +32,11 @@ def start_task(runtime: Runtime, task: Task) -> Sequence | None:
     if task.logprobs is not None:
         cause = prepared.cause if isinstance(prepared, Obstacle) else f"speculation={choice.name!r}"
         raise SelfSpecError(f"There are no logprobs with {cause}. Leave them out.")
-    if task.room == 0:
-        return None
-    _seed(torch, task.seed)
-    if isinstance(prepared, Request):
-        call.run(replace(prepared, on_token=task.add), choice)
-    else:
+    if task.room != 0:
+        _seed(torch, task.seed)
         relay = Relay(task)
-        criteria = StoppingCriteriaList([*arguments.get("stopping_criteria", ()), relay.says_stop])
-        call.fall_back(prepared, arguments | {"streamer": relay, "stopping_criteria": criteria})
+        call = GenerateCall(runtime, scope=task.scope, has_enough=lambda: relay.has_enough)
+        call.generate(choice, **arguments, streamer=relay)
     return None
 
 
@@ -88,24 +82,20 @@ def _prediction(task: Task, parts: ModelParts) -> EarlierAnswers | None:
 
 
 class Relay:
-    """This streamer passes the tokens of transformers' own loop to a task."""
+    """This streamer passes the tokens of a whole call to its task."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
         self._has_prompt = False
-        self._has_enough = False
+        self.has_enough = False
 
     def put(self, tokens: Tensor) -> None:
         if not self._has_prompt:
             self._has_prompt = True
             return
         for token in tokens.flatten().tolist():
-            if not self._has_enough:
-                self._has_enough = self.task.add(token)
+            if not self.has_enough:
+                self.has_enough = self.task.add(token)
 
     def end(self) -> None:
         """The scheduler ends the task."""
-
-    def says_stop(self, ids: Tensor, scores: Any, **more: Any) -> Tensor:
-        """As a stopping criterion, it ends the loop once the task wants no more."""
-        return torch.full((len(ids),), self._has_enough, device=ids.device)

@@ -5,6 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -54,13 +55,21 @@ MISSHAPEN_MASK = Obstacle("an attention mask that is not shaped like `input_ids`
 class GenerateCall:
     """Takes one call of `generate` from its arguments to its result."""
 
-    def __init__(self, runtime: Runtime, returns_cache: bool = True, scope: Scope | None = None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        returns_cache: bool = True,
+        scope: Scope | None = None,
+        has_enough: Callable[[], bool] | None = None,
+    ) -> None:
         """A result that is a dict holds a copy of the cache, as in transformers, unless not `returns_cache`.
 
-        `scope` says whose texts the call may reuse, and by default follows the model's `remember`.
+        `scope` says whose texts the call may reuse, and by default follows the model's `remember`. `has_enough` can
+        end a call of one row. It is asked after the streamer has had each token.
         """
         self.returns_cache = returns_cache
         self.scope = scope
+        self.has_enough = has_enough
         self.runtime = runtime
         self.model = runtime.backend.parts.model
         self.tuned = runtime.tuned
@@ -72,10 +81,10 @@ class GenerateCall:
         with self._guarded(arguments.get("streamer")), torch.no_grad():
             prepared = self.prepare(choice, arguments)
             if isinstance(prepared, Obstacle):
-                return self.fall_back(prepared, arguments)
+                return self._fall_back(prepared, arguments)
             if prepared.streamer is not None:
                 prepared.streamer.put(prepared.input_ids.cpu())
-            return self.run(prepared, choice)
+            return self._run(prepared, choice)
 
     def prepare(self, choice: Choice, arguments: dict[str, Any]) -> Request | Obstacle:
         self._check_prompt(arguments)
@@ -91,7 +100,7 @@ class GenerateCall:
             choice = choose()
             request = self._obstacle_in_model(choice) or self._request(input_ids, streamer, **prepared)
             if not isinstance(request, Obstacle):
-                return self.run(request, choice)
+                return self._run(request, choice)
             self.runtime.notice(request.notice)
             mode = prepared["generation_config"].get_generation_mode()
             if mode in (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE):
@@ -100,8 +109,11 @@ class GenerateCall:
                 raise SelfSpecError(f"custom_generate cannot run {request.cause}. Leave one of the two out.")
             return stock_loop(self.model, beams=False)(input_ids, streamer=streamer, **prepared)
 
-    def run(self, request: Request, choice: Choice) -> Any:
+    def _run(self, request: Request, choice: Choice) -> Any:
         """Drives a prepared request to its end, and returns what transformers would."""
+        has_enough = self.has_enough
+        if has_enough:
+            request = replace(request, on_token=lambda token, logits: has_enough())
         with closing(Sequence(self.runtime, choice, request, self.scope)) as sequence:
             sequence.open()
             if self.runtime.watch_prefill:
@@ -123,9 +135,12 @@ class GenerateCall:
         output.stats = text.stats
         return output
 
-    def fall_back(self, obstacle: Obstacle, arguments: dict[str, Any]) -> Any:
+    def _fall_back(self, obstacle: Obstacle, arguments: dict[str, Any]) -> Any:
         """Leaves the call to transformers' own loop, or to peft's."""
         self.runtime.notice(obstacle.notice)
+        if self.has_enough:
+            criteria = [*(arguments.get("stopping_criteria") or ()), _as_criterion(self.has_enough)]
+            arguments = arguments | {"stopping_criteria": StoppingCriteriaList(criteria)}
         generate = self.tuned.generate if self.tuned and needs_peft(self.tuned) else self.stock_generate
         output = generate(**arguments)
         if hasattr(output, "sequences"):
@@ -300,6 +315,10 @@ def _prefill_in_pieces(sequence: Sequence, watch: Callable[[int, int], None]) ->
     while sequence.left:
         sequence.advance(piece)
         watch(total - sequence.left, total)
+
+
+def _as_criterion(has_enough: Callable[[], bool]) -> Callable[..., torch.Tensor]:
+    return lambda ids, scores, **more: torch.full((len(ids),), has_enough(), device=ids.device)
 
 
 def _prompt(arguments: dict[str, Any]) -> Any:
