@@ -94,5 +94,8 @@ def test_a_model_that_overflows_on_an_echoed_prompt_gives_an_error(served, strea
     def overflowing(logits, *arguments):
         return score(logits.index_fill(1, torch.tensor([7]), logit), *arguments)
 
-    with mock.patch("selfspec.runtime.task.score", overflowing), pytest.raises(openai.APIError, match="overflowed"):
+    with (
+        mock.patch("selfspec.runtime.scheduler.score", overflowing),
+        pytest.raises(openai.APIError, match="overflowed"),
+    ):
         list(served.client.completions.create(**ECHO, stream=stream))

@@ -132,10 +132,12 @@ def test_a_failure_is_a_500_and_the_server_goes_on(served, stock, caplog):
 
 
 def test_a_prompt_too_long_for_the_memory_is_a_400(served):
-    with mock.patch.object(served.server.worker, "memory", 0):  # noqa: SIM117
-        with mock.patch("selfspec.runtime.scheduler.free_memory", return_value=-(10**9)):
-            with pytest.raises(openai.BadRequestError, match="prompt is too long") as caught:
-                served.chat()
+    with (
+        mock.patch.object(type(served.server.worker), "memory", 0),
+        mock.patch.object(served.server.worker.runtime.caches, "available", return_value=0),
+        pytest.raises(openai.BadRequestError, match="prompt is too long") as caught,
+    ):
+        served.chat()
     assert caught.value.code == "context_length_exceeded"
 
 
