@@ -31,8 +31,9 @@ static void choose_arithmetic(Slab *slab, const Matrix *m, i64 rows, int precisi
     if (rows < MANY_ROWS && precision != UNROUNDED) precision = IN_ORDER;
     slab->format = m->format, slab->parts = precision == ROUNDED ? 1 : 3;
     if (m->format == TWELVE && precision == ROUNDED) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
+    const int masks_once = rows >= MASKED_ROWS && TILE_ROWS <= FEW_ROWS;  // a taller tile repays its own masking
     if (is_grouped(m)) slab->arithmetic = precision == UNROUNDED ? UNROUNDED_GROUPS : GROUPS;
-    else if (slab->format == TWELVE) slab->arithmetic = rows < MASKED_ROWS ? QUADS : MASKED_QUADS;
+    else if (slab->format == TWELVE) slab->arithmetic = masks_once ? MASKED_QUADS : QUADS;
     else if (slab->format == PAIRED) slab->arithmetic = AMX;
     else slab->arithmetic = precision == ROUNDED && can_round() && m->inputs % 16 == 0 ? ROUNDED_INTEGERS : FLOATS;
 }
@@ -50,19 +51,16 @@ INLINE i64 row_bytes(const Slab *slab) {
     return CEILING(slab->inputs, RUN) * RUN * (slab->arithmetic == ROUNDED_INTEGERS ? 2 : 4);
 }
 
-// How many inputs of a row lie together in a tile that `multiply_floats` reads.
-INLINE i64 run_length(const Slab *slab, i64 height) { return height > FEW_ROWS ? RUN : slab->inputs; }
-
 static void prepare_row(const void *job, i64 row, int thread) {
     const Slab *slab = job;
     const i64 tile = ((row + 1) * slab->tiles - 1) / slab->rows, inputs = slab->inputs;
-    const i64 first = tile_start(slab, tile), height = tile_start(slab, tile + 1) - first, run = run_length(slab, height);
+    const i64 first = tile_start(slab, tile), height = tile_start(slab, tile + 1) - first;
     const float *x = slab->x + row * slab->stride;
     char *form = slab->form + first * row_bytes(slab);
     if (slab->arithmetic == GROUPS) round_groups((InputGroup *)(slab->form + row * row_bytes(slab)), x, inputs, group_bits(slab->format));
     else if (slab->arithmetic == UNROUNDED_GROUPS) copy_groups((float *)(slab->form + row * row_bytes(slab)), x, inputs);
-    else if (slab->arithmetic == QUADS) scale_row((float *)form + 4 * (row - first), height, 4, x, inputs);
-    else if (slab->arithmetic == MASKED_QUADS) scale_row((float *)form + run * (row - first), height, run, x, inputs);
+    else if (slab->arithmetic == QUADS) scale_row((float4 *)form + (row - first), height, x, inputs);
+    else if (slab->arithmetic == MASKED_QUADS) scale_row((float4 *)(form + (row - first) * inputs * sizeof(float)), 1, x, inputs);
     else if (slab->arithmetic == AMX) split_row(slab->form, row, slab->rows, x, inputs, slab->parts);
     else if (slab->arithmetic == ROUNDED_INTEGERS) slab->units[row] = round_row(form + 32 * (row - first), height, x, inputs);
     else if (height > FEW_ROWS) interleave_row((float *)form + RUN * (row - first), height, x, inputs);
@@ -76,8 +74,8 @@ static void prepare_lora(const void *job, i64 piece, int thread) {
     lora_down(slab->between[n], slab->matmuls[n].m, first, slab->x, slab->rows, slab->stride);
 }
 
-// Completes one row of a panel, and gives it to the matmul. Only TWELVE reads `scaled`, a tile of `height` rows from `first` on.
-INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *sums, const float *scaled, i64 first, i64 height) {
+// Completes one row of a panel, and gives it to the matmul. Only TWELVE reads `scaled`, the row's input, whose quads lie `step` apart.
+INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *sums, const float4 *scaled, i64 step) {
     const Matmul *matmul = slab->matmuls + n;
     const Matrix *m = matmul->m;
     const i64 column = panel * PANEL, count = MIN(PANEL, m->outputs - column);
@@ -89,9 +87,7 @@ INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *
     }
     if (slab->format >= TWELVE)
         for (int i = 0; i < PANEL; i += LANES) AT(values + i) *= AT(m->scales + column + i);
-    const i64 run = run_length(slab, height);
-    if (slab->arithmetic == QUADS) correct(values, m, panel, scaled + 4 * (row - first), height, 4);
-    if (slab->arithmetic == MASKED_QUADS) correct(values, m, panel, scaled + run * (row - first), height, run);
+    if (slab->format == TWELVE) correct(values, m, panel, scaled, step);
     if (m->bias)
         for (i64 i = 0; i < count; i++) values[i] += m->bias[column + i];
     if (m->lora_count) lora_up(values, m, column, count, slab->between[n] + row * lora_width(m));
@@ -123,7 +119,8 @@ static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
     for (int p = 0; p < tile.panels; p++) prefetch_rest(m, index[p]);
     for (int p = 0; slab->format != m->format && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
         unpack_twelve((halves *)(tile.panel[p] = scratch), m, index[p], slab->format);
-    for (int p = 0; slab->arithmetic == MASKED_QUADS && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
+    const int is_masked = slab->arithmetic == MASKED_QUADS;
+    for (int p = 0; is_masked && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
         mask_twelve((halves *)(tile.panel[p] = scratch), m, index[p]);
     Rounded rounded = {(words *)scratch};
     if (slab->arithmetic == ROUNDED_INTEGERS) round_panels(&rounded, &tile, slab->format);
@@ -137,9 +134,11 @@ static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
         else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
         else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
         else if (slab->arithmetic == ROUNDED_INTEGERS) multiply_rounded(&rounded, &tile, x, slab->units + first, rows);
-        else multiply_floats(&tile, x, rows, slab->arithmetic == MASKED_QUADS ? BFLOAT16 : slab->format);
+        else multiply_floats(&tile, x, rows, is_masked ? BFLOAT16 : slab->format);
+        const i64 row_step = is_masked ? m->inputs / 4 : 1, quad_step = is_masked ? 1 : rows;
         for (int p = 0; p < tile.panels; p++)
-            for (i64 r = 0; r < rows; r++) write_row(slab, n, index[p], first + r, tile.out[p][r], x, first, rows);
+            for (i64 r = 0; r < rows; r++)
+                write_row(slab, n, index[p], first + r, tile.out[p][r], (const float4 *)x + r * row_step, quad_step);
     }
 }
 

@@ -32,10 +32,9 @@ INLINE Quad to_quad(halves a, halves b, halves c, halves d) {
     return (Quad){{a | (d >> 1 & 0x4000) | (d << 3 & 0x3800), b | (d << 7 & 0x7800), c | (d << 11 & 0x7800)}};
 }
 
-// Writes one of a tile's `height` rows of the input into [input / run][row][run]. `run` is a multiple of four.
-INLINE void scale_row(float *out, i64 height, i64 run, const float *x, i64 inputs) {
-    for (i64 first = 0; first < inputs; first += run, out += height * run)
-        for (i64 k = 0; k < run && first + k < inputs; k += 4) *(float4 *)(out + k) = *(const float4 *)(x + first + k) * INPUT_SCALE;
+// Writes one row of the input to every `step`-th place of `out`, four numbers at a time.
+INLINE void scale_row(float4 *out, i64 step, const float *x, i64 inputs) {
+    for (i64 k = 0; k < inputs; k += 4, out += step) *out = *(const float4 *)(x + k) * INPUT_SCALE;
 }
 
 INLINE void multiply_quads(Tile *tile, const float *x, int first, int panels, int rows) {
@@ -81,11 +80,11 @@ static void multiply_twelve(Tile *tile, const float *x, int rows) {
 
 // For one row of a scaled tile, which unlike the input is in this core's cache. It takes whole vectors, since a load
 // of one stalls on a recent store to a part of it.
-INLINE void correct(float *out, const Matrix *m, i64 panel, const float *x, i64 height, uint32_t run) {
+INLINE void correct(float *out, const Matrix *m, i64 panel, const float4 *x, i64 step) {
     integers lanes;
     for (int i = 0; i < LANES; i++) lanes[i] = i;
     for (const Correction *c = m->corrections + m->starts[panel]; c < m->corrections + m->starts[panel + 1]; c++) {
-        const floats input = splat(x[c->input / run * height * run + c->input % run] / INPUT_SCALE);
+        const floats input = splat(x[c->input / 4 * step][c->input % 4] / INPUT_SCALE);
         for (int i = 0; i < PANEL; i += LANES)
             AT(out + i) = choose(lanes + i == c->lane, AT(out + i) + bfloat16_value(c->weight) * input, AT(out + i));
     }
