@@ -143,6 +143,8 @@ def take_weights(model: PreTrainedModel) -> None:
 
 
 def _main_device(device_map: Any) -> torch.device:
+    if device_map is None:
+        return best_device()
     places = list(device_map.values()) if isinstance(device_map, dict) else [device_map]
     kinds = {str(place).partition(":")[0] for place in places}
     if kinds <= {"cpu", "disk"}:
