@@ -44,7 +44,8 @@ class Count(TorchDispatchMode):
     live = peak = 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs, inputs = kwargs or {}, tensors((args, kwargs))
+        kwargs = kwargs or {}
+        inputs = tensors((args, kwargs))
         if operator is torch.ops.aten._local_scalar_dense.default and args[0].is_floating_point():
             return 1.0
         if operator.is_view or not any(part.is_floating_point() and part.is_cpu for part in inputs):

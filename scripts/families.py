@@ -106,7 +106,10 @@ def try_family(family: str, folder: Path, train: bool) -> tuple[str, str]:
         heads = runtime.loader.load([runtime.heads.default])
         assert bool(heads.fused) == runtime.backend.traits.traces, "its head runs outside the kernel"
     backend = runtime_of(model).backend
-    return RUNS[0 if backend.traits.traces else 1 if is_packed(model) else 2], backend.obstacle or ""
+    fused, packed, stock = RUNS
+    if backend.traits.traces:
+        return fused, ""
+    return packed if is_packed(model) else stock, backend.obstacle or ""
 
 
 def refusal_by_config(family: str) -> tuple[str, str] | None:
@@ -141,7 +144,8 @@ def table(results: dict[str, tuple[str, str]]) -> str:
             else cause
         )
         groups[f"refused: {cause}" if verdict == "refused" else verdict].append(family)
-    order = sorted(groups, key=lambda name: (RUNS.index(name) if name in RUNS else 3 + (name == UNBUILT), name))
+    order = [name for name in RUNS if name in groups]
+    order += sorted(groups.keys() - set(RUNS), key=lambda name: (name == UNBUILT, name))
     rows = [f"| {name} | {len(groups[name])} | {', '.join(groups[name])} |" for name in order]
     return "\n".join(
         [f"| Under transformers {transformers.__version__} | Count | `model_type` |", "|---|---|---|", *rows]

@@ -59,8 +59,9 @@ def build(name: str) -> Any:
     model.to_empty(device="cpu").requires_grad_(False)
     noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # repeated, since drawing every weight takes long
     for weight in model.parameters():
+        mean = 1 if weight.ndim == 1 else 0  # a norm's weights lie around 1
         for part in weight.view(-1).split(len(noise)):
-            part.copy_(noise[: len(part)] + (weight.ndim == 1))
+            part.copy_(noise[: len(part)] + mean)
     model.model.rotary_emb = model.model.rotary_emb and type(model.model.rotary_emb)(config)
     for name, buffer in model.named_buffers():
         if name.endswith(("embed_scale", "layer_scalar")):
