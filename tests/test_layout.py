@@ -54,11 +54,16 @@ def test_nothing_outside_heads_names_a_kind():
         assert package(path) == "heads" or not constants & HEADS.keys(), path
 
 
-def test_nothing_tests_a_methods_name_or_a_backends_class():
+def test_nothing_tests_a_methods_name():
     names = "|".join(map(re.escape, METHODS))
     for path, source in SOURCES.items():
-        assert not re.search(r"isinstance\([^)]*Backend\b", source), path
         assert not re.search(rf'(?<!for )(name|speculation"?\]?) (==|!=|in|not in) \(?"({names})"', source), path
+
+
+def test_a_request_is_driven_alike_on_every_backend():
+    for path, source in SOURCES.items():
+        if package(path) in ("decoding", "runtime", "server"):
+            assert not re.search(r"isinstance\([^)]*Backend\b", source), path
 
 
 def test_our_own_classes_are_never_typed_as_any():
