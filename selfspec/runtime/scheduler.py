@@ -33,6 +33,7 @@ LONG_PROMPT = 256  # tokens that are left to prefill
 ROUNDS_BESIDE = 4  # follow each piece of a long prompt
 SCORED = 64  # tokens of a prompt whose logits are held at once
 TURN = 0.2  # seconds for which one variant runs while others wait, since a switch takes some milliseconds
+LONGEST_WAIT = 0.2  # seconds
 NO_VARIANT = object()
 
 Result = TypeVar("Result")
@@ -146,7 +147,9 @@ class Scheduler:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._running or self._actions or self._is_stopped)
+            while not (self._waiting or self._running or self._actions or self._is_stopped):
+                # A signal that comes just before a wait, or to another thread, is handled only when the wait ends.
+                self._changed.wait(LONGEST_WAIT)
             return not self._is_stopped
 
     @contextmanager

@@ -50,9 +50,8 @@ class Server:
         context = context_length(models, max_model_len)
         self.api = Api(self.worker, access or Access(), self.monitor, context, max_running + max_queue)
         self._reloading = threading.Lock()
-        self._retired: dict[
-            Served, set[RequestRecord]
-        ] = {}  # replaced LoRAs, each with the requests that may still use it
+        # Replaced LoRAs, each with the requests that may still use it.
+        self._retired: dict[Served, set[RequestRecord]] = {}
 
     def run(self, listener: socket.socket) -> None:
         """Serves until `stop` or an interrupt. Requests that are open then get a 503."""

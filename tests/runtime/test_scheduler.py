@@ -2,6 +2,8 @@
 
 import gc
 import random
+import signal
+import threading
 import weakref
 from unittest import mock
 
@@ -330,3 +332,19 @@ def test_each_variant_drafts_with_its_own_head(model_folder, adapter_folder, bas
     assert [one.stats.draft_levels > 0 for one in tasks] == [False, True] * 2
     assert [one.tokens for one in tasks] == [stocks(base, one) for one in tasks]
     assert max(one.first_token for one in tasks) < max(one.ended for one in tasks[::2])
+
+
+def test_an_idle_scheduler_runs_the_handler_of_a_signal_that_has_not_woken_it(scheduler):
+    def signal_this_thread():
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+    rescue = threading.Timer(30, scheduler.stop)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: scheduler.stop())
+    try:
+        rescue.start()
+        threading.Timer(0.1, signal_this_thread).start()
+        scheduler.run()
+        assert not rescue.finished.wait(0.1)
+    finally:
+        rescue.cancel()
+        signal.signal(signal.SIGUSR1, previous)
