@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from selfspec.chat.reading import StopStrings
-from selfspec.chat.rendering import Detokenizer
+from selfspec.chat.reading import Detokenizer, StopStrings
 from tests import tiny
 from tests.server.running import HELLO, TOKENIZER, expected
 
