@@ -92,6 +92,8 @@ class SelfSpecModel(nn.Module):
         adapter, has_peft = self._runtime.adapter, hasattr(self.base, "peft_config")
         name = "YOUR_FINE_TUNE" if has_peft and not is_loaded else self._source.name or "NAME"
         train = f"selfspec train --model {shell(name)}"
+        if copy := self._source.arguments.get("base"):
+            train += f" --base {shell(copy)}"
         if self._runtime.heads is None:
             how = "in 4 bits and by n-gram lookup" if self._runtime.backend.low_bit else "by n-gram lookup alone"
             logger.warning("This model has no exit head, so it drafts %s. To train one: %s", how, train)

@@ -28,9 +28,10 @@ def find_base(
     named = pick({"revision": revision}, ("revision",))
     if given is None:
         if not _is_here(base):
+            model = "FINE_TUNE" if base.is_fine_tune else "BASE"
             raise SelfSpecError(
                 f"{name} was trained for {_describe(base)}, which is not here. Name it: "
-                f"from_pretrained({str(name)!r}, base=...), or --model BASE --adapter {shell(name)}."
+                f"from_pretrained({str(name)!r}, base=...), or --model {model} --adapter {shell(name)}."
             )
         return str(base.name), _recorded_place(adapter) | named
     if not base.is_fine_tune or is_fine_tune(given, **hub, **named):

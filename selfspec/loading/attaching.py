@@ -70,15 +70,18 @@ class FineTune:
         tensors = _without_copies(self.tensors, base.config.get_text_config(decoder=True))
         fitted = replace(self, tensors=tensors, is_changed=True) if len(tensors) < len(self.tensors) else self
         is_wrapped = any(name.startswith(WRAPPED) for name, _ in base.named_modules())
-        if is_wrapped and not self.is_of_a_wrapper:
+        if is_wrapped and any(key.startswith(f"{START}{ALONE}layers.") for key in tensors):
             return _renamed(fitted, ALONE, WRAPPED)
         if not is_wrapped and any(key.startswith(START + WRAPPED) for key in tensors):
             return _renamed(fitted, WRAPPED, ALONE)
         return fitted
 
 
-def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool) -> Any:
-    """With a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named."""
+def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool, only_packed: bool = False) -> Any:
+    """With a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named.
+
+    A caller who has use for it `only_packed` spares it the memory that float32 takes off the kernel.
+    """
     fine_tune = FineTune.read(name, config, arguments)
     base_name, base_arguments = of_base(config, arguments)
     # The base should have the class that was fine-tuned.
@@ -100,7 +103,7 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
     model = attach(base, fine_tune)
     model.rewrote_base = checksums.have_changed()
 
-    is_packed_later = pack and is_packable(base)  # only the kernel can mix widths
+    is_packed_later = only_packed or (pack and is_packable(base))  # only the kernel can mix widths
     if may_widen and (pack or widened) and not is_packed_later:
         if not is_asked:  # anew, since a cast would keep the rounding of what the model computes as it is built
             del model, base, widened, checksums

@@ -100,7 +100,7 @@ def load_base(
     if on_kernel and quantize and is_gguf(name) and (model := read_quantized_gguf(name, arguments, BITS[quantize])):
         return model
     if on_kernel:
-        model = _load(name, device, arguments, pack)
+        model = _load(name, device, arguments, pack, only_packed=True)
         if is_packable(base := unwrap(model)[0]):
             pack_model(base, BITS[quantize] if quantize else None)
             return model
@@ -165,13 +165,13 @@ def _check_low_bits(quantize: Any, low_bit_draft: Any, on_kernel: bool, argument
         )
 
 
-def _load(name: str, device: torch.device, arguments: dict[str, Any], pack: bool) -> Any:
+def _load(name: str, device: torch.device, arguments: dict[str, Any], pack: bool, only_packed: bool = False) -> Any:
     if arguments.get("device_map") is None:
         needs_map = device.type != "cpu" or arguments.get("quantization_config") is not None
         arguments = arguments | {"device_map": {"": device} if needs_map else None}
     if not (fine_tune := fine_tune_config(name, arguments)):
         return read_model(name, arguments)
-    return load_fine_tune(name, fine_tune, arguments, pack)
+    return load_fine_tune(name, fine_tune, arguments, pack, only_packed)
 
 
 def check_device(name: str | int | torch.device) -> torch.device:

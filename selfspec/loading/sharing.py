@@ -24,6 +24,7 @@ from selfspec.loading.attaching import (
 from selfspec.loading.fine_tunes import needs_peft
 from selfspec.models.changes import Checksums
 from selfspec.models.packing import Packed, is_packed, pack_model, packed_matrices, packing_obstacle
+from selfspec.models.read_only import UNCHANGEABLE
 from selfspec.utils.compat import mark_peft_adapter
 
 REWRITES = "changes its base's weights"
@@ -52,7 +53,12 @@ def attach_beside(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> Any:
     packs_again = any(map(is_packed, changed))
     _unshare(twin, changed)
     resize_for(twin, fine_tune)
-    tuned = attach(twin, fine_tune)
+    try:
+        tuned = attach(twin, fine_tune)
+    except SelfSpecError as error:
+        if UNCHANGEABLE not in f"{error} {error.__cause__}":
+            raise
+        raise NeedsStockWeights(fine_tune.name) from error
     if checksums.have_changed():
         raise _cannot_share(fine_tune.name)
     if is_packed(base) and packing_obstacle(twin):
@@ -60,6 +66,12 @@ def attach_beside(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> Any:
     if packs_again:
         _pack_again(twin, _bits(base))
     return tuned
+
+
+def may_write_to(base: Any, fine_tune: FineTune) -> bool:
+    """Whether it might change shared weights, which `attach_beside` finds only afterwards."""
+    modules = dict(base.named_modules())
+    return fine_tune.config.peft_type != "LORA" or not _stored_modules(fine_tune.fitted_to(base)) <= modules.keys()
 
 
 def base_of(tuned: Any) -> Any:
@@ -113,10 +125,15 @@ def _needs_stock_weights(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> b
     return is_narrow_on_cpu(base) and not keeps_dtype and bool(would_round(base, fine_tune))
 
 
+def _stored_modules(fine_tune: FineTune) -> set[str]:
+    """The names of those of which it stores a weight or a bias."""
+    return {key.rpartition(".")[0] for key in fine_tune.whole_weights if ".lora_" not in key}
+
+
 def _changed_modules(base: Any, fine_tune: FineTune) -> list[nn.Module]:
-    """Those of which the fine-tune stores a weight or a bias. Ends that it resizes or may share come as a pair."""
+    """Ends that are resized or tied come as a pair."""
     modules = dict(base.named_modules())
-    names = {key.rpartition(".")[0] for key in fine_tune.whole_weights if not key.endswith("lora_magnitude_vector")}
+    names = _stored_modules(fine_tune)
     ends = names_of_ends(base)
     config = base.config.get_text_config(decoder=True)
     if vocabulary_size(base, fine_tune) != config.vocab_size or (config.tie_word_embeddings and names & set(ends)):

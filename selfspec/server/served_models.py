@@ -18,7 +18,7 @@ from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import fine_tune_config, of_base
 from selfspec.loading.hub import HUB_ARGUMENTS, asking_once, explained, locate, pick
 from selfspec.loading.samples import have_same_weights, stored_samples
-from selfspec.loading.sharing import attach_beside, base_of, obstacle_to_base
+from selfspec.loading.sharing import attach_beside, base_of, may_write_to, obstacle_to_base
 from selfspec.model import SelfSpecModel, ends_of, runtime_of, source_of
 from selfspec.server.errors import ApiError
 
@@ -164,11 +164,9 @@ class ServedModels:
                 raise locate(path, **arguments).obstacle or SelfSpecError(
                     f"{what} is not a LoRA: it has no adapter_config.json. Check the path."
                 )
-        if is_running and config.peft_type != "LORA":  # checksums tell only afterwards, and the server must go on
-            raise SelfSpecError(f"{path} may write to the base's weights as it loads. Restart the server to load it.")
         self._check_base(path, config, arguments)
         arguments |= {"base": self._base.name, "base_revision": self._base_place.get("revision")}
-        served = self._attach(name, path, arguments)
+        served = self._attach(name, path, arguments, is_running)
         if head:
             check_architecture(head.config.base, served.model.config)
         elif self._head and served.vocabulary_size != self._base.vocabulary_size:
@@ -183,8 +181,10 @@ class ServedModels:
             return path, arguments | place, head
         return given, arguments, find_carried(given, **arguments)
 
-    def _attach(self, name: str, path: str, arguments: dict[str, Any]) -> Served:
+    def _attach(self, name: str, path: str, arguments: dict[str, Any], is_running: bool) -> Served:
         fine_tune = FineTune.read(path, fine_tune_config(path, arguments), arguments)
+        if is_running and may_write_to(self._base.model, fine_tune):
+            raise SelfSpecError(f"{path} may write to the base's weights as it loads. Restart the server to load it.")
         lora = attach_beside(self._base.model, fine_tune, keeps_dtype=self._source.prefill_in_16_bits)
         model = lora.get_base_model()
         has_tokenizer = locate(path, **arguments).matching("tokenizer*", "chat_template.*")

@@ -37,7 +37,7 @@ KINDS = {
     "added tokens, tied": Kind("llama3", size=262),
     "added tokens, saved ends": Kind("llama", {"modules_to_save": ENDS}, size=262),
     "added tokens, saved ends, padded": Kind("llama3", {"modules_to_save": ENDS}, size=320),
-    "added tokens, shrunk": Kind("qwen2", {"modules_to_save": ENDS}, size=262, base_size=320),
+    "added tokens, shrunk": Kind("llama", {"modules_to_save": ENDS}, size=262, base_size=320),
     "added tokens, ends kept tied": Kind("llama3", {"modules_to_save": ENDS[:1], "ensure_weight_tying": True}, 262),
     "added tokens, saved LM head, scaled": Kind("gemma3", {"modules_to_save": ENDS[1:]}, size=262),
     "added tokens, LoRA on the ends": Kind("llama", {"target_modules": ENDS}, size=320),

@@ -14,9 +14,10 @@ def write_gguf(path, model, metadata=None, tensors=None, part_size=0, kind="F32"
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_size)
     head_size = 16 if architecture == "gemma4" else getattr(config, "head_dim", 8)  # that of its full layers
+    epsilon = config.norm_eps if architecture == "lfm2" else config.rms_norm_eps
     sizes = {"block_count": 4, "context_length": config.max_position_embeddings, "embedding_length": 32}
     sizes |= {"feed_forward_length": config.intermediate_size, "head_count": 4, "head_count_kv": 2}
-    sizes |= {"rope_dimension_count": head_size, "key_length": head_size, "layer_norm_rms_eps": config.rms_norm_eps}
+    sizes |= {"rope_dimension_count": head_size, "key_length": head_size, "layer_norm_rms_eps": epsilon}
     ends = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": tiny.PAD}
     tokens = tiny.make_tokenizer().convert_ids_to_tokens(range(tiny.VOCABULARY))
     tokens[-1] = tokens[0] + tokens[1]
@@ -27,7 +28,8 @@ def write_gguf(path, model, metadata=None, tensors=None, part_size=0, kind="F32"
     for name, weight in (_tensors(model, architecture) | (tensors or {})).items():
         if weight is not None:
             weight = np.asarray(weight, dtype=np.float32)
-            stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+            is_matrix = weight.ndim == 2 and "conv.conv" not in name
+            stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quantize(weight, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -45,6 +47,8 @@ def _tensors(model, architecture):
             weight = weight.unflatten(0, (-1, 2, model.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             weight = weight + 1
+        if "conv.conv" in name:
+            weight = weight.squeeze(1)
         if ".experts." in name:
             roles = ["down"] if "down" in name else ["gate", "up"]
             for role, part in zip(roles, weight.chunk(len(roles), 1), strict=True):

@@ -146,10 +146,19 @@ def test_an_architecture_that_is_not_read_is_refused_with_the_remedy(tmp_path):
         SelfSpecModel.from_pretrained(file)
 
 
-@pytest.mark.parametrize("kind", ["other rope_freqs", "biases", "Gemma 3", "experts"])
+# transformers has a second, newer reader, for LFM2 and Qwen3.5.
+LFM2 = (
+    "lfm2",
+    {"layer_types": ["conv", "full_attention"] * 2, "intermediate_size": 64, "block_auto_adjust_ff_dim": False},
+    {"head_count_kv": [0, 2, 0, 2], "shortconv_l_cache": 3, "rope_freq_base": 1e4},
+)
+
+
+@pytest.mark.parametrize("kind", ["other rope_freqs", "biases", "Gemma 3", "experts", "LFM2"])
 def test_quantising_a_few_layers_at_a_time_gives_the_same_model(kind, tmp_path, monkeypatch):
-    family, settings, metadata = SOURCES[kind]
-    file, ids = write_gguf(tmp_path / "model.gguf", tiny.make_model(family, **settings), metadata), tiny.prompts(9)
+    family, settings, metadata = (SOURCES | {"LFM2": LFM2})[kind]
+    source, ids = tiny.make_model(family, **settings), tiny.prompts(9)
+    file = write_gguf(tmp_path / "model.gguf", source, metadata, kind="Q8_0" if kind == "LFM2" else "F32")
     whole = SelfSpecModel.from_pretrained(file, quantize="4bit")
     monkeypatch.setattr("selfspec.loading.gguf_pieces.LEAST_WEIGHTS", 1)
     monkeypatch.delattr("selfspec.loading.base.read_model")

@@ -270,3 +270,18 @@ def test_a_broken_new_version_leaves_the_old_one(loras, model_folder, stock, tmp
             served.server.reload()
             assert sum("live stays as it was" in line for line in served.log) == count
             assert (served.text(model="live"), served.text()) == (old, expected(stock))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("pack", [True, False])
+def test_a_new_version_may_add_tokens(pack, tmp_path):
+    (old, _), (new, trained) = (KINDS[kind].save(tmp_path / kind) for kind in ("plain", "added tokens"))
+    model = SelfSpecModel.from_pretrained(tmp_path / "plain/base", device="cpu", pack=pack)
+    with running(model, {"live": str(old)}) as served:
+        before = served.text()
+        shutil.copytree(new, old, dirs_exist_ok=True)
+        served.server.reload()
+        tokens = trained.generate(input_ids=torch.tensor([[261]]), max_new_tokens=12)[0, 1:]
+        tokenizer = served.server.models.served["live"].tokenizer
+        assert complete(served, "live", [261]) == tokenizer.decode(tokens, skip_special_tokens=True)
+        assert served.text() == before
