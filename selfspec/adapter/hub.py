@@ -91,7 +91,7 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
             raise obstacle
     if not Path(name).is_file() and locate(name, revision=revision, **hub).has("adapter_config.json"):
         raise NotAnAdapter(
-            f"{name} is a peft fine-tune, and selfspec's adapters are draft heads. Load it as the model: "
+            f"{name} is a peft fine-tune, not a selfspec adapter, which is a draft head. Load it as the model: "
             f"--model {shell(name)}. To put it on another copy of its base, name that with base=."
         )
     raise NotAnAdapter(
