@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from selfspec.data import open_prompts
 from selfspec.errors import SelfSpecError
+from tests.data.test_formats import HAS_CHARDET_7
 
 seeded = settings(
     derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
@@ -14,7 +15,7 @@ seeded = settings(
 prompts = st.lists(
     st.text("ab é語😀\u2028\n\t,;|\"'\\{}[]:", min_size=1).map(str.strip).filter(bool), min_size=1, max_size=5
 )
-encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", *(["utf-16-le"] if HAS_CHARDET_7 else [])])
 line_ends = st.sampled_from(["\n", "\r\n"])
 
 

@@ -20,13 +20,13 @@ from tests import tiny
 from tests.adapter.test_stored_formats import STORED
 
 SMALL = {"tokens": 200, "buffer_tokens": 100}
-ALTERNATING = (
-    "{% for message in messages %}{% if (message.role == 'user') != (loop.index0 % 2 == 0) %}"
-    "{{ raise_exception('Roles must alternate') }}{% endif %}{{ message.content }}{% endfor %}"
+PICKY = (
+    "{% for message in messages %}{% if 'Again' in message.content %}"
+    "{{ raise_exception('Once is enough') }}{% endif %}{{ message.content }}{% endfor %}"
 )
 WITH_TOOLS = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}{% for message in messages %}"
-    "{% for call in message.tool_calls or [] %}{{ call.function.name }}({{ call.function.arguments.a }}){% endfor %}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{{ message.content }};{% endfor %}"
 )
 
@@ -78,11 +78,11 @@ def test_the_adapter_is_saved_before_anything_optional(model, tmp_path, step):
 
 
 def test_a_row_that_the_template_refuses_is_skipped_and_counted(model, tmp_path):
-    (model / "chat_template.jinja").write_text(ALTERNATING)
+    (model / "chat_template.jinja").write_text(PICKY)
     source = rows(tmp_path / "a.jsonl", ["Hi", "Again"], ["Hi"], ["Ho"])
     (note,) = train(model, tmp_path / "head", source).notes
-    assert note.startswith("1 rows were skipped") and "Roles must alternate" in note
-    with pytest.raises(SelfSpecError, match=r"No prompt suits this model.*must alternate"):
+    assert note.startswith("1 rows were skipped") and "Once is enough" in note
+    with pytest.raises(SelfSpecError, match=r"No prompt suits this model.*Once is enough"):
         train(model, tmp_path / "other", rows(tmp_path / "b.jsonl", ["Hi", "Again"]))
 
 
@@ -97,7 +97,7 @@ def test_a_text_that_overflows_is_dropped_and_counted(model, tmp_path):
     assert outcome.adapter.config.training.tokens == 200
 
 
-def test_tools_reach_the_template_or_a_note_says_that_it_hides_them(model, tmp_path):
+def test_tools_and_calls_are_trained_on_whether_or_not_the_template_shows_them(model, tmp_path):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
     turns = [
         {"role": "user", "content": "Hi"},
@@ -106,11 +106,16 @@ def test_tools_reach_the_template_or_a_note_says_that_it_hides_them(model, tmp_p
         {"role": "user", "content": "So"},
     ]
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns, "tools": [{"name": "add"}]}))
-    assert "template does not show" in train(model, tmp_path / "a", open_prompts(str(path))).notes[0]
+
+    def first_text(output):
+        with mock.patch.object(Teacher, "_samples", autospec=True, side_effect=Teacher._samples) as samples:
+            assert not train(model, output, open_prompts(str(path))).notes
+        return tiny.make_tokenizer().decode(samples.call_args_list[0].args[1].tokens)
+
+    written = '{"name": "add", "arguments": {"a": 1}}'
+    assert written in first_text(tmp_path / "a")
     (model / "chat_template.jinja").write_text(WITH_TOOLS)
-    with mock.patch.object(Teacher, "_samples", autospec=True, side_effect=Teacher._samples) as samples:
-        assert not train(model, tmp_path / "b", open_prompts(str(path))).notes
-    assert tiny.make_tokenizer().decode(samples.call_args_list[0].args[1].tokens).startswith("add;Hi;add(1);3;So;")
+    assert first_text(tmp_path / "b").startswith(f"add;Hi;<tool_call>{written}</tool_call>;3;So;")
 
 
 def test_a_run_goes_on_with_what_its_errors_tell_users_to_change(model, tmp_path, capsys):
