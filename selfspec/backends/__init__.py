@@ -1,1 +1,1 @@
-"""The backends that do more than the base one in `decoding/`, and the choice among them."""
+"""The eager, CUDA and CPU backends are here, with the check at load and the choice among them."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from selfspec.chat.markup import TAG, beyond, loosely
+from selfspec.chat.markup import TAG, any_of, beyond, loosely
 from selfspec.chat.probes import ANSWER, ARGUMENTS, FOLLOW_UP, THOUGHT, Prober, turn
 from selfspec.chat.reasoning import SWITCHED_ON, Reasoning
 from selfspec.chat.rendering import special_tokens
@@ -49,8 +49,7 @@ class Ending:
 def _markers(prober: Prober, text: str) -> list[str]:
     """Returns the added tokens and the tags in a text, in their order."""
     added = [token for token in prober.tokenizer.added_tokens_encoder if token.strip() and token in text]
-    longest_first = map(re.escape, sorted(added, key=len, reverse=True))
-    return re.findall("|".join([TAG.pattern, *longest_first]), text)
+    return re.findall(f"{TAG.pattern}|{any_of(added)}", text)
 
 
 def _within_a_turn(prober: Prober) -> str:

@@ -1,6 +1,7 @@
 """Compares what a chat template has written, tag by tag, so that no comparison cuts a tag in two."""
 
 import re
+from collections.abc import Iterable
 from itertools import takewhile
 
 TAG = re.compile(r'<[^<>\s"]+>|\[/?[A-Z_]+\]')
@@ -30,6 +31,12 @@ def loosely(text: str) -> str:
     """Returns a pattern for the text, which minds neither its whitespace nor any between two tags."""
     pieces = re.split(r"\s+|(?<=>)(?=<)", text)
     return r"\s*".join(map(re.escape, pieces))
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """Returns a pattern that prefers the longest of the texts. With none, it never matches."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def _agreeing(first: list[str], second: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import mark_control_tokens
 
+from selfspec.chat.markup import any_of
 from selfspec.errors import SelfSpecError
 
 Message = Mapping[str, Any]
@@ -94,8 +95,7 @@ class Guard:
             if entry.special or entry.content in listed or (_is_markup(entry.content) and entry.content in written)
         ]
         # With no template the text is a raw prompt, which keeps the tokens that it spells.
-        longest_first = sorted(tokens, key=len, reverse=True) if has_template(tokenizer) else []
-        self._tokens = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._tokens = re.compile(any_of(tokens if has_template(tokenizer) else []))
 
     def mark(self, value: Any) -> Any:
         """Keys are marked too, since those of a schema or of a call's arguments are users' text."""

@@ -155,7 +155,7 @@ class LowBitAcceptor(Acceptor):
 
     def __init__(self, vocabulary: ShortVocabulary, text: Text) -> None:
         self.vocabulary = vocabulary
-        self.ends = text.request.plain_stops[1]
+        self.ends = text.request.end_tokens
         request = text.request
         self.penalties = [step for step in request.processors if type(step) is RepetitionPenaltyLogitsProcessor]
         self.warpers = [step for step in request.processors if type(step) in WARPERS]

@@ -3,8 +3,7 @@
 import gc
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +27,7 @@ from selfspec.loading.hub import locate, pick
 from selfspec.model import SelfSpecModel, runtime_of, source_of
 from selfspec.serving import STUB
 from selfspec.utils.files import Mismatch, reading_back, staging
+from selfspec.utils.logs import silenced
 from selfspec.utils.machine import fit_threads
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def export_model(output: Path, name: str, adapter: str | None, merges: bool = Fa
             name = str(merged)
             adapter = None
             merges = False
-            later.enter_context(_no_notices("selfspec.model"))  # they were given, and would now name a scratch folder
+            later.enter_context(silenced("selfspec.model"))  # they were given, and would now name a scratch folder
         _check(staged, _write(staged, name, adapter, merges, loader), loader)
 
 
@@ -135,7 +135,7 @@ def _for_merging(loader: dict[str, Any]) -> dict[str, Any]:
 
 def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: dict[str, Any]) -> Expected:
     # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
-    with _no_notices("selfspec.runtime.runtime"):  # on speed, for a model that will only be saved
+    with silenced("selfspec.runtime.runtime"):  # on speed, for a model that will only be saved
         model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)
     _check_merging(model, name, merges)
     source = source_of(model)
@@ -228,18 +228,6 @@ def _copy_processor(name: str, revision: str | None, folder: Path) -> None:
     snapshot = locate(name, revision=revision)
     for file in filter(snapshot.has, PROCESSOR_FILES):
         shutil.copyfile(snapshot.fetch(file) / file, folder / file)
-
-
-@contextmanager
-def _no_notices(module: str) -> Iterator[None]:
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    logging.getLogger(module).addFilter(drop)
-    try:
-        yield
-    finally:
-        logging.getLogger(module).removeFilter(drop)
 
 
 def _check_merging(model: SelfSpecModel, name: str, merges: bool) -> None:

@@ -1,7 +1,6 @@
 """What the model's own forward makes of a short text, layer by layer. A backend must make the same of it."""
 
 import functools
-import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ from transformers import DynamicCache
 
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.skeleton import Skeleton, cache_keyword
+from selfspec.utils.logs import silenced
 
 PROMPT = 17  # tokens; more than fit in one tile of the CPU kernel's matmuls
 STEPS = 3  # tokens after the prompt, each in a pass of its own
@@ -94,14 +94,9 @@ def own_forward(parts: Skeleton, tokens: list[int], cache: DynamicCache, start: 
 
 @contextmanager
 def _plainly() -> Iterator[None]:
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
     with ExitStack() as stack:
         # transformers would call a hybrid's reference code slow, which a round never runs.
-        advice = logging.getLogger("transformers.integrations.hub_kernels")
-        advice.addFilter(drop)
-        stack.callback(advice.removeFilter, drop)
+        stack.enter_context(silenced("transformers.integrations.hub_kernels"))
         if "torch._dynamo" in sys.modules:  # a forward that the user has compiled would pass over new hooks
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

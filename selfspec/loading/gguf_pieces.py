@@ -2,11 +2,9 @@
 
 import ctypes
 import io
-import logging
 import math
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import redirect_stderr
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from selfspec.backends.cpu.packing import pack_model, packing_obstacle
 from selfspec.loading.checkpoints import check_whole, read_gguf_piece
 from selfspec.loading.gguf import check_all_used, layer_of, read_header
+from selfspec.utils.logs import silenced
 
 MOST_PIECES = 16  # each builds the model's modules anew
 LEAST_WEIGHTS = 1 << 24  # of a piece
@@ -65,7 +64,8 @@ def _layers(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 def _read(name: str, arguments: dict[str, Any], tensors: list[str]) -> tuple[Any, set[str]]:
-    with _LeavingMatricesEmpty(), _quietly():
+    """Reads one piece, without its progress bar and the report of all that it lacks."""
+    with _LeavingMatricesEmpty(), silenced("transformers.modeling_utils"), redirect_stderr(io.StringIO()):
         return read_gguf_piece(name, arguments, tensors)
 
 
@@ -76,19 +76,3 @@ class _LeavingMatricesEmpty(TorchFunctionMode):
         if function is torch.empty_like and isinstance(args[0], nn.Parameter) and args[0].is_meta and args[0].ndim > 1:
             return torch.empty_like(args[0])
         return function(*args, **kwargs or {})
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Hides the bar of each piece, and the report of all that it lacks."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(drop)
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logger.removeFilter(drop)

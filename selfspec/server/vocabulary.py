@@ -5,6 +5,7 @@ from typing import Any
 
 import llguidance.hf
 
+from selfspec.chat.markup import any_of
 from selfspec.server.errors import ApiError
 
 
@@ -19,9 +20,7 @@ class GrammarVocabulary:
         added = tokenizer.added_tokens_encoder.items()
         # No text in a grammar matches these, so it must name them.
         self.special = {text: token for text, token in added if self.tokenizer.is_special_token(token)}
-        longest_first = sorted(self.special, key=len, reverse=True)
-        any_special = "|".join(map(re.escape, longest_first)) or "(?!)"
-        self._splitter = re.compile(f"({any_special})")
+        self._splitter = re.compile(f"({any_of(self.special)})")
 
     def split(self, text: str) -> list[str]:
         return list(filter(None, self._splitter.split(text)))

@@ -292,7 +292,7 @@ class MessagesReply(Reply):
             if kind == "name" or kind not in ("arguments", self._kind):
                 yield from self._close()
                 self._kind = kind
-                self._index = self._index + 1
+                self._index += 1
                 block = _block(kind, text if kind == "name" else "")
                 yield {"type": "content_block_start", "index": self._index, "content_block": block}
             if kind == "arguments":
