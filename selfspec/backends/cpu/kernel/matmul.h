@@ -168,7 +168,10 @@ static i64 multiply_slab(Team *team, Slab *slab, int precision) {
     for (i64 n = 0; n < slab->count; n++)
         slab->between[n] = n ? slab->between[n - 1] + rows * lora_width(slab->matmuls[n - 1].m) : slab->units + rows;
 
-    share_rows(team, prepare_row, slab, rows);
+    // A tile's rows may lie interleaved, and two threads that wrote them would fight over every cache line.
+    if (slab->tiles > 1) share(team, prepare_row, slab, rows);
+    else
+        for (i64 row = 0; row < rows; row++) prepare_row(slab, row, 0);
     if (lora_widths) share(team, prepare_lora, slab, lora_widths / 8);
     share(team, multiply_piece, slab, slab->pieces);
     return free(slab->form), DONE;
