@@ -27,7 +27,7 @@ class EarlyExit:
         self.lm_head = model.lm_head
         self.cache = {}  # each layer's keys and values, shared by drafting and verifying
 
-        # The head is a matrix, and then the model's own last layer with a LoRA added.
+        # This head is a matrix, and then the model's own last layer with a LoRA added.
         stored = {name.removeprefix("base_model.model."): value.float() for name, value in load_file(HEAD).items()}
         self.fuse = stored["fuse.weight"]
         self.draft_layer = copy.deepcopy(self.model.layers[-1])

@@ -110,7 +110,7 @@ def load() -> Backend:
 def new_trainer() -> Trainer:
     parts = backend.parts
     sizes = Sizes(**recipe.model_dump(include=set(Sizes.model_fields)))
-    with mock.patch("selfspec.heads.base.has_fast_bfloat16", return_value=True):
+    with mock.patch("selfspec.utils.machine.has_fast_bfloat16", return_value=True):
         students = [
             Student(ExitHead(parts, HeadSpec(layer=layer, rank=recipe.rank), n), None) for n, layer in enumerate(exits)
         ]
@@ -146,5 +146,7 @@ stage("the heads' first fit", lambda: [student.begin(samples, lambda total: tota
 trainer.progress.buffers = 1
 trainer._end = float("inf")
 with mock.patch("selfspec.training.trainer.fast_matmuls", nullcontext):  # the CPU's kernel would really compute
-    stage(f"steps of {len(samples) * longest:,} tokens", lambda: trainer._learn(samples, len(samples) * longest))
+    stage(
+        f"steps of {len(samples) * longest:,} tokens", lambda: trainer._learn(samples, len(samples) * longest, (0, 1))
+    )
 print_markdown((options.shape, "held afterwards, GB", "peak, GB"), rows)

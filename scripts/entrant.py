@@ -9,10 +9,8 @@ import operator
 import resource
 import sys
 import time
-from contextlib import nullcontext
 from itertools import takewhile
 from pathlib import Path
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -65,9 +63,7 @@ def call(model, ids, clock, settings):
 def load_selfspec(name, job, extra):
     for_loading = {*inspect.signature(SelfSpecModel.from_pretrained).parameters, "dtype", "device"}
     loading = {key: extra.pop(key) for key in for_loading & extra.keys()}
-    without_head = mock.patch("selfspec.runtime.runtime.find_bundled", return_value=None)
-    with nullcontext() if extra.pop("head", True) else without_head:
-        model = SelfSpecModel.from_pretrained(name, **loading)
+    model = SelfSpecModel.from_pretrained(name, **loading)
     runtime = model._runtime
     scope_type = type(runtime.memory.scope_of([0]))
     salted = scope_type(salts={sys.maxsize: None})  # any salt hides earlier answers, and this one no prompt

@@ -37,7 +37,7 @@ from selfspec.loading.base import load_config, load_tokenizer
 ROOT = Path(__file__).parents[1]
 SETTLE = 0.01  # seconds, for the last entrant's threads to stop spinning
 SHORTHANDS = {"8bit": "quantize=8bit", "4bit": "quantize=4bit", "no-low-bit": "low_bit_draft=false"}
-SHORTHANDS["no-head"] = "head=false"
+SHORTHANDS["no-head"] = "adapter=false"
 # No token occurs twice, and each is drawn nearly blind. Only the low-bit draft, which reads the noise, can guess them.
 UNDRAFTABLE = {"do_sample": True, "temperature": 20.0, "top_k": 0, "no_repeat_ngram_size": 1}
 

@@ -3,10 +3,11 @@
 run          a real run: the time and peak memory of each of its parts, and its disk.
              With --shape it is on random weights in a real model's shape, and downloads nothing
 throughput   the teacher's and the head's arithmetic rate, beside the machine's matrix rate
-curve        tokens a round of each of --adapters, in a greedy tree of 8, against its training tokens
+curve        tokens a round of each of --adapters, in a greedy tree of 8, against its minutes of training
 """
 
 import contextlib
+import itertools
 import random
 import tempfile
 import time
@@ -24,20 +25,24 @@ from selfspec.backends.cpu.training import fast_matmuls
 from selfspec.bench.limits import peak_resident, streamed_bytes
 from selfspec.bench.random_models import SHAPES, random_model
 from selfspec.chat.templates import ChatTemplate
-from selfspec.heads.base import HeadSpec
 from selfspec.heads.exit import ExitHead
 from selfspec.heads.learning.batches import collate, group
+from selfspec.heads.learning.lending import with_attention
 from selfspec.heads.learning.loss import distillation_loss
 from selfspec.heads.learning.recipe import Recipe, load_recipe
 from selfspec.heads.learning.student import Student
+from selfspec.heads.learning.survey import choose_attention, on_offer, usual_features
 from selfspec.hf.weights import head_like, read_weight
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime.timing import time_generation
 from selfspec.training import run as training
+from selfspec.training.opening import taps_with
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import OPENINGS, TextPlanner
-from selfspec.training.trainer import Trainer
-from selfspec.utils.machine import best_device, best_time, describe, synchronize
+from selfspec.training.trainer import LONGEST_BATCH, Trainer
+from selfspec.utils.machine import best_device, best_time, describe, learning_dtype, synchronize
+
+MINUTES = (1, 2, 5, 10, 30)  # on the plot's axis
 
 
 def word_tokenizer() -> PreTrainedTokenizerFast:
@@ -82,6 +87,7 @@ def run() -> None:
             (base := random_model(arguments.shape, device)).config.save_pretrained(folder)
             loaders = {"load_base": lambda *_, **__: base, "load_tokenizer": lambda *_, **__: word_tokenizer()}
             patches.enter_context(mock.patch.multiple(training, **loaders))
+        patches.enter_context(watch(training, "survey", "the survey, with its texts"))
         patches.enter_context(watch(Trainer, "_fill_buffer", "the teacher"))
         patches.enter_context(watch(Trainer, "_learn", "the heads"))
         patches.enter_context(watch(training, "save_checkpoint", "checkpoints"))
@@ -98,29 +104,36 @@ def run() -> None:
 
 
 def throughput() -> None:
-    model = SelfSpecModel.from_pretrained(arguments.model)
+    model = SelfSpecModel.from_pretrained(arguments.model, adapter=False)
     tokens = arguments.tokens
-    samples = []
     backend = runtime_of(model).backend
+    parts = backend.parts
     device = model.device
-    student = Student(ExitHead(backend.parts, HeadSpec(layer=2, rank=96)), None)
-    square = torch.randn(2048, 2048, dtype=student.head.training_dtype, device=device)
+    square = torch.randn(2048, 2048, dtype=learning_dtype(device), device=device)
     machine = 2 * 2048**3 / best_time(lambda: square @ square, device, 10)
 
     plans = TextPlanner(ChatTemplate(model.tokenizer), Recipe(), None, False, 2048).training(0, 1, 0)
-    teacher = Teacher(backend, [2], {model.tokenizer.eos_token_id}, longest=2048)
+    offers = on_offer(parts)
+    taps = taps_with([1], offers)
+    teacher = Teacher(backend.low_bit or backend, taps, {model.tokenizer.eos_token_id}, longest=2048)
+    samples = []
     writing = best_time(lambda: samples.extend(teacher.write(plans, tokens, 48, torch.Generator())), device)
+    borrowed = choose_attention(parts, offers, samples[:32], taps, usual_features(parts))
+    samples = list(with_attention(parts, borrowed, samples, taps, 1))
 
-    lm_rows = read_weight(backend.parts.lm_head, head_like(backend.parts))[:4096]
-    row_of = torch.arange(backend.parts.vocabulary_size, device=device) % len(lm_rows)
+    (spec,) = ExitHead.specs_to_train(Recipe(exit_layers=[1]), parts, [])
+    student = Student(ExitHead(parts, spec.model_copy(update={"borrowed": borrowed})), None)
+    lm_rows = read_weight(parts.lm_head, head_like(parts))[:4096]
+    row_of = torch.arange(parts.vocabulary_size, device=device) % len(lm_rows)
 
     def learn_one_epoch() -> None:
-        for part in group(samples, 1024 if lm_rows.is_cpu else 2048, random.Random(0)):
+        """It leaves out the optimiser's steps, which are few."""
+        for part in group(samples, LONGEST_BATCH, random.Random(0)):
             loss = distillation_loss(student, collate(part, device), lm_rows, row_of, Recipe(), guidance=1)
-            student.step(list(torch.autograd.grad(loss, list(student.weights.values()))), 1e-3)
+            torch.autograd.grad(loss, list(student.weights.values()))
 
-    student.begin(samples, lambda total: total)
     with fast_matmuls(device):
+        student.begin(samples, lambda total: total)
         learning = best_time(learn_one_epoch, device)
     with FlopCounterMode(display=False) as counter:
         learn_one_epoch()
@@ -137,29 +150,38 @@ def throughput() -> None:
 
 
 def curve() -> None:
-    def measure(adapter: str) -> tuple[int, float, float]:
+    def measure(adapter: str) -> tuple[str, float, int, float]:
         model = SelfSpecModel.from_pretrained(adapter, low_bit_draft=False, remember=False)
         tree = {"speculation": "tree", "draft_size": 8, "do_sample": False}
         cases = load_cases(model, arguments)
         stats = [time_generation(model.generate, case.ids, arguments.max_new_tokens, **tree).stats for case in cases]
-        training = runtime_of(model).adapter.config.training
-        return training.tokens, training.minutes, sum(s.new_tokens for s in stats) / sum(s.rounds for s in stats)
+        config = runtime_of(model).adapter.config
+        per_round = sum(s.new_tokens for s in stats) / sum(s.rounds for s in stats)
+        return config.base.name.rpartition("/")[2], config.training.minutes, config.training.tokens, per_round
 
     rows = sorted(map(measure, arguments.adapters))
-    print_markdown(("training tokens", "minutes", "tokens a round"), rows)
+    print_markdown(("model", "minutes", "training tokens", "tokens a round"), rows)
     if arguments.plot:
-        from matplotlib.figure import Figure
+        plot(rows)
 
-        figure = Figure(figsize=(6, 3.2), dpi=130, layout="constrained")
-        axes = figure.subplots()
-        axes.semilogx([row[0] for row in rows], [row[2] for row in rows], "o-", color="#2563eb")
-        for tokens, _, per_round in rows:
-            axes.annotate(f"{per_round:.2f}", (tokens, per_round), (-8, 7), textcoords="offset points")
-        axes.set(xlabel="training tokens", ylabel="tokens a round, tree of 8")
-        axes.margins(0.1)
-        axes.tick_params(which="minor", labelbottom=False)  # they would overlap
-        axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(arguments.plot)
+
+def plot(rows: list[tuple[str, float, int, float]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.2), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for name, own in itertools.groupby(rows, key=lambda row: row[0]):
+        points = [(minutes, per_round) for _, minutes, _, per_round in own]
+        axes.semilogx(*zip(*points, strict=True), "o-", label=name)
+        for point in points:
+            axes.annotate(f"{point[1]:.2f}", point, (-8, 7), textcoords="offset points")
+    axes.set(xlabel="minutes of training", ylabel="tokens a round, tree of 8")
+    axes.set_xticks(MINUTES, map(str, MINUTES))
+    axes.margins(0.1, 0.2)
+    axes.minorticks_off()
+    axes.legend(frameon=False, fontsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(arguments.plot)
 
 
 MEASURES = {"run": run, "throughput": throughput, "curve": curve}

@@ -7,7 +7,7 @@ import os
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -61,7 +61,7 @@ class SelfSpecModel(nn.Module):
     def __init__(
         self,
         base: Any,
-        adapter: Adapter | None = None,
+        adapter: Adapter | Literal[False] | None = None,
         compile: bool | None = None,
         source: Origin | None = None,
         remember: bool | None = None,
@@ -87,7 +87,8 @@ class SelfSpecModel(nn.Module):
             remember = bool(remember)
         place = self._source.arguments
         self._runtime = Runtime.open(base, adapter, options, tuned, remember, place, lambda: self.tokenizer)
-        self._report_head(is_given=adapter is not None, is_loaded=source is not None)
+        if adapter is not False:
+            self._report_head(is_given=adapter is not None, is_loaded=source is not None)
 
     def _report_head(self, is_given: bool, is_loaded: bool) -> None:
         """Speaks up unless the head was trained for these very weights."""
@@ -130,7 +131,7 @@ class SelfSpecModel(nn.Module):
     def from_pretrained(
         cls,
         name: Location,
-        adapter: Location | None = None,
+        adapter: Location | Literal[False] | None = None,
         compile: bool | None = None,
         *,
         base: Location | None = None,
@@ -145,6 +146,7 @@ class SelfSpecModel(nn.Module):
         """Loads a folder or Hub id: a model, a peft fine-tune, or an adapter, whose config names its base.
 
         `revision` belongs to `name`. `base=` puts a fine-tune or an adapter on another copy of its base.
+        `adapter=False` loads the model with no head, not even a bundled one or its own.
 
         `pack=False` keeps a CPU model's stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit"
         or "4bit". `low_bit_draft` says whether a 4-bit copy of the weights drafts; by default it does where it costs
@@ -162,16 +164,13 @@ class SelfSpecModel(nn.Module):
         is_model = kwargs.get("subfolder") or is_gguf(name)
         loaded = None if is_model else find_adapter(name, kwargs.get("revision"), **hub)
         if loaded:
-            if adapter is not None or adapter_revision is not None:
+            if adapter not in (None, False) or adapter_revision is not None:
                 raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
             name, place = find_base(loaded, name, base, base_revision, **hub)
             kwargs |= {"revision": None} | place
         else:
             kwargs |= pick({"base": base, "base_revision": base_revision}, BASE_ARGUMENTS)
-            if adapter is not None:
-                loaded = open_adapter(os.fspath(adapter), adapter_revision, **hub)
-            elif adapter_revision is not None:
-                raise SelfSpecError("adapter_revision= needs adapter=.")
+            loaded = _open(adapter, adapter_revision, **hub) or None
         if kwargs.get("revision") is None:
             kwargs.pop("revision", None)
         file = kwargs.pop("gguf_file", None)
@@ -179,25 +178,32 @@ class SelfSpecModel(nn.Module):
             name = Path(name, kwargs.pop("subfolder", None) or "", file).as_posix()
 
         config = load_config(name, **kwargs)
-        if not loaded and not is_gguf(name):
+        if adapter is False:
+            loaded = None
+        elif not loaded and not is_gguf(name):
             loaded = find_carried(name, **kwargs)
         if loaded and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
         with asking_once() as snapshots:
             source = Origin(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft, snapshots)
         model = load_base(name, pack=pack and not compile, quantize=quantize, low_bit_draft=low_bit_draft, **kwargs)
-        return cls(model, loaded, compile, source, remember)
+        return cls(model, False if adapter is False else loaded, compile, source, remember)
 
     @classmethod
     def from_model(
-        cls, base: Any, adapter: Location | None = None, compile: bool | None = None, *, remember: bool | None = None
+        cls,
+        base: Any,
+        adapter: Location | Literal[False] | None = None,
+        compile: bool | None = None,
+        *,
+        remember: bool | None = None,
     ) -> "SelfSpecModel":
         """Wraps a loaded model, which stays as it was.
 
         Its weights are yours to change, so by default it keeps nothing of one call for the next. `remember=True`
         reuses any earlier prompt or answer.
         """
-        return cls(base, None if adapter is None else open_adapter(os.fspath(adapter)), compile, remember=remember)
+        return cls(base, _open(adapter), compile, remember=remember)
 
     def generate(
         self,
@@ -285,7 +291,8 @@ class SelfSpecModel(nn.Module):
         """Serves `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own, empty."""
         runtime = self._runtime
         base = runtime.tuned or self.base
-        return {"arguments": (base, runtime.adapter, runtime.options.compile, self._source, runtime.remember)}
+        adapter = runtime.adapter or (None if runtime.heads else False)
+        return {"arguments": (base, adapter, runtime.options.compile, self._source, runtime.remember)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         SelfSpecModel.__init__(self, *state["arguments"])
@@ -314,6 +321,16 @@ class SelfSpecModel(nn.Module):
             self.base.generation_config = value
         else:
             super().__setattr__(name, value)
+
+
+def _open(adapter: Location | bool | None, revision: str | None = None, **hub: Any) -> Adapter | Literal[False] | None:
+    if adapter is True:
+        raise SelfSpecError("True names no adapter. Give a folder or a Hub id, or False for no head, or leave it out.")
+    if adapter is not None and adapter is not False:
+        return open_adapter(os.fspath(adapter), revision, **hub)
+    if revision is not None:
+        raise SelfSpecError("adapter_revision= needs adapter=.")
+    return adapter
 
 
 def runtime_of(model: SelfSpecModel) -> Runtime:

@@ -15,6 +15,7 @@ from selfspec.runtime.tuning import measure_costs
 from tests import replay, tiny
 
 GPU_TESTS = Path(__file__).parent / "gpu"
+WITH_EVERY_PART = {"exit_layers": [1, 2], "draft_layer": True}
 STEADY_COSTS = Costs(tokens=[1, 8, 16], passes=[2e-3, 2.1e-3, 4e-3], reading=0, attending=0, head=2e-4, layer=1e-4)
 
 
@@ -82,7 +83,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def adapter_folder(tmp_path_factory, model_folder):
-    return tiny.train_adapter(model_folder, tmp_path_factory.mktemp("adapter"), tokens=6000, exit_layers=[1, 2])
+    return tiny.train_adapter(model_folder, tmp_path_factory.mktemp("adapter"), tokens=6000, **WITH_EVERY_PART)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ import torch
 
 from selfspec.decoding.decoder import Drafter
 from selfspec.drafting.base import Method, chain_draft
-from selfspec.drafting.low_bit import LowBitPlanner
+from selfspec.drafting.planner import Planner
+from selfspec.drafting.tree import TreeDrafter
 from selfspec.hf.parts import cache_keyword
 from selfspec.runtime.methods import METHODS
 
@@ -57,8 +58,13 @@ def scripted(quality, sequences, mask):
 
 def always_in_4_bits():
     """The planner would never find that worth it for a tiny model."""
-    pays = LowBitPlanner.pays
-    return mock.patch.object(LowBitPlanner, "pays", lambda *arguments: pays(*arguments) or True)
+    pays = Planner.copy_pays
+    return mock.patch.object(Planner, "copy_pays", lambda *arguments: pays(*arguments) or True)
+
+
+def by_the_head_alone():
+    """N-gram lookup would hide how good a head is."""
+    return mock.patch.object(TreeDrafter, "_copier", return_value=None)
 
 
 def run(model, inputs, seed=0, **arguments):

@@ -19,7 +19,7 @@ from selfspec.heads.learning.batches import shift, unit
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime.methods import METHODS
 from tests import replay, tiny
-from tests.harness import assert_same
+from tests.harness import assert_same, by_the_head_alone
 
 CALL = {"max_new_tokens": 30, "repetition_penalty": 0.2}
 
@@ -94,7 +94,7 @@ def test_a_new_kind_of_head_trains_saves_loads_and_drafts(model_folder, tmp_path
             tiny.make_model(), model, tiny.prompts(4, 9), ours={"speculation": "tree"}, **call
         ).stats.accepted
 
-    with mock.patch.dict(HEADS, toy=ToyHead):
+    with mock.patch.dict(HEADS, toy=ToyHead), by_the_head_alone():
         untrained = train("untrained", 1e-9, 64)
         trained = train("trained", 0.3, 3000, init=str(untrained))
         copy = tmp_path / "copy"

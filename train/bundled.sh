@@ -20,7 +20,7 @@ two_processes=(accelerate launch --config_file "$here/accelerate/cpus.yaml" "$he
 
 case $size in
 135M)
-    stage 1 selfspec train --seed 0 --minutes 10
+    stage 1 selfspec train --seed 0 --recipe "$here/recipes/smollm2-135m.yaml"
     stage 2 "${two_processes[@]}" --seed 1 --tokens 930000 --recipe "$here/recipes/long.yaml"
     stage 3 "${two_processes[@]}" --seed 2 --tokens 930000 --recipe "$here/recipes/long.yaml"
     stage 4 "${two_processes[@]}" --seed 3 --tokens 917504 --recipe "$here/recipes/long.yaml"

@@ -58,6 +58,12 @@ class ProgramToken(Protocol):
     def attend(self, index: int, queries: Tensor) -> Tensor:
         """Attends over cache layer `index`. Queries are [1, heads, 1, size], and the result [1, 1, heads, size]."""
 
+    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
+        """Attends likewise, but with some key heads of a layer of the model, and only to committed tokens."""
+
+    def rotations(self, layer: int) -> tuple[Tensor, ...] | None:
+        """Returns the cosines and sines that this layer of the model takes, if any."""
+
     def read_out(self, readout: Readout, normed: Tensor) -> Tensor:
         """Computes `readout(normed)`."""
 

@@ -67,7 +67,7 @@ def bench(
     if memory:
         ids = cases[0].ids[0].tolist()
         source = source_of(ours)
-        first, second = options.names(model, adapter)
+        first, second = loading.names(model, adapter)
         loader = loading.arguments()
         for_stock = {name: value for name, value in loader.items() if name != "low_bit_draft"} | source.arguments
         report["peak_bytes"] = {

@@ -31,7 +31,7 @@ def doctor(
     if shape not in (None, *SHAPES):
         raise SelfSpecError(f"There is no shape named {shape!r}. Choose from: {', '.join(SHAPES)}.")
     arguments = loading.arguments()
-    unused = sorted(arguments.keys() - {"device"})
+    unused = sorted(arguments.keys() - {"device"}) + ["no_head"] * loading.no_head
     if unused and not (model or adapter):
         flag = "device auto" if unused[0] == "device_map" else unused[0].replace("_", "-")
         raise SelfSpecError(f"--{flag} applies only to a model of yours. Add --model, or leave it out.")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -63,6 +63,7 @@ LowBitDraft = Annotated[
         help="Draft with a 4-bit copy of the weights. By default where that costs next to no memory.",
     ),
 ]
+NoHead = Annotated[bool, Option("--no-head", help="Draft with no head, not even a bundled one or the model's own.")]
 TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the Python code that the model brings.")]
 Compile = Annotated[
     bool | None,
@@ -132,6 +133,7 @@ class Loading:
     trust_remote_code: TrustRemoteCode = False
     compile: Compile = None
     base: Base = None
+    no_head: NoHead = False
 
     def arguments(self) -> dict[str, Any]:
         return loader_arguments(
@@ -141,7 +143,14 @@ class Loading:
     def load(self, model: str | None, adapter: str | None, **more: Any) -> "SelfSpecModel":
         from selfspec.model import SelfSpecModel
 
-        return SelfSpecModel.from_pretrained(*names(model, adapter), self.compile, **self.arguments() | more)
+        return SelfSpecModel.from_pretrained(*self.names(model, adapter), self.compile, **self.arguments() | more)
+
+    def names(self, model: str | None, adapter: str | None) -> tuple[str, str | Literal[False] | None]:
+        """Returns the first two arguments of `from_pretrained`."""
+        if self.no_head and adapter is not None:
+            raise SelfSpecError("--no-head and --adapter ask for opposite things. Leave one out.")
+        name, head = names(model, adapter)
+        return name, False if self.no_head else head
 
 
 @dataclass(frozen=True)

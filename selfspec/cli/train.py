@@ -18,8 +18,9 @@ from selfspec.utils.quoting import shell
 
 if TYPE_CHECKING:
     from selfspec.adapter.config import AdapterConfig
-    from selfspec.training.finishing import Comparison, Outcome
+    from selfspec.training.finishing import Outcome
     from selfspec.training.trainer import Update
+    from selfspec.training.trial import Comparison
 
 LOG_EVERY = 30  # seconds, where stderr is a file
 
@@ -111,12 +112,13 @@ def train(
         console.print(note)
 
     from selfspec.training import run
+    from selfspec.training.job import TrainingJob
 
     output = output or Path(f"{Path(model).resolve().name}-selfspec")
     loader = options.loader_arguments(device, dtype, quantize, trust_remote_code=trust_remote_code, base=base)
     if revision:
         loader["revision"] = revision
-    job = run.TrainingJob(
+    job = TrainingJob(
         model=model,
         output=output,
         recipe=settings,
@@ -195,19 +197,15 @@ def _progress_bar() -> Iterator[Callable[["Update"], None]]:
 
 
 def _print_comparison(speeds: "Comparison") -> None:
-    from selfspec.training.finishing import LEAST_GAIN
-
-    paces = {"with the head": speeds.head, "with no head": speeds.no_head, "off": speeds.off}
+    without = f"the {speeds.rival}" if speeds.rival else "no head"
+    paces = {"with the new head": speeds.head, f"with {without}": speeds.without, "off": speeds.off}
     rows = [(name, f"{pace.tokens_per_second:.1f}", f"{pace.tokens_per_round:.2f}") for name, pace in paces.items()]
     print_table(("Measured on held-out prompts", "tokens/s", "tokens a round"), rows)
-    if speeds.gain >= LEAST_GAIN:
-        console.print(f"The head's own gain: {speeds.gain:.2f}x as fast as with no head.")
+    gain = f"{speeds.gain:.2f}x as fast as with {without}, give or take {speeds.margin:.0%}"
+    if speeds.helps:
+        console.print(f"The head's own gain: {gain}.")
     else:
-        console.print(
-            f"The head adds nothing yet: {speeds.gain:.2f}x as fast as with no head. "
-            "Train it longer with --init, or use the model without it.",
-            style="yellow",
-        )
+        console.print(f"The head does not help yet: {gain}.", style="yellow")
 
 
 def _head_name(layer: int, config: "AdapterConfig") -> str:
@@ -236,7 +234,12 @@ def _summarize(outcome: "Outcome", output: Path) -> None:
         f"Saved to {output}. In all, its head has had {config.training.tokens:,} tokens "
         f"and {config.training.minutes:.1f} minutes of training."
     )
-    console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')
+    if outcome.comparison and outcome.comparison.helps:
+        console.print(f'Try it: selfspec generate --model {shell(output)} "Explain tides to a child."')
+    elif outcome.comparison:
+        console.print(f"To train it further, add --init {shell(output)}, a new --output and a new --seed.")
+    else:
+        console.print(f"Its speed was not measured. To do that: selfspec bench --model {shell(output)}")
     formats = ", or ".join(config.kind.export_formats)
     if formats:
         console.print(f"For another engine: selfspec export OUT --model {shell(output)} --format {formats}")

@@ -1,6 +1,7 @@
 """Drafts from the head and from n-gram lookup, in whatever shape the planner expects to be fastest."""
 
-from copy import copy as shallow_copy
+import copy
+import time
 from dataclasses import replace
 
 from selfspec.decoding.cache import KVCache
@@ -8,40 +9,35 @@ from selfspec.decoding.decoder import Accepted, Draft, Drafter
 from selfspec.decoding.text import Text
 from selfspec.decoding.tree import bucket
 from selfspec.drafting.base import Setup, chain_draft
-from selfspec.drafting.costs import Costs, Plan, best_plan, predict_speedup
+from selfspec.drafting.costs import Plan, best_plan
 from selfspec.drafting.ngram import Ngram, NgramLookup
-from selfspec.drafting.planner import PRIOR_SPEEDUP, CostModel, Planner
+from selfspec.drafting.planner import Planner
 from selfspec.drafting.tree import TreeDrafter
 
 HOST_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
-ADAPTING = 1.15  # what n-gram lookup and stopping early add to the best fixed tree
 
 
 class AutoDrafter(Drafter):
     def __init__(self, setup: Setup) -> None:
+        traits = setup.backend.traits
         self.limits = _limits(setup)
-        self.stops_early = setup.backend.traits.free_host_reads
-        self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
+        self.stops_early = traits.free_host_reads
+        self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
+        self.head = TreeDrafter(setup, self.limits, self.lookups) if self.limits.levels else None
         self.max_nodes = self.limits.size + 1
         self.taps = self.head.taps if self.head else ()
-        cost_model = CostModel(setup.tuning.costs, setup.tuning.exit_layer, self.limits, setup.corrections)
-        self.planner = Planner(cost_model, self.limits, not self.stops_early, _prior_speedup(setup))
-        self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
+        self.planner = Planner(
+            setup.tuning, setup.spec, self.limits, setup.experience, not self.stops_early, traits.draft_context
+        )
         self.ngrams: list[Ngram] = []
+        self._drafting = 0.0  # seconds, in the last round
 
-    def priced_at(self, costs: Costs, longest: float) -> "AutoDrafter":
-        """Returns a drafter for the low-bit backend, which reads at most `longest` tokens.
-
-        It shares the head and the n-grams.
-        """
-        other = shallow_copy(self)
+    def in_4_bits(self) -> "AutoDrafter":
+        """Returns a drafter for the low-bit backend's rounds. It shares the planner, the head and the n-grams."""
+        other = copy.copy(self)
         if self.head:
-            other.head = shallow_copy(self.head)
+            other.head = copy.copy(self.head)
             other.head.heads = self.head.heads.low_bit
-        cost_model = CostModel(costs, self.planner.cost_model.trunk_layers, self.limits, None)
-        cost_model.longest = longest
-        other.planner = Planner(cost_model, self.limits, self.planner.fixed)
-        other.planner.ngram_hits = self.planner.ngram_hits
         return other
 
     def look_up(self, text: Text) -> list[Ngram]:
@@ -57,27 +53,20 @@ class AutoDrafter(Drafter):
         probs = [self.planner.ngram_probs(ngram) for ngram in self.ngrams]
         context = sum(text.lengths) / len(text.rows) + 1
         plan = self.planner.plan(probs, context, text.room, self.sharing)
+        self._drafting = 0.0
         if not (self.head and plan.levels):
             return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
+        start = time.perf_counter()
         copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []
         probs = [row[: plan.copied] for row in probs]
         advisor = self.planner if self.stops_early else None
         draft = self.head.draft_to(plan, text, cache, copied, probs, advisor)
+        self._drafting = time.perf_counter() - start
         was_found = any(ngram.match for ngram in self.ngrams)
         return replace(draft, levels=self.planner.levels, copied=copied if was_found else ())
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
-        self.planner.record(draft.tree.size, self.ngrams, accepted.tokens, seconds)
-
-
-def _prior_speedup(setup: Setup) -> float:
-    """On a CPU that is short of arithmetic, a short answer would be over before the planner had learnt that."""
-    costs = setup.tuning.costs
-    spec = setup.spec
-    if not (spec and setup.backend.traits.free_host_reads):
-        return PRIOR_SPEEDUP
-    plan = best_plan(costs, spec, max_size=7, max_levels=3)
-    return min(PRIOR_SPEEDUP, ADAPTING * predict_speedup(costs, spec, plan))
+        self.planner.record(draft.tree.size, self.ngrams, accepted.tokens, self._drafting, seconds)
 
 
 def _limits(setup: Setup) -> Plan:

@@ -1,6 +1,5 @@
 """A method pairs a drafter with an acceptor. The drafts that need no model are here too."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,8 +14,8 @@ from selfspec.decoding.matching import matching
 from selfspec.decoding.text import Text
 from selfspec.decoding.tree import Tree
 from selfspec.drafting.costs import Shape, Tuning
+from selfspec.drafting.experience import Experience
 from selfspec.drafting.ngram import EarlierAnswers
-from selfspec.drafting.planner import Corrections
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.drafting import DraftHeads, HeadLoader
 from selfspec.utils.machine import upload
@@ -29,7 +28,7 @@ class Setup:
     backend: Backend
     loader: HeadLoader | None  # None for a model with no head
     tuning: Tuning  # its costs include this call's matching
-    corrections: defaultdict[int, Corrections] | None
+    experience: Experience
     text: Text
     shape: Shape
     answers: EarlierAnswers | None = None  # of earlier calls

@@ -97,12 +97,12 @@ def tree_plan(size: int, levels: int, width: int | None = None, copied: int = 0)
 
 def predict_speedup(costs: Costs, spec: HeadSpec, plan: Plan, batch: int = 1, context: float = 0) -> float:
     """Predicts the speed over plain decoding, from the head's held-out acceptance rates alone."""
-    tokens = _expected_tokens(tuple(spec.greedy_rates), plan.size, plan.levels)
+    tokens = expected_tokens(tuple(spec.greedy_rates), plan.size, plan.levels)
     return tokens * costs.verify(1, batch, context) / costs.round(plan, spec.layer, batch, context)
 
 
 @lru_cache(maxsize=1024)
-def _expected_tokens(rates: tuple[float, ...], size: int, levels: int) -> float:
+def expected_tokens(rates: tuple[float, ...], size: int, levels: int) -> float:
     """Every call of `generate` weighs the same fifty shapes."""
     return best_tree(rates, size, levels)[0]
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-LONGEST_MATCH = 12  # tokens; beyond this, a longer match is no better a sign
+from selfspec.heads.copying import LONGEST_MATCH
+
 KEY_LENGTHS = (8, 4, 3, 2, 1)  # n-grams that are indexed; a longer match is found by extending one of them
 ANSWER_KEY_LENGTHS = (12, 6, 3)  # n-grams that are indexed; a shorter match in another text is mostly chance
 LEAD = max(ANSWER_KEY_LENGTHS)  # tokens of its prompt that stay with an answer, so that its start can be found

@@ -1,143 +1,94 @@
-"""Shapes each round of `auto`: a level or a node is added only while it raises the expected tokens a second."""
+"""Chooses each round's route, and shapes its draft.
+
+A draft comes from n-gram lookup, or from the head too. Either can go straight to the model, or through its 4-bit copy
+first. With nothing worth drafting, a round is plain. Every choice goes by one rule: a cost must bring more tokens
+than the same time has brought so far. Costs are in plain steps.
+"""
 
 import itertools
 import math
 import operator
-from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from selfspec.drafting.costs import Costs, Plan
-from selfspec.drafting.ngram import LONGEST_MATCH, Ngram
+from selfspec.drafting.costs import Plan, Tuning, expected_tokens
+from selfspec.drafting.experience import GAIN_WEIGHT, CostModel, Experience, HeadGain, Ratio
+from selfspec.drafting.ngram import Ngram
+from selfspec.heads.base import HeadSpec
+from selfspec.heads.copying import LONGEST_MATCH, NGRAM_PRIOR
 
-FIRST_STEP = 1 / 4  # the share of an error that a size takes on at first
-LEAST_STEP = 1 / 48  # and once it is well known
-SURPRISE = 1.5  # a larger error means that a round was interrupted
-LEAST_SLOPE = 1.02  # a node always costs something; otherwise smaller trees might never be tried again
-# How often a copied token is right after a match of 0, 1, 2, ... tokens, until this text shows otherwise.
-# Counted on SmolLM2-135M-Instruct's own answers.
-NGRAM_PRIOR = (0.0, 0.2, 0.5, 0.62, 0.68, 0.74, 0.78, 0.81, 0.83, 0.85, 0.87, 0.89, 0.94)
 PRIOR_WEIGHT = 8  # observations
-SURE_NGRAM = 0.7  # above this probability the head has nothing to add
-CHILDREN_WORTH = 0.5  # what expanding a node adds, as a share of its own probability
-MEMORY = 0.96  # of the running averages, per round
-PRIOR_SPEEDUP = 1.4  # the speed-up that a call starts from, unless the costs promise less
-# Calls that share a pass still draft one by one, and a level then takes this much longer than it does alone.
-COLD_LEVEL = 1.6
-LEVEL_GAIN = 1.4  # what a round with one level and one leaf yields, over one with n-gram lookup alone
-FIRST_PAUSE = 3  # rounds between probes while the head does not pay; each pause is twice the last
-LONGEST_PAUSE = 48
+PRIOR_SPEEDUP = 1.4  # that a call starts from
+LIKELY_NGRAM = 0.35  # above this probability the head adds less
+SURE_NGRAM = 0.7  # and above this one nothing
+CHILDREN_WORTH = 0.8  # what expanding a node adds, for each token that the head's first choices get right
+MOST_TRUST = 1.25
+OWN_SHARE = 0.7  # of the tokens that a head guesses, which n-gram lookup would not have
 
-
-class RoundTime(NamedTuple):
-    nodes: int
-    slowness: float  # a round's time, over what the uncorrected curve predicts
-
-
-class Corrections:
-    """Each size of tree has a factor. A shared machine's memory speed drifts, and that bends the curve."""
-
-    def __init__(self) -> None:
-        self._factors: defaultdict[int, float] = defaultdict(lambda: 1.0)
-        self._comparisons: Counter[int] = Counter()
-
-    def compare(self, first: RoundTime, second: RoundTime) -> None:
-        """Learns from two rounds in a row, so that a slow spell is not blamed on the sizes that ran in it."""
-        error = (first.slowness / self._factors[first.nodes]) / (second.slowness / self._factors[second.nodes])
-        if first.nodes == second.nodes or not 1 / SURPRISE < error < SURPRISE:
-            return
-        for nodes, share in ((first.nodes, error), (second.nodes, 1 / error)):
-            self._factors[nodes] *= share ** max(FIRST_STEP / (1 + self._comparisons[nodes] / 6), LEAST_STEP)
-            self._comparisons[nodes] += 1
-
-    def apply(self, curve: list[float]) -> list[float]:
-        """`curve[n]` is the cost of verifying n nodes."""
-        curve = [cost * self._factors[nodes] for nodes, cost in enumerate(curve)]
-        for nodes in reversed(range(len(curve) - 1)):
-            curve[nodes] = min(curve[nodes], curve[nodes + 1] / LEAST_SLOPE)
-        return curve
-
-
-class CostModel:
-    """A cost model gives the measured costs in plain steps, corrected by the rounds that have run since.
-
-    `corrections` holds those of each batch size. With None, the clock changes nothing.
-    """
-
-    def __init__(
-        self, costs: Costs, trunk_layers: int, limits: Plan, corrections: defaultdict[int, Corrections] | None
-    ) -> None:
-        self.costs = costs
-        self.trunk_layers = trunk_layers
-        self.limits = limits
-        self.corrections = corrections
-        self.longest = math.inf  # context that a pass reads
-        self.verify: list[float] = []  # of 0, 1, 2, ... nodes
-        self.level = 0.0
-        self.step_seconds = 0.0
-        self._verify_seconds: list[float] = []
-        self._level_seconds = 0.0
-        self._batch = 0
-        self._context = 0
-        self._last: RoundTime | None = None
-
-    def update(self, rows: int, context: float, sharing: int = 1) -> None:
-        batch = rows * sharing
-        context = min(context, self.longest)
-        context_band = int(context) // 64
-        if batch != self._batch or context_band != self._context:
-            self._batch = batch
-            self._context = context_band
-            self._last = None
-            self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
-            self._level_seconds = self.costs.level(self.trunk_layers, rows * self.limits.width)
-            if sharing > 1:
-                self._level_seconds *= sharing * COLD_LEVEL
-        curve = self._verify_seconds
-        if self.corrections is not None:
-            curve = self.corrections[batch].apply(curve)
-        self.step_seconds = self._verify_seconds[1]
-        self.verify = [cost / curve[1] for cost in curve]
-        self.level = self._level_seconds / curve[1]
-
-    def observe(self, nodes: int, levels: int, seconds: float) -> None:
-        time_taken = RoundTime(nodes, seconds / (self._verify_seconds[nodes] + levels * self._level_seconds))
-        if self.corrections is not None and self._last and seconds:  # a coarse clock may show no time
-            self.corrections[self._batch].compare(self._last, time_taken)
-        self._last = time_taken
+AGREEMENT = 0.92  # how often the 4-bit copy is right, until this text shows otherwise
+AGREEMENT_WEIGHT = 12  # tokens
+RECOVERY = 0.01  # tokens of prior that a round without the 4-bit copy adds, so that it is tried again
+SURE_GAIN = 1.5  # so much faster an n-gram must promise to be, since it speeds the 4-bit copy up too
+STEP_MEMORY = 0.98  # per step
 
 
 @dataclass
-class Ratio:
-    """This is a ratio of two sums that forget."""
+class Verifier:
+    """This is the model or its 4-bit copy, in one call."""
 
-    top: float
-    bottom: float
+    costs: CostModel
+    speedup: Ratio  # of its rounds, over its own plain steps
 
     @property
-    def value(self) -> float:
-        return self.top / self.bottom
+    def rate(self) -> float:
+        return max(1.0, self.speedup.value)
 
-    def add(self, top: float, bottom: float, memory: float = MEMORY) -> None:
-        self.top = self.top * memory + top
-        self.bottom = self.bottom * memory + bottom
+    @property
+    def trust(self) -> float:
+        return min(self.costs.record.trust.value, MOST_TRUST)
 
 
 class Planner:
     """A planner serves one call. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
 
-    def __init__(self, cost_model: CostModel, limits: Plan, fixed: bool, prior_speedup: float = PRIOR_SPEEDUP) -> None:
-        self.cost_model = cost_model
+    def __init__(
+        self,
+        tuning: Tuning,
+        spec: HeadSpec | None,
+        limits: Plan,
+        experience: Experience,
+        fixed: bool = False,
+        draft_context: float = math.inf,
+    ) -> None:
+        self.spec = spec
         self.limits = limits
+        self.experience = experience
         self.fixed = fixed
+        full = CostModel(tuning.costs, tuning.exit_layer, limits, experience.full)
+        low = CostModel(tuning.costs.in_4_bits(), tuning.exit_layer, limits, experience.low, draft_context)
+        self.full, self.low = (Verifier(costs, Ratio(6 * PRIOR_SPEEDUP, 6)) for costs in (full, low))
         self.ngram_hits = [Ratio(prob * PRIOR_WEIGHT, PRIOR_WEIGHT) for prob in NGRAM_PRIOR]
-        self.speedup = Ratio(6 * prior_speedup, 6)  # over plain decoding, of all rounds
-        self.head_speedup = Ratio(6 * prior_speedup, 6)  # of the rounds that used the head
-        self.trust = Ratio(6, 6)  # accepted tokens for each that the head expected
-        self._idle = 0
-        self._expected = 0.0
+        self._children_worth = CHILDREN_WORTH * spec.greedy_rates[0] if spec else 0.0
+        # These describe the round that is being planned.
+        self.verifier = self.full
         self.levels = 0
-        self._pause = FIRST_PAUSE
+        self._is_sure = False  # of its n-gram
+        self._gain: HeadGain | None = None
+        self._copied_alone = 0  # nodes that it would have had without the head
+        self._expected = 0.0  # tokens that the head promises
+        # These describe an average round, whichever model verified it.
+        tokens = 1 + 1.5 * (spec.agreement or 0) if spec else 1.0
+        self._tokens = Ratio(8 * tokens, 8)
+        self._levels = Ratio(8 * (tokens - 1), 8)
+        self._nodes = Ratio(8 * (2 * tokens - 1), 8)
+        # And these the way through the 4-bit copy.
+        self._agreement = Ratio(AGREEMENT * AGREEMENT_WEIGHT, AGREEMENT_WEIGHT)
+        self._low_rate = 1.0
+        self._low_step = 0.0
+        self._low_round = 0.0
+        self._low_share = 1.0
+        self._low_slowness: list[float] = []
 
     def ngram_probs(self, ngram: Ngram) -> list[float]:
         """Returns the probability that each copied token is right, if those before it are.
@@ -149,38 +100,34 @@ class Planner:
             return [self.ngram_hits[0].value] * count
         return [self.ngram_hits[min(ngram.match + step, LONGEST_MATCH)].value for step in range(count)]
 
+    # With the head or without it
+
     def plan(self, probs: list[list[float]], context: float, room: int, sharing: int = 1) -> Plan:
         """`probs` holds each row's n-gram probabilities, and `room` how many tokens may still follow the next."""
-        self.cost_model.update(len(probs), context, sharing)
-        self._expected = 0.0
-        self.levels = 0
+        self.verifier.costs.update(len(probs), context, sharing)
         reached = [itertools.accumulate(row, operator.mul) for row in probs]
         chain = [sum(step) / len(step) for step in zip(*reached, strict=True)]  # averaged over the rows
-        self._idle += 1
-        head_pays = self.head_speedup.value > 1 or self._idle > self._pause
-        if sharing != 1 and self.cost_model.verify[2] + self.cost_model.level >= LEVEL_GAIN:
-            head_pays = False
+        self._is_sure = chain[0] > SURE_NGRAM
+        may_use_head = self.limits.levels and not self._is_sure
+        self._gain = self._head_gain(chain[0] > LIKELY_NGRAM) if may_use_head else None
+        head_pays = self._gain is not None and self._gain.pays(self.verifier.rate)
+        self._expected = 0.0
         if self.fixed:
-            is_sure = chain[0] > SURE_NGRAM
-            drafts = is_sure or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
-            if not drafts:
-                return Plan()
-            self.levels = self.limits.levels
-            return self.limits
-        if room < 1:
-            return Plan()
-        if self.limits.levels and head_pays and chain[0] < SURE_NGRAM:
-            self.levels = 1
+            drafts = self._is_sure or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
+            self.levels = self.limits.levels if drafts else 0
+            return self.limits if drafts else Plan()
+        self._copied_alone = self._worth_adding(chain[: max(room, 0)], 1)
+        self.levels = int(head_pays and room > 0)
+        if self.levels:
             copied = min(self.limits.copied, room) if chain[0] else 0
             return replace(self.limits, levels=min(self.limits.levels, room), copied=copied)
-        size = self._worth_adding(chain[: min(room, self.limits.size)], 1)
-        return Plan(size=size, copied=size)
+        return Plan(size=self._copied_alone, copied=self._copied_alone)
 
     def go_deeper(self, prob: float, nodes: int) -> bool:
-        gain = prob * self._trusted * CHILDREN_WORTH
+        costs = self.verifier.costs
+        gain = prob * self.verifier.trust * self._children_worth
         # The node itself would mostly be verified anyway; it is its best child that needs room.
-        cost = self.cost_model.level + self.cost_model.verify[nodes + 2] - self.cost_model.verify[nodes + 1]
-        if gain <= self._rate * cost:
+        if gain <= self.verifier.rate * (costs.level + costs.verify[nodes + 2] - costs.verify[nodes + 1]):
             return False
         self._expected += prob
         self.levels += 1
@@ -188,47 +135,146 @@ class Planner:
 
     def leaves(self, probs: list[float], nodes: int) -> int:
         # One leaf at least, or a head that has lost our trust could never win it back.
-        count = max(1, self._worth_adding([prob * self._trusted for prob in probs], nodes))
+        count = max(1, self._worth_adding([prob * self.verifier.trust for prob in probs], nodes))
         self._expected += sum(probs[:count])
         return min(count, len(probs))
 
-    def record(self, nodes: int, ngrams: list[Ngram], emitted: list[list[int]], seconds: float) -> None:
-        """Learns from a round over `nodes` nodes. An n-gram is judged whether or not it was drafted."""
-        for ngram, tokens in zip(ngrams, emitted, strict=True):
-            if ngram.match:
-                self._judge(ngram, tokens)
-        running = [tokens for tokens in emitted if tokens]
-        gained = sum(map(len, running)) / max(1, len(running))
-        spent = self.cost_model.verify[nodes] + self.levels * self.cost_model.level
-        self.cost_model.observe(nodes, self.levels, seconds)
-        self.speedup.add(gained, spent)
-        if self.levels:
-            was_probe = self.head_speedup.value <= 1  # it follows a silence, so what went before counts for less
-            self.head_speedup.add(gained, spent, 0.7 if was_probe else MEMORY)
-            self._idle = 0
-            self._pause = min(2 * self._pause, LONGEST_PAUSE) if was_probe else FIRST_PAUSE
+    def record(
+        self, nodes: int, ngrams: list[Ngram], emitted: list[list[int]], drafting: float, seconds: float
+    ) -> None:
+        """Learns from a round over `nodes` nodes, of whose `seconds` some went into `drafting`."""
+        costs = self.verifier.costs
+        running = [(ngram, tokens) for ngram, tokens in zip(ngrams, emitted, strict=True) if tokens]
+        copied = [self._judge(ngram, tokens) for ngram, tokens in running]  # whether or not they were drafted
+        gained = sum(len(tokens) for _, tokens in running) / max(1, len(running))
+        spent = costs.round(nodes, self.levels)
+        self.verifier.speedup.add(gained, spent)
+        if self._gain and self.levels:
+            alone = 1 + sum(min(count, self._copied_alone) for count in copied) / max(1, len(running))
+            self._gain.add(gained - alone, spent - costs.verify[1 + self._copied_alone])
+        elif self._gain:
+            self._gain.rest()
         if self._expected:
-            self.trust.add(gained - 1, self._expected)
+            costs.record.trust.add(gained - 1, self._expected)
+        if not self._is_sure or self.verifier is self.low:  # the two ways compete only for the other rounds
+            for ratio, value in ((self._tokens, gained), (self._nodes, nodes), (self._levels, self.levels)):
+                ratio.add(value, 1, STEP_MEMORY)
+        slowness = self._clock(nodes, self.levels, drafting, seconds)
+        if self.verifier is self.full:
+            self._agreement.add(RECOVERY * AGREEMENT, RECOVERY, STEP_MEMORY + RECOVERY)
+            self.experience.low_pass.rest()
+            self.experience.low.level.rest()
+        elif slowness:
+            self._low_slowness.append(slowness)
 
-    def _judge(self, ngram: Ngram, emitted: list[int]) -> None:
+    def _head_gain(self, is_likely: bool) -> HeadGain:
+        gains = self.verifier.costs.record.gains
+        key = (self.verifier.costs.batch, is_likely)
+        if key not in gains:
+            gains[key] = self._promised_gain()
+        return gains[key]
+
+    def _promised_gain(self) -> HeadGain:
+        """Goes by the head's held-out scores, in the fixed shape that suits them best."""
+        assert self.spec is not None
+        rates = self.spec.greedy_rates
+        own_share = OWN_SHARE * min(1.0, (self.spec.agreement or rates[0]) / max(rates[0], 1e-9))
+        shapes = [(size, levels) for size in (1, 3, 7) for levels in (1, 2, 3) if levels <= size <= self.limits.size]
+        if self.fixed:
+            shapes = [(self.limits.size, self.limits.levels)]
+        extras = []
+        for size, levels in shapes:
+            drafted = expected_tokens(tuple(rates), size, levels) - 1
+            extras.append((own_share * drafted, self.verifier.costs.round(size + 1, levels) - 1))
+        tokens, cost = max(extras, key=lambda extra: extra[0] - PRIOR_SPEEDUP * extra[1])
+        return HeadGain(GAIN_WEIGHT * tokens, GAIN_WEIGHT * cost, GAIN_WEIGHT)
+
+    def _judge(self, ngram: Ngram, emitted: list[int]) -> int:
         """Counts a hit for each copied token that was right, and a miss for the first that was not."""
-        for step, (guess, token) in enumerate(zip(ngram.tokens, emitted, strict=False)):
-            hits = self.ngram_hits[min(ngram.match + step, LONGEST_MATCH)]
+        right = 0
+        for guess, token in zip(ngram.tokens, emitted, strict=False) if ngram.match else ():
+            self.ngram_hits[min(ngram.match + right, LONGEST_MATCH)].add(guess == token, 1, memory=0.99)
             if guess != token:
-                hits.add(0, 1, memory=0.99)
-                return
-            hits.add(1, 1, memory=0.99)
+                break
+            right += 1
+        return right
 
-    @property
-    def _rate(self) -> float:
-        return max(1.0, self.speedup.value)
-
-    @property
-    def _trusted(self) -> float:
-        return min(self.trust.value, 1.25)
-
-    def _worth_adding(self, probs: list[float], nodes: int) -> int:
+    def _worth_adding(self, probs: list[float], nodes: int, rate: float | None = None) -> int:
+        """Returns how many of these nodes, likeliest first, repay their verifying."""
         gains = [0.0, *itertools.accumulate(probs[: self.limits.size + 1 - nodes])]
-        rate = self._rate
-        verify = self.cost_model.verify
-        return max(range(len(gains)), key=lambda count: gains[count] - rate * verify[nodes + count])
+        price = rate or self.verifier.rate
+        verify = self.verifier.costs.verify
+        return max(range(len(gains)), key=lambda count: gains[count] - price * verify[nodes + count])
+
+    def _clock(self, nodes: int, levels: int, drafting: float, seconds: float) -> float | None:
+        """Returns the pass's slowness. A shared pass or a coarse clock shows no time."""
+        if self.experience.follows_clock and seconds > drafting:
+            return self.verifier.costs.observe(nodes, levels, drafting, seconds - drafting)
+        return None
+
+    # Through the 4-bit copy or straight to the model
+
+    def copy_pays(self, ngram_probs: list[float], context: float, share: float) -> bool:
+        """Tells whether the copy should check the guesses first. A pass reads `share` of its weights."""
+        full = self.full.costs
+        low = self.low.costs
+        for costs in (full, low):
+            costs.update(1, context)
+        tokens = self._tokens.value
+        shape = (self._nodes.value, self._levels.value)
+        self._low_share = share
+        self._low_step = share * self.experience.low_pass.value * low.step_seconds / full.step_seconds
+        self._low_round = low.round(*shape) * self._low_step
+        depths = range(1, self.limits.copied + 1)
+        gains = list(itertools.accumulate((self._agreement.value**n for n in depths), initial=1.0))
+        self._low_rate = max(gains[n] / (max(n / tokens, 1) * self._low_round + full.verify[n + 1]) for n in depths)
+        direct = max(tokens / full.round(*shape), 1)
+        return self._low_rate > direct and not self._ngram_is_faster(ngram_probs, 1)
+
+    @contextmanager
+    def in_4_bits(self) -> Iterator[None]:
+        """Within it, the rounds that are planned are the copy's."""
+        self.verifier = self.low
+        self._low_slowness = []
+        try:
+            yield
+        finally:
+            self.verifier = self.full
+
+    def copy_goes_on(self, reach: float, nodes: int, ngram_probs: list[float]) -> bool:
+        """`reach` is the probability that the `nodes` drafted so far are all right."""
+        full = self.full.costs
+        tokens = self._tokens.value
+        gain = reach * tokens * self._agreement.value ** ((tokens + 1) / 2)
+        cost = self._low_round + full.round(nodes + 1 + tokens, 0) - full.verify[nodes + 1]
+        return gain > self._low_rate * cost and not self._ngram_is_faster(ngram_probs, nodes + 1)
+
+    def head_goes_on(self, reach: float, nodes: int, ngram_probs: list[float]) -> bool:
+        """Tells whether the head should guess one more token after the copy's, for the model to check directly."""
+        if ngram_probs[0] > LIKELY_NGRAM or nodes >= self.limits.copied:
+            return False
+        if not self._head_gain(is_likely=False).pays(self.low.rate):
+            return False
+        verify = self.full.costs.verify
+        cost = self.low.costs.level * self._low_step + verify[nodes + 2] - verify[nodes + 1]
+        return reach * self.low.trust * self._children_worth > self._low_rate * cost
+
+    def worth_verifying(self, probs: list[float]) -> int:
+        """Returns how many of the copy's guesses, likeliest first, the model should see."""
+        return self._worth_adding(probs, 1, self._low_rate)
+
+    def record_copy(self, nodes: int, outcomes: list[tuple[int, list[int]]], drafting: float, seconds: float) -> None:
+        """Takes each emitted token with the copy's picks. A runner-up counts half, as it ends the round."""
+        right = sum(1 if token == picks[0] else 0.5 * (token in picks[:2]) for token, picks in outcomes)
+        self._agreement.add(right, len(outcomes), STEP_MEMORY)
+        slowness = self._clock(nodes, 0, drafting, seconds)
+        if slowness:
+            for low_slowness in self._low_slowness:
+                self.experience.low_pass.observe(low_slowness / self._low_share / slowness)
+
+    def _ngram_is_faster(self, ngram_probs: list[float], nodes: int) -> bool:
+        """A sure n-gram is not worth checking twice: the check costs more than the nodes that it would save."""
+        verify = self.full.costs.verify
+        reaches = list(itertools.accumulate(ngram_probs, operator.mul))
+        counts = range(2, min(len(reaches), len(verify) - 1 - nodes) + 1)
+        return any(1 + sum(reaches[:count]) > SURE_GAIN * self._low_rate * verify[1 + count] for count in counts)

@@ -13,10 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfspec.decoding.tree import Tree
+from selfspec.drafting.copiers import Copier
 
-# A copied token's weight is its odds times (NGRAM_FLOOR + NGRAM_GAIN * the head's probability), fitted by log loss.
-NGRAM_FLOOR = 0.5
-NGRAM_GAIN = 5.0
 # A child is always less likely than its parent, so taking the likeliest never skips an ancestor.
 LEAST_PROB = 1e-6
 MOST_PROB = 0.99
@@ -32,11 +30,15 @@ class DraftInputs:
     ngram_probs: Tensor | None = None  # [batch, count]: that each is right, if those before it are
     noise: Tensor | None = None  # [batch, depth, vocabulary]: what sampling will divide the probabilities by
     temperature: Tensor | None = None
+    copier: Copier | None = None
 
 
 def ngram_weight(prior: Prob, by_head: Prob) -> Prob:
-    """Returns a copied token's weight, where every other token weighs the head's probability for it."""
-    return prior / (1 - prior) * (NGRAM_FLOOR + NGRAM_GAIN * by_head)
+    """Returns the least weight of a token of the copied chain, where every other token weighs its probability.
+
+    The head's mixture has counted its match already, but knows nothing of how well copying has done in this text.
+    """
+    return prior**2 / (1 - prior**2) * (1 - by_head)
 
 
 class Pool(Protocol):

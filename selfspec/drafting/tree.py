@@ -13,12 +13,15 @@ from selfspec.decoding.decoder import Draft, Drafter
 from selfspec.decoding.text import Text
 from selfspec.decoding.tree import Tree
 from selfspec.drafting.base import Setup
+from selfspec.drafting.copiers import Copier, ListCopier, TensorCopier
 from selfspec.drafting.costs import Plan, tree_plan
+from selfspec.drafting.ngram import NgramLookup
 from selfspec.drafting.pools import DraftInputs, ListPool, Pool, TensorPool
 from selfspec.heads.drafting import DraftHeads
 from selfspec.utils.machine import upload
 
 LONGEST_REDO = 7  # stale entries that go along with the root; more get a cheaper pass of their own
+ADMITTED = 12  # new tokens join the draft vocabulary so many at a time, since one alone costs as much
 NOISY_LEVELS = 4  # an early stop rarely goes deeper, and a deeper node only gets a worse guess
 BRANCHES = 8  # children that a node offers at least
 NOISY_BRANCHES = 24  # noise can lift a lower token to the top, but top-k and top-p mostly cut those below these
@@ -99,6 +102,8 @@ class HeadState:
         self.heads.vocabulary.serve(self)
         if self._admitted and self.heads.prefix_only:
             return  # a growing vocabulary would change a prefix's probabilities from one round to the next
+        if all(len(text.texts[row]) < self._admitted.get(row, -ADMITTED) + ADMITTED for row in text.rows):
+            return
         self.heads.vocabulary.admit(token for row in text.rows for token in text.texts[row][self._admitted.get(row) :])
         self._admitted = {row: len(text.texts[row]) for row in text.rows}
 
@@ -114,13 +119,14 @@ class Advisor(Protocol):
 class TreeDrafter(Drafter):
     """On its own it drafts the same shape every round. `auto` gives it a plan for each."""
 
-    def __init__(self, setup: Setup, plan: Plan | None = None) -> None:
+    def __init__(self, setup: Setup, plan: Plan | None = None, lookups: Sequence[NgramLookup] = ()) -> None:
         shape = setup.shape
         text = setup.text
         self.plan = plan or tree_plan(shape.size or 1, shape.length or 1, shape.width)
         self.max_nodes = self.plan.size + 1
         self.heads = setup.heads()
         self.taps = self.heads.taps
+        self.lookups = lookups or [NgramLookup(tokens) for tokens in text.texts]
         self.on_host = setup.backend.traits.free_host_reads
         self.state = HeadState(self.heads, None if self.on_host else self.plan.depth)
         self.temperature = upload([text.request.temperature], text.device, torch.float32) if text.noise else None
@@ -144,16 +150,35 @@ class TreeDrafter(Drafter):
             noisy = plan.levels
         else:
             noisy = plan.depth
-        inputs = DraftInputs(
-            copied=upload(list(copied), text.device) if copied else None,
-            ngram_probs=upload(list(ngram_probs), text.device, torch.float32) if copied else None,
-            noise=text.noise.peek(text.rows, noisy) if text.noise else None,
-            temperature=self.temperature,
-        )
+        inputs = self._inputs(text, noisy, copied, ngram_probs)
         arguments = (self.heads, self.state.roots(text, cache), plan, inputs)
         pool = ListPool if self.on_host else TensorPool
         tree, exited = cache.launch(draft_likely, *arguments, pool, advisor, reach=plan.size + 1)
         return Draft(tree, plan.depth, exited, plan.levels, copied)
+
+    def next_tokens(self, text: Text, cache: KVCache) -> dict[int, float]:
+        """Returns the probabilities of the likeliest tokens after the root, for the first row."""
+        builder = TreeBuilder(self.heads, cache, self.state.roots(text, cache))
+        probs, tokens = head_candidates(builder, self._inputs(text, 1), BRANCHES)
+        return dict(zip(tokens[0, 0].tolist(), probs[0, 0].nan_to_num(0).tolist(), strict=True))
+
+    def _inputs(
+        self, text: Text, noisy: int, copied: Sequence[list[int]] = (), ngram_probs: Sequence[list[float]] = ()
+    ) -> DraftInputs:
+        """The first `noisy` levels are shown the noise that sampling will use."""
+        return DraftInputs(
+            copied=upload(list(copied), text.device) if copied else None,
+            ngram_probs=upload(list(ngram_probs), text.device, torch.float32) if copied else None,
+            noise=text.noise.peek(text.rows, noisy) if text.noise else None,
+            temperature=self.temperature,
+            copier=self._copier(text),
+        )
+
+    def _copier(self, text: Text) -> Copier:
+        texts = [text.texts[row] for row in text.rows]
+        if self.on_host:
+            return ListCopier([self.lookups[row] for row in text.rows], texts)
+        return TensorCopier.of(texts, text.device)
 
 
 def draft_likely(
@@ -193,11 +218,14 @@ def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) ->
     """Runs the head on the newest nodes. Returns their likeliest children's probs and tokens, [batch, nodes, n]."""
     logits = builder.consult_heads()[0]
     vocabulary = builder.heads.vocabulary
-    sharpness = builder.heads.specs[0].sharpness
+    spec = builder.heads.specs[0]
+    sharpness = spec.sharpness
     wanted = branches if inputs.noise is None else max(branches, NOISY_BRANCHES)
     probs, tokens = vocabulary.likeliest(logits, sharpness, wanted)
     probs = probs.to(builder.tree.tokens.device)
     tokens = tokens.to(builder.tree.tokens.device)
+    if inputs.copier:
+        probs, tokens = inputs.copier.mixed(builder.tree, probs, tokens, spec.copy_weight)
     if inputs.noise is None or inputs.temperature is None:
         return probs, tokens
     # The noise that sampling will use is known already, so the tokens that it favours move up.

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from selfspec.backends.cpu.packing import is_packed, pack_head
 from selfspec.errors import SelfSpecError
+from selfspec.heads.borrowing import Borrowed
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, collate
 from selfspec.heads.learning.optimizer import Learned, precise, whiten
@@ -25,9 +26,10 @@ from selfspec.heads.learning.recipe import MAX_RANK, Recipe
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import copy_norm, head_like
 from selfspec.utils.files import Record
-from selfspec.utils.machine import has_fast_bfloat16
+from selfspec.utils.machine import learning_dtype
 
 MAX_RATES = 32
+MAX_BORROWED = 64  # layers
 WHITENING_TOKENS = 8192
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,11 +45,14 @@ class HeadSpec(Record):
     layer: int = Field(default=0, ge=0)  # how many of the model's layers run on a draft; no two heads share one
     rank: int = Field(default=0, ge=0, le=MAX_RANK)  # of its LoRA, if it has one
     design: dict[str, Any] | None = None  # whatever else its kind needs to build it
+    borrowed: list[Borrowed] = Field(default=[], max_length=MAX_BORROWED)  # the model's attention that it reads
+    has_layer: bool = True  # a draft layer, with keys and values of its own
     agreement: Share | None = None  # how often its first choice is the model's
+    copy_weight: float = Field(default=0.3, ge=0)  # of a copied token's odds, where all its own tokens weigh 1
     sharpness: float = Field(default=1.0, gt=0)  # scales its logits so that softmax gives probabilities of acceptance
     sampling_sharpness: float = Field(default=1.0, gt=0)  # likewise, for the model's own distribution
-    greedy_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # that its k-th choice is accepted
-    sampled_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # the same at temperature 1
+    greedy_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # that the mixture's k-th choice is accepted
+    sampled_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # that its own is, at temperature 1
 
 
 class HeadPass(ABC):
@@ -74,6 +79,25 @@ class HeadPass(ABC):
     @abstractmethod
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
         """Attends over one of the head's spare cache layers. All tensors are [rows, head, token, size]."""
+
+    @abstractmethod
+    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
+        """Attends with some key heads of a layer of the model, to the committed tokens before each."""
+
+    @abstractmethod
+    def rotations(self, layer: int) -> Any:
+        """Returns the cosines and sines by which that layer would turn the tokens' queries."""
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """This is how a head of some form learns best."""
+
+    momentum: float = 0.9
+    step_tokens: int = 1024  # on a CPU, at most
+    buffer_tokens: int = 32768  # likewise
+    teacher_share: float = 0.4  # of the time, until that has been measured
+    vocabulary_share: float = 2 / 3  # that a step scores besides its own tokens; the rest costs more than it teaches
 
 
 @dataclass(frozen=True)
@@ -104,6 +128,8 @@ class Head(ABC):
     export_formats: ClassVar[Mapping[str, str]] = {}  # each `--format`, and a usual name for what it writes
     export_width: ClassVar[int] = 1  # how many times its draft vocabulary an export holds
     can_be_prefix_only: ClassVar[bool] = False  # whether it can draft from the text alone, without the last layer
+    can_borrow: ClassVar[bool] = False  # whether it reads the attention in `spec.borrowed`
+    bits: ClassVar[int] = 8  # of its weights and its rows of the LM head, in the CPU kernel
     sees_first_token: ClassVar[bool] = True  # not if its keys mean nothing without a token before
 
     module: nn.Module  # its weights and its forward, which training and drafting share
@@ -134,10 +160,10 @@ class Head(ABC):
         self.pack()
 
     def pack(self) -> None:
-        """Freezes the module. The CPU kernel reads it in 8 bits, which can change only a draft."""
+        """Freezes the module. The CPU kernel reads it in few bits, which can change only a draft."""
         self.module.eval().requires_grad_(False)
         if is_packed(self.parts.model):
-            pack_head(self.module)
+            pack_head(self.module, self.bits)
 
     @property
     def draft_layer(self) -> nn.Module | None:
@@ -175,6 +201,14 @@ class Head(ABC):
     def specs_to_train(cls, recipe: Recipe, parts: ModelParts, initial: list[HeadSpec]) -> list[HeadSpec]:
         return initial or [HeadSpec(kind=cls.kind)]
 
+    @property
+    def regimen(self) -> Regimen:
+        return Regimen()
+
+    def completed(self, initial: Tensors) -> Tensors:
+        """Adds to a stored head's tensors those of the parts that it gains in this run."""
+        return initial
+
     def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
         """Sets the module up to learn, from stored tensors or afresh. Returns the matrices that learn."""
         self.module.to(self.device, torch.float32)
@@ -192,7 +226,7 @@ class Head(ABC):
 
     @cached_property
     def training_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if has_fast_bfloat16(self.device) else torch.float32
+        return learning_dtype(self.device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.training_dtype, enabled=self.training_dtype != torch.float32)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +18,13 @@ from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import CHUNK, PassLayout, Tree
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec
+from selfspec.heads.borrowing import read_up_to
 from selfspec.heads.fused import FusedHead
 from selfspec.heads.vocabulary import DraftVocabulary
 from selfspec.heads.whole_vocabulary import WholeVocabulary
 from selfspec.hf.attention import additive_mask, grouped_attention
 from selfspec.hf.parts import ModelParts
+from selfspec.hf.weights import head_like
 
 logger = logging.getLogger(__name__)
 
@@ -72,6 +75,7 @@ class DraftHeads:
             self.taps += head.taps(head.spec)
         self.depth = max(spec.layer for spec in self.specs)
         self.runs_trunk = 0 < self.depth == max(self.taps)  # then verifying goes on from where drafting stopped
+        self.has_entries = any(spec.has_layer for spec in self.specs)  # otherwise they never need to catch up
         window = SHIPPED_WINDOW if heads[0].is_shipped else WINDOW
         self.window = None if prefix_only else window  # it moves a round at a time, not a token
         self.fused = _fuse(backend, self.heads[0], vocabulary, self.window) if len(heads) == 1 else None
@@ -94,6 +98,7 @@ class DraftHeads:
 
     def logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
         """Takes the nodes from `start` on through the trunk and each head. The root takes `redo` tokens along."""
+        redo = redo if self.has_entries else 0
         if self.fused:
             return [self.fused.logits(tree, cache, start, redo)]
         layout = tree.layout(cache.lengths, cache.extent, start)
@@ -108,6 +113,8 @@ class DraftHeads:
 
     def catch_up(self, cache: KVCache, count: int) -> None:
         """Shows the heads the last `count` committed tokens."""
+        if not self.has_entries:
+            return
         count = min(count, self.window + CATCH_UP) if self.window else count
         if self.fused:
             self.fused.catch_up(cache, count)
@@ -139,9 +146,8 @@ class DraftHeads:
             if self.window and cache.extent > self.window:
                 first = (cache.lengths[:, 0] - self.window).clamp(min=0 if first is None else first)
             own = replace(layout, first=first)
-            outputs.append(
-                head.draft(TensorPass(cache, own, parents, are_verified, head.cache_layer, layer, keys_only))
-            )
+            tokens = TensorPass(head.parts, cache, own, parents, are_verified, head.cache_layer, layer, keys_only)
+            outputs.append(head.draft(tokens))
         return outputs
 
 
@@ -159,6 +165,7 @@ def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary, window: int
 class TensorPass(HeadPass):
     """It runs on any device, with PyTorch's operators."""
 
+    parts: ModelParts
     cache: KVCache
     layout: PassLayout
     parents: Tensor  # [rows, tokens]: the slot of the token before each, or -1
@@ -192,6 +199,16 @@ class TensorPass(HeadPass):
         mask = additive_mask(visible(layout, None), queries)
         return grouped_attention(None, queries, keys, values, mask)[0].transpose(1, 2)
 
+    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
+        entries = (part[:, :, : self.layout.extent] for part in self.cache.layer(layer))
+        keys, values = (part.index_select(1, key_heads.to(part.device)) for part in entries)
+        last = torch.minimum(self.layout.slots, self.cache.lengths) - 1
+        return read_up_to(last, self.parts.window(layer), queries, keys, values)
+
+    def rotations(self, layer: int) -> Any:
+        like = head_like(self.parts)
+        return self.parts.rotations(like, self.positions.to(like.device), layer)
+
 
 class HeadLoader:
     """Builds a set's heads for one backend, each when it is first asked for."""
@@ -220,4 +237,6 @@ class HeadLoader:
         counts = self.heads.token_counts
         if self.heads.vocabulary == len(counts) and not counts.any():  # it came with the model
             return WholeVocabulary(parts)
-        return DraftVocabulary(parts, F.pad(counts, (0, parts.vocabulary_size - len(counts))), self.heads.vocabulary)
+        counts = F.pad(counts, (0, parts.vocabulary_size - len(counts)))
+        head = next(iter(self._loaded.values()))
+        return DraftVocabulary(parts, counts, self.heads.vocabulary, head.bits)

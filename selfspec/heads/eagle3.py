@@ -22,7 +22,7 @@ from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors,
 from selfspec.heads.eagle3_module import Eagle3Design, Eagle3Module, check_taps, usual_taps
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, shift, unrolled_mask
-from selfspec.heads.learning.optimizer import Learned, precise, whiten, whiten_into
+from selfspec.heads.learning.optimizer import Learned, precise, usual_damping, whiten, whiten_into
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.vocabulary import commonest
 from selfspec.hf.attention import additive_mask, grouped_attention
@@ -166,7 +166,7 @@ class Eagle3Head(Head):
         squares, targets = total(moments).div_(count).split(inputs)
         of_tokens = whiten(precise(squares[tapped:, tapped:]), float(count)).float().to(self.device)
         whitener = torch.empty_like(squares)
-        whiten_into(whitener, squares.cpu() if squares.is_mps else squares, float(count))
+        whiten_into(whitener, squares.cpu() if squares.is_mps else squares, usual_damping(squares, float(count)))
         # The head reads taps at their own sizes, which differ a hundredfold between layers.
         per_size = (count / sums[1:]).repeat_interleave(width)
         self.whiteners["fc"].copy_(whitener[:tapped, :tapped] * per_size[:, None])

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -34,6 +35,12 @@ class TracedPass(HeadPass):
         index = self.head.cache_layer + spare
         self.token.store_entries(index, keys, values)
         return self.token.attend(index, queries).transpose(1, 2)
+
+    def rotations(self, layer: int) -> Any:
+        return self.token.rotations(layer)
+
+    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
+        return self.token.borrow(layer, key_heads, queries).transpose(1, 2)
 
 
 class FusedHead:

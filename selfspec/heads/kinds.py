@@ -12,7 +12,8 @@ from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.base import Head, HeadSpec, Tensors
 from selfspec.heads.drafting import HeadSet
 from selfspec.heads.eagle3 import Eagle3Head
-from selfspec.heads.exit import ExitHead, read_unlisted_heads
+from selfspec.heads.exit import ExitHead
+from selfspec.heads.exit_files import read_unlisted_heads
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.mtp import MtpHead
 from selfspec.hf.parts import ModelParts

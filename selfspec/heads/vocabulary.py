@@ -27,7 +27,7 @@ def commonest(counts: Tensor, size: int) -> Tensor:
 class DraftVocabulary:
     """It has a fixed number of slots, so that compiled rounds never change shape."""
 
-    def __init__(self, parts: ModelParts, counts: Tensor, size: int) -> None:
+    def __init__(self, parts: ModelParts, counts: Tensor, size: int, bits: int = 8) -> None:
         self.like = head_like(parts)
         self.shape_logits = parts.shape_logits
         self.read = row_reader(parts.lm_head, self.like)
@@ -39,7 +39,7 @@ class DraftVocabulary:
         self.tokens = F.pad(common, (0, self.spare)).to(self.like.device)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)  # minus infinity for an empty slot
         weights = self.read(self.tokens)
-        self.weights = packed_readout(parts, weights) or Readout(weights.to(self.like.dtype))
+        self.weights = packed_readout(parts, weights, bits) or Readout(weights.to(self.like.dtype))
         self._served: Callable[[], object] = lambda: None
         self._put_aside = weakref.WeakKeyDictionary[object, tuple[dict[int, int], list[Tensor]]]()
         self.clear()

@@ -1,14 +1,39 @@
-"""Finds the length at which a rope starts to depend on the length, by asking the model's own rotary module."""
+"""How a rope turns a query, and the length at which the model's own starts to depend on the length."""
 
 import copy
 import inspect
 from bisect import bisect_left
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 LONGEST = 1 << 24  # tokens
+
+
+class Rope(NamedTuple):
+    angles: Callable[[Tensor], Tensor]  # takes each angle once from the model's table of cosines or sines
+    turns_neighbours: bool  # otherwise a feature of the first half turns with one of the second
+
+
+ROPES = {
+    "llama": Rope(lambda table: table[..., : table.shape[-1] // 2], False),
+    "gpt_oss": Rope(lambda table: table, False),
+    "glm": Rope(lambda table: table[..., : table.shape[-1] // 2], True),
+    "cohere": Rope(lambda table: table[..., ::2], True),
+}
+
+
+def rotate(queries: Tensor, rotations: tuple[Tensor, Tensor], name: str) -> Tensor:
+    """Turns queries, [rows, heads, tokens, size], as the family of that name does. Their last features may stay."""
+    rope = ROPES[name]
+    cos, sin = (rope.angles(table)[:, None] for table in rotations)
+    size = 2 * cos.shape[-1]
+    axis = -1 if rope.turns_neighbours else -2
+    x, y = queries[..., :size].unflatten(-1, (-1, 2) if rope.turns_neighbours else (2, -1)).unbind(axis)
+    turned = torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(-2)
+    return turned if size == queries.shape[-1] else torch.cat([turned, queries[..., size:]], -1)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from selfspec.adapter.config import check_architecture
 from selfspec.adapter.files import Adapter
@@ -17,12 +17,13 @@ from selfspec.decoding.decoder import Acceptor, Drafter
 from selfspec.decoding.text import Text
 from selfspec.drafting.base import Setup
 from selfspec.drafting.costs import Tuning
+from selfspec.drafting.experience import Experience
 from selfspec.drafting.ngram import EarlierAnswers
-from selfspec.drafting.planner import Corrections
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.drafting import HeadLoader, HeadSet
 from selfspec.heads.kinds import find_shipped_head
 from selfspec.hf.changes import ModelWatch
+from selfspec.hf.parts import ModelParts
 from selfspec.loading.fine_tunes import needs_peft
 from selfspec.runtime.cache_manager import CacheManager
 from selfspec.runtime.memory import Memory
@@ -43,7 +44,8 @@ class TunedBackend:
     loader: HeadLoader | None
     key: str  # of its tuning
     tuning: Tuning
-    corrections: defaultdict[int, Corrections] = field(default_factory=lambda: defaultdict(Corrections))
+    # Of greedy calls and of sampled ones, whose drafts fare differently.
+    experience: defaultdict[bool, Experience] = field(default_factory=lambda: defaultdict(Experience))
     matching_costs: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
 
 
@@ -85,22 +87,19 @@ class Runtime:
     def open(
         cls,
         model: Any,
-        adapter: Adapter | None,
+        adapter: Adapter | Literal[False] | None,
         options: Options,
         tuned: Any = None,
         remember: bool | None = False,
         place: dict[str, Any] | None = None,
         get_tokenizer: Callable[[], Any] | None = None,
     ) -> "Runtime":
-        """With no adapter given, a bundled one serves if it was made for this model or its base, or else the
-        head that the model ships with. `place` has the arguments with which its files were found.
-        """
+        """With None for the adapter, the model drafts with its `own_heads`, and with False it drafts with none."""
         fit_threads()
         with _as_a_backend_runs(tuned):
             backend = choose_backend(model, options)
-            adapter = adapter or find_bundled(backend.parts)
-            shipped = None if adapter else find_shipped_head(backend.parts, place or {})
-            return cls(backend, adapter, options, tuned, remember, shipped, get_tokenizer)
+            found, shipped = own_heads(backend.parts, place or {}) if adapter is None else (adapter or None, None)
+            return cls(backend, found, options, tuned, remember, shipped, get_tokenizer)
 
     @property
     def backend(self) -> Backend:
@@ -229,7 +228,7 @@ class Runtime:
     def apply(self, tuning: Tuning) -> None:
         self._active.tuning = tuning
         self._tunings[self.key] = tuning
-        self._active.corrections.clear()
+        self._active.experience.clear()
 
     def check(self, choice: Choice) -> None:
         if choice.method.needs_head and not self.heads:
@@ -252,8 +251,10 @@ class Runtime:
     def new_drafter(self, choice: Choice, text: Text, acceptor: Acceptor, answers: EarlierAnswers | None) -> Drafter:
         """N-gram lookup drafts from the text, and from `answers`."""
         tuning = self._tuning_with_matching(acceptor)
-        corrections = self._active.corrections if self.backend.traits.same_bits_in_any_tree else None
-        setup = Setup(self.backend, self.loader, tuning, corrections, text, choice.shape, answers)
+        experience = Experience(follows_clock=False)
+        if self.backend.traits.same_bits_in_any_tree:
+            experience = self._active.experience[bool(text.request.config.do_sample)]
+        setup = Setup(self.backend, self.loader, tuning, experience, text, choice.shape, answers)
         return choice.method.drafter(setup)
 
     def _tuning_with_matching(self, acceptor: Acceptor) -> Tuning:
@@ -270,6 +271,15 @@ class Runtime:
         if message not in self._noticed:
             self._noticed.add(message)
             logger.warning(message)
+
+
+def own_heads(parts: ModelParts, place: dict[str, Any]) -> tuple[Adapter | None, HeadSet | None]:
+    """Returns the bundled adapter that was made for this model or its base, or else the head that it ships with.
+
+    `place` has the arguments with which the model's files were found.
+    """
+    bundled = find_bundled(parts)
+    return bundled, None if bundled else find_shipped_head(parts, place)
 
 
 def _as_a_backend_runs(tuned: Any) -> AbstractContextManager[Any]:

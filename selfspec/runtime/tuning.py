@@ -41,7 +41,7 @@ COMMIT = 1.5e-4  # seconds to accept and record a round, which is not timed here
 STEADY = 1.1  # a best time counts as undisturbed if another is within this factor of it
 MOST_TURNS = 5  # for getting steady times
 PATIENCE = 2.0  # seconds, for the same
-LOW_BIT_SIZES = [1, 2, 4, 8]
+LOW_BIT_SIZES = [1, 2, 4, 6, 8]
 DRAFTED = Plan(levels=3, size=3, copied=3)
 COSTS_LAST = 7 * 24 * 3600  # seconds; a load may have met a busy machine
 
@@ -55,6 +55,16 @@ def steady_times(turn: Callable[[], list[float]], repeats: int) -> list[float]:
         if steady or len(turns) >= MOST_TURNS or sum(map(sum, turns)) > PATIENCE:
             return [column[0] for column in columns]
         turns.append(turn())
+
+
+def time_step(backend: Backend) -> float:
+    """Returns the seconds of a plain step, roughly."""
+    device = backend.parts.device
+    cache = backend.new_cache(1, 2 * SHORT)
+    cache.reserve([SHORT], 1)
+    root = Tree.of_root(torch.ones(1, 1, dtype=torch.long, device=device))
+    with backend.autograd_off():
+        return best_time(lambda: backend.verify(root, cache), device, 3)
 
 
 def measure_costs(backend: Backend, loader: HeadLoader | None, repeats: int) -> Costs:

@@ -28,7 +28,7 @@ from selfspec.utils.files import write_files
 from selfspec.utils.machine import best_device
 from selfspec.utils.quoting import shell
 
-FORMAT_VERSION = 4  # the newest that is read. A file gets its kind's `format_version`.
+FORMAT_VERSION = 5  # the newest that is read. A file gets its kind's `format_version`.
 CHECKPOINT_FILE = "checkpoint.safetensors"
 WHITENERS_FILE = "whiteners-{}.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
@@ -201,7 +201,8 @@ def open_initial(name: str) -> Adapter:
     if (folder / CONFIG_FILE).exists() or not (folder / CHECKPOINT_FILE).exists():
         return open_adapter(name)
     progress, tensors = read_checkpoint(folder, whiteners=False)
-    if head_type(progress.exits[0].kind).is_shipped:  # the weights that it changes lie with the whiteners
+    first = progress.exits[0]
+    if head_type(first.kind).is_shipped or first.borrowed:  # the weights under its LoRA lie with the whiteners
         progress, tensors = read_checkpoint(folder)
     heads = {}
     counts = tensors["token_counts"].clone()

@@ -5,38 +5,32 @@ The adapter is saved first, and again after each step that adds figures to it.
 
 import functools
 import itertools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
-from selfspec.adapter.config import Speed
 from selfspec.adapter.files import Adapter
-from selfspec.backends.choosing import choose_backend
-from selfspec.backends.cpu.packing import is_packed
-from selfspec.decoding.backend import Backend, Options
-from selfspec.drafting.costs import best_plan, predict_speedup
+from selfspec.decoding.backend import Backend
+from selfspec.drafting.costs import Costs, best_plan, predict_speedup
 from selfspec.errors import first_line
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.learning.batches import Sample
 from selfspec.heads.learning.scores import score_head
 from selfspec.heads.learning.student import Student
-from selfspec.hf.parts import stop_tokens
-from selfspec.runtime.call import GenerateCall
-from selfspec.runtime.methods import choose
-from selfspec.runtime.runtime import Runtime
-from selfspec.runtime.timing import Timed, time_generation
+from selfspec.runtime.runtime import Runtime, own_heads
+from selfspec.runtime.tuning import time_step
 from selfspec.training.trainer import Trainer
+from selfspec.training.trial import Comparison, compare
 from selfspec.utils.machine import describe
 
-HELD_OUT_TOKENS = 4096
-PROMPTS = 6
-NEW_TOKENS = 64
-WARM_UP_TOKENS = 4
-LEAST_GAIN = 1.05  # so short a trial cannot tell less from noise
+LEAST_HELD_OUT = 1024  # tokens
+MOST_HELD_OUT = 4096
+HELD_OUT_ANSWER = 80  # tokens; short answers make for many prompts
+FINISHING_STEPS = 2000  # plain steps of the model; scoring and the trial take about as long
+LEAST_VOCABULARY = 4096
 MOST_LOSS = 0.02  # of agreement at a draft's first token, which tuning may trade for the later ones
 
 
@@ -45,42 +39,7 @@ class Forecast:
     layer: int
     agreement: float | None
     level_cost: float  # a draft level, in plain steps
-    speedup: float  # with the head alone, over plain decoding
-
-
-@dataclass(frozen=True)
-class Pace:
-    tokens_per_second: float
-    tokens_per_round: float
-
-    @classmethod
-    def of(cls, runs: list[Timed]) -> "Pace":
-        stats = [run.stats for run in runs if run.stats]
-        return cls(
-            sum(run.decoded for run in runs) / sum(run.decoding_seconds for run in runs),
-            sum(part.new_tokens for part in stats) / sum(part.rounds for part in stats),
-        )
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """All ran on the same prompts. Other drafts need no head, so only the step from `no_head` is the head's own."""
-
-    head: Pace
-    no_head: Pace
-    off: Pace
-
-    @property
-    def gain(self) -> float:
-        return self.head.tokens_per_second / self.no_head.tokens_per_second
-
-    def as_speed(self, hardware: str) -> Speed:
-        return Speed(
-            tokens_per_round=round(self.head.tokens_per_round, 2),
-            over_plain=round(self.head.tokens_per_second / self.off.tokens_per_second, 2),
-            over_no_head=round(self.gain, 2),
-            hardware=hardware,
-        )
+    speedup: float  # without the low-bit draft, over plain decoding
 
 
 @dataclass
@@ -91,36 +50,91 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
 
 
+def time_to_finish(backend: Backend) -> float:
+    """Returns the seconds that a run should keep for `finish`."""
+    return 5 + FINISHING_STEPS * time_step(backend)
+
+
 def finish(
-    trainer: Trainer, adapter: Adapter, save: Callable[[Adapter], Adapter], end: float, reserve: float
+    trainer: Trainer, backend: Backend, adapter: Adapter, save: Callable[[Adapter], Adapter], place: dict[str, Any]
 ) -> Outcome:
-    """The run should be over by `end`, and has kept `reserve` seconds for this."""
+    """`place` has the arguments with which the model's files were found."""
     outcome = Outcome(save(adapter))
+    failed = "scored"
     try:
-        held_out = _write_held_out(trainer, 0.35 * reserve)
-        common = trainer.common_tokens(trainer.vocabulary)
-        score = functools.partial(score_head, samples=held_out, common=common, lm_head=trainer.lm_head)
-        exits = list(map(score, trainer.students))
-        if adapter.config.kind.is_shipped:
-            (student,) = trainer.students
-            exits = [_keep_the_better(student, exits[0], score, outcome.notes)]
-            adapter = replace(adapter, heads={student.spec.layer: student.head.stored_tensors()})
+        held_out = _write_held_out(trainer)
+        outcome.adapter = save(_scored(trainer, outcome.adapter, held_out, outcome.notes))
+        failed = "timed"
+        adapter, outcome.forecasts, outcome.comparison = try_adapter(
+            backend, outcome.adapter, trainer, held_out, place
+        )
+        outcome.adapter = save(adapter)
     except Exception as error:  # nothing here is worth the training
-        outcome.notes.append(f"The heads are saved, but could not be scored ({first_line(error)}).")
-    else:
-        outcome.adapter = save(replace(adapter, config=adapter.config.model_copy(update={"exits": exits})))
-        prompts = [text.tokens[: text.prompt_length] for text in held_out if text.prompt_length < len(text.tokens)]
-        try:
-            deadline = end - 0.25 * min(reserve, 30)
-            adapter, outcome.forecasts, outcome.comparison = try_adapter(
-                trainer.teacher.backend, outcome.adapter, prompts, deadline
-            )
-        except Exception as error:
-            outcome.notes.append(f"The heads are saved, but could not be timed ({first_line(error)}).")
-        else:
-            outcome.adapter = save(adapter)
+        outcome.notes.append(f"The heads are saved, but could not be {failed} ({first_line(error)}).")
     outcome.notes += trainer.notes()
     return outcome
+
+
+def try_adapter(
+    backend: Backend, adapter: Adapter, trainer: Trainer, held_out: list[Sample], place: dict[str, Any]
+) -> tuple[Adapter, list[Forecast], Comparison | None]:
+    """Returns the adapter with the exit and the vocabulary that are fastest here, and with its measured speed."""
+    runtime = Runtime(backend, adapter, backend.options)
+    sized = _sized(trainer, adapter, held_out, runtime)
+    if sized is not adapter:
+        runtime = Runtime(backend, sized, backend.options)
+    forecasts = [_forecast(runtime.tuning.costs, spec) for spec in sized.config.exits]
+    bundled, shipped = own_heads(backend.parts, place)
+    comparison = compare(runtime, Runtime(backend, bundled, backend.options, shipped=shipped), _prompts(held_out))
+    speed = comparison and comparison.as_speed(describe(backend.parts.device))
+    return _with(sized, default_exit=runtime.tuning.exit_layer, speed=speed), forecasts, comparison
+
+
+def _with(adapter: Adapter, **changes: Any) -> Adapter:
+    return replace(adapter, config=adapter.config.model_copy(update=changes))
+
+
+def _scorer(trainer: Trainer, held_out: list[Sample], vocabulary: int) -> Callable[[Student], HeadSpec]:
+    common = trainer.common_tokens(vocabulary)
+    return functools.partial(score_head, samples=held_out, common=common, lm_head=trainer.lm_head)
+
+
+def _scored(trainer: Trainer, adapter: Adapter, held_out: list[Sample], notes: list[str]) -> Adapter:
+    score = _scorer(trainer, held_out, trainer.vocabulary)
+    exits = list(map(score, trainer.students))
+    if adapter.config.kind.is_shipped:
+        (student,) = trainer.students
+        exits = [_keep_the_better(student, exits[0], score, notes)]
+        adapter = replace(adapter, heads={student.spec.layer: student.head.stored_tensors()})
+    return _with(adapter, exits=exits)
+
+
+def _sized(trainer: Trainer, adapter: Adapter, held_out: list[Sample], runtime: Runtime) -> Adapter:
+    """Halves the draft vocabulary for as long as the cheaper levels gain more than the lost tokens cost."""
+    if trainer.recipe.vocabulary or adapter.config.kind.export_formats or not runtime.backend.traits.pays_per_token:
+        return adapter
+    layer = runtime.tuning.exit_layer
+    costs = runtime.tuning.costs.low_bit or runtime.tuning.costs
+    other_rows = (
+        sum(weight.numel() for weight in trainer.students[0].head.module.parameters()) / trainer.lm_head.shape[1]
+    )
+
+    def speedup(candidate: Adapter) -> float:
+        share = (other_rows + candidate.config.vocabulary) / (other_rows + trainer.vocabulary)
+        cheaper = costs.model_copy(update={"head": costs.head * share})
+        return _forecast(cheaper, candidate.head_set.at(layer)).speedup
+
+    while (size := adapter.config.vocabulary // 2) >= LEAST_VOCABULARY:
+        smaller = _with(adapter, vocabulary=size, exits=list(map(_scorer(trainer, held_out, size), trainer.students)))
+        if speedup(smaller) <= speedup(adapter):
+            break
+        adapter = smaller
+    return adapter
+
+
+def _forecast(costs: Costs, spec: HeadSpec) -> Forecast:
+    speedup = predict_speedup(costs, spec, best_plan(costs, spec))
+    return Forecast(spec.layer, spec.agreement, costs.level(spec.layer) / costs.verify(1), speedup)
 
 
 def _keep_the_better(
@@ -139,68 +153,14 @@ def _keep_the_better(
     return tuned
 
 
-def _write_held_out(trainer: Trainer, seconds: float) -> list[Sample]:
-    tokens = min(HELD_OUT_TOKENS, max(256, trainer.progress.tokens // 10))
-    deadline = time.monotonic() + seconds
-    rows = trainer.rows_for(tokens, seconds)
-    plans = itertools.islice(trainer.writer.held_out(), tokens)
-    return trainer.teacher.write(plans, tokens, rows, torch.Generator().manual_seed(0), deadline)
+def _write_held_out(trainer: Trainer) -> list[Sample]:
+    tokens = min(MOST_HELD_OUT, max(LEAST_HELD_OUT, trainer.progress.tokens // 30))
+    rows = max(1, min(trainer.progress.sizes.teacher_rows, tokens // (2 * HELD_OUT_ANSWER)))
+    plans = itertools.islice(trainer.writer.held_out(HELD_OUT_ANSWER), tokens)
+    return trainer.write(plans, tokens, rows, torch.Generator().manual_seed(0))
 
 
-def try_adapter(
-    backend: Backend, adapter: Adapter, prompts: list[Tensor], deadline: float
-) -> tuple[Adapter, list[Forecast], Comparison | None]:
-    """Returns the adapter with its best exit as the default, and with the measured speed."""
-    model = backend.parts.model
-    if is_packed(model):  # the teacher has no low-bit draft, which a load adds whether or not there is a head
-        backend = choose_backend(model, Options(low_bit_draft=None))
-    runtime = Runtime(backend, adapter, backend.options)
-    costs = runtime.tuning.costs
-    forecasts = [
-        Forecast(
-            spec.layer,
-            spec.agreement,
-            costs.level(spec.layer) / costs.verify(1),
-            predict_speedup(costs, spec, best_plan(costs, spec)),
-        )
-        for spec in adapter.config.exits
-    ]
-    # The model's own settings may ask for beams, stop strings or anything else that this is not about.
-    own = model.generation_config
-    stops = sorted(stop_tokens(model))
-    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0)
-    try:
-        comparison = _compare(runtime, prompts[:PROMPTS], deadline)
-    finally:
-        model.generation_config = own
-    update = {
-        "default_exit": runtime.tuning.exit_layer,
-        "speed": comparison and comparison.as_speed(describe(backend.parts.device)),
-    }
-    return replace(adapter, config=adapter.config.model_copy(update=update)), forecasts, comparison
-
-
-def _compare(runtime: Runtime, prompts: list[Tensor], deadline: float) -> Comparison | None:
-    """Each prompt goes to all three, starting with another each time, so that drift hits them alike."""
-    parts = runtime.backend.parts
-    headless = Runtime(runtime.backend, None, runtime.options)
-    ways = [
-        functools.partial(GenerateCall(which).generate, choose(name))
-        for which, name in ((runtime, "auto"), (headless, "auto"), (runtime, "off"))
-    ]
-    runs: list[list[Timed]] = [[] for _ in ways]
-    for number, prompt in enumerate(prompts):
-        ids = prompt[None].to(parts.device)
-        room = (parts.position_limit or 1 << 30) - len(prompt)
-        if number == 0:
-            for generate in ways:
-                generate(input_ids=ids[:, :WARM_UP_TOKENS], max_new_tokens=WARM_UP_TOKENS)
-        affordable = (deadline - time.monotonic()) / runtime.tuning.costs.verify(1) / (len(ways) + 1)
-        if affordable < NEW_TOKENS and any(run.decoded for run in runs[0]):
-            break
-        length = int(min(NEW_TOKENS, room, max(affordable, 16)))
-        for turn in range(number, number + len(ways)):
-            way = turn % len(ways)
-            runs[way].append(time_generation(ways[way], ids, length))
-    is_timed = all(any(run.decoded and run.decoding_seconds for run in some) for some in runs)
-    return Comparison(*map(Pace.of, runs)) if is_timed else None
+def _prompts(held_out: list[Sample]) -> list[Tensor]:
+    """If the prompts are too few for the trial, it goes on from where the teacher's texts broke off."""
+    prompts = [text.tokens[: text.prompt_length] for text in held_out if text.prompt_length < len(text.tokens)]
+    return prompts + [text.tokens for text in held_out]

@@ -4,22 +4,20 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
-from filelock import FileLock, Timeout
 
 from selfspec.adapter.config import AdapterConfig, Base, Training, check_architecture, take_fingerprint
-from selfspec.adapter.files import CONFIG_FILE, Adapter, load_adapter, save_adapter
-from selfspec.adapter.hub import cached_commit, find_license, prepare_repository, push_adapter
+from selfspec.adapter.files import Adapter, save_adapter
+from selfspec.adapter.hub import cached_commit, find_license, prepare_repository
 from selfspec.backends.choosing import choose_backend
 from selfspec.chat.templates import ChatTemplate
-from selfspec.data import PromptSource
+from selfspec.decoding.backend import Backend, Options
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.kinds import kind_to_train
@@ -27,11 +25,11 @@ from selfspec.heads.learning.recipe import Recipe, usual_vocabulary
 from selfspec.heads.learning.student import Student
 from selfspec.hf.weights import head_like, read_weight
 from selfspec.loading.base import load_base, load_config, load_tokenizer
+from selfspec.loading.checkpoints import SHARED_ARGUMENTS
 from selfspec.loading.ends import named_ends
 from selfspec.loading.fine_tunes import is_fine_tune, needs_peft, unwrap
-from selfspec.loading.hub import MODEL_CONFIGS, asking_once
+from selfspec.loading.hub import asking_once, pick
 from selfspec.training.checkpoint import (
-    CHECKPOINT_FILE,
     Progress,
     Sizes,
     changes,
@@ -44,30 +42,18 @@ from selfspec.training.checkpoint import (
     sample_logits,
     save_checkpoint,
 )
-from selfspec.training.finishing import Outcome, finish
+from selfspec.training.finishing import Outcome, finish, time_to_finish
+from selfspec.training.job import TrainingJob, claim_output, open_accelerator, push
+from selfspec.training.opening import Opening, survey, taps_with
+from selfspec.training.sizes import fit_sizes
 from selfspec.training.starting import describe_fine_tune, find_start, open_start, recorded_name
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlanner
-from selfspec.training.trainer import Trainer, Update, fit_sizes
-from selfspec.utils.machine import best_device, describe, digest, fit_threads
-from selfspec.utils.quoting import shell
+from selfspec.training.trainer import Trainer, Update
+from selfspec.utils.machine import describe, digest, fit_threads
 
-
-@dataclass(frozen=True)
-class TrainingJob:
-    model: str
-    output: Path
-    recipe: Recipe
-    source: PromptSource | None = None
-    keep_answers: bool = False
-    init: str | None = None
-    overwrite: bool = False
-    push_to: str | None = None
-    private: bool | None = None
-    trackers: list[str] = field(default_factory=list)
-    loader: dict[str, Any] = field(default_factory=dict)  # arguments for transformers
-    started: float = field(default_factory=time.monotonic)
-    system: str | None = None
+SURVEY_SHARE = 0.2  # of the minutes, at most
+OWN_PROMPTS = 0.4  # tokens that are given for each that is learned, where the teacher writes the prompts too
 
 
 def train(
@@ -75,11 +61,11 @@ def train(
 ) -> Outcome | None:
     """Returns None in every process but the main one."""
     fit_threads()
-    accelerator = _accelerator(job)
+    accelerator = open_accelerator(job)
     if not accelerator.is_main_process:
         report = _keep_quiet
         say = _keep_quiet
-    claim = _claim_output(job) if accelerator.is_main_process else contextlib.nullcontext()
+    claim = claim_output(job) if accelerator.is_main_process else contextlib.nullcontext()
     with _float32_by_default(), claim:
         with asking_once():  # so that all its loads see one commit
             run = _TrainingRun(job, accelerator, say)
@@ -88,7 +74,7 @@ def train(
         outcome = run.finish(trainer) if accelerator.is_main_process else None
     accelerator.end_training()
     if outcome and job.push_to:
-        _push(job, job.push_to, say)
+        push(job, job.push_to, say)
     return outcome
 
 
@@ -104,49 +90,6 @@ def _float32_by_default() -> Iterator[None]:
 
 def _keep_quiet(news: object) -> None:
     pass
-
-
-def _accelerator(job: TrainingJob) -> Accelerator:
-    from accelerate.tracking import get_available_trackers
-
-    missing = set(job.trackers) - {str(tracker) for tracker in get_available_trackers()}
-    if missing:
-        raise SelfSpecError(
-            f"The tracker {missing.pop()} is unknown or not installed. Install it, or try tensorboard."
-        )
-    on_cpu = str(job.loader.get("device") or best_device()) == "cpu"
-    accelerator = Accelerator(cpu=on_cpu, log_with=job.trackers or None, project_dir=str(job.output / "logs"))
-    if accelerator.num_processes > 1 and job.loader.get("device_map"):
-        raise SelfSpecError(
-            "--device auto spreads one model over all GPUs, but each process needs a whole model of its own. "
-            "Leave it out, or run `selfspec train` as a single process."
-        )
-    return accelerator
-
-
-@contextlib.contextmanager
-def _claim_output(job: TrainingJob) -> Iterator[None]:
-    output = job.output
-    if (output / CONFIG_FILE).exists() and not (job.overwrite or (output / CHECKPOINT_FILE).exists()):
-        raise SelfSpecError(f"{output} holds a finished adapter. Choose another --output, or pass --overwrite.")
-    if any((output / file).exists() for file in MODEL_CONFIGS):
-        raise SelfSpecError(f"{output} holds a model. Give the adapter a folder of its own with --output.")
-    is_new = not output.exists()
-    lock = FileLock(output / ".lock", timeout=0)
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise SelfSpecError(f"Another run is writing to {output}. Wait for it, or choose another --output.") from None
-    except OSError as error:
-        raise SelfSpecError(f"Cannot write to {output} ({error.strerror}). Choose another --output.") from error
-    try:
-        yield
-    finally:
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
-        if is_new and not any(output.iterdir()):
-            output.rmdir()
 
 
 class _TrainingRun:
@@ -192,22 +135,25 @@ class _TrainingRun:
             )
         self._check_initial(base.config)
         self.is_fine_tune = tuned is not None
-        self.backend = choose_backend(base)
+        self.backend = choose_backend(base, Options(low_bit_draft=recipe.low_bit_teacher or None))
         self.parts = self.backend.parts
         self.fine_tune = describe_fine_tune(job.model, job.loader, self.parts) if tuned else None
         if self.initial and not job.init:
             self._try_own_head(self.initial, is_named=bool(named), say=say)
         self.kind = kind_to_train(recipe, depth, self._initial_specs, job.init)
+        self.fingerprint = take_fingerprint(self.parts)
+        self._check_resumed_weights()
         # What is usual for a new head may have changed since a resumed run began.
         begun = self.resumed.exits if self.resumed else self._initial_specs
         self.specs = self.kind.specs_to_train(recipe, self.parts, begun)
         self.origin = self.initial.config.base.origin if self.initial else None
-        self.fingerprint = take_fingerprint(self.parts)
         size = self.parts.vocabulary_size
         revision = job.loader.get("revision")
         self.commit = cached_commit(job.model, revision)
         self.license = find_license(job.model, revision)
         inherited = self.initial and self.initial.config.vocabulary
+        if self.initial and not self.kind.export_formats:  # the size that suited the head then may be too small now
+            inherited = self.initial.config.training.recipe.get("vocabulary")
         self.vocabulary = min(size, self.job.recipe.vocabulary or inherited or usual_vocabulary(size))
 
     @property
@@ -248,17 +194,22 @@ class _TrainingRun:
             self.identity = self.identity | kept
         return progress
 
+    def _check_resumed_weights(self) -> None:
+        if not self.resumed:
+            return
+        now = {"identity": self.identity, "fingerprint": self.fingerprint, "logits": sample_logits(self.parts)}
+        try:
+            check_weights(self.job.output, self.resumed, self.resumed.model_copy(update=now))
+        except SelfSpecError:
+            if not self.job.overwrite:
+                raise
+            self.resumed = None
+
     def _resume(self, fresh: Progress, say: Callable[[str], None]) -> Progress | None:
         """Returns the checkpoint's progress, with what this command has adjusted."""
         resumed = self.resumed
         if not resumed:
             return None
-        try:
-            check_weights(self.job.output, resumed, fresh)
-        except SelfSpecError:
-            if self.job.overwrite:
-                return None
-            raise
         adjusted = changes(resumed, self.identity)
         others = "".join(f", with other {key}" for key in adjusted)
         say(f"Resuming after {resumed.tokens:,} tokens{others}.")
@@ -276,6 +227,15 @@ class _TrainingRun:
         writer = TextPlanner(template, recipe, job.source, job.keep_answers, context, job.system)
         # An accelerator's memory bounds the teacher's rows, and most texts are far shorter than the limit.
         usual = None if self.backend.traits.pays_per_token else writer.usual_longest()
+        longest = usual or (writer.longest if job.source else writer.usual_longest())
+        own_taps = [tap for spec in self.specs for tap in self.kind.taps(spec)]
+        teacher = Teacher(
+            self._teaching_backend(), own_taps, set(template.ends), writer.longest, usual, template.spells_end
+        )
+        opening = self._open(teacher, writer)
+        self.specs = opening.specs
+        teacher.backend = self._teaching_backend()  # the head's form is settled only now
+        teacher.taps = taps_with(own_taps, self.specs[0].borrowed)
         students = []
         taps = list[int]()
         for spec in self.specs:
@@ -283,15 +243,18 @@ class _TrainingRun:
             initial = self.initial.heads[spec.layer] if self.initial else None
             students.append(Student(self.kind(parts, spec, len(taps)), initial))
             taps += self.kind.taps(spec)
-        teacher = Teacher(self.backend, taps, set(template.ends), writer.longest, usual, template.spells_end)
+        regimen = students[0].head.regimen
+        if not job.source:
+            teacher.most_prefilled = OWN_PROMPTS
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
         lm_head = read_weight(parts.lm_head, head_like(parts))
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self.accelerator.num_processes)  # on this machine
         fresh = Progress(
             identity=self.identity,
             chosen=sorted(recipe.model_fields_set),
-            sizes=fit_sizes(parts, recipe, len(taps), usual or writer.longest, neighbours),
-            scripts=[0] * self.accelerator.num_processes,
+            sizes=fit_sizes(parts, recipe, len(teacher.taps), longest, neighbours, regimen, teacher.most_prefilled),
+            scripts=opening.plans_taken,
+            teacher_share=regimen.teacher_share,
             exits=self.specs,
             origin=self.origin,
             fingerprint=self.fingerprint,
@@ -310,11 +273,30 @@ class _TrainingRun:
             progress,
             report,
         )
+        trainer.written = opening.samples
         if progress.buffers:
             trainer.restore(read_checkpoint(job.output)[1] if self.accelerator.is_main_process else None)
         settings = {name: str(value) for name, value in recipe.model_dump().items()}
         self.accelerator.init_trackers("selfspec", settings)
         return trainer
+
+    def _teaching_backend(self) -> Backend:
+        """The 4-bit copy writes faster, and on a CPU it is mostly what a head drafts for.
+
+        Its rounding is noise to a head that is good already, or that will learn from very much text.
+        """
+        wanted = self.job.recipe.low_bit_teacher
+        if wanted is None:
+            wanted = not (self.initial or self.specs[0].has_layer)
+        return (self.backend.low_bit if wanted else None) or self.backend
+
+    def _open(self, teacher: Teacher, writer: TextPlanner) -> Opening:
+        """A head from an earlier run keeps its form, unless the recipe asks for it to begin borrowing."""
+        recipe = self.job.recipe
+        if self.resumed or not self.kind.can_borrow or (self.initial and not recipe.borrowed):
+            return Opening(self.specs, [0] * self.accelerator.num_processes)
+        deadline = time.monotonic() + SURVEY_SHARE * 60 * (recipe.minutes or float("inf"))
+        return survey(self.accelerator, recipe, teacher, writer, self.specs, deadline)
 
     def learn(self, trainer: Trainer) -> None:
         def checkpoint() -> None:
@@ -323,10 +305,8 @@ class _TrainingRun:
 
         self.start = self.job.started - trainer.progress.seconds
         budget = self.job.recipe.minutes and 60 * self.job.recipe.minutes
-        self.end = self.start + (budget or float("inf"))
-        # Scoring needs time too, and the whole run must fit the budget.
-        self.reserve = min(0.3 * budget, 20 + 0.02 * budget, 120) if budget else float("inf")
-        trainer.run(self.start, budget and budget - self.reserve, checkpoint)
+        # The closing measurement is never left out, so a very short run goes over its budget.
+        trainer.run(self.start, budget and max(budget - time_to_finish(self.backend), 0.7 * budget), checkpoint)
 
     def finish(self, trainer: Trainer) -> Outcome:
         job = self.job
@@ -360,18 +340,8 @@ class _TrainingRun:
         )
         heads = {student.spec.layer: student.head.stored_tensors() for student in trainer.students}
         adapter = Adapter(config, heads, trainer.token_counts.clamp(max=2**31 - 1).int())
-        outcome = finish(trainer, adapter, save, self.end, self.reserve)
+        outcome = finish(trainer, self.backend, adapter, save, pick(job.loader, SHARED_ARGUMENTS))
         remove_checkpoint(job.output)
         agreements = {f"agreement/exit_{spec.layer}": spec.agreement or 0 for spec in outcome.adapter.config.exits}
         self.accelerator.log(agreements, step=progress.steps)
         return outcome
-
-
-def _push(job: TrainingJob, repo_id: str, say: Callable[[str], None]) -> None:
-    try:
-        say(f"Pushed: {push_adapter(load_adapter(job.output), repo_id, private=job.private)}")
-    except SelfSpecError as error:
-        flag = " --private" if job.private else ""
-        raise SelfSpecError(
-            f"{error} The adapter is safe in {job.output}. To retry: selfspec push {shell(job.output)} {repo_id}{flag}"
-        ) from error

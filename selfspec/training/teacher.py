@@ -58,6 +58,7 @@ class Teacher:
         # On an accelerator a pass takes as long as a step, in which every row writes: there, None stands for the rows.
         self.longest_inline_prefill = 12 if backend.traits.pays_per_token else None
         self._rewinds = not backend.parts.is_hybrid  # a recurrent state can only go on, or start afresh
+        self.most_prefilled: float = PREFILLED_PER_DECODED
         self.plans_taken = 0
         self.overflows = 0  # texts that were dropped, since their states were not finite
 
@@ -78,7 +79,7 @@ class Teacher:
         learned = 0
         held = 0
         overflows = self.overflows
-        while learned < tokens and held < (1 + PREFILLED_PER_DECODED) * tokens + self.longest * rows:
+        while learned < tokens and held < (1 + self.most_prefilled) * tokens + self.longest * rows:
             before = learned
             for index in range(rows):
                 cached: list[int] = []

@@ -81,14 +81,15 @@ class TextPlanner:
         prompts = itertools.islice(enumerate(self._passes()), share + skip * shares, None, shares)
         return (self._answer(row, prompt, self._random("training", n), again) for n, (row, prompt, again) in prompts)
 
-    def held_out(self) -> Iterator[TextPlan]:
+    def held_out(self, answer_tokens: int | None = None) -> Iterator[TextPlan]:
         """Plans greedy answers to prompts that training never sees. With none to spare, the model invents them."""
         rows = enumerate(itertools.islice(self.source or (), self.held_out_count))
         rendered = (self._prompt(row, prompt) for row, prompt in rows)
         prompts = list(filter(None, rendered))
+        answer = Decode(min(answer_tokens or self.answer_tokens, self.answer_tokens), 0, is_answer=True)
         if prompts:
-            return ([given, Decode(self.answer_tokens, 0, is_answer=True)] for given, _ in prompts)
-        return (self._invent(random.Random(f"held out {n}"), greedy=True) for n in itertools.count())
+            return ([given, answer] for given, _ in prompts)
+        return ([*self._invent(random.Random(f"held out {n}"))[:-1], answer] for n in itertools.count())
 
     def usual_longest(self) -> int:
         """Returns the most tokens that any of the first plans can come to."""
@@ -167,7 +168,7 @@ class TextPlanner:
     def _written_answer(self, sampled: bool) -> Decode:
         return Decode(self.answer_tokens, 0.8 if sampled else 0, is_answer=True)
 
-    def _invent(self, rng: random.Random, greedy: bool = False) -> TextPlan:
+    def _invent(self, rng: random.Random) -> TextPlan:
         """Opens a user's turn with a few steering words, and lets the model write the rest of the prompt."""
         chat = self.template.is_chat
         before, after = self._around_user_turn()
@@ -180,12 +181,14 @@ class TextPlanner:
         plan: TextPlan = []
         for part in kind["parts"]:
             if isinstance(part, int):
+                if not (plan or text):  # a template may put nothing before the user's words
+                    text = "\n"
                 plan += [Prefill(self._encode(text)), Decode(min(part, self.prompt_tokens // 4), 1.0)]
                 text = ""
             else:
                 words = part if isinstance(part, str) else rng.choice(part)
                 text += words.replace("{topic}", topic)
-        sampled = not greedy and rng.random() < self.recipe.sampled_share
+        sampled = rng.random() < self.recipe.sampled_share
         plan += [Prefill(self._encode(text + after)), self._written_answer(sampled)]
         return plan
 

@@ -4,7 +4,9 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -13,19 +15,23 @@ from torch import Tensor
 from selfspec.backends.cpu.training import fast_matmuls
 from selfspec.errors import SelfSpecError
 from selfspec.heads.learning.batches import Batch, Sample, collate, group
+from selfspec.heads.learning.lending import with_attention
 from selfspec.heads.learning.loss import distillation_loss
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.learning.student import Student
 from selfspec.heads.vocabulary import commonest
-from selfspec.hf.parts import ModelParts
-from selfspec.training.checkpoint import START_AGAIN, Progress, Sizes
-from selfspec.training.teacher import PREFILLED_PER_DECODED, Teacher
+from selfspec.training.checkpoint import START_AGAIN, Progress
+from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import TextPlan, TextPlanner
-from selfspec.utils.machine import free_memory
 
 WARM_UP = 4  # steps
+FEWEST_STEPS = 8  # in an epoch; a small buffer gets shorter ones
+SHORT_STEP = 1024  # tokens
+LONGEST_BATCH = 1400  # tokens, on a CPU
 GUIDED_SHARE = 0.8  # of the run: by then the lesson in copying has faded, and the head may use it as it likes
-NO_MEMORY = "The device ran out of memory. Lower step_tokens or prompt_tokens in a recipe, or pass --quantize 4bit."
+NO_MEMORY = (
+    "The device ran out of memory. Lower step_tokens, prompt_tokens or borrowed in a recipe, or pass --quantize 4bit."
+)
 TOKENS_PER_ROW = 256  # a buffer too small for this would hold little but the starts of texts
 
 
@@ -67,6 +73,7 @@ class Trainer:
         self.rank = accelerator.process_index
         self.ranks = accelerator.num_processes
         self.loss: float | None = None
+        self.written: list[Sample] = []  # before the run began; the first buffer takes them over
         self._plans = self._open_plans()
         self._start = 0.0
         self._end = 0.0
@@ -104,6 +111,15 @@ class Trainer:
         marks = torch.zeros_like(self.token_counts, dtype=torch.bool)
         return marks.index_fill_(0, commonest(self.token_counts, size), True).to(self.lm_head.device)
 
+    def write(self, plans: Iterator[TextPlan], tokens: int, rows: int, *more: Any) -> list[Sample]:
+        """Returns the teacher's texts as the heads learn from them. It takes the arguments of `Teacher.write`."""
+        samples = self.teacher.write(plans, tokens, rows, *more)
+        head = self.students[-1].head
+        if not head.spec.borrowed:
+            return samples
+        own_taps = head.place + len(head.taps(head.spec))
+        return list(with_attention(head.parts, head.spec.borrowed, samples, self.teacher.taps, own_taps))
+
     def run(self, start: float, seconds: float | None, checkpoint: Callable[[], None]) -> None:
         """`start` is when the run would have begun had it never been interrupted, on the monotonic clock."""
         progress = self.progress
@@ -111,13 +127,12 @@ class Trainer:
         self._end = start + (seconds or float("inf"))
         while not self._is_finished():
             began = time.monotonic()
+            before = self._mean_clock_share() if progress.buffers else 0.0
             samples = self._fill_buffer()
             written = time.monotonic()
             tokens = int(self._total(sum(len(sample.learned) for sample in samples)))
-            try:
-                self._learn(samples, tokens)
-            except torch.OutOfMemoryError:
-                raise SelfSpecError(NO_MEMORY) from None
+            with learning_in_memory():
+                self._learn(samples, tokens, self._stretch(before, tokens, written - began))
             del samples  # or two buffers would be held while the next one fills
             ended = time.monotonic()
             progress.buffers += 1
@@ -129,7 +144,15 @@ class Trainer:
     def _is_finished(self) -> bool:
         if self.recipe.tokens:
             return self.progress.tokens >= self.recipe.tokens
-        return self.progress.buffers > 0 and self._total(self._clock_share()) / self.ranks > 0.97
+        return self.progress.buffers > 0 and self._mean_clock_share() > 0.97
+
+    def _stretch(self, clock: float, tokens: int, writing: float) -> tuple[float, float]:
+        """Returns the shares of the run at which a buffer begins and ends. Its steps spread evenly between them."""
+        progress = self.progress
+        if self.recipe.tokens:
+            return progress.tokens / self.recipe.tokens, (progress.tokens + tokens) / self.recipe.tokens
+        learning = self._total(writing) / self.ranks * (1 / progress.teacher_share - 1)
+        return clock, min(1.0, self._mean_clock_share() + learning / (self._end - self._start))
 
     def _open_plans(self) -> Iterator[TextPlan]:
         return self.writer.training(self.rank, self.ranks, self.progress.scripts[self.rank])
@@ -143,7 +166,9 @@ class Trainer:
             left = self.recipe.tokens - progress.tokens
             buffers = math.ceil(left / wanted)
             wanted = math.ceil(left / buffers)  # buffers of equal size, so that the last is no scrap
-        quota = (wanted + self.rank) // self.ranks
+        ready, self.written = self.written, []
+        head_start = sum(len(sample.learned) for sample in ready)
+        quota = (wanted + self.rank) // self.ranks - head_start
         deadline = now + (self._end - now) * progress.teacher_share
         count = 0
 
@@ -156,14 +181,12 @@ class Trainer:
             rows = self.rows_for(quota, deadline - now)
             generator = torch.Generator().manual_seed(self._random("text").getrandbits(62))
             self.teacher.plans_taken = 0
-            count = 0
+            count = head_start * self.ranks
             try:
-                samples = self.teacher.write(self._plans, quota, rows, generator, deadline, on_tokens)
+                samples = ready + self.write(self._plans, quota, rows, generator, deadline, on_tokens)
                 break
             except torch.OutOfMemoryError:
-                if rows == 1:
-                    raise SelfSpecError(NO_MEMORY) from None
-                sizes.teacher_rows = rows // 2
+                sizes.teacher_rows = fewer_rows(rows)
                 self._plans = self._open_plans()
         taken = torch.zeros(self.ranks).index_fill_(0, torch.tensor(self.rank), self.teacher.plans_taken)
         progress.scripts = [old + int(new) for old, new in zip(progress.scripts, self._sum(taken), strict=True)]
@@ -186,7 +209,7 @@ class Trainer:
             pace = 1e4
         return int(min(quota, pace * seconds))
 
-    def _learn(self, samples: list[Sample], tokens: int) -> None:
+    def _learn(self, samples: list[Sample], tokens: int, stretch: tuple[float, float]) -> None:
         recipe = self.recipe
         progress = self.progress
         rng = self._random("order")
@@ -194,42 +217,53 @@ class Trainer:
         self.token_counts += self._sum(torch.bincount(seen, minlength=len(self.token_counts)))
         if progress.buffers == 0:
             for student in self.students:
-                student.begin(samples, self._sum)
-        # The rarest third of the vocabulary would cost more than it teaches.
-        common = self.common_tokens(math.ceil(self.vocabulary * 2 / 3))
-        groups = [part for _ in range(recipe.epochs) for part in group(samples, progress.sizes.step_tokens, rng)]
-        steps = round(float(self._total(len(groups))) / self.ranks) or 1  # every process must take as many
+                with fast_matmuls(self.lm_head.device):
+                    student.begin(samples, self._sum)
+        common = self.common_tokens(math.ceil(self.vocabulary * self.students[0].head.regimen.vocabulary_share))
+        size = recipe.step_tokens or min(progress.sizes.step_tokens, max(SHORT_STEP, tokens // FEWEST_STEPS))
+        # A batch holds texts of like length, and so of like kind. A long step takes several, to be a fair sample.
+        pieces = math.ceil(size / LONGEST_BATCH) if self.lm_head.is_cpu else 1
+        groups = [part for _ in range(recipe.epochs) for part in group(samples, size // pieces, rng)]
+        steps = round(self._total(len(groups)) / self.ranks / pieces) or 1  # every process must take as many
+        first, last = stretch
+        began = self._mean_clock_share()
         for step in range(steps):
-            part = groups[step % len(groups)] if groups else []
-            histories = [rng.random() >= recipe.prefix_only_share for _ in part]
-            batch = collate(part, self.lm_head.device, histories).stretched(self.writer.longest, rng) if part else None
-            clock = float(self._total(self._clock_share())) / self.ranks
-            done = (progress.tokens + tokens * step / steps) / recipe.tokens if recipe.tokens else clock
-            if done >= 1:
+            parts = [groups[(step * pieces + piece) % len(groups)] for piece in range(pieces)] if groups else []
+            batches = [self._batch(part, rng) for part in parts]
+            # If time runs out before the steps do, the learning rate falls by the clock.
+            hurry = (self._mean_clock_share() - began) / (1 - began) if began < 1 else 1
+            if hurry >= 1:
                 break
+            done = first + (last - first) * max(step / steps, hurry)
             progress.steps += 1
             with fast_matmuls(self.lm_head.device):
-                self._step(batch, common, done)
+                self._step(batches, common, done)
             self._report(progress.teacher_share + (1 - progress.teacher_share) * (step + 1) / steps, tokens, tokens)
 
-    def _step(self, batch: Batch | None, common: Tensor, done: float) -> None:
+    def _batch(self, samples: list[Sample], rng: random.Random) -> Batch:
+        histories = [rng.random() >= self.recipe.prefix_only_share for _ in samples]
+        return collate(samples, self.lm_head.device, histories).stretched(self.writer.longest, rng)
+
+    def _step(self, batches: list[Batch], common: Tensor, done: float) -> None:
         """A process whose share of a tiny budget was empty has no batch, and adds zeros."""
         rate = self.recipe.learning_rate * min(1, self.progress.steps / WARM_UP) * (1 - done)
         guidance = max(0.0, 1 - done / GUIDED_SHARE)
         metrics = {"learning_rate": rate, "tokens": self.progress.tokens}
-        if batch:
-            # The softmax runs over common tokens and the batch's own, much as in drafting.
-            offered = common.index_fill(0, torch.cat([batch.tokens, batch.top_tokens[:, 0]]), True)
-            lm_rows = self.lm_head[offered]
-            row_of = torch.where(offered, offered.cumsum(0) - 1, -1)
+        # The softmax runs over common tokens and the step's own, much as in drafting.
+        offered = common.clone()
+        for batch in batches:
+            offered[torch.cat([batch.tokens, batch.top_tokens[:, 0]])] = True
+        lm_rows = self.lm_head[offered]
+        row_of = torch.where(offered, offered.cumsum(0) - 1, -1)
         for student in self.students:
             weights = list(student.weights.values())
-            if batch:
-                loss = distillation_loss(student, batch, lm_rows, row_of, self.recipe, guidance)
-            else:
-                loss = 0 * torch.stack([weight.sum() for weight in weights]).sum()
-            flat = torch.cat([part.flatten() for part in (loss.detach(), *torch.autograd.grad(loss, weights))])
-            flat = self._sum(flat) / self.ranks
+            flat = weights[0].new_zeros(1 + sum(weight.numel() for weight in weights))  # the loss, and its gradients
+            for batch in batches:
+                loss = distillation_loss(student, batch, lm_rows, row_of, self.recipe, guidance) / len(batches)
+                found = (loss.detach(), *torch.autograd.grad(loss, weights))
+                for total, part in zip(flat.split([part.numel() for part in found]), found, strict=True):
+                    total += part.flatten()
+            flat = self._sum(flat).div_(self.ranks)
             if not flat.isfinite().all():
                 raise SelfSpecError(
                     f"The loss is not finite at step {self.progress.steps}, so the run stops. The last checkpoint, if "
@@ -250,6 +284,9 @@ class Trainer:
     def _clock_share(self) -> float:
         return (time.monotonic() - self._start) / (self._end - self._start)
 
+    def _mean_clock_share(self) -> float:
+        return self._total(self._clock_share()) / self.ranks
+
     def _random(self, purpose: str) -> random.Random:
         return random.Random(repr((self.recipe.seed, purpose, self.progress.buffers, self.rank)))
 
@@ -263,33 +300,16 @@ class Trainer:
         return float(self._sum(torch.tensor(number, dtype=torch.float32)))
 
 
-def fit_sizes(parts: ModelParts, recipe: Recipe, taps: int, longest: int, processes: int = 1) -> Sizes:
-    """The sizes are powers of two and their halfway points, so that a little more free memory changes nothing.
-
-    The `processes` on this machine share its memory, though each has an accelerator of its own.
-    """
-    on_cpu = parts.device.type == "cpu"
-    config = parts.config
-    host = free_memory(torch.device("cpu")) // processes
-    free = host if on_cpu else free_memory(parts.device)
-    width = config.hidden_size
-    cache = sum(part.heads * (part.key_size + part.value_size) * part.dtype.itemsize for part in parts.shapes)
-    slack = 1.5 if on_cpu else 1.1  # a CPU's cache starts small, and growing it copies half
-    row = slack * longest * (cache + parts.dtype.itemsize * width * (1 + taps)) + 12 * config.vocab_size
-    row += 4 * sum(state.numel() for kind in parts.kinds for state in kind.states)
-    step_token = recipe.unroll * (200 * width + 16 * config.vocab_size // 8)  # activations and draft logits
-    buffer_token = (1 + PREFILLED_PER_DECODED) * 2 * width * (1 + taps)
-    # A CPU is busy at a few dozen rows, and learns most from many small steps.
-    most_rows = 48 if on_cpu else 512
-    most_in_step = 1024 if on_cpu else 4096
-    most_in_buffer = 32768 if on_cpu else 262144
-    return Sizes(
-        teacher_rows=recipe.teacher_rows or _round_down(0.7 * free / row, 1, most_rows),
-        step_tokens=recipe.step_tokens or _round_down(0.5 * free / step_token, 128, most_in_step),
-        buffer_tokens=recipe.buffer_tokens or _round_down(0.25 * host / buffer_token, 2048, most_in_buffer),
-    )
+def fewer_rows(rows: int) -> int:
+    """Returns how many texts the teacher tries next, when memory has run out."""
+    if rows == 1:
+        raise SelfSpecError(NO_MEMORY) from None
+    return rows // 2
 
 
-def _round_down(fits: float, least: int, most: int) -> int:
-    steps = [size for power in range(20) for size in (1 << power, 3 << power)]
-    return max([least, *(size for size in steps if size <= min(fits, most))])
+@contextmanager
+def learning_in_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SelfSpecError(NO_MEMORY) from None

@@ -204,3 +204,8 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
             own = Path(name.lstrip("/"))
             for group in (own, *own.parents):
                 yield root / "sys/fs/cgroup" / controllers / group
+
+
+def learning_dtype(device: torch.device) -> torch.dtype:
+    """Returns the dtype in which a head's large matmuls are fastest while it learns."""
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32

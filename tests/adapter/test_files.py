@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.adapter.hub import BUNDLED
-from selfspec.heads.exit import ExitModule
+from selfspec.heads.exit_module import ExitModule
 from selfspec.hf.parts import ModelParts
 from selfspec.model import SelfSpecModel
 from tests import tiny
@@ -45,12 +45,12 @@ def edit_config(change):
 def test_only_json_safetensors_and_trained_tensors_are_saved(adapter):
     assert {path.suffix for path in adapter.rglob("*") if path.is_file()} == {".json", ".safetensors", ".md"}
     names = load_file(adapter / HEAD).keys()
-    assert len(names) == 1 + 2 * 7
-    assert all(name == FUSE or ".lora_" in name for name in names)
+    assert len(names) == 1 + 3 + 2 * 8
+    assert all(name == FUSE or ".lora_" in name or ".attention." in name for name in names)
 
 
 def test_peft_reads_the_head(adapter):
-    head = ExitModule(ModelParts(tiny.make_model()))
+    head = ExitModule(ModelParts(tiny.make_model()), load_adapter(adapter).config.exits[0])
     PeftModel.from_pretrained(head, adapter / "exit-1")
     stored = load_file(adapter / HEAD)
     assert torch.equal(head.fuse.modules_to_save.default.weight, stored[FUSE].float())
@@ -76,14 +76,14 @@ def test_saving_again_gives_the_same_files_and_keeps_a_users_readme(adapter, tmp
         (edit_tensors(lambda tensors: tensors.pop(FUSE)), f"lacks the tensor {FUSE}"),
         (edit_tensors(lambda tensors: tensors[FUSE][0].add_(1)), f"{FUSE} .* is damaged"),
         (edit_tensors(lambda tensors: tensors[FUSE][0].fill_(torch.nan)), "is damaged"),
-        (edit_tensors(lambda tensors: tensors.update({FUSE: tensors[FUSE].view(96, 32)})), "has shape"),
+        (edit_tensors(lambda tensors: tensors.update({FUSE: tensors[FUSE].view(-1, 32)})), "has shape"),
         (edit_tensors(lambda tensors: tensors.update(extra=torch.ones(1))), "extra"),
         (lambda folder: (folder / HEAD).write_bytes((folder / HEAD).read_bytes()[:-9]), "missing or damaged"),
         (lambda folder: (folder / HEAD).unlink(), "missing or damaged"),
         (lambda folder: (folder / "vocabulary.safetensors").write_bytes(b""), "missing or damaged"),
         (lambda folder: (folder / "selfspec_config.json").write_text("{"), "cannot be read"),
         (lambda folder: (folder / "selfspec_config.json").write_text("[]"), "format_version"),
-        (edit_config(lambda config: config.update(format_version=5)), "Upgrade"),
+        (edit_config(lambda config: config.update(format_version=6)), "Upgrade"),
         (edit_config(lambda config: config.update(default_exit=3)), "not among the exits"),
         (edit_config(lambda config: config.pop("base")), "base: Field required"),
         (edit_config(lambda config: config["exits"].append({"layer": 4, "rank": 8})), "Exit layer 4 is out of range"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from selfspec.adapter import files
 from selfspec.adapter.files import load_adapter, save_adapter
-from selfspec.heads.exit import FUSE
+from selfspec.heads.exit_files import FUSE
 from selfspec.model import SelfSpecModel
 from selfspec.training.checkpoint import read_checkpoint
 from tests import tiny
@@ -27,7 +27,7 @@ def counted(monkeypatch):
     return sums
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 5])
 @pytest.mark.filterwarnings("ignore:.*other weights")
 def test_a_stored_adapter_drafts(version):
     folder = STORED / f"adapter-{version}"
@@ -64,15 +64,15 @@ def test_a_stored_checkpoint_of_an_mtp_head_resumes(tmp_path, capsys, counted):
     assert "Resuming after 48 tokens" in capsys.readouterr().out
 
 
-def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_in_format_3(tmp_path):
+def test_an_adapter_of_format_1_ignores_the_third_input_and_is_saved_in_todays(tmp_path):
     stored = load_file(STORED / "adapter-1/exit-1/adapter_model.safetensors")
     save_adapter(load_adapter(STORED / "adapter-1"), tmp_path)
-    assert '"format_version": 3' in (tmp_path / "selfspec_config.json").read_text()
+    assert '"format_version": 5' in (tmp_path / "selfspec_config.json").read_text()
     expected = stored | {FUSE: torch.cat([stored[FUSE], stored[FUSE].new_zeros(32, 32)], 1)}
     torch.testing.assert_close(load_adapter(tmp_path).heads[1], expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7), (3, 0.7)])
+@pytest.mark.parametrize(("version", "default_share"), [(1, 0.3), (2, 0.7), (3, 0.7), (5, 0.7)])
 def test_a_stored_checkpoint_resumes_with_the_defaults_of_its_day(
     model_folder, tmp_path, version, default_share, counted
 ):

@@ -91,7 +91,7 @@ def train_command(folder, base, head):
 @pytest.fixture(scope="module", autouse=True)
 def brief_timings():
     with (
-        mock.patch.multiple("selfspec.training.finishing", PROMPTS=1, NEW_TOKENS=4, WARM_UP_TOKENS=2),
+        mock.patch.multiple("selfspec.training.trial", LEAST_PROMPTS=1, NEW_TOKENS=4, WARM_UP_TOKENS=2),
         mock.patch("selfspec.bench.results.WARM_UP_TOKENS", 2),
         mock.patch("selfspec.bench.limits.PROBE_SHAPE", (64, 64)),
         mock.patch("selfspec.bench.results.can_plot", lambda: False),

@@ -3,16 +3,17 @@
 import itertools
 import math
 import random
-from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
 
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.drafting.auto import HOST_LIMITS
-from selfspec.drafting.costs import Costs
+from selfspec.drafting.costs import Costs, Tuning
+from selfspec.drafting.experience import Experience
 from selfspec.drafting.ngram import Ngram
-from selfspec.drafting.planner import Corrections, CostModel, Planner
+from selfspec.drafting.planner import Planner
+from selfspec.heads.base import HeadSpec
 from selfspec.model import SelfSpecModel
 from tests import tiny
 from tests.harness import assert_same
@@ -29,11 +30,7 @@ SLOW_MEMORY = curve(36, 36, 36, 36, 36, 36, 37, 39, 54, 71)
 def pace(measured, true, follows_clock, rounds=600):
     """Tokens for each unit of time, on a machine with jitter, interruptions and slow spells."""
     text, machine = random.Random(0), random.Random(1)
-    planner = Planner(
-        CostModel(measured, 1, HOST_LIMITS, defaultdict(Corrections) if follows_clock else None),
-        HOST_LIMITS,
-        fixed=False,
-    )
+    planner = Planner(Tuning(costs=measured, exit_layer=1), HeadSpec(), HOST_LIMITS, Experience(follows_clock))
     tokens = spent = 0
     for round in range(rounds):
         copy_chance = text.uniform(0.72, 0.92) if text.random() < 0.15 else 0
@@ -50,7 +47,7 @@ def pace(measured, true, follows_clock, rounds=600):
         noise = (
             machine.uniform(0.92, 1.08) * (3 if machine.random() < 0.05 else 1) * (1.4 + 0.4 * math.sin(round / 20))
         )
-        planner.record(1 + drafts, [Ngram([], 0)], [emitted], seconds * noise)
+        planner.record(1 + drafts, [Ngram([], 0)], [emitted], planner.levels * true.level(1) * noise, seconds * noise)
         tokens, spent = tokens + len(emitted), spent + seconds
     return tokens / spent
 
@@ -65,6 +62,11 @@ def test_the_clock_mends_a_wrong_curve(measured, true):
 @pytest.mark.parametrize("costs", [FAST_MEMORY, SLOW_MEMORY])
 def test_noise_does_not_spoil_a_right_curve(costs):
     assert pace(costs, costs, follows_clock=True, rounds=3000) > 0.98 * pace(costs, costs, False, rounds=3000)
+
+
+def test_the_clock_finds_that_a_level_costs_too_much():
+    dear = FAST_MEMORY.model_copy(update={"head": 25})
+    assert pace(FAST_MEMORY, dear, follows_clock=True) > 1.15 * pace(FAST_MEMORY, dear, follows_clock=False)
 
 
 @pytest.mark.slow

@@ -12,10 +12,9 @@ from selfspec import SelfSpecError
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.low_bit import ShortVocabulary
 from selfspec.decoding.text import Source
-from selfspec.drafting.low_bit import LowBitPlanner
 from selfspec.model import SelfSpecModel
 from tests import tiny
-from tests.harness import assert_same, run
+from tests.harness import always_in_4_bits, assert_same, run
 
 pytestmark = pytest.mark.skipif(load_library() is None, reason="no C compiler")
 SAMPLING = [
@@ -36,12 +35,6 @@ def stock(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def always():
-    """Whatever the costs, and however often it was wrong."""
-    pays = LowBitPlanner.pays
-    return mock.patch.object(LowBitPlanner, "pays", lambda *arguments: pays(*arguments) or True)
-
-
 @pytest.fixture(scope="module")
 def models(model_folder, adapter_folder):
     return stock(model_folder), load(model_folder), load(adapter_folder)
@@ -58,7 +51,7 @@ def models(model_folder, adapter_folder):
 )
 def test_the_output_is_stocks(models, has_head, lengths, new, sampling, shape, ends):
     inputs = tiny.prompts(*lengths[: 1 if "do_sample" in sampling else 2], seed=new)
-    with always():
+    with always_in_4_bits():
         assert_same(
             models[0], models[1 + has_head], inputs, ours=shape, max_new_tokens=new, eos_token_id=ends, **sampling
         )
@@ -69,7 +62,7 @@ def test_the_output_is_stocks(models, has_head, lengths, new, sampling, shape, e
 )
 def test_it_drafts_well_with_no_training(tmp_path, family, sampling):
     folder = tiny.save_model(tmp_path, family, dtype=torch.bfloat16)
-    with always():
+    with always_in_4_bits():
         output = assert_same(
             stock(folder), load(folder), tiny.prompts(12), max_new_tokens=48, eos_token_id=None, **sampling
         )
@@ -77,7 +70,7 @@ def test_it_drafts_well_with_no_training(tmp_path, family, sampling):
 
 
 def test_the_head_drafts_for_it(models):
-    with always():
+    with always_in_4_bits():
         stats = run(models[2], tiny.prompts(12), max_new_tokens=60, eos_token_id=None)[0].stats
     assert stats.draft_levels > 0
     assert stats.tokens_per_round > 1.6
@@ -109,7 +102,7 @@ def test_asking_for_it_in_vain_is_refused(model_folder, arguments):
 
 def test_its_tokens_have_their_own_label(models):
     streamer = mock.Mock()
-    with always():
+    with always_in_4_bits():
         models[1].generate(**tiny.prompts(9), max_new_tokens=30, streamer=streamer)
     sources = {call.args[0] for call in streamer.note_source.call_args_list}
     assert Source.LOW_BIT in sources and Source.HEAD not in sources

@@ -1,13 +1,18 @@
-from collections import defaultdict
+import random
+from dataclasses import replace
 
 import pytest
 
 from selfspec.drafting.auto import HOST_LIMITS
-from selfspec.drafting.costs import Costs
+from selfspec.drafting.costs import Costs, Tuning
+from selfspec.drafting.experience import Experience
 from selfspec.drafting.ngram import Ngram, NgramLookup
-from selfspec.drafting.planner import Corrections, CostModel, Planner
+from selfspec.drafting.planner import Planner
+from selfspec.heads.base import HeadSpec
 
 COSTS = Costs(tokens=[1, 3, 6, 8, 16], passes=[8, 8.4, 10, 13.5, 25], reading=0, attending=0, head=0.7, layer=0.25)
+PROMISING = HeadSpec(agreement=0.45, greedy_rates=[0.5, 0.12, 0.06])
+HOPELESS = HeadSpec(agreement=0.05, greedy_rates=[0.3, 0.03, 0.01])
 NO_COPY = Ngram([0] * HOST_LIMITS.copied, 0)
 
 
@@ -19,13 +24,62 @@ def play(planner, rounds, accepted, copy=NO_COPY, batch=1):
         nodes = 1 + (planner.leaves([0.5, 0.2, 0.1, 0.06, 0.04, 0.02], 1) if plan.levels else plan.size)
         tokens = [*copy.tokens[: min(accepted, nodes - 1)], -1]
         seconds = COSTS.verify(nodes, batch) + planner.levels * COSTS.level(2, batch)
-        planner.record(nodes, [copy] * batch, [tokens] * batch, seconds)
+        planner.record(nodes, [copy] * batch, [tokens] * batch, planner.levels * COSTS.level(2, batch), seconds)
         played.append((nodes, seconds / COSTS.verify(1, batch)))
     return played
 
 
-def new_planner():
-    return Planner(CostModel(COSTS, 2, HOST_LIMITS, defaultdict(Corrections)), HOST_LIMITS, fixed=False)
+def new_planner(experience=None, spec=PROMISING, limits=HOST_LIMITS):
+    return Planner(Tuning(costs=COSTS, exit_layer=2), spec, limits, experience or Experience())
+
+
+def pace(quality, spec, calls=12, lasts=True):
+    """Tokens for each plain step, over short calls. A simulated head is right with the probability `quality`.
+
+    It never claims less than 0.5, and None stands for no head. A quarter of the rounds find an n-gram, which is right
+    half the time.
+    """
+    luck, experience = random.Random(0), Experience(follows_clock=False)
+    limits = replace(HOST_LIMITS, levels=0) if quality is None else HOST_LIMITS
+    claim = max(quality or 0, 0.5)
+    tokens = spent = 0
+    for _ in range(calls):
+        planner = new_planner(experience if lasts else Experience(follows_clock=False), spec, limits)
+        for _ in range(60):
+            copy = Ngram([1] * limits.copied, 2) if luck.random() < 0.25 else NO_COPY
+            copy_is_right, guesses = copy.match and luck.random() < 0.5, [luck.random() for _ in range(8)]
+            plan = planner.plan([planner.ngram_probs(copy)], context=100, room=100)
+            nodes, right = 1 + plan.size, 0
+            if plan.levels:
+                depth = 1
+                while depth < plan.levels and planner.go_deeper(claim**depth, depth):
+                    depth += 1
+                nodes = depth + planner.leaves([claim**depth, 0.1, 0.05], depth)
+                right = next((n for n in range(depth) if guesses[n] >= quality), depth)
+            emitted = [1] * bool(copy_is_right) + [2] * 8
+            emitted = emitted[: 1 + max(right, bool(copy_is_right and nodes > 1))]
+            planner.record(nodes, [copy], [emitted], 0, 0)
+            tokens += len(emitted)
+            spent += (COSTS.verify(nodes) + planner.levels * COSTS.level(2)) / COSTS.verify(1)
+    return tokens / spent
+
+
+@pytest.mark.parametrize(("quality", "least"), [(1.0, 2.0), (0.5, 1.15), (0.1, 0.98), (0.0, 0.98)])
+def test_a_head_gains_what_it_can_and_never_loses(quality, least):
+    assert pace(quality, PROMISING) > least * pace(None, None)
+
+
+def test_what_a_call_learns_of_a_useless_head_serves_the_next():
+    assert pace(0.0, PROMISING, lasts=False) < 0.98 * pace(0.0, PROMISING)
+
+
+def test_a_head_that_scored_badly_is_not_even_tried_at_first():
+    assert pace(0.0, HOPELESS, calls=1) == pace(None, None, calls=1)
+
+
+def test_a_head_that_scored_badly_is_taken_up_where_it_does_well():
+    """It waits for doubt to grow before it is tried at all, and these calls are few."""
+    assert pace(0.7, HOPELESS) > 1.15 * pace(None, None)
 
 
 @pytest.mark.parametrize("copy", [NO_COPY, Ngram([1] * HOST_LIMITS.copied, 12)])

@@ -65,7 +65,7 @@ def test_a_copy_that_has_never_failed_is_drafted(pool):
 
 @both_pools
 def test_a_copy_and_the_head_share_their_common_token(pool):
-    logits = torch.tensor([0.05, 0.5, 0.3, 0.1, 0.05]).log().expand(WORDS, -1)
+    logits = torch.tensor([0.05, 0.3, 0.5, 0.1, 0.05]).log().expand(WORDS, -1)
     inputs = DraftInputs(copied=torch.tensor([[2, 4, 4]]), ngram_probs=torch.tensor([[0.6, 0.8, 0.8]]))
     tree = draft(logits, Plan(levels=1, size=4, copied=3), inputs, pool)
     assert prefixes(tree) == [(2,), (2, 4), (2, 4, 4), (1,)]

@@ -20,7 +20,7 @@ def test_the_notebooks_cells_run_on_a_tiny_model(cli, model_folder, tmp_path, mo
     assert small.keys() <= names.keys()
     names |= small
     with (
-        mock.patch.multiple("selfspec.training.finishing", PROMPTS=1, NEW_TOKENS=8),
+        mock.patch.multiple("selfspec.training.trial", LEAST_PROMPTS=1, NEW_TOKENS=8),
         mock.patch("selfspec.bench.limits.PROBE_SHAPE", (256, 256)),
     ):
         for step in steps:

@@ -57,7 +57,7 @@ def test_bad_settings_are_refused_before_loading(request, model_folder, tmp_path
 
 
 def test_the_command(cli, model_folder, tmp_path):
-    with mock.patch.multiple("selfspec.training.finishing", PROMPTS=1, NEW_TOKENS=8):
+    with mock.patch.multiple("selfspec.training.trial", LEAST_PROMPTS=1, NEW_TOKENS=8):
         status, _, said = cli(
             "train", "--model", model_folder, "--head", "eagle3", "--tokens", 64, "--output", tmp_path
         )

@@ -26,7 +26,7 @@ from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Prefill
 from tests import tiny
 from tests.fake_hub import read_all, serving
-from tests.harness import assert_same
+from tests.harness import assert_same, by_the_head_alone
 from tests.heads.test_mtp import save_with_head
 from tests.shrinking import LAYERS
 from tests.training.test_run import interrupt, on_second_buffer, weights
@@ -51,7 +51,7 @@ def train(model, output, init=None, **settings):
     return tiny.train_adapter(model, output, job=job, **RUN | settings)
 
 
-def held_out(trainer, seconds):
+def held_out(trainer):
     return trainer.teacher.write(trainer.writer.held_out(), 16, 2, torch.Generator())
 
 
@@ -134,7 +134,8 @@ def test_tuning_raises_acceptance(tmp_path):
         )
 
     longer = {"tokens": 800, "buffer_tokens": 800, "answer_tokens": 48, "teacher_rows": 8, "epochs": 8, "rank": 32}
-    assert accepted(train(base, tmp_path / "head", learning_rate=0.03, **longer)) > 1.5 * accepted(base)
+    with by_the_head_alone():
+        assert accepted(train(base, tmp_path / "head", learning_rate=0.03, **longer)) > 1.5 * accepted(base)
 
 
 def test_tuning_changes_every_linear_layer_and_leaves_the_experts_alone(base, head):

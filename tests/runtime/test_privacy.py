@@ -1,12 +1,15 @@
 """By default a call reuses a whole earlier call that it continues, and a guess at a part of one gains nothing."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import LogitsProcessor
 
 from selfspec import serving
+from selfspec.drafting.base import Setup
+from selfspec.drafting.experience import Experience
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime import exchanges
 from selfspec.runtime.exchanges import Exchanges
@@ -69,7 +72,12 @@ def ways(folder, adapter, way):
 
 
 @pytest.mark.parametrize("way", ["from_pretrained", "low_bit_draft", "from_model", "custom_generate", "exported"])
-def test_a_guess_fares_as_it_would_if_nobody_had_asked(model_folder, adapter_folder, way):
+def test_a_guess_fares_as_it_would_if_nobody_had_asked(model_folder, adapter_folder, way, monkeypatch):
+    """But for the planner's running averages, which hold no token."""
+    monkeypatch.setattr(
+        "selfspec.runtime.runtime.Setup", lambda *given: replace(Setup(*given), experience=Experience())
+    )
+
     def call(generate, prompt):
         torch.manual_seed(0)
         settings = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": True, "return_dict_in_generate": True}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from selfspec import SelfSpecError
 from selfspec.adapter.files import load_adapter
 from selfspec.data import open_prompts
-from selfspec.heads.exit import FUSE
+from selfspec.heads.exit_files import FUSE
 from selfspec.heads.learning.recipe import load_recipe
 from selfspec.training import run
 from selfspec.training.teacher import Teacher

@@ -66,7 +66,7 @@ def test_a_stopped_run_resumes_to_the_same_adapter(model_folder, tmp_path, unbro
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / CHECKPOINT).values())
     with pytest.raises(SelfSpecError, match="seed was 0"):
         tiny.train_adapter(model_folder, tmp_path, seed=1, **SMALL)
-    with mock.patch.object(trainer, "free_memory", return_value=1):  # the sizes come from the checkpoint
+    with mock.patch("selfspec.training.sizes.free_memory", return_value=1):  # the sizes come from the checkpoint
         assert weights(tiny.train_adapter(model_folder, tmp_path, **SMALL)) == unbroken
 
 
@@ -219,13 +219,13 @@ def test_a_half_precision_base_with_no_pad_token_or_template(tmp_path, dtype):
 
 
 def test_the_head_learns_under_bfloat16_autocast(model_folder, tmp_path):
-    with mock.patch("selfspec.heads.base.has_fast_bfloat16", return_value=True):
+    with mock.patch("selfspec.utils.machine.has_fast_bfloat16", return_value=True):
         assert load_adapter(tiny.train_adapter(model_folder, tmp_path, tokens=2500)).config.exits[0].agreement > 0.1
 
 
 def test_a_model_with_layer_norms_trains_under_bfloat16_autocast(tmp_path):
     folder = tiny.save_model(tmp_path / "model", "gpt2", chat=False)
-    with mock.patch("selfspec.heads.base.has_fast_bfloat16", return_value=True):
+    with mock.patch("selfspec.utils.machine.has_fast_bfloat16", return_value=True):
         adapter = load_adapter(tiny.train_adapter(folder, tmp_path / "adapter", tokens=256))
     assert adapter.config.training.tokens == 256
 
@@ -246,8 +246,8 @@ from selfspec.training.trainer import Trainer
 
 learn, texts = Trainer._learn, []
 
-def spy(self, samples, tokens):
-    learn(self, samples, tokens)
+def spy(self, samples, *rest):
+    learn(self, samples, *rest)
     texts.extend(sample.tokens[: sample.prompt_length].tolist() for sample in samples)
     weights = [weight.tolist() for weight in self.students[0].weights.values()]
     pathlib.Path(f"rank{self.rank}.json").write_text(json.dumps({"prompts": texts, "weights": weights}))

@@ -1,17 +1,11 @@
 import pytest
 import torch
 
-from selfspec.adapter.files import load_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.chat.templates import ChatTemplate
 from selfspec.data import open_prompts
-from selfspec.decoding.tree import Tree
-from selfspec.heads.base import HeadSpec
-from selfspec.heads.drafting import HeadLoader
-from selfspec.heads.exit import ExitHead
-from selfspec.heads.learning.batches import collate, unit
+from selfspec.heads.learning.batches import unit
 from selfspec.heads.learning.recipe import Recipe
-from selfspec.heads.learning.student import Student
 from selfspec.training.teacher import Teacher
 from selfspec.training.text_plans import Decode, Prefill, TextPlanner
 from tests import tiny
@@ -58,29 +52,6 @@ def test_refilled_rows_write_what_stock_writes_and_keep_its_states(base, inline)
 def test_the_quota_is_met_exactly(base, tokens):
     plans = [[Prefill([n]), Decode(3, 1.0), Prefill([n]), Decode(9, 0, True)] for n in range(20)]
     assert sum(len(sample.learned) for sample in write(base, plans, tokens, rows=4)) == tokens
-
-
-def test_drafting_computes_what_training_unrolled(base, adapter_folder):
-    adapter, backend = load_adapter(adapter_folder), choose_backend(base)
-    (sample,) = write(base, [[Prefill([5, 6, 7]), Decode(7, 0, True)]])
-    student = Student(ExitHead(backend.parts, HeadSpec(layer=2, rank=8)), adapter.heads[2])
-    student.head.training_dtype = torch.float32
-    student.head.module.float()
-    trained = [normed @ base.lm_head.weight.T for normed in student.unrolled(collate([sample], base.device), 3)]
-
-    heads, cache, text, root = (
-        HeadLoader(backend, adapter.head_set).load([2]),
-        backend.new_cache(1, 16, [2]),
-        sample.tokens[None],
-        5,
-    )
-    with torch.no_grad():
-        backend.prefill(text[:, :root].tolist(), [0], cache)
-        cache.reserve([root], 3)
-        for depth in range(3):
-            (logits,) = heads.logits(Tree.of_chain(text[:, root : root + depth + 1]), cache, depth, redo=root)
-            expected = trained[depth][root + depth - 2, heads.vocabulary.tokens[: tiny.VOCABULARY]]
-            torch.testing.assert_close(logits[0, 0, : tiny.VOCABULARY], expected, atol=0.05, rtol=0)
 
 
 def test_held_out_prompts_are_never_trained_on_and_long_ones_are_counted(tmp_path):

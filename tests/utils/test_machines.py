@@ -114,7 +114,7 @@ def test_a_fork_during_a_call_and_a_full_disk(adapter_folder, tmp_path):
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
 
-    for limit in (300, 20_000):
+    for limit in (300, 60_000):  # the second lets the head through, and stops the model
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, -1))
         with pytest.raises(SystemExit):
             main(["export", "served", "--model", {str(adapter_folder)!r}])

@@ -62,6 +62,7 @@ def test_in_suggested_commands(name):
 
 def test_what_train_and_export_suggest_runs(cli, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("selfspec.training.trial.Comparison.helps", True)
     messages = cli("train", "--model", model_folder, "--tokens", 32, "--output", "my head")[2]
     assert cli(*shlex.split(messages.partition("Try it: selfspec ")[2]), "--max-new-tokens", 2)[0] == 0
     assert "serve 'my export' --" in cli("export", "my export", "--model", "my head")[2]

@@ -3,6 +3,7 @@
 tokens: 4000000
 exit_layers: [1, 2]
 rank: 128
+borrowed: 0  # its regressions would not fit beside the model
 vocabulary: 16384
 prompt_tokens: 256
 answer_tokens: 192

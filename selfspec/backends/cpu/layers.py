@@ -96,7 +96,7 @@ class TracedToken:
             cache = LayerCache(self, index)
             if kind.is_chunked:
                 raise NotUnderstood("attends in chunks", layer)
-            arguments = parts.layer_arguments(self.positions, self._rotations.get(kind.name))
+            arguments = parts.layer_arguments(self.positions, self.rotations(index))
             arguments |= {parts.cache_keyword: cache, "attention_mask": None}
             if kind.keys_of is not None:
                 arguments["attention_mask"] = cache.mask
@@ -121,28 +121,46 @@ class TracedToken:
         cap: float | None = None,
         sinks: Tensor | None = None,
         layer: int | None = None,
+        borrowed: Tensor | None = None,
     ) -> Tensor:
         """Attends over cache layer `index`. Queries are [1, heads, 1, size], and the result [1, 1, heads, size].
 
-        With `layer`, it notes where it looks under that number, and in a draft looks only there.
+        With `layer`, it notes where it looks under that number, and in a draft looks only there. `borrow` explains
+        the last argument.
         """
         tracer = self.tracer
         shape = self.parts.kind(index).shape
         _, heads, _, size = queries.shape
         assert shape is not None
-        if size != shape.key_size or heads % shape.heads or (sinks is not None and tracer.is_traced(sinks)):
+        key_heads = shape.heads if borrowed is None else len(borrowed)
+        if size != shape.key_size or heads % key_heads or (sinks is not None and tracer.is_traced(sinks)):
             raise NotUnderstood("has queries or sinks that do not fit its keys")
         buffers = [tracer.buffer((role, index)) for role in ("keys", "values")]
         views = [-1 if layer is None else tracer.buffer((role, layer)) for role in ("masses", "view")]
-        sizes = [heads, shape.heads, size, shape.value_size, window or 0]
+        if borrowed is not None:  # where a head looks says little of where the model does
+            views[0] = -1
+        sizes = [heads, key_heads, size, shape.value_size, window or 0]
         factors = [size**-0.5 if scaling is None else scaling, 0 if self._skips_cap else cap or 0]
         queries = tracer.dense(queries[0, :, 0], 1)
         mixed = tracer.new(1, 1, heads, shape.value_size)
         step = Operation(ENUMS.ATTEND, (1, 1, 1), tracer.operand(mixed), tracer.operand(queries, queries.stride()))
         fields = [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views]
-        step.details = lambda in_4_bits: [ffi.new("Attention *", fields), sinks]
+        fields.append(pointer(borrowed, (key_heads,), torch.long))
+        step.details = lambda in_4_bits: [ffi.new("Attention *", fields), sinks, borrowed]
         tracer.operations.append(step)
         return mixed
+
+    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
+        window = self.parts.window(layer)
+        return self.attend(layer, queries, window=window, layer=self.viewed(layer), borrowed=key_heads)
+
+    def rotations(self, layer: int) -> tuple[Tensor, ...] | None:
+        return self._rotations.get(self.parts.kind(layer).name)
+
+    def viewed(self, index: int) -> int | None:
+        """Returns the cache layer if a low-bit draft attends to a part of it, and otherwise None."""
+        has_view = index < self.parts.depth and (self.parts.window(index) or VIEW_FROM) >= VIEW_FROM
+        return index if has_view else None
 
     def read_out(self, readout: Readout, normed: Tensor) -> Tensor:
         assert isinstance(readout, KernelReadout)
@@ -300,8 +318,7 @@ def _attention(
         raise NotUnderstood("is in training mode")
     token = cache.token
     window = cache.token.parts.window(cache.index)
-    has_view = cache.index < token.parts.depth and (window or VIEW_FROM) >= VIEW_FROM
-    return token.attend(index, query, scaling, window, softcap, s_aux, cache.index if has_view else None), None
+    return token.attend(index, query, scaling, window, softcap, s_aux, token.viewed(cache.index)), None
 
 
 def _convolve(

@@ -25,6 +25,7 @@ from selfspec.hf.packed import Matrix, matrices_of
 from selfspec.hf.parts import check_tokens
 from selfspec.utils.machine import fit_threads
 
+FEW_WEIGHTS = 1 << 18
 MOST_UNPACKED = 0.05  # of the weights, in stacks that the kernel cannot read; they double in size as float32
 
 
@@ -222,10 +223,16 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
             matrix.panels.check_finite()
 
 
-def pack_head(module: nn.Module) -> None:
-    """Packs a head's weights in 8 bits, which can change only a draft."""
-    for _ in chain(_pack_linears(module, Arena(), bits=8), _pack_experts(module, Arena(), bits=8)):
+def pack_head(module: nn.Module, bits: int) -> None:
+    """Packs a head's weights in few bits, which can change only a draft."""
+    bits = draft_bits(sum(weight.numel() for weight in module.parameters()), bits)
+    for _ in chain(_pack_linears(module, Arena(), bits), _pack_experts(module, Arena(), bits)):
         pass
+
+
+def draft_bits(weights: int, wanted: int) -> int:
+    """Few weights are read in no time, so fewer than 8 bits would only spoil them."""
+    return wanted if weights >= FEW_WEIGHTS else 8
 
 
 def pack_matrix(weight: Tensor) -> Matrix | None:

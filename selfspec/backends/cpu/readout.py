@@ -10,7 +10,7 @@ from selfspec.backends.cpu.kernel.interface import pointer
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix, pack
 from selfspec.backends.cpu.linears import lm_head_matrix
-from selfspec.backends.cpu.packing import is_packed
+from selfspec.backends.cpu.packing import draft_bits, is_packed
 from selfspec.backends.readout import Readout
 from selfspec.hf.parts import ModelParts
 
@@ -38,9 +38,10 @@ class KernelReadout(Readout):
         return likeliest_in_kernel(logits, ids, count, sharpness)
 
 
-def packed_readout(parts: ModelParts, weights: Tensor) -> Readout | None:
-    """Packs these rows in 8 bits, which can change only a draft. It returns None unless the kernel has the model."""
-    matrix = pack(weights.bfloat16(), None, Arena(), bits=8) if is_packed(parts.model) else None
+def packed_readout(parts: ModelParts, weights: Tensor, bits: int = 8) -> Readout | None:
+    """Packs these rows in few bits, which can change only a draft. It returns None unless the kernel has the model."""
+    bits = draft_bits(weights.numel(), bits)
+    matrix = pack(weights.bfloat16(), None, Arena(), bits) if is_packed(parts.model) else None
     return KernelReadout(matrix) if isinstance(matrix, KernelMatrix) else None
 
 

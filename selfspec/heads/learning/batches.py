@@ -1,7 +1,7 @@
 """The teacher's samples are padded into batches here, over which a head can unroll a draft at every position."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from selfspec.heads.borrowing import Read, Rotations, read_up_to
 from selfspec.hf.attention import additive_mask
 from selfspec.hf.parts import ModelParts, layer_output
 
 PADDING = -1
+CHUNK_TOKENS = 4096  # enough for a matmul to reach its speed
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Sample:
     top_tokens: Tensor
     top_logits: Tensor
     prompt_length: int  # the answer starts here
+    # These two are of the attention that a head borrows.
+    queries: Tensor | None = None  # [length, features]
+    entries: dict[int, Tensor] = field(default_factory=dict)  # by layer: [length, heads, key and value]
 
     @property
     def scale(self) -> float:
@@ -47,10 +52,26 @@ class Batch:
     positions: Tensor  # [rows, length]
     top_tokens: Tensor
     top_logits: Tensor
+    entries: dict[int, Tensor]  # by layer: [rows, length, heads, key and value]
 
     @property
     def tokens(self) -> Tensor:
         return self.text[self.text != PADDING]
+
+    def at_learned(self, everywhere: Tensor) -> Tensor:
+        """Takes the learned positions from [rows, length, size]."""
+        return everywhere.flatten(0, 1)[self.learned]
+
+    def lender(self, parts: ModelParts, step: int, dtype: torch.dtype) -> tuple[Rotations, Read]:
+        """Stands in for the model's cache, as the tokens `step` places into a draft see it."""
+        slots = torch.arange(self.text.shape[1], device=self.text.device)[None]
+
+        def read(layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
+            entries = self.entries[layer].transpose(1, 2).to(dtype)
+            keys, values = entries.tensor_split([queries.shape[-1]], -1)
+            return read_up_to(slots - 1 - step, parts.window(layer), queries, keys, values)
+
+        return lambda layer: parts.rotations(self.states.new_empty(0, dtype=dtype), slots, layer), read
 
     def stretched(self, longest: int, rng: random.Random) -> "Batch":
         """Each row skips some positions at one place, so that short texts teach attention over long distances."""
@@ -69,17 +90,26 @@ def collate(samples: list[Sample], device: torch.device, has_history: list[bool]
     def joined(parts: list[Tensor]) -> Tensor:
         return torch.cat(parts).to(device)
 
+    def padded(parts: list[Tensor], value: int = 0) -> Tensor:
+        return pad_sequence(parts, batch_first=True, padding_value=value).to(device)
+
     return Batch(
         states=states.to(device).permute(2, 0, 1, 3).float(),
-        sizes=pad_sequence([sample.sizes.T for sample in samples], batch_first=True).to(device).permute(2, 0, 1),
+        sizes=padded([sample.sizes.T for sample in samples]).permute(2, 0, 1),
         learned=joined([sample.learned + row * length for row, sample in enumerate(samples)]),
         in_answer=joined([sample.learned >= sample.prompt_length - 1 for sample in samples]),
         has_history=torch.tensor(has_history or [True] * len(samples), device=device)[:, None, None],
-        text=pad_sequence([sample.tokens for sample in samples], batch_first=True, padding_value=PADDING).to(device),
+        text=padded([sample.tokens for sample in samples], PADDING),
         positions=torch.arange(length, device=device).expand(len(samples), -1),
         top_tokens=joined([sample.top_tokens for sample in samples]).long(),
         top_logits=joined([sample.top_logits for sample in samples]),
+        entries={layer: padded([sample.entries[layer] for sample in samples]) for layer in samples[0].entries},
     )
+
+
+def chunks(samples: list[Sample]) -> list[list[Sample]]:
+    """Returns groups of a handy size, which are the same each time."""
+    return group(samples, CHUNK_TOKENS, random.Random(0))
 
 
 def group(samples: list[Sample], tokens: int, rng: random.Random) -> list[list[Sample]]:

@@ -1,12 +1,12 @@
 """The distillation loss teaches a head to guess what the model will say.
 
 The teacher is the frozen model, and a `Batch` holds what it computed on its own text. The student is the head. In an
-exit head, the loss trains LoRA on a copy of the model's last layer, and the matrix that feeds that copy. For the
-n-th token of a draft, counted from 0:
+exit head, the loss trains the matrix `fuse`, and LoRA on the borrowed attention's queries and on the draft layer.
+For the n-th token of a draft, counted from 0:
 
     DEPTH_DECAY ** n * (cross-entropy to the teacher's distribution + state_weight * distance to its last state)
 
-Two smaller terms, from `attention_loss.py`, keep the head's attention useful.
+Two smaller terms, from `attention_loss.py`, keep a draft layer's own attention useful.
 """
 
 import torch
@@ -31,7 +31,7 @@ def distillation_loss(
     """
     teacher_rows = row_of[batch.top_tokens]  # [positions, the teacher's likeliest tokens]
     teacher_probs = batch.top_logits.masked_fill(teacher_rows < 0, -torch.inf).softmax(-1)
-    teacher_states = student.norm(batch.states[0].flatten(0, 1)[batch.learned])  # [positions, width]
+    teacher_states = student.norm(batch.at_learned(batch.states[0]))  # [positions, width]
 
     loss = teacher_states.new_zeros(())
     for depth, states in enumerate(student.unrolled(batch, recipe.unroll)):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
 RIDGE = 0.03
+MOST_DOUBLINGS = 8
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Newton-Schulz coefficients from Keller Jordan's Muon
 
 
@@ -20,10 +20,12 @@ class Learned:
     weight: Tensor
     scale: float | Tensor  # the size of a step at learning rate 1; a tensor may be fitted later
     whitener: Tensor | None = None  # learn as though the input had been multiplied by this matrix
+    haste: float = 1.0  # multiplies the scale
 
 
 class Muon:
-    def __init__(self, matrices: list[Learned], dtype: torch.dtype) -> None:
+    def __init__(self, matrices: list[Learned], dtype: torch.dtype, momentum: float = 0.9) -> None:
+        self.momentum = momentum
         self.matrices = matrices
         self.dtype = dtype
         self.momenta = [torch.zeros_like(matrix.weight) for matrix in matrices]
@@ -31,17 +33,19 @@ class Muon:
     @torch.no_grad()
     def step(self, gradients: list[Tensor], rate: float) -> None:
         """The element-wise work is fused over all matrices."""
-        torch._foreach_lerp_(self.momenta, gradients, 1 - MOMENTUM)
-        directions = torch._foreach_lerp(gradients, self.momenta, MOMENTUM)
+        torch._foreach_lerp_(self.momenta, gradients, 1 - self.momentum)
+        directions = torch._foreach_lerp(gradients, self.momenta, self.momentum)
         updates = [self._shape(matrix, direction) for matrix, direction in zip(self.matrices, directions, strict=True)]
-        torch._foreach_mul_(updates, [-rate * float(matrix.scale) for matrix in self.matrices])
+        torch._foreach_mul_(updates, [-rate * matrix.haste * float(matrix.scale) for matrix in self.matrices])
         torch._foreach_add_([matrix.weight for matrix in self.matrices], updates)
 
     def _shape(self, matrix: Learned, direction: Tensor) -> Tensor:
         if matrix.whitener is None:
             return orthogonalize(direction, self.dtype)
+        whitener = matrix.whitener.to(self.dtype)
         with _tensor_float_32() if direction.is_cuda else nullcontext():
-            return orthogonalize(direction @ matrix.whitener, self.dtype) @ matrix.whitener.T
+            whitened = orthogonalize(direction.to(self.dtype) @ whitener, self.dtype)
+            return (whitened.to(self.dtype) @ whitener.T).float()
 
 
 @contextmanager
@@ -59,17 +63,23 @@ def _tensor_float_32() -> Iterator[None]:
 def whiten(squares: Tensor, count: float) -> Tensor:
     """Returns the damped inverse square root of the second moments of `count` inputs, whose mean square is 1."""
     variances, directions = torch.linalg.eigh(squares)
-    return directions * (variances.clamp(min=0) + _damping(squares, count)).rsqrt() @ directions.T
+    return directions * (variances.clamp(min=0) + usual_damping(squares, count)).rsqrt() @ directions.T
 
 
-def whiten_into(whitener: Tensor, squares: Tensor, count: float) -> None:
-    """Writes a triangular factor that steps as `whiten` does, in a tenth of its memory. It uses up `squares`."""
-    squares.diagonal().add_(_damping(squares, count))
-    factor = torch.linalg.cholesky(squares, upper=True)
+def whiten_into(whitener: Tensor, squares: Tensor, damping: float) -> None:
+    """Writes a triangular factor that steps as `whiten` does, in a tenth of its memory.
+
+    It reads the upper triangle of `squares`, and uses them up.
+    """
+    for doubling in range(MOST_DOUBLINGS):  # rounding may have left the weakest directions below zero
+        squares.diagonal().add_(damping * 2**doubling)
+        factor, failure = torch.linalg.cholesky_ex(squares, upper=True)
+        if not failure:
+            break
     whitener.copy_(torch.linalg.solve_triangular(factor, squares.zero_().fill_diagonal_(1), upper=True))
 
 
-def _damping(squares: Tensor, count: float) -> float:
+def usual_damping(squares: Tensor, count: float) -> float:
     """Few tokens say little about the weak directions."""
     return RIDGE + len(squares) / count
 

@@ -10,6 +10,7 @@ from selfspec.errors import SelfSpecError, describe_invalid
 
 MAX_EXITS = 64
 MAX_RANK = 8192
+MAX_FEATURES = 1 << 15
 MAX_TOKENS = 1 << 20  # of a text, or of a step
 MAX_BYTES = 1 << 16  # of the file
 MAX_ALIASES = 16  # aliases of aliases multiply
@@ -28,12 +29,15 @@ class Recipe(BaseModel):
     taps: list[int] | None = None  # the three layers whose inputs an EAGLE-3 head reads
     exit_layers: list[int] | None = Field(None, min_length=1, max_length=MAX_EXITS)  # by default the device's
     rank: int | None = Field(None, ge=1, le=MAX_RANK)  # by default the kind's, or that of the initial adapter
+    borrowed: int | None = Field(None, ge=0, le=MAX_FEATURES)  # features of the model's attention that it reads
+    draft_layer: bool | None = None  # by default on an accelerator, or if the initial adapter has one
     vocabulary: int | None = Field(None, ge=1)  # by default an eighth of the model's, and at least 4,096
 
     # The text.
     prompt_tokens: int = Field(1024, ge=8, le=MAX_TOKENS)  # longer prompts lose their middle
     answer_tokens: int = Field(192, ge=1, le=MAX_TOKENS)
     sampled_share: float = Field(0.7, ge=0, le=1)  # of the answers; the rest are greedy
+    low_bit_teacher: bool | None = None  # by default for a new exit head, where the model drafts in 4 bits
     teacher_rows: int | None = Field(None, ge=1, le=16384)  # by default as many as fit
     buffer_tokens: int | None = Field(None, ge=16, le=64 * MAX_TOKENS)  # written, learned and checkpointed at a time
 

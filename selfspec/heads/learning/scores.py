@@ -1,51 +1,73 @@
 """A trained head is scored on held-out text. The planner reads the scores to know how far to trust it."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from selfspec.heads.base import HeadSpec
+from selfspec.heads.copying import COPY_ODDS, LONGEST_MATCH, NOTHING, look_back, mix
 from selfspec.heads.learning.batches import Sample, collate
 from selfspec.heads.learning.student import Student
 
 RANKS = 8
 CANDIDATES = 64  # of the head's tokens; the rest hold too little mass to move the figures
 SHARPNESS = torch.logspace(-0.6, 0.6, 49)
+COPY_WEIGHTS = torch.logspace(-1.2, 0.3, 11)
 
 
 @torch.no_grad()
 def score_head(student: Student, samples: list[Sample], common: Tensor, lm_head: Tensor) -> HeadSpec:
     """Returns the head's spec with its scores filled in. `common` marks the draft vocabulary's fixed tokens."""
-    parts = []
-    for sample in samples:
-        batch = collate([sample], student.head.device)
-        vocabulary = common.index_fill(0, batch.tokens, True).nonzero()[:, 0]
-        (normed,) = student.unrolled(batch, 1)
-        # As in generation, a rare token is on offer only once it has occurred.
-        occurred = (batch.tokens[:, None] == vocabulary).cumsum(0)[batch.learned] > 0
-        logits = student.logits(normed, lm_head[vocabulary])
-        logits = logits.masked_fill(~(occurred | common[vocabulary]), -torch.inf)[batch.in_answer]
-        top = logits.topk(min(CANDIDATES, len(vocabulary)))
-        same = vocabulary[top.indices][..., None] == batch.top_tokens[batch.in_answer, None]
-        target = (same * batch.top_logits[batch.in_answer].softmax(-1)[:, None]).sum(-1)
-        parts.append((top.values.cpu(), same[..., 0].cpu(), target.cpu()))
-    logits, is_right, target = (torch.cat(part) for part in zip(*parts, strict=True))
+    parts = [_look_at(student, sample, common, lm_head) for sample in samples]
+    logits, tokens, target, right, copied, matches = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
     if not len(logits):
         return student.spec
     logits = logits.clamp(min=-1e4)
-    is_right &= logits > -1e4
+    tokens = tokens.where(logits > -1e4, NOTHING)
     drafts = (SHARPNESS[:, None, None] * logits).softmax(-1)
-    sharpness = SHARPNESS[(drafts - is_right.float()).square().sum((1, 2)).argmin()]
+
+    def mixed(weight: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        probs, offered = mix(probs[..., :RANKS], tokens[:, :RANKS], copied, weight * torch.tensor(COPY_ODDS)[matches])
+        return probs, (offered == right[:, None]).float()
+
+    errors = torch.stack([torch.sub(*mixed(weight, drafts)).square().sum((1, 2)) for weight in COPY_WEIGHTS])
+    weight, sharpness = divmod(int(errors.argmin()), len(SHARPNESS))
+    probs, is_right = mixed(COPY_WEIGHTS[weight], drafts[sharpness])
+    rates = is_right.gather(1, probs.argsort(descending=True)).mean(0).tolist()
     overlap = torch.minimum(drafts, target).sum((1, 2)).argmax()
-    rates = is_right.float().mean(0)[:RANKS].tolist()
     sampled = measure_rates(target, drafts[overlap], RANKS, torch.Generator().manual_seed(0))
     figures = {
-        "agreement": round(rates[0], 4),
-        "sharpness": round(float(sharpness), 3),
+        "agreement": round(float((tokens[:, 0] == right).float().mean()), 4),
+        "copy_weight": round(float(COPY_WEIGHTS[weight]), 3),
+        "sharpness": round(float(SHARPNESS[sharpness]), 3),
         "sampling_sharpness": round(float(SHARPNESS[overlap]), 3),
         "greedy_rates": [round(rate, 4) for rate in rates],
         "sampled_rates": [round(min(rate, 1.0), 4) for rate in sampled],
     }
     return HeadSpec.model_validate(student.spec.model_dump() | figures)
+
+
+def _look_at(student: Student, sample: Sample, common: Tensor, lm_head: Tensor) -> tuple[Tensor, ...]:
+    """Returns six things for each token of the answer.
+
+    They are the head's best logits, their tokens and the model's probabilities for those, and then the model's own
+    token, the copied one and the length of its match.
+    """
+    batch = collate([sample], student.head.device)
+    places = batch.learned[batch.in_answer]
+    vocabulary = common.index_fill(0, batch.tokens, True).nonzero()[:, 0]
+    (normed,) = student.unrolled(batch, 1)
+    # As in generation, a rare token is on offer only once it has occurred.
+    occurred = (batch.tokens[:, None] == vocabulary).cumsum(0)[places] > 0
+    logits = student.logits(normed[batch.in_answer], lm_head[vocabulary])
+    top = logits.masked_fill(~(occurred | common[vocabulary]), -torch.inf).topk(min(CANDIDATES, len(vocabulary)))
+    tokens = vocabulary[top.indices]
+    teacher_tokens = batch.top_tokens[batch.in_answer]
+    same = tokens[..., None] == teacher_tokens[:, None]
+    target = (same * batch.top_logits[batch.in_answer].softmax(-1)[:, None]).sum(-1)
+    ends = F.pad(batch.text, (LONGEST_MATCH - 1, 0), value=NOTHING).unfold(1, LONGEST_MATCH, 1)[:, places]
+    copied, matches = look_back(batch.text, ends, places[None] + 1)
+    return top.values, tokens, target, teacher_tokens[:, 0], copied[0], matches[0]
 
 
 def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.Generator) -> list[float]:

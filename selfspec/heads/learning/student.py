@@ -20,13 +20,14 @@ class Student:
         self.spec = head.spec
         self.is_new = initial is None
         if initial:
+            initial = head.completed(initial)
             head.check(initial)
         self.norm = copy_norm(head.parts).float()
         head.model_norm = self.norm
         learned = head.start_training(initial)
         round_experts(head.module)
         self.weights = {name: matrix.weight for name, matrix in learned.items()}
-        self.optimizer = Muon(list(learned.values()), head.training_dtype)
+        self.optimizer = Muon(list(learned.values()), head.training_dtype, head.regimen.momentum)
         self._other_weights = [weight.detach().clone() for weight in self.weights.values()] if head.is_shipped else []
 
     @torch.no_grad()
@@ -44,7 +45,7 @@ class Student:
         if self.head.attention_loss:
             self.head.attention_loss.seen.clear()
         for output in self.head.unroll(batch, steps):
-            yield self.head.normalize(output.flatten(0, 1)[batch.learned])
+            yield self.head.normalize(batch.at_learned(output))
 
     def logits(self, normed: Tensor, lm_rows: Tensor) -> Tensor:
         dtype = self.head.training_dtype

@@ -1,6 +1,6 @@
 import torch
 
-from selfspec.heads.learning.optimizer import Learned, Muon, whiten, whiten_into
+from selfspec.heads.learning.optimizer import Learned, Muon, usual_damping, whiten, whiten_into
 
 
 def test_the_triangular_whitener_gives_the_steps_of_the_symmetric_one():
@@ -8,7 +8,7 @@ def test_the_triangular_whitener_gives_the_steps_of_the_symmetric_one():
     inputs = torch.randn(500, 48) * torch.logspace(1, -2, 48) @ torch.randn(48, 48)
     squares, gradient = inputs.T @ inputs / inputs.square().sum() * 48, torch.randn(16, 48)
     symmetric, triangular = whiten(squares.double(), 500).float(), torch.empty(48, 48)
-    whiten_into(triangular, squares, 500)
+    whiten_into(triangular, squares, usual_damping(squares, 500))
     weights = [torch.zeros(16, 48), torch.zeros(16, 48)]
     for weight, whitener in zip(weights, (symmetric, triangular), strict=True):
         Muon([Learned(weight, 1.0, whitener)], torch.float32).step([gradient], 1.0)

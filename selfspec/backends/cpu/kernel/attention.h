@@ -32,7 +32,7 @@ INLINE i64 partial_size(const Attention *shape) { return CEILING(shape->value_si
 INLINE i64 group_size(const Attention *shape) { return shape->heads / shape->key_heads; }
 
 INLINE i64 first_seen(const Attention *shape, const Token *token) {
-    const i64 first = MAX(token->sequence->first, shape->view < 0 ? 0 : token->sequence->recent);
+    const i64 first = MAX(shape->borrowed ? 0 : token->sequence->first, shape->view < 0 ? 0 : token->sequence->recent);
     const i64 start = MAX(first, shape->window ? token->position + 1 - shape->window : 0);
     return MIN(start, token->position);
 }
@@ -205,12 +205,13 @@ static void attend_span(const Attending *job, const Queries *tile, i64 span, flo
     const Run *run = job->run;
     const Sequence *sequence = run->tokens[tile->token].sequence;
     const i64 size = shape->key_size, group = group_size(shape), stride = partial_size(shape), number = span - tile->first_span;
+    const i64 key_head = shape->borrowed ? shape->borrowed[tile->head] : tile->head;
     Span s;
-    s.view = number < tile->view_spans ? buffer_at(sequence, shape->view, tile->head) + number * BLOCKS : NULL;
+    s.view = number < tile->view_spans ? buffer_at(sequence, shape->view, key_head) + number * BLOCKS : NULL;
     const i64 origin = s.view ? 0 : span * SPAN;
     s.shape = shape, s.count = tile->count, s.score_stride = job->score_stride, s.is_first = number == tile->view_spans;
-    s.keys = buffer_at(sequence, shape->keys, tile->head) + origin * size;
-    s.values = buffer_at(sequence, shape->values, tile->head) + origin * shape->value_size;
+    s.keys = buffer_at(sequence, shape->keys, key_head) + origin * size;
+    s.values = buffer_at(sequence, shape->values, key_head) + origin * shape->value_size;
     s.columns = job->scratch + thread * job->scratch_size, s.scores = s.columns + size * KEY_BLOCK;
     s.queries = s.scores + job->longest * s.score_stride;
     i64 first = SPAN, end = 0;
@@ -340,4 +341,17 @@ static i64 attend(Team *team, const Run *run) {
     if (splits) job.partials = job.scratch + own, share(team, attend_piece, &job, tiles * job.spans);
     share(team, attend_tile, &job, tiles);
     return free(job.tiles), free(job.scratch), DONE;
+}
+
+// Each token sees what the last committed token before it sees, since a draft has no keys in the model's later layers.
+static i64 attend_borrowed(Team *team, const Run *run) {
+    Run before = *run;
+    if (!(before.tokens = malloc(run->count * sizeof(Token)))) return NO_MEMORY;
+    for (i64 t = 0; t < run->count; t++) {
+        const Sequence *s = run->tokens[t].sequence;
+        const i64 last = MAX(MIN(run->tokens[t].slot, s->length) - 1, 0);
+        before.tokens[t] = (Token){.sequence = s, .slot = last, .position = last, .prefix = last + 1};
+    }
+    const i64 outcome = attend(team, &before);
+    return free(before.tokens), outcome;
 }

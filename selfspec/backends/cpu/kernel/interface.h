@@ -80,6 +80,8 @@ typedef struct {
     float scaling, cap;  // of the scores; 0 is no cap
     const float *sinks;  // [heads], or null
     i64 masses, view;    // buffers of [head][block], or -1: see `Sequence`
+    // If not null, these are the `key_heads` of a model's layer that a head reads. It sees only the committed tokens.
+    const i64 *borrowed;
 } Attention;
 
 // A layer that carries a state from token to token. `a` is the token's record: all that it gives the state.
