@@ -20,6 +20,7 @@ typedef struct {
     const Run *run;
     const Attention *shape;
     Queries *tiles;
+    i64 count;
     i64 longest, spans, score_stride;  // the most queries of a tile and spans of a sequence
     float *partials;                   // [tile][span][query][partial], if each span is a piece of work
     float *scratch;
@@ -30,6 +31,8 @@ typedef struct {
 INLINE i64 partial_size(const Attention *shape) { return CEILING(shape->value_size + 2 + BLOCKS, 16) * 16; }
 
 INLINE i64 group_size(const Attention *shape) { return shape->heads / shape->key_heads; }
+
+INLINE i64 key_head_of(const Attention *shape, const Queries *tile) { return shape->borrowed ? shape->borrowed[tile->head] : tile->head; }
 
 INLINE i64 first_seen(const Attention *shape, const Token *token) {
     const i64 first = MAX(shape->borrowed ? 0 : token->sequence->first, shape->view < 0 ? 0 : token->sequence->recent);
@@ -200,12 +203,22 @@ static void mix_values(const Span *s, float *partials, i64 q, i64 end_query, i64
     }
 }
 
+// The keys that this thread most likely scores next: those of the tile's next span, or else of the next tile's first.
+static Ahead next_keys(const Attending *job, const Queries *tile, i64 span) {
+    if (++span == tile->end_span && tile + 1 < job->tiles + job->count) span = (++tile)->first_span;
+    if (span < tile->first_span + tile->view_spans) return (Ahead){0};
+    const Sequence *sequence = job->run->tokens[tile->token].sequence;
+    const i64 size = job->shape->key_size, slots = MIN(SPAN, sequence->length + sequence->nodes - span * SPAN);
+    const float *keys = buffer_at(sequence, job->shape->keys, key_head_of(job->shape, tile)) + span * SPAN * size;
+    return (Ahead){(const char *)keys, (const char *)(keys + slots * size)};
+}
+
 static void attend_span(const Attending *job, const Queries *tile, i64 span, float *partials, int thread) {
     const Attention *shape = job->shape;
     const Run *run = job->run;
     const Sequence *sequence = run->tokens[tile->token].sequence;
     const i64 size = shape->key_size, group = group_size(shape), stride = partial_size(shape), number = span - tile->first_span;
-    const i64 key_head = shape->borrowed ? shape->borrowed[tile->head] : tile->head;
+    const i64 key_head = key_head_of(shape, tile);
     Span s;
     s.view = number < tile->view_spans ? buffer_at(sequence, shape->view, key_head) + number * BLOCKS : NULL;
     const i64 origin = s.view ? 0 : span * SPAN;
@@ -240,8 +253,8 @@ static void attend_span(const Attending *job, const Queries *tile, i64 span, flo
         for (i64 block = CEILING(s.seen[n].start, BLOCK); tile->notes_masses && block < s.seen[n].end / BLOCK; block++)
             sums[2 + block] = sum8(AT8(scores + block * BLOCK) + AT8(scores + block * BLOCK + 8));
     }
-    const i64 runs = CEILING(s.count, QUERY_ROWS), following = MIN(SPAN, sequence->length + sequence->nodes - origin - SPAN);
-    Ahead ahead = {(const char *)(s.keys + SPAN * size), (const char *)(s.keys + (SPAN + following) * size)};
+    const i64 runs = CEILING(s.count, QUERY_ROWS);
+    Ahead ahead = next_keys(job, tile, span);
     ahead.lines = s.view ? 0 : CEILING(size / 16, runs * CEILING(shape->value_size, KEY_BLOCK));
     for (i64 n = 0; n < runs; n++) mix_values(&s, partials, run_start(s.count, n), run_start(s.count, n + 1), origin, &ahead);
 }
@@ -332,7 +345,7 @@ static i64 attend(Team *team, const Run *run) {
     Attending job = {run, shape};
     const i64 tiles = list_tiles(&job), stride = partial_size(shape);
     if (!(job.tiles = malloc(tiles * sizeof(Queries)))) return NO_MEMORY;
-    list_tiles(&job);
+    job.count = list_tiles(&job);
     // Few tiles would not keep the threads equally busy.
     const int splits = job.spans > 1 && team->threads > 1 && tiles < 8 * team->threads;
     job.scratch_size = ALIGNED(shape->key_size * KEY_BLOCK + job.longest * (job.score_stride + shape->key_size + (1 + job.spans) * stride));
