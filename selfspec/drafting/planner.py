@@ -29,6 +29,8 @@ OWN_SHARE = 0.7  # of the tokens that a head guesses, which n-gram lookup would 
 AGREEMENT = 0.92  # how often the 4-bit copy is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit copy adds, so that it is tried again
+# The copy's gain is estimated for chains of one length. Real ones end where it is unsure, and bring runners-up.
+UNCOUNTED = 2.0  # chosen by races on SmolLM2, granite and OLMo 2
 SURE_GAIN = 1.5  # so much faster an n-gram must promise to be, since it speeds the 4-bit copy up too
 STEP_MEMORY = 0.98  # per step
 
@@ -228,8 +230,8 @@ class Planner:
         depths = range(1, self.limits.copied + 1)
         gains = list(itertools.accumulate((self._agreement.value**n for n in depths), initial=1.0))
         self._low_rate = max(gains[n] / (max(n / tokens, 1) * self._low_round + full.verify[n + 1]) for n in depths)
-        direct = max(tokens / full.round(*shape), 1)
-        return self._low_rate > direct and not self._ngram_is_faster(ngram_probs, 1)
+        direct_gain = max(tokens / full.round(*shape) - 1, 0)
+        return UNCOUNTED * (self._low_rate - 1) > direct_gain and not self._ngram_is_faster(ngram_probs, 1)
 
     @contextmanager
     def in_4_bits(self) -> Iterator[None]:

@@ -82,7 +82,7 @@ def test_a_useless_copy_is_dropped(models):
 
     with mock.patch.object(ShortVocabulary, "likeliest", autospec=True, side_effect=wrong) as likeliest:
         assert_same(models[0], models[1], tiny.prompts(12), max_new_tokens=200, eos_token_id=None)
-    assert 0 < likeliest.call_count < 60
+    assert 0 < likeliest.call_count < 70
 
 
 @pytest.mark.parametrize(
