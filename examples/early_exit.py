@@ -7,6 +7,7 @@ that drafting has left. The text is the model's own greedy one. docs/early-exit.
 """
 
 import copy
+import json
 import sys
 from importlib.resources import files
 
@@ -14,10 +15,12 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXIT = 2  # layers that run on a draft
-HEAD = files("selfspec") / f"adapter/bundled/SmolLM2-135M-Instruct/exit-{EXIT}/adapter_model.safetensors"
+ADAPTER = files("selfspec") / "adapter/bundled/SmolLM2-135M-Instruct"
+HEAD = ADAPTER / f"exit-{EXIT}/adapter_model.safetensors"
 DRAFT_LENGTH = 3
 
 
@@ -35,6 +38,14 @@ class EarlyExit:
         for name, part in self.draft_layer.named_modules(prefix="twin"):
             if isinstance(part, torch.nn.Linear):
                 part.weight.data += stored[f"{name}.lora_B.weight"] @ stored[f"{name}.lora_A.weight"]
+
+        # It also borrows a few of the late layers' heads of attention, whose queries another matrix guesses.
+        layers = json.loads((ADAPTER / "selfspec_config.json").read_text())["exits"][0]["borrowed"]
+        self.borrowed = [(each["layer"], head) for each in layers for head in each["key_heads"]]
+        lora = stored["attention.query.lora_B.weight"] @ stored["attention.query.lora_A.weight"]
+        self.query = stored["attention.query.weight"] + lora
+        self.centre = stored["attention.centre"]
+        self.gain = stored["attention.gain"]
 
     def update(self, keys, values, layer, *unused, **more):
         """A layer calls this on its cache. Writing at `start` drops whatever a rejected draft has left there."""
@@ -64,13 +75,26 @@ class EarlyExit:
         states = self.run(self.model.layers[EXIT:], self.exits[start:], start)
         self.finals = torch.cat([self.finals[:start], states])
 
-    def run_head(self, start):
+    def borrow_attention(self, states, start, root):
+        """Reads the model's cache before the root, since no later token has been through the late layers."""
+        positions = torch.arange(start, start + len(states))
+        keys = torch.stack([self.cache[layer][0][:, head, :root] for layer, head in self.borrowed], dim=1)
+        values = torch.stack([self.cache[layer][1][:, head, :root] for layer, head in self.borrowed], dim=1)
+        queries = F.linear(states, self.query).view(1, len(states), -1, keys.shape[-1]).transpose(1, 2)
+        queries, _ = apply_rotary_pos_emb(queries, queries, *self.model.rotary_emb(states, positions[None]))
+        sees = torch.arange(root) < positions.clamp(min=1)[:, None]
+        found = F.scaled_dot_product_attention(queries, keys, values, sees, enable_gqa=True)
+        return (found[0].transpose(0, 1).flatten(1) - self.centre) * self.gain
+
+    def run_head(self, start, root):
         """Guesses the newest token's final state, from its exit state and both states of the token before it."""
         finals_before = F.pad(self.finals, (0, 0, 1, 0))
         exits_before = F.pad(self.exits[:-1], (0, 0, 1, 0))
         inputs = torch.stack([self.exits, finals_before, exits_before], dim=1)[start:]
-        directions = F.rms_norm(inputs, inputs.shape[-1:], eps=1e-6).flatten(1)
-        guesses = self.run([self.draft_layer], F.linear(directions, self.fuse), start)
+        directions = F.rms_norm(inputs, inputs.shape[-1:], eps=1e-6)
+        found = self.borrow_attention(directions[:, :2].flatten(1), start, root)
+        fused = F.linear(torch.cat([directions.flatten(1), found], dim=1), self.fuse)
+        guesses = self.run([self.draft_layer], fused, start)
         self.finals = torch.cat([self.finals, guesses[-1:]])  # it stands in until the token is verified
 
     def pick(self, start):
@@ -92,7 +116,7 @@ class EarlyExit:
             self.run_early_layers(text[-1:], root)
             draft = []
             for position in range(root, root + DRAFT_LENGTH):
-                self.run_head(position if draft else seen)
+                self.run_head(position if draft else seen, root)
                 draft += self.pick(position)
                 self.run_early_layers(draft[-1:], position + 1)
             seen = root + 1

@@ -24,11 +24,13 @@ case $size in
     stage 2 "${two_processes[@]}" --seed 1 --tokens 930000 --recipe "$here/recipes/long.yaml"
     stage 3 "${two_processes[@]}" --seed 2 --tokens 930000 --recipe "$here/recipes/long.yaml"
     stage 4 "${two_processes[@]}" --seed 3 --tokens 917504 --recipe "$here/recipes/long.yaml"
+    stage 5 selfspec train --seed 11 --recipe "$here/recipes/smollm2-135m-borrowing.yaml"
     ;;
 360M)
     stage 1 "${two_processes[@]}" --seed 0 --minutes 32 --recipe "$here/recipes/smollm2-360m.yaml"
     stage 2 "${two_processes[@]}" --seed 1 --minutes 38 --recipe "$here/recipes/smollm2-360m.yaml"
     stage 3 "${two_processes[@]}" --seed 2 --tokens 1506000 --recipe "$here/recipes/smollm2-360m.yaml"
+    stage 4 selfspec train --seed 11 --recipe "$here/recipes/smollm2-360m-borrowing.yaml"
     ;;
 *)
     echo "$usage" >&2

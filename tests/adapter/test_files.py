@@ -117,7 +117,7 @@ def test_other_weights_get_a_warning_and_the_right_output(adapter):
     assert torch.equal(model.generate(**inputs, speculation="tree"), base.generate(**inputs))
 
 
-@pytest.mark.parametrize(("name", "megabytes"), [("SmolLM2-135M-Instruct", 5), ("SmolLM2-360M-Instruct", 10)])
+@pytest.mark.parametrize(("name", "megabytes"), [("SmolLM2-135M-Instruct", 8), ("SmolLM2-360M-Instruct", 18)])
 def test_the_bundled_adapters_are_whole_and_small(name, megabytes):
     folder = BUNDLED / name
     assert load_adapter(folder).config.base.name == f"HuggingFaceTB/{name}"
