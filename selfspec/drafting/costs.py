@@ -70,8 +70,10 @@ class Costs(Record):
         return self.model_copy(update={"passes": passes})
 
     def in_4_bits(self) -> "Costs":
+        if self.low_bit:
+            return self.low_bit
         passes = [seconds - (1 - LOW_BIT_SHARE) * self.passes[0] for seconds in self.passes]
-        return self.low_bit or self.model_copy(update={"passes": passes, "layer": self.layer * LOW_BIT_SHARE})
+        return self.model_copy(update={"passes": passes, "layer": self.layer * LOW_BIT_SHARE})
 
     def level(self, trunk_layers: int, rows: int = 1) -> float:
         return (self.head + trunk_layers * self.layer) * self.verify(rows) / self.passes[0]

@@ -78,6 +78,15 @@ class HeadState:
     def roots(self, text: Text, cache: KVCache) -> Roots:
         """Brings the heads up to date, but for the tokens that the roots take along."""
         self._admit(text)
+        fillers = text.fillers
+        return Roots(
+            tokens=upload([text.texts[row][-1:] for row in text.rows], text.device),
+            redo=self._catch_up(text, cache) if self.heads.has_entries else 0,
+            filler=upload([[filler] for filler in fillers], text.device) if fillers else None,
+        )
+
+    def _catch_up(self, text: Text, cache: KVCache) -> int:
+        """Returns how many stale entries are left for the roots."""
         lengths = dict(zip(text.rows, text.lengths, strict=True))
         stale = max(
             lengths[row] - self._synced.get(row, first) for row, first in zip(text.rows, cache.first, strict=True)
@@ -87,12 +96,7 @@ class HeadState:
             self.heads.catch_up(cache, stale)
             stale = 0
         self._synced = {row: length + 1 for row, length in lengths.items()}
-        fillers = text.fillers
-        return Roots(
-            tokens=upload([text.texts[row][-1:] for row in text.rows], text.device),
-            redo=max(stale, 0) if self.fixed_redo is None else self.fixed_redo,
-            filler=upload([[filler] for filler in fillers], text.device) if fillers else None,
-        )
+        return max(stale, 0) if self.fixed_redo is None else self.fixed_redo
 
     def rewind(self, length: int) -> None:
         self._synced = {row: min(count, length) for row, count in self._synced.items()}

@@ -98,7 +98,6 @@ class DraftHeads:
 
     def logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
         """Takes the nodes from `start` on through the trunk and each head. The root takes `redo` tokens along."""
-        redo = redo if self.has_entries else 0
         if self.fused:
             return [self.fused.logits(tree, cache, start, redo)]
         layout = tree.layout(cache.lengths, cache.extent, start)
@@ -113,8 +112,6 @@ class DraftHeads:
 
     def catch_up(self, cache: KVCache, count: int) -> None:
         """Shows the heads the last `count` committed tokens."""
-        if not self.has_entries:
-            return
         count = min(count, self.window + CATCH_UP) if self.window else count
         if self.fused:
             self.fused.catch_up(cache, count)

@@ -166,7 +166,7 @@ class Eagle3Head(Head):
         squares, targets = total(moments).div_(count).split(inputs)
         of_tokens = whiten(precise(squares[tapped:, tapped:]), float(count)).float().to(self.device)
         whitener = torch.empty_like(squares)
-        whiten_into(whitener, squares.cpu() if squares.is_mps else squares, usual_damping(squares, float(count)))
+        whiten_into(whitener, squares, usual_damping(squares, float(count)))
         # The head reads taps at their own sizes, which differ a hundredfold between layers.
         per_size = (count / sums[1:]).repeat_interleave(width)
         self.whiteners["fc"].copy_(whitener[:tapped, :tapped] * per_size[:, None])

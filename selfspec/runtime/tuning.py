@@ -92,8 +92,9 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
 
         def work() -> None:
             nonlocal tree, exited
-            if not tokens:
-                tree, exited = cache.launch(draft_likely, heads, Roots(ones[:, :1], 1), DRAFTED, inputs, pool, reach=4)
+            if heads and not tokens:
+                roots = Roots(ones[:, :1], redo=int(heads.has_entries))
+                tree, exited = cache.launch(draft_likely, heads, roots, DRAFTED, inputs, pool, reach=4)
             if verify:
                 verifier.verify(tree, cache, exited)
 

@@ -66,11 +66,17 @@ def whiten(squares: Tensor, count: float) -> Tensor:
     return directions * (variances.clamp(min=0) + usual_damping(squares, count)).rsqrt() @ directions.T
 
 
+def factorable(squares: Tensor) -> Tensor:
+    """MPS cannot be relied on for a Cholesky factor."""
+    return squares.cpu() if squares.is_mps else squares
+
+
 def whiten_into(whitener: Tensor, squares: Tensor, damping: float) -> None:
     """Writes a triangular factor that steps as `whiten` does, in a tenth of its memory.
 
     It reads the upper triangle of `squares`, and uses them up.
     """
+    squares = factorable(squares)
     for doubling in range(MOST_DOUBLINGS):  # rounding may have left the weakest directions below zero
         squares.diagonal().add_(damping * 2**doubling)
         factor, failure = torch.linalg.cholesky_ex(squares, upper=True)

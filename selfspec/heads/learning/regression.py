@@ -39,5 +39,5 @@ def regress(
         count += len(both)
     tokens = max(float(total(torch.tensor(float(count)))), 1)
     squares, products = total(sums).div_(tokens).tensor_split([size], 1)
-    whiten_into(whitener, squares.cpu() if squares.is_mps else squares, RIDGE + DOUBT * size / tokens)
+    whiten_into(whitener, squares, RIDGE + DOUBT * size / tokens)
     return products.T @ whitener @ whitener.T

@@ -11,6 +11,7 @@ from torch import Tensor
 from selfspec.heads.borrowing import Borrowed, BorrowedAttention, widths
 from selfspec.heads.learning.batches import Sample, collate, shift
 from selfspec.heads.learning.lending import Lender, with_attention
+from selfspec.heads.learning.optimizer import factorable
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import copy_norm, head_like, row_reader
 from selfspec.utils.machine import learning_dtype
@@ -74,7 +75,7 @@ class _Regression:
         inputs = _centred(torch.cat(rows).to(device))
         kernel = inputs @ inputs.T
         kernel.diagonal().add_(RIDGE * inputs.shape[1])
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel.cpu() if kernel.is_mps else kernel))
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(factorable(kernel)))
         self._left_out = (inverse / inverse.diagonal()[:, None]).to(device, self.dtype)
 
     def errors(self, targets: Tensor) -> Tensor:
