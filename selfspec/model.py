@@ -5,7 +5,7 @@ import inspect
 import logging
 import os
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -83,10 +83,11 @@ class SelfSpecModel(nn.Module):
         self._source = source or Origin(base.name_or_path, {})
         self._tokenizer = None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
+        options = replace(options, get_tokenizer=lambda: self.tokenizer)
         if source is None:  # the weights are the caller's to change, so a prefix cache must be asked for
             remember = bool(remember)
         place = self._source.arguments
-        self._runtime = Runtime.open(base, adapter, options, tuned, remember, place, lambda: self.tokenizer)
+        self._runtime = Runtime.open(base, adapter, options, tuned, remember, place)
         if adapter is not False:
             self._report_head(is_given=adapter is not None, is_loaded=source is not None)
 

@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,7 @@ class Options:
     prefill_in_16_bits: bool = False  # on the CPU kernel
     low_bit_draft: bool | None = False  # None drafts in 4 bits where that costs next to no memory
     backend: "type[Backend] | None" = None  # None takes the fastest that suits the model
+    get_tokenizer: Callable[[], Any] | None = None  # for the text that calibrates the 4-bit copy
 
     @property
     def prefill_precision(self) -> Precision:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,14 @@ from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.joining import join_weights
 from selfspec.hf.kinds import check_supported
 from selfspec.loading.attaching import load_fine_tune
-from selfspec.loading.checkpoints import BASE_ARGUMENTS, is_wrapper, read_config, read_model, read_tokenizer
+from selfspec.loading.checkpoints import (
+    BASE_ARGUMENTS,
+    SHARED_ARGUMENTS,
+    is_wrapper,
+    read_config,
+    read_model,
+    read_tokenizer,
+)
 from selfspec.loading.false_alarms import drop_false_alarms
 from selfspec.loading.fine_tunes import fine_tune_config, of_base, tokenizer_of, unwrap
 from selfspec.loading.float16 import load_in_float16, suits_float16
@@ -105,7 +113,11 @@ def load_base(
         model = _load(name, device, arguments, pack, only_packed=True)
         base = unwrap(model)[0]
         if is_packable(base):
-            pack_model(base, BITS[quantize] if quantize else None)
+            # A large GGUF file is never in memory as a whole, so none is calibrated.
+            get_tokenizer = (
+                None if is_gguf(name) else partial(load_tokenizer, name, **pick(arguments, SHARED_ARGUMENTS))
+            )
+            pack_model(base, BITS[quantize] if quantize else None, get_tokenizer)
             return model
         if low_bit_draft:
             raise SelfSpecError(

@@ -60,7 +60,6 @@ class Runtime:
         tuned: Any = None,
         remember: bool | None = False,
         shipped: HeadSet | None = None,
-        get_tokenizer: Callable[[], Any] | None = None,
     ) -> None:
         """`tuned` is the PeftModel around the backend's model, and `shipped` the head among the model's own files."""
         self.heads = adapter.head_set if adapter else shipped
@@ -70,7 +69,6 @@ class Runtime:
         self.remember = remember
         self.lock = Lock()  # calls share the draft vocabulary, the graphs' scratch memory and offload hooks
         self.watch_prefill: Callable[[int, int], None] | None = None  # is told the tokens done, and those in all
-        self._get_tokenizer = get_tokenizer
         self._own_adapter = self.adapter
         self._own_heads = self.heads
         self._noticed: set[str] = set()
@@ -92,14 +90,13 @@ class Runtime:
         tuned: Any = None,
         remember: bool | None = False,
         place: dict[str, Any] | None = None,
-        get_tokenizer: Callable[[], Any] | None = None,
     ) -> "Runtime":
         """With None for the adapter, the model drafts with its `own_heads`, and with False it drafts with none."""
         fit_threads()
         with _as_a_backend_runs(tuned):
             backend = choose_backend(model, options)
             found, shipped = own_heads(backend.parts, place or {}) if adapter is None else (adapter or None, None)
-            return cls(backend, found, options, tuned, remember, shipped, get_tokenizer)
+            return cls(backend, found, options, tuned, remember, shipped)
 
     @property
     def backend(self) -> Backend:
@@ -167,7 +164,9 @@ class Runtime:
         with self.lock:
             self.caches.forget()
             keeps_texts = self.caches.keeps_texts
-            self.memory = Memory(self.backend.parts, self.remember, keeps_texts, self.notice, self._get_tokenizer)
+            self.memory = Memory(
+                self.backend.parts, self.remember, keeps_texts, self.notice, self.options.get_tokenizer
+            )
 
     def set_cache_budget(self, budget: int | None) -> None:
         """Sets the bytes that all caches may take. None is half of the memory that is now free."""

@@ -135,7 +135,8 @@ class _TrainingRun:
             )
         self._check_initial(base.config)
         self.is_fine_tune = tuned is not None
-        self.backend = choose_backend(base, Options(low_bit_draft=recipe.low_bit_teacher or None))
+        options = Options(low_bit_draft=recipe.low_bit_teacher or None, get_tokenizer=lambda: self.tokenizer)
+        self.backend = choose_backend(base, options)
         self.parts = self.backend.parts
         self.fine_tune = describe_fine_tune(job.model, job.loader, self.parts) if tuned else None
         if self.initial and not job.init:

@@ -1,8 +1,18 @@
-"""Holds back log messages that would mislead the user."""
+"""Shows progress, and holds back log messages that would mislead the user."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from transformers.utils.logging import tqdm
+
+PATIENCE = 2  # seconds
+
+
+def progress_bar(task: str, total: int) -> Any:
+    """It shows only if the task takes long, and only where transformers would show its own bars."""
+    return tqdm(desc=task, total=total, delay=PATIENCE, leave=False)
 
 
 @contextmanager

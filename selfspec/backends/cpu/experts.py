@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from selfspec.backends.cpu.kernel.arena import Arena
-from selfspec.backends.cpu.kernel.matrices import pack
 from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
+from selfspec.backends.cpu.rounding import Rounding
 from selfspec.errors import SelfSpecError
 from selfspec.hf.experts import has_common_experts, holds_stacked_experts, stack_names
 from selfspec.hf.packed import ExpertMatrices, Matrix
@@ -23,7 +22,7 @@ class PackedExperts(ExpertMatrices):
     wrap it or to change it, gets the stock module back. Its other attributes are those of the stock module.
     """
 
-    def __init__(self, stock: Any, arena: Arena, bits: int | None) -> None:
+    def __init__(self, stock: Any, rounding: Rounding, bits: int | None) -> None:
         super().__init__()
         self.is_transposed = getattr(stock, "is_transposed", True)
         self.matrices = {}
@@ -32,7 +31,7 @@ class PackedExperts(ExpertMatrices):
             biases = stock._parameters.pop(_bias_name(name), None)
             weights = weights.mT if self.is_transposed else weights
             self.matrices[name] = [
-                pack(weight, None if biases is None else biases[n], arena, bits) for n, weight in enumerate(weights)
+                rounding.pack(weight, None if biases is None else biases[n], bits) for n, weight in enumerate(weights)
             ]
             for held in [name] if biases is None else [name, _bias_name(name)]:
                 self._parameters[held] = nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix
 from selfspec.backends.cpu.linears import lm_head_matrix
 from selfspec.backends.cpu.packing import packed_matrices, packing_obstacle
 from selfspec.backends.cpu.readout import likeliest_in_kernel
+from selfspec.backends.cpu.rounding import GetTokenizer, Rounding
 from selfspec.backends.readout import COMMON, SPECIAL
 from selfspec.errors import SelfSpecError
 from selfspec.hf.parts import ModelParts
@@ -39,8 +39,11 @@ def check_copies(model: PreTrainedModel) -> None:
         )
 
 
-def make_copies(model: PreTrainedModel, wanted: bool | None) -> bool:
-    """Gives each packed matrix its 4-bit copy, if that is wanted or costs next to no memory."""
+def make_copies(model: PreTrainedModel, wanted: bool | None, get_tokenizer: GetTokenizer | None) -> bool:
+    """Gives each packed matrix its 4-bit copy, if that is wanted or costs next to no memory.
+
+    A copy is made only once, so it outlasts a change of LoRA.
+    """
     if wanted:
         check_copies(model)
     matrices = _kernel_matrices(model)
@@ -48,9 +51,11 @@ def make_copies(model: PreTrainedModel, wanted: bool | None) -> bool:
         wanted = _would_gain(matrices) and _is_cheap(matrices)
     if not wanted:
         return False
-    arena = Arena()
-    for matrix in matrices:
-        matrix.make_draft(arena)
+    rounding = Rounding()
+    copies = {matrix: rounding.copy(matrix) for matrix in matrices if not matrix.draft}
+    rounding.finish(model, get_tokenizer if len(copies) == len(set(matrices)) else None)
+    for matrix, copy in copies.items():
+        matrix.draft = copy
     return True
 
 

@@ -31,7 +31,7 @@ class PackedBackend(EagerBackend):
         self.traits = self._own_traits()
         self.in_4_bits = False
         self._view: Callable[[nn.Module], nn.Module] = lambda module: module
-        if make_copies(parts.model, options.low_bit_draft):
+        if make_copies(parts.model, options.low_bit_draft, options.get_tokenizer):
             low_bit = self._twin(views.in_4_bits)
             low_bit.in_4_bits = True
             self.low_bit = low_bit

@@ -18,11 +18,13 @@ from selfspec.backends.cpu.kernel.formats import FLOATS, GroupPanels
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix, can_pack, pack
 from selfspec.backends.cpu.read_only import UNCHANGEABLE, ReadOnly
+from selfspec.backends.cpu.rounding import GetTokenizer, Rounding
 from selfspec.errors import SelfSpecError
 from selfspec.hf.experts import has_known_forward
 from selfspec.hf.kinds import is_mixer
 from selfspec.hf.packed import Matrix, matrices_of
 from selfspec.hf.parts import check_tokens
+from selfspec.utils.logs import progress_bar
 from selfspec.utils.machine import fit_threads
 
 FEW_WEIGHTS = 1 << 18
@@ -181,25 +183,41 @@ def is_packable(model: PreTrainedModel) -> bool:
     return all(weight.is_cpu for weight in model.parameters()) and not packing_obstacle(model) and can_pack()
 
 
-def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
+def pack_model(model: PreTrainedModel, bits: int | None = None, get_tokenizer: GetTokenizer | None = None) -> None:
     """The model must be one that selfspec loaded, as its old weights' memory is freed. Activations become float32.
 
     `bits` quantises. The embedding and the LM head keep 8, since their errors go straight into the logits. So does
     attention's value projection, which is small and suffers most.
     """
     fit_threads()
-    arena = Arena()
+    rounding = Rounding()
+    _swap_modules(model, rounding, bits)
+    model.float()
+    for part in model.modules():
+        if "scalar_embed_scale" in vars(part):  # Gemma's, which was rounded to the checkpoint's dtype
+            part.embed_scale = torch.tensor(part.scalar_embed_scale, dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data = weight.data.clone()  # the last views of the checkpoint file
+    rounding.finish(model, get_tokenizer)
+    for matrix in {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}:
+        if isinstance(matrix, KernelMatrix) and isinstance(matrix.panels, GroupPanels):
+            matrix.panels.check_finite()
+
+
+def _swap_modules(model: PreTrainedModel, rounding: Rounding, bits: int | None) -> None:
+    """Exact weights are packed at once, and their old memory is handed back. The others wait in `rounding`."""
     end_bits = 8 if bits else None
     embedding = model.get_input_embeddings()
     lm_head = model.get_output_embeddings()
     is_fresh = not (is_packed(embedding) or is_packed(lm_head))  # asking for a packed weight would unpack it
     tied = is_fresh and embedding.weight.data_ptr() == lm_head.weight.data_ptr()
     owners = [weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)]
-    for weight in chain(
-        _pack_linears(lm_head, arena, end_bits), _pack_linears(model, arena, bits), _pack_experts(model, arena, bits)
-    ):
-        if owners.count(weight.data_ptr()) == 1:
-            _release(weight)
+    ends = _pack_linears(lm_head, rounding, end_bits)
+    with progress_bar("Packing weights", sum(weight.ndim > 1 for weight in model.parameters())) as bar:
+        for weight in chain(ends, _pack_linears(model, rounding, bits), _pack_experts(model, rounding, bits)):
+            if not bits and owners.count(weight.data_ptr()) == 1:
+                _release(weight)
+            bar.update()
 
     head = getattr(getattr(lm_head, "base_layer", lm_head), "matrix", None)
     tables: tuple[Any, ...] = (embedding, getattr(model.get_decoder(), "embed_tokens_per_layer", None))
@@ -208,26 +226,20 @@ def pack_model(model: PreTrainedModel, bits: int | None = None) -> None:
         has_other_weights = any(part is not table.weight for part in model.parameters())
         if isinstance(head, KernelMatrix) and has_other_weights:
             weight = table.weight
-            matrix = head if tied and table is embedding else pack(weight, None, arena, end_bits)
+            matrix = head if tied and table is embedding else rounding.pack(weight, None, end_bits)
             assert matrix is not None
             PackedEmbedding.convert(table, matrix)
-            _release(weight)
-    model.float()
-    for part in model.modules():
-        if "scalar_embed_scale" in vars(part):  # Gemma's, which was rounded to the checkpoint's dtype
-            part.embed_scale = torch.tensor(part.scalar_embed_scale, dtype=torch.float32)
-    for weight in model.parameters():
-        weight.data = weight.data.clone()  # the last views of the checkpoint file
-    for matrix in {*packed_matrices(model), *(module.matrix for module in packed_modules(model))}:
-        if isinstance(matrix, KernelMatrix) and isinstance(matrix.panels, GroupPanels):
-            matrix.panels.check_finite()
+            if not bits:
+                _release(weight)
 
 
 def pack_head(module: nn.Module, bits: int) -> None:
     """Packs a head's weights in few bits, which can change only a draft."""
     bits = draft_bits(sum(weight.numel() for weight in module.parameters()), bits)
-    for _ in chain(_pack_linears(module, Arena(), bits), _pack_experts(module, Arena(), bits)):
+    rounding = Rounding()
+    for _ in chain(_pack_linears(module, rounding, bits), _pack_experts(module, rounding, bits)):
         pass
+    rounding.finish()
 
 
 def draft_bits(weights: int, wanted: int) -> int:
@@ -247,14 +259,14 @@ def _is_plain_table(table: Any) -> bool:
     return type(table) is nn.Embedding or "scalar_embed_scale" in vars(table)
 
 
-def _pack_linears(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
+def _pack_linears(root: nn.Module, rounding: Rounding, bits: int | None = None) -> Iterator[Tensor]:
     """Packs every linear layer under `root`, yielding each old weight once it has been replaced."""
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
     for name in (name for name in names if not _is_read_directly(root, name)):
         module: Any = root.get_submodule(name)
         weight = module.weight
         transposed = isinstance(module, Conv1D)
-        if matrix := pack(weight.T if transposed else weight, module.bias, arena, _bits_of(name, bits)):
+        if matrix := rounding.pack(weight.T if transposed else weight, module.bias, _bits_of(name, bits)):
             (PackedConv1D if transposed else PackedLinear).convert(module, matrix)
             yield weight
 
@@ -272,12 +284,12 @@ def _is_read_directly(root: nn.Module, name: str) -> bool:
     return ".lora_" in f".{name}" or (last == "dt_proj" and is_mixer(root.get_submodule(owner)))
 
 
-def _pack_experts(root: nn.Module, arena: Arena, bits: int | None = None) -> Iterator[Tensor]:
+def _pack_experts(root: nn.Module, rounding: Rounding, bits: int | None = None) -> Iterator[Tensor]:
     """Does the same as `_pack_linears` for stacked experts."""
     for name, module in list(root.named_modules()):
         if kind := _packed_type(module):
             weights = list(module.parameters())
-            root.set_submodule(name, kind(module, arena, bits))
+            root.set_submodule(name, kind(module, rounding, bits))
             yield from weights
 
 

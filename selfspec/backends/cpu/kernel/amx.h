@@ -26,6 +26,9 @@ static void shape_registers(i64 slab_rows) {
     __asm__ volatile("ldtilecfg %0" ::"m"(shapes) : "memory");  // gcc's intrinsics do not say what they read
 }
 
+// Registers that stay in use slow down every switch of threads, and keep the core from its deepest sleep.
+INLINE void release_registers(void) { _tile_release(); }
+
 INLINE __m512 widen_half(__m256i half) { return (__m512)_mm512_slli_epi32(_mm512_cvtepu16_epi32(half), 16); }
 
 // Writes one row into [block of rows][step of inputs][part][row]. The rows that fill up the last block hold anything,
@@ -75,6 +78,7 @@ static void multiply_split(Tile *tile, const void *x, int rows, i64 slab_rows, i
 #else
 i64 request_amx(void) { return 0; }
 INLINE void shape_registers(i64 slab_rows) {}
+INLINE void release_registers(void) {}
 INLINE void split_row(void *form, i64 row, i64 slab_rows, const float *x, i64 inputs, i64 parts) {}
 INLINE void multiply_split(Tile *tile, const void *x, int rows, i64 slab_rows, i64 parts) {}
 #endif

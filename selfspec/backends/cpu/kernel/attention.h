@@ -317,14 +317,17 @@ static void attend_tile(const void *shared, i64 index, int thread) {
 }
 
 // Fills `job->tiles`, if it is there, and counts them.
-static i64 list_tiles(Attending *job) {
+static i64 list_tiles(Attending *job, i64 threads) {
     const Attention *shape = job->shape;
     const Run *run = job->run;
     const i64 group = group_size(shape);
     i64 count = 0;
     for (i64 t = 0; t < run->count; t += count_tokens(run->tokens[t].sequence)) {
         const Sequence *s = run->tokens[t].sequence;
-        const i64 queries = count_tokens(s) * group, tiles = CEILING(queries, QUERY_TILE);
+        const i64 queries = count_tokens(s) * group, spans = CEILING(s->length + s->nodes, SPAN);
+        // Each tile walks over the keys again, so they are smaller only where threads would stand idle.
+        const i64 wanted = s->notes_masses ? 1 : MIN(queries, threads / MAX(run->pass->count * shape->key_heads * spans, 1));
+        const i64 tiles = MAX(CEILING(queries, QUERY_TILE), wanted);
         job->score_stride = MAX(job->score_stride, SPAN + KEY_BLOCK + 16 + (s->parents ? CEILING(s->nodes, 16) * 16 : 0));
         for (i64 n = 0; job->tiles && n < tiles; n++) {
             Queries tile = {t, queries * n / tiles, queries * (n + 1) / tiles - queries * n / tiles, 0, INT64_MAX, 0};
@@ -343,9 +346,9 @@ static i64 list_tiles(Attending *job) {
 static i64 attend(Team *team, const Run *run) {
     const Attention *shape = run->op->details;
     Attending job = {run, shape};
-    const i64 tiles = list_tiles(&job), stride = partial_size(shape);
+    const i64 tiles = list_tiles(&job, team->threads), stride = partial_size(shape);
     if (!(job.tiles = malloc(tiles * sizeof(Queries)))) return NO_MEMORY;
-    job.count = list_tiles(&job);
+    job.count = list_tiles(&job, team->threads);
     // Few tiles would not keep the threads equally busy.
     const int splits = job.spans > 1 && team->threads > 1 && tiles < 8 * team->threads;
     job.scratch_size = ALIGNED(shape->key_size * KEY_BLOCK + job.longest * (job.score_stride + shape->key_size + (1 + job.spans) * stride));

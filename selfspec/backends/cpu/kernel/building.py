@@ -40,6 +40,10 @@ def compilers() -> list[list[str]]:
     return found or [["cc"]]
 
 
+def source_digest() -> str:
+    return digest([path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))])
+
+
 def open_kernel(load: Callable[[str], Any], *extra_flags: str) -> Any:
     """A compiler may be there and not work, as without the C library's headers. Then the next one is tried."""
     flags = (*FLAGS, NATIVE, "-shared", "-fPIC", *extra_flags)
@@ -61,9 +65,8 @@ def _cause(error: Exception) -> str:
 
 
 def _open_with(compiler: list[str], flags: tuple[str, ...], load: Callable[[str], Any]) -> Any:
-    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
     # Home folders are shared between unlike machines. One that has no compiler takes any compiler's kernel.
-    machine = digest(sources, flags, cpu_features(), platform.libc_ver())
+    machine = digest(source_digest(), flags, cpu_features(), platform.libc_ver())
     maker = digest(compiler[1:], _run(*compiler, "--version")) if shutil.which(compiler[0]) else "*"
     prefix = f"kernel-{machine}-{maker}-"
     with suppress(OSError):

@@ -2,6 +2,7 @@
 typedef struct {
     const Matrix *from, *to;
     const uint16_t *plain;  // bfloat16, [output][input]
+    const Feedback *feedback;
     const i64 *ids;
     i64 count;
     float *dense;
@@ -29,12 +30,11 @@ static Pair *read_panel(char *scratch, const Matrix *m, i64 index) {
         panel = (char *)(out + padded_inputs(m)), format = BFLOAT16;
         unpack_twelve((halves *)panel, m, index, format);
     }
-    for (i64 k = 0; k < m->inputs; k++) {
+    if (format == INT4) dequantize_panel(out, panel, m->inputs, 4);
+    if (format == INT8) dequantize_panel(out, panel, m->inputs, 8);
+    for (i64 k = 0; !is_grouped(m) && k < m->inputs; k++) {
         if (format == BFLOAT16) {
             widen(out[k], panel + k * step_bytes(format), BFLOAT16);
-        } else if (is_grouped(m)) {
-            widen_group(out[k], panel, k, group_bits(format));
-            for (int i = 0; i < PANEL; i++) out[k][i % 2][i / 2] *= m->scales[index * PANEL + i];
         } else if (format == PAIRED) {
             const uint16_t *pairs = (const uint16_t *)(panel + (k - k % 2) * step_bytes(format));
             for (int i = 0; i < PANEL; i++) out[k][i % 2][i / 2] = bfloat16_value(pairs[2 * i + k % 2]);
@@ -97,15 +97,20 @@ i64 pack_twelve(const Matrix *m, i64 *counts, i64 room, const uint16_t *plain, i
 static void quantize_at(const void *shared, i64 index, int thread) {
     const Conversion *job = shared;
     const Matrix *m = job->to;
-    const Pair *w = read_panel(job->scratch + thread * scratch_bytes(m), job->from, index);
-    const i64 groups = CEILING(m->inputs, GROUP);
-    Pair scales;
-    if (m->format == INT4) quantize_panel((char *)panel_at(m, index), scales, w, groups, 4);
-    else quantize_panel((char *)panel_at(m, index), scales, w, groups, 8);
-    for (int i = 0; i < PANEL; i++) ((float *)m->scales)[index * PANEL + i] = scales[i % 2][i / 2];
+    Pair *w = read_panel(job->scratch + thread * scratch_bytes(m), job->from, index);
+    if (m->format == INT4) quantize_panel((char *)panel_at(m, index), w, m->inputs, job->feedback, 4);
+    else quantize_panel((char *)panel_at(m, index), w, m->inputs, job->feedback, 8);
 }
 
-i64 quantize(const Matrix *to, const Matrix *from, i64 threads) {
-    const Conversion job = {.from = from, .to = to};
+// `feedback` may be null. See quantize.h.
+i64 quantize(const Matrix *to, const Matrix *from, const float *feedback, i64 threads) {
+    const Conversion job = {.from = from, .to = to, .feedback = (const Feedback *)feedback};
     return WITH_TEAM(threads, convert(team, job, to, quantize_at, CEILING(to->outputs, PANEL)));
+}
+
+// Inputs as quantised weights meet them: [supergroup][row][SUPERGROUP].
+void mix_rows(float *out, const float *x, i64 rows, i64 inputs) {
+    for (i64 row = 0; row < rows; row++)
+        for (i64 first = 0; first < inputs; first += SUPERGROUP)
+            mix_inputs(out + first * rows + row * SUPERGROUP, x + row * inputs, inputs, first);
 }

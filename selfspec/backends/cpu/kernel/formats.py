@@ -30,6 +30,11 @@ class Panels:
     def bits(self) -> float:
         raise NotImplementedError
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """These hold the weights."""
+        return [value for value in vars(self).values() if isinstance(value, Tensor)]
+
     def describe(self) -> Any:
         """Returns a new `Matrix` for C, which points into this object."""
         struct = ffi.new("Matrix *", [pointer(self.data, self.data.shape, self.data.dtype), *self.shape, self.format])
@@ -106,47 +111,45 @@ class TwelvePanels(Panels):
 class GroupPanels(Panels):
     """They hold the weights rounded to 4 or 8 bits: see groups.h."""
 
-    scales: Tensor
-
     def __init__(self, library: Any, shape: torch.Size, level_bits: int, arena: Arena | None = None) -> None:
         super().__init__(library, shape)
         self.format = library.INT4 if level_bits == 4 else library.INT8
         self.level_bits = level_bits
-        groups = -(-shape[1] // library.GROUP)
-        lanes = self.width // 2
-        self.data = allocate((self.count, groups, 1 + 2 * level_bits, lanes), torch.int32, arena)
-        self.scales = torch.zeros(self.count * self.width, dtype=torch.float32)
-        self._ranges = self.data[:, :, 0].view(torch.int16)  # [panel, group, output]
-        self._levels = self.data[:, :, 1:].unflatten(2, (level_bits, 2))  # [panel, group, word, output's parity, lane]
+        self._supergroups = -(-shape[1] // library.SUPERGROUP)
+        words = 2 * self._supergroups + level_bits * -(-shape[1] // library.GROUP)  # of one output
+        self.data = allocate((self.count, words, 2, self.width // 2), torch.int32, arena)
 
     @classmethod
     def of(cls, source: Panels, level_bits: int, arena: Arena | None = None) -> "GroupPanels":
         panels = cls(source.library, source.shape, level_bits, arena)
-        check(source.library.quantize(panels.describe(), source.describe(), count_threads()))
+        panels.fill(source)
         return panels
 
     @property
     def bits(self) -> float:
-        return self.level_bits + 16 / self.library.GROUP
+        return self.level_bits + 64 / self.library.SUPERGROUP
+
+    def fill(self, source: Panels, feedback: Tensor | None = None) -> None:
+        """Rounds the weights of `source`. quantize.h explains the feedback."""
+        size = self.library.SUPERGROUP
+        address = pointer(feedback, (self._supergroups, size, size))
+        check(self.library.quantize(self.describe(), source.describe(), address, count_threads()))
 
     def check_finite(self) -> None:
-        if not self.scales.isfinite().all():
+        words = 2 + self.level_bits * self.library.SUPERGROUP // self.library.GROUP
+        if not self.data[:, 1::words].view(torch.float32).isfinite().all():  # the scales
             raise SelfSpecError("The model holds weights that are inf or nan, so it cannot be quantised.")
 
-    def by_output(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns each output's ranges, levels and scale, in a layout that is the same on any CPU."""
-        ids = torch.arange(self.shape[0])
-        panel = ids // self.width
-        lane = ids % self.width
-        return self._ranges[panel, :, lane], self._levels[panel, :, :, lane % 2, lane // 2], self.scales[ids]
+    def by_output(self) -> Tensor:
+        """Returns each output's words, in a layout that is the same on any CPU."""
+        return self.data[self._places(torch.arange(self.shape[0]))]
 
-    def set_outputs(self, ids: Tensor, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
-        panel = ids // self.width
-        lane = ids % self.width
-        ranges, levels, scales = outputs
-        self._ranges[panel, :, lane] = ranges
-        self._levels[panel, :, :, lane % 2, lane // 2] = levels
-        self.scales[ids] = scales
+    def set_outputs(self, ids: Tensor, words: Tensor) -> None:
+        self.data[self._places(ids)] = words
+
+    def _places(self, ids: Tensor) -> tuple[Tensor | slice, ...]:
+        lanes = ids % self.width
+        return ids // self.width, slice(None), lanes % 2, lanes // 2
 
 
 def exact_panels(library: Any, weight: Tensor, arena: Arena | None = None) -> Panels:

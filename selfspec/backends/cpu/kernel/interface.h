@@ -3,7 +3,7 @@ typedef int64_t i64;
 
 // PAIRED is bfloat16 for AMX: [input / 2][PANEL][2]. TWELVE is described in twelve.h, and the last two in groups.h.
 enum { BFLOAT16, FLOAT16, FLOAT32, PAIRED, TWELVE, INT8, INT4 };
-enum { GROUP = 32 };
+enum { GROUP = 32, SUPERGROUP = 128 };
 typedef enum {
     SCAN_COLUMNS = 16,     // a scan's value size is a multiple of this
     BLOCK = 16, SPAN = 256  // slots that attention takes together
@@ -28,7 +28,7 @@ typedef struct {
     const char *panels;  // [panel][input][PANEL], in the plain formats
     i64 outputs, inputs, format;
     const float *bias;              // may be null
-    const float *scales;            // [panel][PANEL], from TWELVE on
+    const float *scales;            // [panel][PANEL], for TWELVE
     const Correction *corrections;  // for TWELVE
     const i64 *starts;              // [panel + 1]: of each panel's corrections
     const Lora *loras;
@@ -128,7 +128,8 @@ i64 panel_width(void);
 i64 request_amx(void);
 int can_round(void);
 i64 pack_twelve(const Matrix *m, i64 *counts, i64 room, const uint16_t *plain, i64 threads);
-i64 quantize(const Matrix *to, const Matrix *from, i64 threads);
+void mix_rows(float *out, const float *x, i64 rows, i64 inputs);
+i64 quantize(const Matrix *to, const Matrix *from, const float *feedback, i64 threads);
 i64 read_outputs(float *out, const Matrix *m, const i64 *ids, i64 count, i64 threads);
 i64 linear(float *y, const float *x, i64 rows, const Matrix *m, i64 threads, i64 precision);
 i64 run_program(const Program *program, const Pass *pass, i64 threads, i64 precision);

@@ -1,8 +1,10 @@
 // Whole matmuls: puts the input in the form that the arithmetic takes, and shares the panels among the threads.
 #define SLAB_BYTES (1 << 20)  // so much of the input stays in the second-level cache
-#define SLAB_ROWS 192         // enough to repay reading the weights, or unpacking them
+#define SLAB_ROWS 256         // enough to repay reading the weights, or unpacking them
 #define MANY_ROWS 16          // fewer would not repay rounding the weights
 #define MASKED_ROWS 64        // fewer would not repay masking 12-bit weights once for all tiles
+#define EXPANDED_ROWS 32      // the same for expanding quantised weights
+#define PIECES_A_THREAD 4     // so that a fast core can take over from a slow one
 #define MOST_MATMULS 4
 
 typedef struct {
@@ -11,16 +13,18 @@ typedef struct {
     const Matrix *m;
 } Matmul;
 
-typedef enum { FLOATS, QUADS, MASKED_QUADS, GROUPS, UNROUNDED_GROUPS, ROUNDED_INTEGERS, AMX } Arithmetic;
+typedef enum { FLOATS, QUADS, MASKED_QUADS, GROUPS, ROUNDED_INTEGERS, AMX } Arithmetic;
 
 // Some rows of an input, and the matmuls of one format that read them.
 typedef struct {
     Matmul matmuls[MOST_MATMULS];
-    i64 count, rows, inputs, stride, tiles, pieces;
+    i64 count, rows, inputs, stride, tiles;
+    i64 width, bands;  // a piece of work is `width` panels, for one of so many bands of tiles
     const float *x;
     Arithmetic arithmetic;
     int format;  // of the panels that the arithmetic reads: a 12-bit one may be unpacked first
     int parts;   // of an input under AMX
+    Form groups; // for quantised weights
     char *form;  // the input as the arithmetic takes it
     float *units, *between[MOST_MATMULS];  // for rounded.h and lora.h
     char *scratch;
@@ -32,7 +36,9 @@ static void choose_arithmetic(Slab *slab, const Matrix *m, i64 rows, int precisi
     slab->format = m->format, slab->parts = precision == ROUNDED ? 1 : 3;
     if (m->format == TWELVE && precision == ROUNDED) slab->format = m->inputs % 32 == 0 && request_amx() ? PAIRED : BFLOAT16;
     const int masks_once = rows >= MASKED_ROWS && TILE_ROWS <= FEW_ROWS;  // a taller tile repays its own masking
-    if (is_grouped(m)) slab->arithmetic = precision == UNROUNDED ? UNROUNDED_GROUPS : GROUPS;
+    const int expands = rows >= EXPANDED_ROWS && can_expand(group_bits(m->format));
+    slab->groups = precision == UNROUNDED ? WITH_FLOATS : expands ? EXPANDED : STORED;
+    if (is_grouped(m)) slab->arithmetic = GROUPS;
     else if (slab->format == TWELVE) slab->arithmetic = masks_once ? MASKED_QUADS : QUADS;
     else if (slab->format == PAIRED) slab->arithmetic = AMX;
     else slab->arithmetic = precision == ROUNDED && can_round() && m->inputs % 16 == 0 ? ROUNDED_INTEGERS : FLOATS;
@@ -43,10 +49,11 @@ INLINE i64 tile_start(const Slab *slab, i64 tile) {
     return slab->arithmetic == AMX ? MIN(slab->rows, tile * PAIRED_ROWS) : slab->rows * tile / slab->tiles;
 }
 
+INLINE int bits_of_inputs(const Slab *slab) { return input_bits(group_bits(slab->format), slab->groups); }
+
 // Of one row in the slab's form.
 INLINE i64 row_bytes(const Slab *slab) {
-    if (slab->arithmetic == GROUPS) return CEILING(slab->inputs, GROUP) * sizeof(InputGroup);
-    if (slab->arithmetic == UNROUNDED_GROUPS) return unrounded_size(slab->inputs) * sizeof(float);
+    if (slab->arithmetic == GROUPS) return CEILING(slab->inputs, SUPERGROUP) * inputs_bytes(bits_of_inputs(slab));
     if (slab->arithmetic == AMX) return 2 * slab->parts * slab->inputs;
     return CEILING(slab->inputs, RUN) * RUN * (slab->arithmetic == ROUNDED_INTEGERS ? 2 : 4);
 }
@@ -57,8 +64,7 @@ static void prepare_row(const void *job, i64 row, int thread) {
     const i64 first = tile_start(slab, tile), height = tile_start(slab, tile + 1) - first;
     const float *x = slab->x + row * slab->stride;
     char *form = slab->form + first * row_bytes(slab);
-    if (slab->arithmetic == GROUPS) round_groups((InputGroup *)(slab->form + row * row_bytes(slab)), x, inputs, group_bits(slab->format));
-    else if (slab->arithmetic == UNROUNDED_GROUPS) copy_groups((float *)(slab->form + row * row_bytes(slab)), x, inputs);
+    if (slab->arithmetic == GROUPS) prepare_groups(form + (row - first) * inputs_bytes(bits_of_inputs(slab)), height, x, inputs, bits_of_inputs(slab));
     else if (slab->arithmetic == QUADS) scale_row((float4 *)form + (row - first), height, x, inputs);
     else if (slab->arithmetic == MASKED_QUADS) scale_row((float4 *)(form + (row - first) * inputs * sizeof(float)), 1, x, inputs);
     else if (slab->arithmetic == AMX) split_row(slab->form, row, slab->rows, x, inputs, slab->parts);
@@ -85,9 +91,10 @@ INLINE void write_row(const Slab *slab, i64 n, i64 panel, i64 row, const float *
     } else {
         memcpy(values, sums, sizeof(values));
     }
-    if (slab->format >= TWELVE)
+    if (slab->format == TWELVE) {
         for (int i = 0; i < PANEL; i += LANES) AT(values + i) *= AT(m->scales + column + i);
-    if (slab->format == TWELVE) correct(values, m, panel, scaled, step);
+        correct(values, m, panel, scaled, step);
+    }
     if (m->bias)
         for (i64 i = 0; i < count; i++) values[i] += m->bias[column + i];
     if (m->lora_count) lora_up(values, m, column, count, slab->between[n] + row * lora_width(m));
@@ -104,33 +111,44 @@ INLINE void prefetch_rest(const Matrix *m, i64 panel) {
 
 INLINE i64 count_panels(const Matrix *m) { return m->chosen ? m->chosen_count : CEILING(m->outputs, PANEL); }
 
-// Two streams read memory faster than one, so a pair takes a panel from each half of the matrix.
-INLINE i64 count_pairs(const Matrix *m) { return CEILING(count_panels(m), 2); }
+// Two streams read memory faster than one, so a strip that is two panels wide takes one from each half of the matrix.
+INLINE i64 count_strips(const Slab *slab, i64 n) { return CEILING(count_panels(slab->matmuls[n].m), slab->width); }
 
-static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
+// Of the copy of a panel that many rows read, if they read one.
+static i64 unpacked_bytes(const Slab *slab, const Matrix *m) {
+    if (slab->arithmetic == GROUPS)
+        return slab->groups == EXPANDED ? CEILING(m->inputs, SUPERGROUP) * expanded_bytes(group_bits(m->format)) : 0;
+    return slab->format != m->format || slab->arithmetic == MASKED_QUADS ? m->inputs * sizeof(halves) : 0;
+}
+
+static void unpack_panel(char *out, const Slab *slab, const Matrix *m, i64 panel) {
+    if (m->format == INT4) expand_panel(out, panel_at(m, panel), m->inputs, 4);
+    else if (m->format == INT8) expand_panel(out, panel_at(m, panel), m->inputs, 8);
+    else if (slab->arithmetic == MASKED_QUADS) mask_twelve((halves *)out, m, panel);
+    else unpack_twelve((halves *)out, m, panel, slab->format);
+}
+
+static void multiply_strip(const Slab *slab, i64 n, i64 strip, i64 band, char *scratch) {
     const Matrix *m = slab->matmuls[n].m;
-    const i64 bytes = panel_bytes(m), tiles = slab->tiles;
-    i64 index[2] = {pair, pair + count_pairs(m)};
+    const i64 bytes = panel_bytes(m), unpacked = unpacked_bytes(slab, m);
+    const i64 first_tile = slab->tiles * band / slab->bands, tiles = slab->tiles * (band + 1) / slab->bands - first_tile;
+    i64 index[2] = {strip, strip + count_strips(slab, n)};
     Tile tile;
     tile.panels = index[1] < count_panels(m) ? 2 : 1, tile.inputs = m->inputs;
     for (int p = 0; m->chosen && p < tile.panels; p++) index[p] = m->chosen[index[p]];
     tile.pace = CEILING(bytes, tiles * m->inputs);
     for (int p = 0; p < 2; p++) tile.panel[p] = panel_at(m, index[p]);
     for (int p = 0; p < tile.panels; p++) prefetch_rest(m, index[p]);
-    for (int p = 0; slab->format != m->format && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
-        unpack_twelve((halves *)(tile.panel[p] = scratch), m, index[p], slab->format);
+    for (int p = 0; unpacked && p < tile.panels; p++, scratch += unpacked) unpack_panel(scratch, slab, m, index[p]), tile.panel[p] = scratch;
     const int is_masked = slab->arithmetic == MASKED_QUADS;
-    for (int p = 0; is_masked && p < tile.panels; p++, scratch += m->inputs * sizeof(halves))
-        mask_twelve((halves *)(tile.panel[p] = scratch), m, index[p]);
     Rounded rounded = {(words *)scratch};
     if (slab->arithmetic == ROUNDED_INTEGERS) round_panels(&rounded, &tile, slab->format);
     for (i64 t = 0; t < tiles; t++) {
-        const i64 first = tile_start(slab, t), rows = tile_start(slab, t + 1) - first;
+        const i64 first = tile_start(slab, first_tile + t), rows = tile_start(slab, first_tile + t + 1) - first;
         const void *x = slab->form + first * row_bytes(slab);
         // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
         for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? AHEAD : bytes + bytes * t / tiles);
-        if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format));
-        else if (slab->arithmetic == UNROUNDED_GROUPS) multiply_unrounded(&tile, x, rows, group_bits(slab->format));
+        if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format), slab->groups);
         else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
         else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
         else if (slab->arithmetic == ROUNDED_INTEGERS) multiply_rounded(&rounded, &tile, x, slab->units + first, rows);
@@ -142,15 +160,25 @@ static void multiply_pair(const Slab *slab, i64 n, i64 pair, char *scratch) {
     }
 }
 
-// A piece takes the same share of each matmul.
 static void multiply_piece(const void *job, i64 piece, int thread) {
     const Slab *slab = job;
+    i64 n = 0, strip = piece / slab->bands;
+    for (; strip >= count_strips(slab, n); n++) strip -= count_strips(slab, n);
     if (slab->arithmetic == AMX) shape_registers(slab->rows);
-    for (i64 n = 0; n < slab->count; n++) {
-        const i64 pairs = count_pairs(slab->matmuls[n].m);
-        for (i64 pair = pairs * piece / slab->pieces; pair < pairs * (piece + 1) / slab->pieces; pair++)
-            multiply_pair(slab, n, pair, slab->scratch + thread * slab->scratch_bytes);
-    }
+    multiply_strip(slab, n, strip, piece % slab->bands, slab->scratch + thread * slab->scratch_bytes);
+    if (slab->arithmetic == AMX) release_registers();
+}
+
+// Returns the number of pieces. Smaller ones cost a little more, so they are made only for threads that need them.
+static i64 cut_pieces(Slab *slab, i64 threads) {
+    const i64 wanted = threads > 1 ? PIECES_A_THREAD * threads : 1;
+    i64 panels = 0, strips = 0;
+    for (i64 n = 0; n < slab->count; n++) panels += count_panels(slab->matmuls[n].m);
+    const int fills_cache = slab->scratch_bytes > SLAB_BYTES / 2;
+    slab->width = panels >= 2 * wanted && !fills_cache ? 2 : 1;
+    for (i64 n = 0; n < slab->count; n++) strips += count_strips(slab, n);
+    slab->bands = MIN(slab->tiles, CEILING(wanted, MAX(strips, 1)));
+    return strips * slab->bands;
 }
 
 static i64 multiply_slab(Team *team, Slab *slab, int precision) {
@@ -158,8 +186,8 @@ static i64 multiply_slab(Team *team, Slab *slab, int precision) {
     choose_arithmetic(slab, m, slab->rows, precision);
     const i64 rows = slab->rows, form_bytes = ALIGNED(CEILING(rows, PAIRED_ROWS) * PAIRED_ROWS * row_bytes(slab));
     slab->tiles = CEILING(rows, slab->arithmetic == AMX ? PAIRED_ROWS : is_grouped(m) ? GROUP_ROWS : TILE_ROWS);
-    const i64 copies = (slab->format != m->format || slab->arithmetic == MASKED_QUADS) + (slab->arithmetic == ROUNDED_INTEGERS);  // of two panels
-    slab->scratch_bytes = ALIGNED(copies * 2 * m->inputs * sizeof(halves));
+    const i64 rounded_bytes = slab->arithmetic == ROUNDED_INTEGERS ? m->inputs * sizeof(halves) : 0;
+    slab->scratch_bytes = ALIGNED(2 * (unpacked_bytes(slab, m) + rounded_bytes));
     i64 lora_widths = 0;
     for (i64 n = 0; n < slab->count; n++) lora_widths += lora_width(slab->matmuls[n].m);
     const i64 scratch_bytes = team->seats * slab->scratch_bytes;
@@ -173,7 +201,7 @@ static i64 multiply_slab(Team *team, Slab *slab, int precision) {
     else
         for (i64 row = 0; row < rows; row++) prepare_row(slab, row, 0);
     if (lora_widths) share(team, prepare_lora, slab, lora_widths / 8);
-    share(team, multiply_piece, slab, slab->pieces);
+    share(team, multiply_piece, slab, cut_pieces(slab, team->threads));
     return free(slab->form), DONE;
 }
 
@@ -182,7 +210,7 @@ static i64 slab_rows(const Matrix *m, i64 rows, int precision) {
     Slab slab = {.inputs = m->inputs};
     choose_arithmetic(&slab, m, rows, precision);
     if (slab.arithmetic == AMX) return PAIRED_ROWS * CEILING(SLAB_BYTES, PAIRED_ROWS * row_bytes(&slab));
-    if (slab.arithmetic == ROUNDED_INTEGERS || TILE_ROWS <= FEW_ROWS) return SLAB_ROWS;
+    if ((slab.arithmetic != FLOATS && slab.arithmetic != QUADS) || TILE_ROWS <= FEW_ROWS) return SLAB_ROWS;
     return MIN(SLAB_ROWS, TILE_ROWS * CEILING(2 * SLAB_BYTES, TILE_ROWS * row_bytes(&slab)));
 }
 
@@ -194,13 +222,12 @@ static i64 multiply(Team *team, const float *x, i64 stride, i64 rows, int precis
     for (i64 alike; count; matmuls += alike, count -= alike) {
         const Matrix *m = matmuls->m;
         for (alike = 1; alike < count && matmuls[alike].m->format == m->format;) alike++;
-        for (i64 first = 0, most = slab_rows(m, rows, precision); first < rows; first += most) {
-            Slab slab = {.count = alike, .rows = MIN(most, rows - first), .inputs = m->inputs, .stride = stride};
+        const i64 slabs = CEILING(rows, slab_rows(m, rows, precision));
+        for (i64 number = 0; number < slabs; number++) {
+            const i64 first = rows * number / slabs;
+            Slab slab = {.count = alike, .rows = rows * (number + 1) / slabs - first, .inputs = m->inputs, .stride = stride};
             slab.x = x + first * stride;
-            for (i64 n = 0; n < alike; n++) {
-                slab.matmuls[n] = matmuls[n], slab.matmuls[n].y += first * matmuls[n].stride;
-                slab.pieces = MAX(slab.pieces, count_pairs(matmuls[n].m));
-            }
+            for (i64 n = 0; n < alike; n++) slab.matmuls[n] = matmuls[n], slab.matmuls[n].y += first * matmuls[n].stride;
             if (multiply_slab(team, &slab, precision) != DONE) return NO_MEMORY;
         }
     }

@@ -77,7 +77,7 @@ class KernelMatrix(Matrix):
     def storage_from(self, output: int) -> list[Tensor]:
         """Returns views of all that a quantised matrix holds of the outputs from this one on, and of a few before."""
         assert isinstance(self.panels, GroupPanels)
-        return [self.panels.data[output // self.panels.width :], self.panels.scales[output:]]
+        return [self.panels.data[output // self.panels.width :]]
 
     def choose_panels(self, panels: Tensor | None) -> None:
         """From now on, matmuls compute only these panels' outputs, and give -inf for the others. None chooses all."""
@@ -86,21 +86,17 @@ class KernelMatrix(Matrix):
         self.struct.chosen_count = count
         self._chosen = panels  # the struct points into it
 
-    def make_draft(self, arena: Arena) -> None:
-        """It makes the 4-bit copy only once, so the copy outlasts a change of LoRA."""
-        if not self.draft:
-            self.draft = KernelMatrix(GroupPanels.of(self.panels, 4, arena), self.bias, ENUMS.IN_ORDER)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Serves `copy` and `pickle`. The layout suits only this CPU, and the kernel holds its addresses."""
         if isinstance(self.panels, GroupPanels):  # rounding them again would change them
-            return _restore, (self.shape, self.panels.by_output(), self.bias)
+            return _restore, (self.shape, self.panels.level_bits, self.panels.by_output(), self.bias)
         return pack, (self.dense().clone(), self.bias)
 
 
-def _restore(shape: torch.Size, outputs: tuple[Tensor, Tensor, Tensor], bias: Tensor | None) -> KernelMatrix:
-    panels = GroupPanels(load_library(), shape, outputs[1].shape[-1])
-    panels.set_outputs(torch.arange(shape[0]), outputs)
+def _restore(shape: torch.Size, bits: int, words: Tensor, bias: Tensor | None) -> KernelMatrix:
+    panels = GroupPanels(load_library(), shape, bits)
+    panels.data.zero_()  # the last panel may have lanes to spare
+    panels.set_outputs(torch.arange(shape[0]), words)
     return KernelMatrix(panels, bias)
 
 
@@ -147,12 +143,16 @@ def narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
+def own_bias(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.detach().to(torch.float32, copy=True)
+
+
 def pack(
     weight: Tensor, bias: Tensor | None = None, arena: Arena | None = None, bits: int | None = None
 ) -> Matrix | None:
     """Packs for the fastest kernel at hand, or gives None if none beats `F.linear`. Only `bits` loses precision."""
     weight = narrowest(weight.detach())
-    bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
+    bias = own_bias(bias)
     if library := load_library():
         panels = exact_panels(library, weight, None if bits else arena)
         return KernelMatrix(GroupPanels.of(panels, bits, arena) if bits else panels, bias)

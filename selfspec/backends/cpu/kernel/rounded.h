@@ -73,8 +73,8 @@ INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, const int32_t *i
                 PIN(w[0], w[1]);
                 UNROLLED for (int n = 0; n < rows; n++) {
                     const words both = (words){0} + (uint32_t)x[8 * n + j];
-                    UNROLLED for (int h = 0; h < 2; h++) sums[n][h] = add_pair_products(sums[n][h], w[h], both);
-                    PIN(sums[n][0], sums[n][1]);
+                    UNROLLED for (int h = 0; h < 2; h++) ADD_PAIRS(sums[n][h], w[h], both);
+                    if (!HAS_BYTE_PRODUCTS) PIN(sums[n][0], sums[n][1]);
                 }
             }
         }
@@ -85,7 +85,7 @@ INLINE void multiply_rounded_rows(const Rounded *r, Tile *tile, const int32_t *i
 }
 
 // MANY_ROWS or more, split evenly, give tiles that are at least two thirds full.
-static void multiply_rounded(const Rounded *r, Tile *tile, const int32_t *x, const float *units, int rows) {
+APART void multiply_rounded(const Rounded *r, Tile *tile, const int32_t *x, const float *units, int rows) {
 #define SHORT_BY(n) \
     if (3 * n <= TILE_ROWS && rows == TILE_ROWS - n) multiply_rounded_rows(r, tile, x, units, TILE_ROWS - n);
     SHORT_BY(0) SHORT_BY(1) SHORT_BY(2) SHORT_BY(3) SHORT_BY(4)

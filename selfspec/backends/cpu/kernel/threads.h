@@ -18,8 +18,10 @@
 #ifdef __linux__
 void GOMP_parallel_start(void (*)(void *), void *, unsigned) __attribute__((weak));
 void GOMP_parallel_end(void) __attribute__((weak));
+int omp_get_max_threads(void) __attribute__((weak));
 #else
 static void (*const GOMP_parallel_start)(void (*)(void *), void *, unsigned), (*const GOMP_parallel_end)(void);
+static int (*const omp_get_max_threads)(void);
 #endif
 
 typedef void Work(const void *job, i64 piece, int thread);
@@ -33,6 +35,7 @@ typedef struct {
     _Alignas(128) Work *work;  // a thread may read these two while it holds a piece
     const void *job;
     _Atomic int threads, joined, is_open;
+    _Atomic int sharing;  // the threads that have a range: no more than there are pieces
     int seats;  // no thread's number reaches this; one that was late for a larger team may still join in
     double opened, opened_on_cpu;
 } Team;
@@ -68,21 +71,23 @@ INLINE int has_pieces(uint64_t range) { return (uint32_t)range < range >> 32; }
 // Does this thread's pieces, and then those that others have not reached. Returns how many.
 static i64 take_pieces(Team *team, int thread, double deadline) {
     i64 taken = 0;
-    for (int step = 0, threads = team->threads; step < threads; step++) {
+    for (int step = 0, threads = team->sharing; step < threads; step++) {
         _Atomic uint64_t *range = &team->ranges[(thread + step) % threads].pieces;
+        const i64 before = taken;
         for (uint64_t seen = *range; has_pieces(seen) && !(deadline && now() > deadline); seen = *range) {
             if (!atomic_compare_exchange_weak(range, &seen, seen + 1)) continue;
             team->work(team->job, (uint32_t)seen, thread);
             taken++;
         }
+        // It reports before it looks further, since the leader may be waiting for just these.
+        if (taken > before && !(team->unfinished -= taken - before)) break;
     }
-    if (taken) team->unfinished -= taken;
     return taken;
 }
 
 static void help_for_one_call(void *shared) {
     Team *team = shared;
-    for (const int thread = ++team->joined; team->is_open; relax())
+    for (const int thread = ++team->joined; thread < team->seats && team->is_open; relax())
         if (has_pieces(team->ranges[thread].pieces)) take_pieces(team, thread, 0);
 }
 
@@ -131,10 +136,11 @@ static Team *open_team(Team *own, i64 threads) {
     if (GOMP_parallel_start && now() > crowded_until) {
         for (int thread = 0; thread < threads; thread++) atomic_init(&own->ranges[thread].pieces, 0);
         own->threads = own->seats = threads;
-        own->joined = 0;
+        own->joined = own->sharing = 0;
         own->is_open = 1;
         own->opened = now(), own->opened_on_cpu = seconds(CLOCK_THREAD_CPUTIME_ID);
-        GOMP_parallel_start(help_for_one_call, own, threads);
+        // For a smaller team than PyTorch's, libgomp would end threads and start them again each time.
+        GOMP_parallel_start(help_for_one_call, own, MAX(threads, omp_get_max_threads ? omp_get_max_threads() : 0));
         return own;
     }
     if (pthread_mutex_trylock(&pool.leading)) return own;  // it serves another caller, so this one works alone
@@ -165,14 +171,17 @@ static void close_team(Team *team) {
 
 // Calls `work` once for each piece, and returns when all are done.
 static void share(Team *team, Work *work, const void *job, i64 pieces) {
-    const int threads = team->threads;
-    if (threads == 1 || pieces == 1) {
+    const int threads = MIN(team->threads, pieces);
+    if (threads < 2) {
         for (i64 piece = 0; piece < pieces; piece++) work(job, piece, 0);
         return;
     }
-    team->work = work, team->job = job, team->unfinished = pieces;
-    for (int thread = threads; thread--;)
-        team->ranges[thread].pieces = CEILING(pieces * (thread + 1), threads) << 32 | CEILING(pieces * thread, threads);
+    team->work = work, team->job = job, team->unfinished = pieces, team->sharing = threads;
+    for (int thread = threads; thread--;) {
+        const uint64_t range = CEILING(pieces * (thread + 1), threads) << 32 | CEILING(pieces * thread, threads);
+        atomic_store_explicit(&team->ranges[thread].pieces, range, memory_order_release);  // so that the stores overlap
+    }
+    atomic_thread_fence(memory_order_seq_cst);  // a helper that is going to sleep sees its range, or is seen here
     if (team == &pool.team && pool.sleepers) {
         pthread_mutex_lock(&pool.sleeping);
         pthread_cond_broadcast(&pool.wake);

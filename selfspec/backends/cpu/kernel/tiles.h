@@ -42,7 +42,7 @@ INLINE int is_grouped(const Matrix *m) { return m->format == INT8 || m->format =
 INLINE i64 step_bytes(i64 format) { return PANEL * (format == FLOAT32 ? 4 : 2); }
 
 INLINE i64 panel_bytes(const Matrix *m) {
-    if (is_grouped(m)) return CEILING(m->inputs, GROUP) * PANEL * (2 + (m->format == INT4 ? GROUP / 2 : GROUP));
+    if (is_grouped(m)) return PANEL * (8 * CEILING(m->inputs, SUPERGROUP) + CEILING(m->inputs, GROUP) * (m->format == INT4 ? GROUP / 2 : GROUP));
     return m->inputs * (m->format == TWELVE ? PANEL * 3 / 2 : step_bytes(m->format));
 }
 
@@ -132,7 +132,7 @@ INLINE void multiply_rows(Tile *tile, const float *x, int rows, int format) {
 }
 
 // `x` holds the tile's rows, interleaved if they are more than FEW_ROWS.
-static void multiply_floats(Tile *tile, const float *x, int rows, int format) {
+APART void multiply_floats(Tile *tile, const float *x, int rows, int format) {
 #define CALL(n)                                                     \
     if (format == BFLOAT16) multiply_rows(tile, x, n, BFLOAT16);    \
     else if (format == FLOAT16) multiply_rows(tile, x, n, FLOAT16); \

@@ -72,7 +72,7 @@ INLINE void multiply_twelve_rows(Tile *tile, const float *x, int rows) {
 }
 
 // `x` holds the tile's rows, scaled: [input / 4][row][4].
-static void multiply_twelve(Tile *tile, const float *x, int rows) {
+APART void multiply_twelve(Tile *tile, const float *x, int rows) {
 #define CALL(n) multiply_twelve_rows(tile, x, n)
     FOR_CONSTANT(rows)
 #undef CALL

@@ -33,6 +33,7 @@
 #else
 #define INLINE static inline  // or an unoptimised build would be the slower to compile
 #endif
+#define APART static __attribute__((noinline))  // for a loop that needs every register
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEILING(a, b) (((a) + (b) - 1) / (b))

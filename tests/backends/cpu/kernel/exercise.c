@@ -29,7 +29,7 @@ static Matrix random_matrix(i64 outputs, i64 inputs, int format) {
         for (i64 p = 0; p < panels; p++) starts[p + 1] += starts[p];
     } else if (is_grouped(&m)) {
         const Matrix exact = random_matrix(outputs, inputs, TWELVE);
-        quantize(&m, &exact, THREADS);
+        quantize(&m, &exact, NULL, THREADS);
     } else {
         for (i64 i = 0; i < outputs * inputs; i++) {
             const i64 at = (i / inputs / PANEL * inputs + i % inputs) * PANEL + i / inputs % PANEL;
@@ -55,6 +55,8 @@ static void run_products(int format) {
         linear(y, x, rows, &m, THREADS, IN_ORDER);
         print("first-row", format, y, WORDS), print("last-row", format, y + (rows - 1) * WORDS, WORDS);
     }
+    linear(y, x, MANY, &m, THREADS, IN_ORDER);
+    print("first-row", format, y, WORDS);
     linear(y, x, MANY, &m, THREADS, UNROUNDED);
     print("many-rows", format, y, MANY * WORDS);
     linear(y, x, MANY, &m, THREADS, ROUNDED);

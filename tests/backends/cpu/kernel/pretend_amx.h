@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #define __AVX512BW__ 1
-#define __AVX512VNNI__ 1
 #define __AVX512BF16__ 1
 #define __AMX_BF16__ 1
 #define syscall(...) 0
@@ -33,6 +32,12 @@ static __m512i dot_pairs(Register sums, Register a, Register b) {
 static __m512i dot_bytes(Register sums, Register a, Register b) {
     for (int i = 0; i < 64; i++) sums.i32[i / 4] += a.u8[i] * b.i8[i];
     return sums.all;
+}
+
+static __m512i shuffle_bytes(Register x, Register places) {
+    Register out;
+    for (int i = 0; i < 64; i++) out.u8[i] = x.u8[i / 16 * 16 + places.u8[i]];
+    return out.all;
 }
 
 static __m512i narrow(Register high, Register low) {
@@ -66,8 +71,11 @@ static void multiply_tiles(Register *sums, const Register *a, const Register *b)
 #undef _tile_stored
 #undef _tile_dpbf16ps
 #define OF(x) ((Register){(__m512i)(x)})
-#define _mm512_dpwssd_epi32(sums, a, b) dot_pairs(OF(sums), OF(a), OF(b))
-#define _mm512_dpbusd_epi32(sums, a, b) dot_bytes(OF(sums), OF(a), OF(b))
+#define VNNI(name, sums, a, b) (sums = (__v16su)(strcmp(name, "vpdpbusd") ? dot_pairs : dot_bytes)(OF(sums), OF(a), OF(b)))
+#define _mm512_madd_epi16(a, b) dot_pairs((Register){0}, OF(a), OF(b))
+#define _mm512_maddubs_epi16(a, b) (abort(), (__m512i){0})  // with VNNI, nothing calls it
+#define _mm512_shuffle_epi8(x, places) shuffle_bytes(OF(x), OF(places))
+#define _tile_release()
 #define _mm512_cvtne2ps_pbh(high, low) narrow(OF(high), OF(low))
 #define _mm512_cvtepu16_epi32(x) extend((Register){.half = {x}})
 #define _mm512_slli_epi32(x, shift) ((__v16su)(x) << shift)

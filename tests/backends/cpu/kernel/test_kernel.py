@@ -132,7 +132,7 @@ def test_a_matrix_that_does_not_suit_12_bits_stays_in_16(library, flaw):
     torch.testing.assert_close(panels.dense(), weight, atol=0, rtol=0, equal_nan=True)
 
 
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 20), st.sampled_from([4, 8]))
+@given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 50), st.sampled_from([4, 8]))
 def test_quantised_weights_are_close_and_can_be_replaced(any_width, outputs, inputs, rows, bits):
     torch.manual_seed(0)
     weight, x = torch.randn(outputs, inputs) * torch.logspace(-2, 1, outputs)[:, None], torch.randn(rows, inputs)
@@ -143,7 +143,7 @@ def test_quantised_weights_are_close_and_can_be_replaced(any_width, outputs, inp
     assert ((dense - weight).abs() <= weight.abs().amax(1, keepdim=True) * 3 / 2**bits).all()
     assert torch.equal(matrix.rows(last), dense[last])
     lengths = x.norm(dim=1)[:, None] * dense.norm(dim=1)
-    for multiply, error in ((matrix, 1e-5), (matrix.rounded(), 3 / 2 ** (2 * bits))):
+    for multiply, error in ((matrix, 1e-5), (matrix.rounded(), 3 / 2 ** min(2 * bits, 14))):
         assert ((multiply(x) - x @ dense.T).abs() <= lengths * error).all()
         assert torch.equal(multiply(x)[-1], multiply(x[-1]))
 
