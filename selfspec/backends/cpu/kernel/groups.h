@@ -149,18 +149,31 @@ INLINE void add_word(words (*sums)[2], const words weights[2], const char *x, in
     }
 }
 
-INLINE void add_whole_groups(words (*sums)[2], const Supergroup *s, int groups, const char *x, int rows, int bits) {
+// Weights that are fetched for later. Asked for all at once, they would stall the arithmetic.
+typedef struct {
+    const char *next;
+    i64 pace;  // bytes for each input
+} Fetching;
+
+INLINE void fetch_for(Fetching *ahead, int inputs, int lines) { prefetch(ahead->next, 64 * lines), ahead->next += inputs * ahead->pace; }
+
+// Lines that the weights of so many inputs take at most.
+INLINE int lines_of(int inputs, int bits) { return CEILING(inputs * supergroup_bytes(bits), 64 * SUPERGROUP); }
+
+INLINE void add_whole_groups(words (*sums)[2], const Supergroup *s, Fetching ahead, int groups, const char *x, int rows, int bits) {
     Spread ranges[GROUPS_IN_SUPERGROUP];
     spread_ranges(ranges, s, bits);
     const words (*levels)[2] = s->levels;
     ROLLED for (int g = 0; g < groups; g++) {
         const Spread range = ranges[g];
-        ROLLED for (int word = 0; word < bits; word++, levels++, x += 2 * sizeof(uint32_t))
+        ROLLED for (int word = 0; word < bits; word++, levels++, x += 2 * sizeof(uint32_t)) {
+            fetch_for(&ahead, 32 / bits, lines_of(32 / bits, bits));
             UNROLLED for (int j = 0; j < 2; j++) {
                 READ_AGAIN(levels), READ_AGAIN(x);
                 const words weights[2] = {expand(levels, &range, j, 0, bits), expand(levels, &range, j, 1, bits)};
                 add_word(sums, weights, x, j, rows, bits);
             }
+        }
     }
 }
 
@@ -183,7 +196,8 @@ INLINE void expand_panel(char *out, const char *panel, i64 inputs, int bits) {
     }
 }
 
-INLINE void add_expanded(words (*sums)[2], const Supergroup *s, int groups, const char *x, int rows, int bits) {
+INLINE void add_expanded(words (*sums)[2], const Supergroup *s, Fetching ahead, int groups, const char *x, int rows, int bits) {
+    prefetch(ahead.next, SUPERGROUP * ahead.pace);  // little, since many tiles share it
     ROLLED for (int j = 0; j < groups * 2 * bits; j++, x += sizeof(uint32_t)) {
         const words weights[2] = {s->levels[j][0], s->levels[j][1]};
         add_word(sums, weights, x, 0, rows, bits);
@@ -214,13 +228,13 @@ INLINE void add_nibble_group(words (*sums)[2], const Supergroup *s, int g, const
     }
 }
 
-INLINE void add_supergroup(float (*out)[PANEL], const Supergroup *s, int groups, const char *x, int rows, int bits, Form form) {
+INLINE void add_supergroup(float (*out)[PANEL], const Supergroup *s, Fetching ahead, int groups, const char *x, int rows, int bits, Form form) {
     words sums[GROUP_ROWS][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = (words){0} + row_of(x, r, 2 * bits)->start;
-    if (form == EXPANDED) add_expanded(sums, s, groups, x, rows, bits);
-    else if (can_expand(bits)) add_whole_groups(sums, s, groups, x, rows, bits);
+    if (form == EXPANDED) add_expanded(sums, s, ahead, groups, x, rows, bits);
+    else if (can_expand(bits)) add_whole_groups(sums, s, ahead, groups, x, rows, bits);
     else
-        ROLLED for (int g = 0; g < groups; g++) add_nibble_group(sums, s, g, x, rows);
+        ROLLED for (int g = 0; g < groups; g++) fetch_for(&ahead, GROUP, lines_of(GROUP, 4)), add_nibble_group(sums, s, g, x, rows);
     const Pair scales = {scales_of(s, 0), scales_of(s, 1)};
     UNROLLED for (int r = 0; r < rows; r++) {
         const float unit = row_of(x, r, 2 * bits)->unit;
@@ -229,7 +243,8 @@ INLINE void add_supergroup(float (*out)[PANEL], const Supergroup *s, int groups,
 }
 
 // The same for inputs that stay floats.
-INLINE void add_unrounded(float (*out)[PANEL], const Supergroup *s, int groups, const char *x, int rows, int bits) {
+INLINE void add_unrounded(float (*out)[PANEL], const Supergroup *s, Fetching ahead, int groups, const char *x, int rows, int bits) {
+    prefetch(ahead.next, SUPERGROUP * ahead.pace);
     floats sums[GROUP_ROWS][2] = {0};
     ROLLED for (int g = 0; g < groups; g++)
         ROLLED for (int word = 0; word < GROUP; word += 32 / bits)
@@ -251,9 +266,9 @@ INLINE void multiply_group_rows(Tile *tile, const char *x, int rows, int bits, F
     for (i64 first = 0; first < inputs; first += SUPERGROUP, x += rows * inputs_bytes(input_bits(bits, form)))
         ROLLED for (int p = 0; p < panels; p++) {
             const Supergroup *s = (const Supergroup *)(tile->panel[p] + first / SUPERGROUP * bytes);
-            prefetch(tile->ahead[p] + first * pace, SUPERGROUP * pace);
-            if (form == WITH_FLOATS) add_unrounded(tile->out[p], s, count_groups(inputs, first), x, rows, bits);
-            else add_supergroup(tile->out[p], s, count_groups(inputs, first), x, rows, bits, form);
+            const Fetching ahead = {tile->ahead[p] + first * pace, pace};
+            if (form == WITH_FLOATS) add_unrounded(tile->out[p], s, ahead, count_groups(inputs, first), x, rows, bits);
+            else add_supergroup(tile->out[p], s, ahead, count_groups(inputs, first), x, rows, bits, form);
         }
 }
 
