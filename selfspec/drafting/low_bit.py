@@ -26,8 +26,8 @@ from selfspec.drafting.pools import MOST_PROB
 
 OFFERED = 3  # the pick and its runners-up
 KEPT = 64  # tokens that top-k, top-p and their like get to see; sorting them all would cost as much as the step
-# The model's own pick follows softmax(SHARPNESS * the 4-bit logits). Calibrated on SmolLM2-360M-Instruct.
-SHARPNESS = 2.7
+# The model's own pick follows softmax(SHARPNESS * the 4-bit logits). Fitted on SmolLM2, granite and OLMo 2.
+SHARPNESS = 3.3
 SUREST = 0.996
 
 

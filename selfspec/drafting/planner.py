@@ -26,7 +26,7 @@ CHILDREN_WORTH = 0.8  # what expanding a node adds, for each token that the head
 MOST_TRUST = 1.25
 OWN_SHARE = 0.7  # of the tokens that a head guesses, which n-gram lookup would not have
 
-AGREEMENT = 0.92  # how often the 4-bit copy is right, until this text shows otherwise
+AGREEMENT = 0.94  # how often the 4-bit copy is right, until this text shows otherwise
 AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit copy adds, so that it is tried again
 # The copy's gain is estimated for chains of one length. Real ones end where it is unsure, and bring runners-up.
