@@ -93,9 +93,8 @@ QUICK = {"rank": 8, "answer_tokens": 48, "prompt_tokens": 400, "step_tokens": 51
 def train_adapter(model, output, tokens=300, job=None, **settings):
     recipe = load_recipe(None, tokens=tokens, **QUICK | settings)
     with (
-        mock.patch.multiple(
-            "selfspec.training.trial", LEAST_PROMPTS=1, NEW_TOKENS=8
-        ),  # its timings are of no use here
+        # The trial's timings are of no use here.
+        mock.patch.multiple("selfspec.training.trial", LEAST_PROMPTS=1, NEW_TOKENS=8),
         mock.patch("selfspec.training.finishing.LEAST_HELD_OUT", 256),
         mock.patch("selfspec.training.trainer.TOKENS_PER_ROW", 96),  # QUICK's answers are short
     ):

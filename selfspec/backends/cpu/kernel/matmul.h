@@ -141,13 +141,14 @@ static void multiply_strip(const Slab *slab, i64 n, i64 strip, i64 band, char *s
     for (int p = 0; p < tile.panels; p++) prefetch_rest(m, index[p]);
     for (int p = 0; unpacked && p < tile.panels; p++, scratch += unpacked) unpack_panel(scratch, slab, m, index[p]), tile.panel[p] = scratch;
     const int is_masked = slab->arithmetic == MASKED_QUADS;
+    const i64 distance = slab->rows > 3 && !is_grouped(m) ? 4 * AHEAD : AHEAD;  // a tenth faster at 8 rows
     Rounded rounded = {(words *)scratch};
     if (slab->arithmetic == ROUNDED_INTEGERS) round_panels(&rounded, &tile, slab->format);
     for (i64 t = 0; t < tiles; t++) {
         const i64 first = tile_start(slab, first_tile + t), rows = tile_start(slab, first_tile + t + 1) - first;
         const void *x = slab->form + first * row_bytes(slab);
         // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
-        for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? AHEAD : bytes + bytes * t / tiles);
+        for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? distance : bytes + bytes * t / tiles);
         if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format), slab->groups);
         else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
         else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
@@ -197,7 +198,9 @@ static i64 multiply_slab(Team *team, Slab *slab, int precision) {
         slab->between[n] = n ? slab->between[n - 1] + rows * lora_width(slab->matmuls[n - 1].m) : slab->units + rows;
 
     // A tile's rows may lie interleaved, and two threads that wrote them would fight over every cache line.
-    if (slab->tiles > 1) share(team, prepare_row, slab, rows);
+    // Those for quantised weights have lines of their own, and take more work.
+    const int repays_sharing = slab->arithmetic == GROUPS && rows * m->inputs >= 64 * SUPERGROUP;
+    if (slab->tiles > 1 || repays_sharing) share(team, prepare_row, slab, rows);
     else
         for (i64 row = 0; row < rows; row++) prepare_row(slab, row, 0);
     if (lora_widths) share(team, prepare_lora, slab, lora_widths / 8);
