@@ -31,6 +31,7 @@ AGREEMENT_WEIGHT = 12  # tokens
 RECOVERY = 0.01  # tokens of prior that a round without the 4-bit copy adds, so that it is tried again
 # The copy's gain is estimated for chains of one length. Real ones end where it is unsure, and bring runners-up.
 UNCOUNTED = 2.0  # chosen by races on SmolLM2, granite and OLMo 2
+RESTRAINT = 0.8  # in giving the copy one more round; chosen by races too, where it gained 2 to 3%
 SURE_GAIN = 1.5  # so much faster an n-gram must promise to be, since it speeds the 4-bit copy up too
 STEP_MEMORY = 0.98  # per step
 
@@ -247,7 +248,7 @@ class Planner:
         """`reach` is the probability that the `nodes` drafted so far are all right."""
         full = self.full.costs
         tokens = self._tokens.value
-        gain = reach * tokens * self._agreement.value ** ((tokens + 1) / 2)
+        gain = RESTRAINT * reach * tokens * self._agreement.value ** ((tokens + 1) / 2)
         cost = self._low_round + full.round(nodes + 1 + tokens, 0) - full.verify[nodes + 1]
         return gain > self._low_rate * cost and not self._ngram_is_faster(ngram_probs, nodes + 1)
 
