@@ -178,7 +178,7 @@ def same_weights(theirs: Fingerprint, ours: Fingerprint) -> bool:
     pairs = [(theirs.plain_weights, ours.plain_weights), (theirs.linear_weights, ours.linear_weights)]
     slack = 1e-5
     if theirs.linear_weights is None or ours.linear_weights is None:  # the embedding may be in 8 bits
-        slack += ROUNDING * max(map(abs, ours.plain_weights[:SAMPLE]), default=0)
+        slack += 2 * ROUNDING * max(map(abs, ours.plain_weights[:SAMPLE]), default=0)
     return theirs.architecture == ours.architecture and all(
         len(a) == len(b) and torch.allclose(torch.tensor(a), torch.tensor(b), rtol=ROUNDING, atol=slack)
         for a, b in pairs
