@@ -1,9 +1,10 @@
 """Other libraries' private names are used here, so that a new version of one breaks little else."""
 
+import ctypes
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -11,6 +12,20 @@ import torch
 from torch import Tensor
 
 PEFT_SWITCHES = ("_active_adapter", "_disable_adapters")  # all that choosing an adapter changes in a layer
+
+
+@contextmanager
+def torch_on_one_thread() -> Iterator[None]:
+    """Limits the calling thread alone. `torch.set_num_threads` would change MKL for good, and break `linalg.inv`."""
+    libraries = ctypes.CDLL(torch._C.__file__)
+    threads = torch.get_num_threads()
+    with ExitStack() as restoring:
+        if set_openmp := getattr(libraries, "omp_set_num_threads", None):
+            restoring.callback(set_openmp, threads)
+            set_openmp(1)
+        if set_mkl := getattr(libraries, "MKL_Set_Num_Threads_Local", None):
+            restoring.callback(set_mkl, set_mkl(1))
+        yield
 
 
 def attention_name(config: Any) -> str:

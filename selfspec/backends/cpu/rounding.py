@@ -5,8 +5,7 @@ hand, and the pass goes on through the rounded weights. So no activations are st
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from selfspec.backends.cpu import views, weight_cache
 from selfspec.backends.cpu.kernel.arena import Arena
 from selfspec.backends.cpu.kernel.building import source_digest
 from selfspec.backends.cpu.kernel.formats import GroupPanels, Panels, exact_panels
-from selfspec.backends.cpu.kernel.interface import ENUMS, pointer
+from selfspec.backends.cpu.kernel.interface import ENUMS, pointer, repeatably
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.matrices import KernelMatrix, narrowest, own_bias, pack
 from selfspec.errors import SelfSpecError, first_line
@@ -33,6 +32,7 @@ TEXT = Path(__file__).with_name("calibration.txt")
 ROWS = 8  # texts in the pass
 LONGEST_ROW = 256
 DOUBT = 400  # tokens of pure noise that join the inputs, so that the weights are not fitted to the text's accidents
+FEW_TOKENS = 64  # fewer, as one of many experts gets, would not repay the time
 
 GetTokenizer = Callable[[], Any]
 
@@ -52,7 +52,6 @@ class Rounding:
     def __init__(self) -> None:
         self.arena = Arena()
         self.pending: dict[Matrix, Job] = {}  # by the matrix that the model holds
-        self.threads = torch.get_num_threads()
         self._last: tuple[Tensor, Tensor] | None = None  # inputs and their feedback, which neighbours share
         self._bar: Any = None
 
@@ -116,13 +115,12 @@ class Rounding:
         decoder = views.without_loras(decoder)  # last, since a later copy would keep calling this one's layers
         try:
             tokens = _sample(get_tokenizer(), model)
-            # PyTorch's last bits depend on its number of threads, and one last bit would change many weights.
-            with _torch_threads(1), torch.autocast("cpu", enabled=False):
+            with repeatably(), torch.autocast("cpu", enabled=False):  # one last bit would change many weights
                 states = decoder(input_ids=tokens, use_cache=False)[0]
                 for held in lm_heads:
                     if held in self.pending and held.shape[1] == states.shape[-1]:
                         self.round(held, states)
-        except (SelfSpecError, *FAILURES) as error:
+        except (SelfSpecError, ImportError, OSError, *FAILURES) as error:
             logger.warning("The 4-bit weights are not calibrated, and so stray further: %s", first_line(error))
             return False
         return True
@@ -130,12 +128,12 @@ class Rounding:
     def round(self, held: Matrix, inputs: Tensor | None = None) -> None:
         job = self.pending.pop(held)
         assert isinstance(job.target.panels, GroupPanels)
-        feedback = None if inputs is None else self._feedback(job.target.library, inputs)
-        with _torch_threads(self.threads):
-            job.target.panels.fill(job.panels(), feedback)
+        job.target.panels.fill(job.panels(), self._feedback(job.target.library, inputs))
         self._bar.update()
 
-    def _feedback(self, library: Any, inputs: Tensor) -> Tensor:
+    def _feedback(self, library: Any, inputs: Tensor | None) -> Tensor | None:
+        if inputs is None or inputs.shape[:-1].numel() < FEW_TOKENS:
+            return None
         if not self._last or self._last[0] is not inputs:
             self._last = inputs, feedback_from(library, inputs)
         return self._last[1]
@@ -154,8 +152,7 @@ class _StandIn(Matrix):
     def __call__(self, x: Tensor) -> Tensor:
         if self.held in self.rounding.pending:
             self.rounding.round(self.held, x)
-        with _torch_threads(self.rounding.threads):
-            return self.rounded(x)
+        return self.rounded(x)
 
     def dense(self) -> Tensor:
         """Some layers ask for their weights, mostly for the dtype."""
@@ -172,7 +169,7 @@ def feedback_from(library: Any, inputs: Tensor) -> Tensor:
     hessian = (mixed.mT @ mixed).double()
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     diagonal += diagonal.amax(1, keepdim=True) * DOUBT / count + 1e-20
-    factor = torch.linalg.cholesky(torch.linalg.inv(hessian), upper=True)
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
     return (factor / factor.diagonal(dim1=1, dim2=2)[..., None]).float().contiguous()
 
 
@@ -185,13 +182,3 @@ def _sample(tokenizer: Any, model: PreTrainedModel) -> Tensor:
     stride = len(tokens) // ROWS
     length = min(stride, LONGEST_ROW, (getattr(config, "max_position_embeddings", None) or stride) - len(start))
     return torch.tensor([start + tokens[row * stride :][:length] for row in range(ROWS)], device="cpu")
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -121,5 +121,7 @@ def _find(
     squares = (by_head @ by_head.mT).cpu()
     diagonal = squares.diagonal(dim1=1, dim2=2)
     diagonal += DAMPING * diagonal.mean(1, keepdim=True) + 1e-12
-    whiteners = torch.linalg.inv(torch.linalg.cholesky(squares))
+    # MKL's general inverse fails on a batch once `torch.set_num_threads` has been called.
+    identity = torch.eye(size, dtype=squares.dtype, device="cpu")
+    whiteners = torch.linalg.solve_triangular(torch.linalg.cholesky(squares), identity, upper=False)
     return (whiteners.to(device) @ by_head).to(regression.dtype)

@@ -78,8 +78,10 @@ def test_the_weights_do_not_depend_on_the_threads(model_folder, load):
     alone = load(model_folder)
     torch.set_num_threads(3)
     try:
-        assert torch.equal(load(model_folder), alone)
-        assert torch.get_num_threads() == 3
+        before = torch.__config__.parallel_info()
+        with mock.patch("torch.set_num_threads", side_effect=AssertionError):  # its effects would last
+            assert torch.equal(load(model_folder), alone)
+        assert torch.__config__.parallel_info() == before
     finally:
         torch.set_num_threads(1)
 

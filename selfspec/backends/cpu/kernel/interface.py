@@ -1,6 +1,8 @@
 """What interface.h declares, and how tensors are passed to the kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,10 +11,12 @@ from cffi import FFI
 from torch import Tensor
 
 from selfspec.backends.cpu.kernel.building import SOURCES
+from selfspec.utils.compat import torch_on_one_thread
 from selfspec.utils.machine import usable_cores
 
 ffi = FFI()
 ffi.cdef((SOURCES / "interface.h").read_text())
+_own_threads = ContextVar("threads", default=0)
 _POINTER = ffi.typeof("void *")
 _ENUM_TYPES = ("Precision", "Outcome", "Kind", "Header", "Space", "Size")
 ENUMS = SimpleNamespace(**{name: value for kind in _ENUM_TYPES for name, value in ffi.typeof(kind).relements.items()})
@@ -35,4 +39,15 @@ def check(outcome: int) -> None:
 
 
 def count_threads() -> int:
-    return min(torch.get_num_threads(), usable_cores())
+    return _own_threads.get() or min(torch.get_num_threads(), usable_cores())
+
+
+@contextmanager
+def repeatably() -> Iterator[None]:
+    """PyTorch's last bits depend on its number of threads, so it gets only one. The kernel keeps all of its own."""
+    mark = _own_threads.set(count_threads())
+    try:
+        with torch_on_one_thread():
+            yield
+    finally:
+        _own_threads.reset(mark)
