@@ -25,7 +25,7 @@ case $size in
     stage 3 "${two_processes[@]}" --seed 2 --tokens 930000 --recipe "$here/recipes/long.yaml"
     stage 4 "${two_processes[@]}" --seed 3 --tokens 917504 --recipe "$here/recipes/long.yaml"
     stage 5 selfspec train --seed 11 --recipe "$here/recipes/smollm2-135m-borrowing.yaml"
-    stage 6 selfspec train --seed 12 --tokens 450000 --data "$prompts" --recipe "$here/recipes/finishing.yaml"
+    stage 6 selfspec train --seed 12 --data "$prompts" --recipe "$here/recipes/finishing.yaml"
     ;;
 360M)
     stage 1 "${two_processes[@]}" --seed 0 --minutes 32 --recipe "$here/recipes/smollm2-360m.yaml"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,9 @@ from torch.nn.utils.rnn import pad_sequence
 from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import CHUNK, PassLayout, Tree
 from selfspec.hf.parts import ModelParts
+from selfspec.utils.machine import upload
+
+TextPass = Callable[[Tensor, PassLayout, KVCache], None]
 
 
 class Precision(Enum):
@@ -105,10 +109,25 @@ class Backend(ABC):
         return None
 
     @abstractmethod
+    def run_body(
+        self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> None:
+        """Runs plain text up to the cache's tail, and stores all that later tokens need of it."""
+
+    @abstractmethod
+    def run_tail(
+        self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> None:
+        """Takes tokens that the cache holds through its tail. That changes only their last states."""
+
     def run(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
     ) -> Tensor:
         """Runs plain text through every layer, and returns the last one's output."""
+        self.run_body(tokens, layout, cache, precision=precision)
+        if cache.tail_state != FINAL:
+            self.run_tail(tokens, layout, cache, precision=precision)
+        return cache.read_state(FINAL, layout.slots)
 
     @abstractmethod
     def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
@@ -137,21 +156,38 @@ class Backend(ABC):
         self, texts: list[list[int]], starts: list[int], cache: KVCache, *, precision: Precision = Precision.EXACT
     ) -> Tensor:
         """Runs each row's text from its start on. Returns the last layer's output at its end, [rows, 1, width]."""
+        self.fill(texts, starts, cache, precision=precision)
+        return self.finish(texts, starts, cache, precision=precision)
+
+    def fill(
+        self, texts: list[list[int]], starts: list[int], cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> None:
+        """Does the part of a prefill that later tokens need."""
+        self._run_texts(partial(self.run_body, precision=precision), texts, starts, cache)
+
+    def finish(
+        self, texts: list[list[int]], starts: list[int], cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> Tensor:
+        """Does the rest of it, for tokens that have been filled in at any time."""
+        if cache.tail_state != FINAL:
+            self._run_texts(partial(self.run_tail, precision=precision), texts, starts, cache)
+        ends = upload([[len(text) - 1] for text in texts], self.parts.device)
+        return cache.read_state(FINAL, ends)
+
+    def _run_texts(self, run: TextPass, texts: list[list[int]], starts: list[int], cache: KVCache) -> None:
         device = self.parts.device
         pending = [torch.tensor(text[start:]) for text, start in zip(texts, starts, strict=True)]
         cache.grow(max(starts) + max(map(len, pending)))
         if self.traits.pays_per_token or cache.recurrent:  # padding would cost as much as text, or enter the states
             for row, tokens in enumerate(pending):
-                self._prefill_chunks(tokens[None].to(device), [starts[row]], cache.row(row), precision)
+                self._run_chunks(run, tokens[None].to(device), [starts[row]], cache.row(row))
         else:
-            self._prefill_chunks(pad_sequence(pending, batch_first=True).to(device), starts, cache, precision)
-        ends = torch.tensor([[len(text) - 1] for text in texts], device=device)
-        return cache.read_state(FINAL, ends)
+            self._run_chunks(run, pad_sequence(pending, batch_first=True).to(device), starts, cache)
 
-    def _prefill_chunks(self, tokens: Tensor, starts: list[int], cache: KVCache, precision: Precision) -> None:
+    def _run_chunks(self, run: TextPass, tokens: Tensor, starts: list[int], cache: KVCache) -> None:
         origin = torch.tensor(starts, device=tokens.device)[:, None]
         are_aligned = len(set(starts)) == 1
         for first in range(0, tokens.shape[1], self.traits.prompt_chunk):
             end = min(first + self.traits.prompt_chunk, tokens.shape[1])
             layout = PassLayout.causal(origin + torch.arange(first, end, device=tokens.device), max(starts) + end)
-            self.run(tokens[:, first:end], replace(layout, ends_the_text=are_aligned), cache, precision=precision)
+            run(tokens[:, first:end], replace(layout, ends_the_text=are_aligned), cache)

@@ -22,7 +22,7 @@ from selfspec.utils.machine import free_memory, upload
 
 GROWTH = 256  # slots
 MAPPED = 1 << 20  # bytes; a larger tensor on a CPU gets pages of its own
-FINAL = 0  # the state for the last layer's output; those of the taps follow it
+FINAL = 0  # the state for the last layer's output; those of the taps follow it, and then the tail's input
 
 Result = TypeVar("Result")
 AnyCache = TypeVar("AnyCache", bound="KVCache")
@@ -33,6 +33,9 @@ class KVCache:
 
     It records each token's state after the last layer and at each tap, a tap being a number of layers. With `heads`
     it also has one spare layer of keys and values for each tap.
+
+    The tail is the last layers, from which no later token needs more than the cache has. It also records their input,
+    so that a prefill can stop there, and go on later for the few tokens whose last state is read.
     """
 
     keeps_shapes = False  # whether a new shape is dear, so that finished rows had better stay
@@ -44,6 +47,8 @@ class KVCache:
             return self._zeros((count, rows, heads, capacity, size), like.dtype, like.device)
 
         self.taps = list(taps)
+        self.tail = self.first_of_tail(parts, taps)
+        self.tail_state = 1 + len(taps) if self.tail < parts.depth else FINAL  # the tail's input
         last = parts.shapes[-1]
         spare_layers = range(parts.depth, parts.depth + len(taps)) if heads else range(0)
         shapes = parts.shapes + [last for _ in spare_layers]
@@ -52,13 +57,18 @@ class KVCache:
         self.address = dict(zip([*parts.keyed, *spare_layers], places, strict=True))
         self.keys = [zeros(len(run), run[0].heads, run[0].key_size, run[0]) for run in runs]
         self.values = [zeros(len(run), run[0].heads, run[0].value_size, run[0]) for run in runs]
-        self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + len(taps))]
+        self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + max(len(taps), self.tail_state))]
         self.recurrent = self._new_recurrent(parts, rows)
         self.rows = torch.arange(rows, device=parts.device)[:, None]
         self.lengths = torch.zeros_like(self.rows)  # of the committed tokens
         self.extent = capacity  # no slot of this round reaches it
         self.first = [0] * rows  # where each row's states start; a caller's cache brings none
         self.gap: Tensor | None = None  # `first` on the device, or None if it is all zeros
+
+    @classmethod
+    def first_of_tail(cls, parts: ModelParts, taps: Sequence[int]) -> int:
+        """Most models have no tail. Gemma 4's is the layers that share the keys of earlier ones."""
+        return max([parts.last_stateful + 1, *taps])
 
     @property
     def capacity(self) -> int:
@@ -68,6 +78,11 @@ class KVCache:
     def tensors(self) -> list[Tensor]:
         """These have a slot for each token, which those of the recurrent part have not."""
         return [*self.keys, *self.values, *self.states]
+
+    @property
+    def head_states(self) -> list[Tensor]:
+        """These are the states that a head may read: the last layer's, and those at the taps."""
+        return self.states[: 1 + len(self.taps)]
 
     @property
     def token_size(self) -> int:

@@ -81,6 +81,7 @@ class ModelParts(Skeleton):
         if is_stateful(self.model) and not self.is_hybrid:
             raise self.refusal("has recurrent state that cannot be rolled back")
         self.keyed = [index for index, kind in enumerate(self.kinds) if kind.shape]  # layers with their own keys
+        self.last_stateful = max(index for index, kind in enumerate(self.kinds) if kind.shape or kind.states)
         self.shapes = [kind.shape for kind in self.kinds if kind.shape]
         self.device = self.shapes[0].device
         self.dtype = self.shapes[-1].dtype

@@ -89,7 +89,7 @@ def load_cache(request: Request, ours: KVCache, parts: ModelParts) -> list[int]:
                 target[row, :, length - real.shape[1] : length] = real
     history = _history(request, past)
     if history and history.taps == ours.taps:
-        for source, target in zip(history.states, ours.states, strict=True):
+        for source, target in zip(history.states, ours.head_states, strict=True):
             target[..., : max(lengths), :] = source[..., : max(lengths), :]
         ours.set_first(list(map(min, history.first, lengths)))
     else:
@@ -144,7 +144,7 @@ def extend_cache(request: Request, sequences: Tensor, ours: KVCache, parts: Mode
         rows = ours.rows.to(keys.device)
         columns = slots.to(keys.device)
         extended.update(keys[rows, :, columns].transpose(1, 2), values[rows, :, columns].transpose(1, 2), index)
-    states = [state[..., : int(slots.max()) + 1, :].clone() for state in ours.states]
+    states = [state[..., : int(slots.max()) + 1, :].clone() for state in ours.head_states]
     tokens = sequences[:, :end].to("cpu", copy=True)
     marks = Marks.of(extended, parts.keyed[-1])
     extended.selfspec_history = History(tokens, mask, ours.taps, states, ours.first, marks)

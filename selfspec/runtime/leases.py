@@ -20,6 +20,7 @@ class CacheKind(NamedTuple):
     taps: tuple[int, ...]
     has_few_shapes: bool
     in_inference_mode: bool
+    finishes_prompts: bool = False  # whether every token of a prompt has its last state
 
 
 class Lease:
@@ -29,7 +30,7 @@ class Lease:
         self.cache = cache
         self.kind = kind
         # With other taps a cache holds other states. A head's own layer comes along, though the head redoes it.
-        self.layout = (kind.loras, kind.taps, tuple(map(len, cache.tensors)))
+        self.layout = (kind.loras, kind.taps, kind.finishes_prompts, tuple(map(len, cache.tensors)))
         self.held: Keys = []  # the text that a cache of one row holds for good
         self.turn_start = 0  # a text that shares so much of it is its next turn
         self.is_forgotten = False  # it was lent before a `forget`, so no other call may see its text

@@ -241,6 +241,11 @@ class Runtime:
         """These are the taps of the head that `auto` drafts with."""
         return self.loader.load([self.tuning.exit_layer]).taps if self.loader else []
 
+    @property
+    def finishes_prompts(self) -> bool:
+        """A head with a layer of its own reads a whole prompt's last states. Any other reads only the last token's."""
+        return bool(self.heads and any(spec.has_layer for spec in self.heads.specs))
+
     def new_acceptor(self, choice: Choice, text: Text) -> Acceptor:
         acceptor = choice.method.acceptor(text, self.backend)
         if acceptor.notice:

@@ -334,11 +334,13 @@ class Scheduler:
 
 
 def _score_prompt(task: Task, sequence: Sequence) -> None:
-    """Scores the prompt's next tokens from the last layer's states, which the cache holds for every token."""
+    """Scores the next few tokens of a prompt that the cache holds."""
     start = len(task.prompt_logprobs)
     tokens = task.ids[start + 1 : start + 1 + SCORED]
+    end = start + len(tokens)
     with sequence.backend.autograd_off():
-        states = sequence.cache.read_state(FINAL, torch.arange(start, start + len(tokens))[None])
+        sequence.backend.finish([task.ids[:end]], [start], sequence.cache)
+        states = sequence.cache.read_state(FINAL, torch.arange(start, end)[None])
         task.prompt_logprobs += score(sequence.backend.logits(states)[0], tokens, task.logprobs or 0)
 
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from selfspec.decoding.backend import Backend
-from selfspec.decoding.cache import FINAL, GROWTH, KVCache
+from selfspec.decoding.cache import GROWTH, KVCache
 from selfspec.decoding.decoder import Decoder, Drafter, run_round
 from selfspec.decoding.matching import HostMatching
 from selfspec.decoding.request import Request
@@ -25,7 +25,6 @@ from selfspec.runtime.methods import Choice
 from selfspec.runtime.prefix_cache import Scope
 from selfspec.runtime.reuse import PrefixReuse, Reuse
 from selfspec.runtime.runtime import Runtime
-from selfspec.utils.machine import upload
 
 
 class Sequence:
@@ -151,7 +150,8 @@ class Sequence:
         if reuses and not taps:  # it still records the head's states, so that the next call may use the head
             taps = runtime.default_taps
         in_inference = torch.is_inference_mode_enabled()
-        kind = CacheKind(runtime.backend, self._memory.loras, tuple(taps), drafter.has_few_shapes, in_inference)
+        traits = (drafter.has_few_shapes, in_inference, runtime.finishes_prompts)
+        kind = CacheKind(runtime.backend, self._memory.loras, tuple(taps), *traits)
         slots = max(map(len, text.texts)) + min(text.room + 1, GROWTH) + drafter.max_nodes
         copied = 0 if theirs is None else slots - cached_length(theirs)
         prompts = list(map(Scope.keys, self._scopes, text.texts)) if reuses else None
@@ -181,8 +181,10 @@ class Sequence:
         self._reuse.keep_piece(row, end)
 
     def _run_prompts(self, texts: list[list[int]], starts: list[int], cache: KVCache) -> None:
-        with self.backend.autograd_off():
-            self.backend.prefill(texts, starts, cache, precision=self.backend.options.prefill_precision)
+        backend = self.backend
+        run = backend.prefill if self._lease.kind.finishes_prompts else backend.fill
+        with backend.autograd_off():
+            run(texts, starts, cache, precision=backend.options.prefill_precision)
 
     def _emit_first(self) -> None:
         """Picks the token after the prompt, from the cached state. A repeated prompt thus gets the same bits."""
@@ -190,8 +192,7 @@ class Sequence:
         self.is_decoding = True
         self._reuse.keep_prompts()
         with self.backend.autograd_off():
-            ends = upload([[end] for end in text.lengths], text.device)
-            logits = self.backend.logits(self.cache.read_state(FINAL, ends))
+            logits = self.backend.logits(self.backend.finish(text.texts, text.lengths, self.cache))
         text.stats.rounds += 1
         HostMatching().accept(PlainDrafter().draft(text, self.cache), logits, text, self.cache)
 

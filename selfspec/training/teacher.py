@@ -199,7 +199,7 @@ class Teacher:
         if not row.learned:
             return []
         length = row.learned[-1] + 1
-        states = torch.stack([state[0, index, 0, :length] for state in cache.states]).float()
+        states = torch.stack([state[0, index, 0, :length] for state in cache.head_states]).float()
         tokens, logits = map(torch.stack, zip(*row.tops, strict=True))
         if not (states.isfinite().all() and logits.isfinite().all()):
             self.overflows += 1

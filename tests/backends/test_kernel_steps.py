@@ -41,7 +41,8 @@ def play(loader, layers, prefix_only, lengths, redo, gap):
     if heads and heads.window:
         heads.window = (heads.fused or heads).window = 9
     cache = backend.new_cache(batch, 24, heads.taps if heads else ())
-    for tensor in cache.tensors:
+    shared = [*cache.keys, *cache.values, *cache.head_states]  # only the kernel's cache has a tail here
+    for tensor in shared:
         tensor.normal_()
     cache.set_first([length // 2 * gap for length in lengths])
     cache.reserve(lengths, 6)
@@ -55,7 +56,7 @@ def play(loader, layers, prefix_only, lengths, redo, gap):
         tree = tree.with_children(*level)
     results.append(backend.verify(tree, cache, done if heads and heads.runs_trunk else 0))
     cache.keep(torch.stack([parents[:, 2], torch.full((batch,), 5)], 1))
-    return results + cache.tensors
+    return results + shared
 
 
 @pytest.mark.parametrize(

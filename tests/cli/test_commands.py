@@ -62,7 +62,7 @@ def test_generate_reads_a_dash_from_stdin(cli, model_folder, monkeypatch):
 
 def test_chat_keeps_its_cache(cli, model_folder, adapter_folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("A long first question\n\nMore\n/reset\nHi\n/exit\nunread\n"))
-    with mock.patch.object(Backend, "prefill", autospec=True, side_effect=Backend.prefill) as prefill:
+    with mock.patch.object(Backend, "fill", autospec=True, side_effect=Backend.fill) as prefill:
         status, text, _ = cli("chat", "--model", adapter_folder, "--max-new-tokens", 8, "--device", "cpu")
     first = stock_answer(model_folder, [user("A long first question")], max_new_tokens=8)
     turns = [user("A long first question"), {"role": "assistant", "content": first}, user("More")]

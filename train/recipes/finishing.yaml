@@ -1,4 +1,5 @@
 # With --init and --data, a head that is good already adapts to real prompts.
+tokens: 450000
 learning_rate: 0.003
 epochs: 1
 teacher_rows: 64

@@ -60,14 +60,17 @@ class CpuBackend(PackedBackend, TracingBackend):
         self.rotations.follow_model()  # a call starts here
         return KernelCache(self.parts, rows, slots, taps, heads)
 
-    def run(
+    def run_body(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
-    ) -> Tensor:
+    ) -> None:
         if cache.recurrent:
             cache.recurrent.begin_text(layout.positions)
-        text = Segment(cache, tokens, None, layout.positions[:, 0].tolist())
-        self._run_layers(KernelPass(self, [text], precision), [0])
-        return cache.read_state(FINAL, layout.slots)
+        self._run_body(self._plain_pass(tokens, layout, cache, precision), [0])
+
+    def run_tail(
+        self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> None:
+        self._run_tail(self._plain_pass(tokens, layout, cache, precision))
 
     def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
         self.tree_pass(tree, cache).run(self.trunk_program(cache.taps, depth), [start])
@@ -95,7 +98,9 @@ class CpuBackend(PackedBackend, TracingBackend):
 
     def _verify_together(self, rounds: Sequence[tuple[Tree, KVCache, int]], precision: Precision) -> list[Tensor]:
         trees = KernelPass(self, [self._segment(tree, cache) for tree, cache, _ in rounds], precision)
-        self._run_layers(trees, [exited for *_, exited in rounds])
+        self._run_body(trees, [exited for *_, exited in rounds])
+        if trees.caches[0].tail_state != FINAL:
+            self._run_tail(trees)
         logits = trees.run(self._program(_logits))
         parts = logits.split([tree.tokens.numel() for tree, *_ in rounds]) if len(rounds) > 1 else [logits]
         return [part.view(*tree.tokens.shape, -1) for part, (tree, *_) in zip(parts, rounds, strict=True)]
@@ -103,11 +108,19 @@ class CpuBackend(PackedBackend, TracingBackend):
     def _segment(self, tree: Tree, cache: KVCache) -> "Segment":
         return Segment(cache, tree.tokens, tree.parents, self.committed(cache))
 
-    def _run_layers(self, tokens: "KernelPass", exited: list[int]) -> None:
-        taps = tuple(tokens.caches[0].taps)
+    def _plain_pass(self, tokens: Tensor, layout: PassLayout, cache: KVCache, precision: Precision) -> "KernelPass":
+        return KernelPass(self, [Segment(cache, tokens, None, layout.positions[:, 0].tolist())], precision)
+
+    def _run_body(self, tokens: "KernelPass", exited: list[int]) -> None:
+        cache = tokens.caches[0]
+        taps = tuple(cache.taps)
         if taps:
             tokens.run(self.trunk_program(taps, max(taps)), exited)
-        tokens.run(self._program(_rest, taps))
+        tokens.run(self._program(_body, taps, cache.tail, cache.tail_state))
+
+    def _run_tail(self, tokens: "KernelPass") -> None:
+        cache = tokens.caches[0]
+        tokens.run(self._program(_tail, cache.tail, cache.tail_state))
 
     def _program(self, step: Callable[..., Tensor | None], *arguments: Hashable) -> Program:
         key = (step, *arguments)
@@ -146,8 +159,8 @@ class KernelPass:
             extent = max(extent, end)
             first_token = self._address(tokens, tokens.shape)
             first_parent = None if parents is None else self._address(parents, tokens.shape)
-            # A plain step notes nothing, so that `off` pays nothing for drafts.
-            notes_masses = bool(backend.low_bit) and end >= VIEW_FROM and nodes > 1 and not cache.recent
+            is_plain_step = nodes == 1 and not self._is_text  # it notes nothing, so that `off` pays nothing for drafts
+            notes_masses = bool(backend.low_bit) and end >= VIEW_FROM and not (is_plain_step or cache.recent)
             view = (notes_masses, cache.recent, 1 if cache.recent else 0)
             for row, length in enumerate(lengths):
                 own_tokens = first_token + row * nodes
@@ -192,10 +205,18 @@ def _trunk(token: TracedToken, taps: Taps, depth: int) -> None:
         token.keep_state(1 + taps.index(stop), hidden)
 
 
-def _rest(token: TracedToken, taps: Taps) -> None:
+def _body(token: TracedToken, taps: Taps, tail: int, tail_state: int) -> None:
+    layers = token.parts.layers
     start = max(taps, default=0)
     hidden = token.state(1 + taps.index(start)) if taps else token.embed()
-    token.keep_state(FINAL, token.layers(token.parts.layers[start:], start, hidden))
+    hidden = token.layers(layers[start:tail], start, hidden)
+    token.keep_state(tail_state, hidden)
+    token.layers(layers[tail : tail + 1], tail, hidden)  # all but its keys and values falls away
+
+
+def _tail(token: TracedToken, tail: int, tail_state: int) -> None:
+    token.stores_entries = False
+    token.keep_state(FINAL, token.layers(token.parts.layers[tail:], tail, token.state(tail_state)))
 
 
 def _logits(token: TracedToken) -> Tensor:

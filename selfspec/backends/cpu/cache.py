@@ -36,6 +36,13 @@ class KernelCache(KVCache):
         self._tables: dict[Program, Any] = {}
         self._recurrent_version = self.recurrent.version  # that the tables describe
 
+    @classmethod
+    def first_of_tail(cls, parts: ModelParts, taps: Sequence[int]) -> int:
+        """A program can stop inside a layer, once that has stored its keys and values."""
+        if parts.kinds[parts.last_stateful].states:
+            return super().first_of_tail(parts, taps)
+        return max([parts.last_stateful, *taps])
+
     @contextmanager
     def provisionally(self) -> Iterator[None]:
         if min(self.committed) >= VIEW_FROM:

@@ -48,6 +48,7 @@ class TracedToken:
     def __init__(self, tracer: Tracer, parts: ModelParts, rotations: Rotations) -> None:
         self.tracer = tracer
         self.width = parts.config.hidden_size
+        self.stores_entries = True  # unless the cache has its keys and values already
         self.tokens = tracer.header(ENUMS.TOKEN, torch.long)
         self.positions = tracer.header(ENUMS.POSITION, torch.long)
         self.is_text = tracer.header(ENUMS.IS_TEXT, torch.bool)
@@ -242,7 +243,8 @@ class LayerCache:
         return mask
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        self.token.store_entries(self.index, keys, values)
+        if self.token.stores_entries:
+            self.token.store_entries(self.index, keys, values)
         return self.entries(self.index)
 
     def entries(self, index: int) -> tuple[Tensor, ...]:

@@ -52,6 +52,9 @@ class PackedBackend(EagerBackend):
     def _rounded(self) -> "PackedBackend":
         return self._twin(views.rounded)
 
+    def _multiplying(self, precision: Precision) -> "PackedBackend":
+        return self._rounded if precision is Precision.ROUNDED else self
+
     def short_vocabulary(self) -> ShortVocabulary:
         """Returns a new one, for one call's drafts."""
         return ShortVocabulary(self.parts, self._weights)
@@ -67,22 +70,21 @@ class PackedBackend(EagerBackend):
         """A packed model is our own, so the quicker inference mode can taint nothing of the user's."""
         return torch.inference_mode()
 
-    def run(
+    def run_body(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
-    ) -> Tensor:
-        if precision is Precision.ROUNDED:
-            return self._rounded.run(tokens, layout, cache)
-        return super().run(tokens, layout, cache)
+    ) -> None:
+        EagerBackend.run_body(self._multiplying(precision), tokens, layout, cache)
+
+    def run_tail(
+        self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> None:
+        EagerBackend.run_tail(self._multiplying(precision), tokens, layout, cache)
 
     def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
-        if precision is Precision.ROUNDED:
-            return self._rounded.verify(tree, cache, exited)
-        return super().verify(tree, cache, exited)
+        return EagerBackend.verify(self._multiplying(precision), tree, cache, exited)
 
     def logits(self, final: Tensor, *, precision: Precision = Precision.EXACT) -> Tensor:
-        if precision is Precision.ROUNDED:
-            return self._rounded.logits(final)
-        return super().logits(final)
+        return EagerBackend.logits(self._multiplying(precision), final)
 
 
 def cpu_notice(parts: ModelParts, options: Options, obstacle: str | None) -> str | None:

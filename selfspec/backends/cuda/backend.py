@@ -79,7 +79,8 @@ class CudaBackend(EagerBackend):
 
     def _cut_at(self, taps: Sequence[int]) -> None:
         """Builds the stacks between these taps now, since a compiled step could not."""
-        for start, stop in itertools.pairwise([0, *sorted(taps), self.parts.depth]):
+        tail = KVCache.first_of_tail(self.parts, taps)
+        for start, stop in itertools.pairwise([0, *sorted(taps), tail, self.parts.depth]):
             self._layers(start, stop)
 
 

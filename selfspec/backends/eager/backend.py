@@ -42,12 +42,18 @@ class EagerBackend(Backend):
     def new_cache(self, rows: int, slots: int, taps: Sequence[int] = (), heads: bool = True) -> KVCache:
         return KVCache(self.parts, rows, slots, taps, heads)
 
-    def run(
+    def run_body(
         self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
-    ) -> Tensor:
+    ) -> None:
         if cache.recurrent:
             cache.recurrent.begin_text(layout.positions)
-        return self._all_layers(tokens, replace(layout, tokens=tokens), cache)
+        layout = replace(layout, tokens=tokens)
+        self._body(self._trunk(tokens, layout, cache, self.parts.depth), layout, cache)
+
+    def run_tail(
+        self, tokens: Tensor, layout: PassLayout, cache: KVCache, *, precision: Precision = Precision.EXACT
+    ) -> None:
+        self._tail(cache.read_state(cache.tail_state, layout.slots), replace(layout, tokens=tokens), cache)
 
     def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
         self._trunk(tree.tokens[:, start:], tree.layout(cache.lengths, cache.extent, start), cache, depth)
@@ -60,16 +66,16 @@ class EagerBackend(Backend):
 
     def _verify(self, cache: KVCache, tree: Tree, exited: int) -> Tensor:
         layout = tree.layout(cache.lengths, cache.extent)
-        if not exited:
-            return self._logits(self._all_layers(tree.tokens, layout, cache))
-        if exited < tree.size:
-            self.trunk(tree, cache, exited, self.parts.depth)
-        exit_states = cache.read_state(cache.state_index(max(cache.taps)), layout.slots)
-        return self._logits(self._rest(exit_states, layout, cache))
-
-    def _all_layers(self, tokens: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
-        exit_states = self._trunk(tokens, layout, cache, self.parts.depth)
-        return self._rest(exit_states, layout, cache)
+        if exited:
+            if exited < tree.size:
+                self.trunk(tree, cache, exited, self.parts.depth)
+            hidden = cache.read_state(cache.state_index(max(cache.taps)), layout.slots)
+        else:
+            hidden = self._trunk(tree.tokens, layout, cache, self.parts.depth)
+        hidden = self._body(hidden, layout, cache)
+        if cache.tail_state != FINAL:
+            hidden = self._tail(hidden, layout, cache)
+        return self._logits(hidden)
 
     def _trunk(self, tokens: Tensor, layout: PassLayout, cache: KVCache, depth: int) -> Tensor:
         hidden = self.parts.embed(tokens, layout.positions)
@@ -81,8 +87,13 @@ class EagerBackend(Backend):
             start = stop
         return hidden
 
-    def _rest(self, hidden: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
-        hidden = self._layers(max([0, *cache.taps]), self.parts.depth)(hidden, layout, cache)
+    def _body(self, hidden: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
+        hidden = self._layers(max([0, *cache.taps]), cache.tail)(hidden, layout, cache)
+        cache.write_state(cache.tail_state, layout.slots, hidden)
+        return hidden
+
+    def _tail(self, hidden: Tensor, layout: PassLayout, cache: KVCache) -> Tensor:
+        hidden = self._layers(cache.tail, self.parts.depth)(hidden, layout, cache)
         cache.write_state(FINAL, layout.slots, hidden)
         return hidden
 
