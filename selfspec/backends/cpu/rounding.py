@@ -76,10 +76,8 @@ class Rounding:
             return
         targets = [job.target.panels.data for job in self.pending.values()]
         key = self._key(model) if model and get_tokenizer and weight_cache.is_worth_keeping(targets) else None
-        if key and (kept := weight_cache.read(key, targets)):
-            for held, target, data in zip(list(self.pending), targets, kept, strict=True):
-                target.copy_(data)
-                del self.pending[held]  # which frees its source
+        if key and weight_cache.read_into(key, targets):
+            self.pending.clear()  # which frees their sources
             return
         with progress_bar("Rounding weights", len(targets)) as self._bar:
             is_as_keyed = bool(model and get_tokenizer and self._calibrate(model, get_tokenizer))

@@ -9,6 +9,8 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -39,18 +41,23 @@ def key_of(tensors: list[Tensor], *settings: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr((digests, forms, settings)).encode())
 
 
-def read(key: str, likes: list[Tensor]) -> list[Tensor] | None:
-    """Returns views of the file that is kept under this key, with the shapes and dtypes of `likes`."""
-    sizes = [like.nbytes for like in likes]
-    with suppress(OSError, RuntimeError):  # torch's, for a file that is too short or that another process has evicted
+def read_into(key: str, matrices: list[Tensor]) -> bool:
+    """Fills them from the file that is kept under this key. If there is none, or it is damaged, they hold junk."""
+    starts = list(accumulate((matrix.nbytes for matrix in matrices), initial=0))
+
+    def fill(path: Path, matrix: Tensor, start: int) -> None:
+        with path.open("rb") as file:
+            file.seek(start)
+            file.readinto(_bytes_of(matrix))
+
+    with suppress(OSError), ThreadPoolExecutor(count_threads()) as threads:  # another process may evict the file
         for path in _folder().glob(f"{key}-*.bin"):
-            pieces = torch.from_file(str(path), size=sum(sizes), dtype=torch.uint8, device="cpu").split(sizes)
-            matrices = [piece.view(like.dtype).view(like.shape) for piece, like in zip(pieces, likes, strict=True)]
+            list(threads.map(partial(fill, path), matrices, starts))
             if path.name == _name(key, matrices):
                 with suppress(OSError):  # a folder may be read-only
                     os.utime(path)
-                return matrices
-    return None
+                return True
+    return False
 
 
 def write(key: str, matrices: list[Tensor]) -> None:
@@ -59,16 +66,16 @@ def write(key: str, matrices: list[Tensor]) -> None:
         folder = _folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # the weights may be private
         with FileLock(folder / "lock", timeout=0):
-            partial = folder / "partial"
+            unfinished = folder / "partial"
             try:
-                for path in (partial, *folder.glob(f"{key}-*.bin")):  # what a kill has left, and a damaged file
+                for path in (unfinished, *folder.glob(f"{key}-*.bin")):  # what a kill has left, and a damaged file
                     path.unlink(missing_ok=True)
                 _make_room(folder, sum(matrix.nbytes for matrix in matrices))
-                with partial.open("wb") as file:
+                with unfinished.open("wb") as file:
                     file.writelines(map(_bytes_of, matrices))
-                partial.replace(folder / _name(key, matrices))
+                unfinished.replace(folder / _name(key, matrices))
             finally:
-                partial.unlink(missing_ok=True)
+                unfinished.unlink(missing_ok=True)
     except Timeout:
         return
     except OSError as error:

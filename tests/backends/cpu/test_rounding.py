@@ -162,7 +162,7 @@ def test_the_least_recently_used_give_way(tmp_path, kept, monkeypatch):
     for age, key in enumerate("ab"):
         weight_cache.write(key, matrices)
         os.utime(next(kept.glob(f"{key}-*")), (age, age))
-    assert weight_cache.read("a", matrices)
+    assert weight_cache.read_into("a", matrices)
     weight_cache.write("c", matrices)
     assert sorted(path.name[0] for path in kept.glob("*.bin")) == ["a", "c"]
 
