@@ -109,6 +109,12 @@ INLINE void prefetch_rest(const Matrix *m, i64 panel) {
     prefetch_lora(m, panel * PANEL);
 }
 
+// Many rows of output do not fit the caches, and their stores would wait for memory.
+INLINE void prefetch_outputs(const Matmul *matmul, i64 panel, i64 first, i64 rows) {
+    for (i64 row = first; row < first + rows; row++)
+        prefetch((const char *)(matmul->y + row * matmul->stride + panel * PANEL), PANEL * sizeof(float));
+}
+
 INLINE i64 count_panels(const Matrix *m) { return m->chosen ? m->chosen_count : CEILING(m->outputs, PANEL); }
 
 // Two streams read memory faster than one, so a strip that is two panels wide takes one from each half of the matrix.
@@ -149,6 +155,7 @@ static void multiply_strip(const Slab *slab, i64 n, i64 strip, i64 band, char *s
         const void *x = slab->form + first * row_bytes(slab);
         // Several tiles share the fetching of the next panel, so that memory is busy while they compute.
         for (int p = 0; p < 2; p++) tile.ahead[p] = panel_at(m, index[p]) + (tiles == 1 ? distance : bytes + bytes * t / tiles);
+        for (int p = 0; tiles > 1 && p < tile.panels; p++) prefetch_outputs(slab->matmuls + n, index[p], first, rows);
         if (slab->arithmetic == GROUPS) multiply_groups(&tile, x, rows, group_bits(slab->format), slab->groups);
         else if (slab->arithmetic == QUADS) multiply_twelve(&tile, x, rows);
         else if (slab->arithmetic == AMX) multiply_split(&tile, x, rows, slab->rows, slab->parts);
