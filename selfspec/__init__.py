@@ -1,5 +1,6 @@
 """Faster generation for Hugging Face language models, with the same output and no second model."""
 
+import gc
 from typing import TYPE_CHECKING, Any
 
 from selfspec.errors import SelfSpecError
@@ -13,7 +14,12 @@ __all__ = ["SelfSpecError", "SelfSpecModel"]
 def __getattr__(name: str) -> Any:
     """Importing torch takes seconds, and `selfspec --help` has no need of it."""
     if name == "SelfSpecModel":
-        from selfspec.model import SelfSpecModel
-
+        was_collecting = gc.isenabled()
+        gc.disable()  # the libraries make a million lasting objects, which it would walk again and again
+        try:
+            from selfspec.model import SelfSpecModel
+        finally:
+            if was_collecting:
+                gc.enable()
         return SelfSpecModel
     raise AttributeError(f"module 'selfspec' has no attribute {name!r}")

@@ -15,6 +15,7 @@ from selfspec.decoding.cache import FINAL
 from selfspec.decoding.tree import Tree
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.sample import ForwardSample, passing_inputs, take_sample
+from selfspec.utils.logs import showing_time
 
 EXACT_TOLERANCE = 1e-3  # of a state's norm, or the logits'
 ROUNDED_TOLERANCE = 0.02
@@ -24,6 +25,7 @@ TEXTS = 4
 DECOY = -1  # the place of a tree's wrong branch, whose token is the text's last
 
 
+@showing_time("Checking the model")
 def find_difference(backend: Backend) -> str | None:
     """Says how much the backend differs from the model, and where, if it does.
 

@@ -20,6 +20,7 @@ from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.kinds import REMEDY
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.sample import FAILURES
+from selfspec.utils.logs import showing_time
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ def choose_backend(model: PreTrainedModel, options: Options | None = None) -> Ba
         check_copies(model)
     # The kernel computes in float32 whatever the caller has set, and so must the forward that it is held to.
     with torch.autocast("cpu", enabled=False) if is_packed(model) else nullcontext():
-        parts = ModelParts(model)
+        with showing_time("Studying the model"):
+            parts = ModelParts(model)
         if options.compile and parts.is_hybrid:
             logger.warning("A hybrid's rounds cannot be compiled, so they run as they do by default.")
             options = replace(options, compile=None)

@@ -27,6 +27,7 @@ from selfspec.errors import SelfSpecError
 from selfspec.heads.drafting import DraftHeads, HeadLoader, HeadSet
 from selfspec.runtime.older_tunings import older_keys
 from selfspec.utils.files import write_files
+from selfspec.utils.logs import showing_time
 from selfspec.utils.machine import best_time, cache_folder, describe, digest
 
 logger = logging.getLogger(__name__)
@@ -184,7 +185,8 @@ def load_tuning(key: str, backend: Backend, loader: HeadLoader | None) -> Tuning
     found = find_tuning(key, exits)
     if found:
         return found
-    tuning = measure_tuning(backend, loader)
+    with showing_time("Timing this machine"):
+        tuning = measure_tuning(backend, loader)
     older = _find_older(older_keys(backend, loader.heads), exits) if loader else None
     if older:
         tuning = tuning.model_copy(update={"exit_layer": older.exit_layer})

@@ -24,7 +24,7 @@ from selfspec.backends.cpu.kernel.matrices import KernelMatrix, narrowest, own_b
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.packed import Matrix, matrices_of
 from selfspec.hf.sample import FAILURES
-from selfspec.utils.logs import progress_bar
+from selfspec.utils.logs import progress_bar, showing_time
 
 logger = logging.getLogger(__name__)
 
@@ -86,6 +86,7 @@ class Rounding:
         if key and is_as_keyed:
             weight_cache.write(key, targets)
 
+    @showing_time("Hashing weights")
     def _key(self, model: PreTrainedModel) -> str:
         """Digests all that the rounded weights depend on. LoRAs are off meanwhile, so a base's fine-tunes share it."""
         tensors: list[Tensor] = [weight for name, weight in model.named_parameters() if ".lora_" not in name]

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from selfspec.backends.cpu.kernel.interface import count_threads
 from selfspec.errors import SelfSpecError
+from selfspec.utils.logs import showing_time
 from selfspec.utils.machine import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def key_of(tensors: list[Tensor], *settings: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr((digests, forms, settings)).encode())
 
 
+@showing_time("Reading rounded weights")
 def read_into(key: str, matrices: list[Tensor]) -> bool:
     """Fills them from the file that is kept under this key. If there is none, or it is damaged, they hold junk."""
     starts = list(accumulate((matrix.nbytes for matrix in matrices), initial=0))
@@ -60,6 +62,7 @@ def read_into(key: str, matrices: list[Tensor]) -> bool:
     return False
 
 
+@showing_time("Keeping rounded weights")
 def write(key: str, matrices: list[Tensor]) -> None:
     """If another process is writing, this one keeps nothing, and does not wait."""
     try:

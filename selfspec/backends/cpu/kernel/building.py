@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from selfspec.errors import SelfSpecError
 from selfspec.utils.files import write_files
+from selfspec.utils.logs import showing_time
 from selfspec.utils.machine import cache_folder, cpu_features, digest
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,8 @@ def _open_with(compiler: list[str], flags: tuple[str, ...], load: Callable[[str]
                 return load(str(path))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         built = Path(scratch) / "kernel.so"
-        _run(*compiler, *flags, str(SOURCES / "kernel.c"), "-o", str(built), "-lm")
+        with showing_time("Compiling the CPU kernel"):
+            _run(*compiler, *flags, str(SOURCES / "kernel.c"), "-o", str(built), "-lm")
         content = built.read_bytes()
         name = f"{prefix}{digest(content)}.so"
         try:
