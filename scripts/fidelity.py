@@ -4,6 +4,8 @@ divergence   each quantised model against float32, on that model's own greedy an
 near-ties    how often half-precision output differs from stock's, and how close stock's two best tokens are there
 """
 
+from pathlib import Path
+
 import torch
 from common import load_cases, parser, print_markdown
 from torch import Tensor
@@ -55,13 +57,14 @@ def by_llama_cpp(peer: LlamaCpp, texts: Texts) -> Tensor:
 
 
 def divergence() -> None:
-    if arguments.llama_cpp:
+    if arguments.llama_cpp or arguments.gguf:
         check_installed()
     texts = own_texts()
     full = load_stock(arguments.model, torch.float32, device="cpu")
     exact = by_forward(full, texts).log_softmax(-1)
     longest = max(len(prompt + answer) for prompt, answer in texts)
     peers = open_llama_cpp(full, longest) if arguments.llama_cpp else {}
+    peers |= {file.name: LlamaCpp(file, longest, set()) for file in arguments.gguf}
     del full
 
     def compare(name: str, logits: Tensor) -> tuple[str, ...]:
@@ -117,7 +120,8 @@ options.add_argument("measure", choices=MEASURES)
 options.add_argument(
     "--quantize", nargs="*", choices=["8bit", "4bit"], default=["8bit", "4bit"], help="for divergence"
 )
-options.add_argument("--llama-cpp", action="store_true", help="adds its f16, Q8_0 and Q4_0 to divergence")
+options.add_argument("--llama-cpp", action="store_true", help="adds the forms of `selfspec bench` to divergence")
+options.add_argument("--gguf", type=Path, nargs="+", default=[], help="adds these files, run by llama.cpp")
 arguments = options.parse_args()
 with torch.no_grad():
     MEASURES[arguments.measure]()

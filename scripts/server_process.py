@@ -25,7 +25,7 @@ def serving(model: str, *flags: str, checkout: str | None = None) -> AbstractCon
 
 def llama_serving(program: str, gguf: str, slots: int) -> AbstractContextManager[Server]:
     """Runs llama.cpp's server, on as many threads as selfspec takes. It reuses no prompt."""
-    sizes = ["--parallel", slots, "--ctx-size", 1024 * slots, "--threads", torch.get_num_threads()]
+    sizes = ["--parallel", slots, "--ctx-size", 2048 * slots, "--threads", torch.get_num_threads()]
     return _warmed_up([program, "--model", gguf, *sizes, "--no-cache-prompt", "--cache-ram", "0"])
 
 

@@ -1,6 +1,7 @@
-"""How fast `selfspec serve` is, in four parts.
+"""How fast `selfspec serve` is, in five parts.
 
-four    the tokens a second of four clients, beside llama-server and another checkout if they are given
+whole   one client's whole requests, beside llama-server and another checkout if they are given
+four    the same for four clients at once
 one     one client, against `generate` in this process
 beside  a short request alone, and beside a long answer
 crowd   sixteen clients with mixed requests and hang-ups: whether each answer is the one given alone, and the memory
@@ -9,11 +10,14 @@ A time covers the whole request, its prompt included. Rivals take turns. But for
 one request to the next, so no figure gains from a repeat.
 """
 
+import json
 import random
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -26,7 +30,8 @@ from selfspec.bench.prompts import open_source, sample_tasks
 from selfspec.chat.templates import ChatTemplate
 from selfspec.model import SelfSpecModel
 
-PARTS = ("four", "one", "beside", "crowd")
+PARTS = ("whole", "four", "one", "beside", "crowd")
+SETTLE = 0.05  # seconds; another process's threads spin for a moment after their last work
 SHORT = [{"role": "user", "content": "Name three colours of the rainbow."}]
 
 options = parser(__doc__, per_task=2)
@@ -34,14 +39,19 @@ options.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
 options.add_argument("--turns", type=int, default=3, help="times that each measurement is made")
 options.add_argument("--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"))
 options.add_argument("--checkout", help="the folder of another checkout of selfspec")
+options.add_argument("--quantize", choices=["8bit", "4bit"])
+options.add_argument("--json", type=Path, help="also writes the rows of `whole` and `four` here, for plots.py")
 options.add_argument("--requests", type=int, default=500, help="of the crowd")
 arguments = options.parse_args()
 tasks = sample_tasks(open_source(arguments.prompts, None, None, None), arguments.per_task)
 chats = [list(prompt.messages) for task in arguments.tasks or tasks for prompt in tasks[task]]
+loading = ("--quantize", arguments.quantize) if arguments.quantize else ()
+report = {"model": arguments.model, "quantize": arguments.quantize}
 
 
 class Answer(NamedTuple):
     text: str
+    prompt_tokens: int
     tokens: int
     first_token: float  # seconds, as is the next
     whole: float
@@ -60,22 +70,55 @@ def ask(client: OpenAI, chat: list, **fields: Any) -> Answer:
     text = ""
     first = None
     for chunk in stream(client, chat, **fields):
-        text += "".join(choice.delta.content or "" for choice in chunk.choices)
-        if text and first is None:
+        deltas = [choice.delta for choice in chunk.choices]
+        text += "".join(delta.content or "" for delta in deltas)
+        reasons = any(getattr(delta, "reasoning_content", None) for delta in deltas)
+        if (text or reasons) and first is None:
             first = time.perf_counter()
     end = time.perf_counter()
-    return Answer(text, chunk.usage.completion_tokens, (first or end) - start, end - start)
+    usage = chunk.usage
+    return Answer(text, usage.prompt_tokens, usage.completion_tokens, (first or end) - start, end - start)
+
+
+@contextmanager
+def beside_rivals(ours: OpenAI, slots: int) -> Iterator[dict[str, OpenAI]]:
+    with ExitStack() as stack:
+        servers = {"selfspec": ours}
+        if arguments.llama_server:
+            servers["llama-server"] = stack.enter_context(llama_serving(*arguments.llama_server, slots))[0]
+        if checkout := arguments.checkout:
+            other = serving(arguments.model, "--no-remember", *loading, checkout=checkout)
+            servers[checkout] = stack.enter_context(other)[0]
+        yield servers
+
+
+def show(part: str, rows: list[dict[str, Any]]) -> None:
+    report[part] = rows
+    print_markdown(list(rows[0]), [row.values() for row in rows])
+
+
+def whole(ours: OpenAI) -> None:
+    """Rates are tokens a second. That of whole requests counts the answers' tokens, and the prompts' time too."""
+    with beside_rivals(ours, slots=1) as servers:
+        answers = {name: [] for name in servers}
+        for chat in chats * arguments.turns:
+            for name, client in servers.items():
+                time.sleep(SETTLE)
+                answers[name].append(ask(client, chat))
+    rows = []
+    for name, own in answers.items():
+        _, *columns = zip(*own, strict=True)
+        read, written, waited, seconds = map(sum, columns)
+        row = {"server": name, "prompt": read / len(own), "answer": written / len(own), "seconds": seconds / len(own)}
+        rates = {"prefill": read / waited, "decoding": (written - len(own)) / (seconds - waited)}
+        rows.append(row | rates | {"whole": written / seconds})
+    show("whole", [row | {"selfspec over it": rows[0]["whole"] / row["whole"]} for row in rows])
 
 
 def four(ours: OpenAI) -> None:
     """Each client asks again as soon as it has its answer, until all have had equally many."""
     asked = [chats[index % len(chats)] for index in range(len(chats) + -len(chats) % 4)]
-    with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
-        servers = {"selfspec": ours}
-        if arguments.llama_server:
-            servers["llama-server"] = stack.enter_context(llama_serving(*arguments.llama_server, slots=4))[0]
-        if checkout := arguments.checkout:
-            servers[checkout] = stack.enter_context(serving(arguments.model, "--no-remember", checkout=checkout))[0]
+    with beside_rivals(ours, slots=4) as servers, ThreadPoolExecutor(4) as pool:
         speeds = {name: [] for name in servers}
         waits = {name: [] for name in servers}
         for _ in range(arguments.turns):
@@ -87,8 +130,9 @@ def four(ours: OpenAI) -> None:
     rows = []
     for name in servers:
         ratios = [own / other for own, other in zip(speeds["selfspec"], speeds[name], strict=True)]
-        rows.append([name, median(speeds[name]), median(ratios), min(ratios), max(ratios), median(waits[name])])
-    print_markdown(("four clients", "tokens/s", "selfspec over it", "least", "most", "latest first token, s"), rows)
+        row = {"server": name, "four clients": median(speeds[name]), "selfspec over it": median(ratios)}
+        rows.append(row | {"least": min(ratios), "most": max(ratios), "latest first token, s": median(waits[name])})
+    show("four", rows)
 
 
 def one(client: OpenAI) -> None:
@@ -98,12 +142,12 @@ def one(client: OpenAI) -> None:
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **limits)
         return model.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
-    def whole(chat: list) -> str:
+    def at_once(chat: list) -> str:
         fields = {"model": arguments.model, "max_tokens": arguments.max_new_tokens, "temperature": 0}
         return client.chat.completions.create(messages=chat, **fields).choices[0].message.content
 
-    model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
-    ways = {"`generate`": in_process, "HTTP": whole, "HTTP, streamed": lambda chat: ask(client, chat).text}
+    model = SelfSpecModel.from_pretrained(arguments.model, quantize=arguments.quantize, remember=False)
+    ways = {"`generate`": in_process, "HTTP": at_once, "HTTP, streamed": lambda chat: ask(client, chat).text}
     times = {name: [0.0] * arguments.turns for name in ways}
     same = True
     for way in ways.values():
@@ -112,7 +156,7 @@ def one(client: OpenAI) -> None:
         for chat in chats:
             texts = set()
             for name, way in ways.items():
-                time.sleep(0.05)  # the other process's threads spin for a moment after their last work
+                time.sleep(SETTLE)
                 start = time.perf_counter()
                 texts.add(way(chat))
                 times[name][turn] += time.perf_counter() - start
@@ -156,7 +200,7 @@ def crowd() -> None:
         for seed in range(30)
     ]
     rows = []
-    with serving(arguments.model) as (client, server), ThreadPoolExecutor(16) as pool:
+    with serving(arguments.model, *loading) as (client, server), ThreadPoolExecutor(16) as pool:
         alone = [ask(client, **kind).text for kind in kinds]
         for wave in range(1, 6):
             wanted = [None if rng.random() < 0.1 else rng.randrange(30) for _ in range(arguments.requests // 5)]
@@ -170,10 +214,12 @@ def crowd() -> None:
     print_markdown(("requests", "as alone", "different", "hung up", "peak MiB"), rows)
 
 
-timed = [part for part in (four, one, beside) if part.__name__ in arguments.parts]
+timed = [part for part in (whole, four, one, beside) if part.__name__ in arguments.parts]
 if timed:
-    with serving(arguments.model, "--no-remember") as (started, _):
+    with serving(arguments.model, "--no-remember", *loading) as (started, _):
         for part in timed:
             part(started)
 if "crowd" in arguments.parts:
     crowd()
+if arguments.json:
+    arguments.json.write_text(json.dumps(report, indent=1) + "\n")
