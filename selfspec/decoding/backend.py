@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,14 @@ class Options:
     @property
     def prefill_precision(self) -> Precision:
         return Precision.ROUNDED if self.prefill_in_16_bits else Precision.EXACT
+
+
+class Piece(NamedTuple):
+    """This is a part of one prompt, which is filled in while other texts are verified."""
+
+    text: list[int]  # up to its end
+    start: int
+    cache: KVCache
 
 
 class Stack(Protocol):
@@ -140,8 +148,10 @@ class Backend(ABC):
         The first `exited` have run the trunk while they were drafted, and resume from their exit states.
         """
 
-    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]]) -> list[Tensor]:
+    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]], piece: Piece | None = None) -> list[Tensor]:
         """Verifies for several calls, each with its own cache. A backend that can do so takes them in one pass."""
+        if piece:
+            self.fill([piece.text], [piece.start], piece.cache)
         return [self.verify(*each) for each in rounds]
 
     @abstractmethod

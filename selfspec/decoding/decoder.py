@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from selfspec.decoding.backend import Backend
+from selfspec.decoding.backend import Backend, Piece
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.picking import Picker
 from selfspec.decoding.text import Source, Text
@@ -80,39 +80,48 @@ class Decoder:
 Guard = Callable[[Decoder], AbstractContextManager[object]]
 
 
-def run_round(decoders: Sequence[Decoder], guard: Guard = nullcontext) -> None:
+def run_round(decoders: Sequence[Decoder], guard: Guard = nullcontext, piece: Piece | None = None) -> bool:
     """Drafts a tree for each decoder, verifies them all on their one backend, and keeps what each accepts.
 
     A decoder's own work runs inside `guard(decoder)`. If that swallows a failure, the others go on without it.
+    The `piece` of a prompt joins the pass, and the result says whether it was filled in.
     """
     backend = decoders[0].backend
     drafts: dict[Decoder, Draft] = {}
+    sharing = len(decoders) + bool(piece)
     seconds = 0.0
     with backend.autograd_off():
         for decoder in decoders:
             with guard(decoder):
-                decoder.drafter.sharing = len(decoders)
+                decoder.drafter.sharing = sharing
                 decoder.cache.reserve(decoder.text.lengths, decoder.drafter.max_nodes)
                 start = time.perf_counter()
                 drafts[decoder] = decoder.drafter.draft(decoder.text, decoder.cache)
-        verified = _verify(backend, drafts, guard)
-    if len(decoders) == 1 and verified:  # a shared pass says nothing of one tree's cost
+        shared = _verify_together(backend, drafts, piece)
+        verified = shared or _verify_apart(backend, drafts, guard)
+    if sharing == 1 and verified:  # a shared pass says nothing of one tree's cost
         seconds = time.perf_counter() - start
     for decoder, logits in verified.items():
         with guard(decoder):
             _accept(decoder, drafts[decoder], logits, seconds)
+    return bool(piece and shared)
 
 
-def _verify(backend: Backend, drafts: dict[Decoder, Draft], guard: Guard) -> dict[Decoder, Tensor]:
-    """Returns the logits after each draft's nodes. The nodes that have exited resume from their exit states."""
-    trees = {decoder: (draft.tree, decoder.cache, draft.exited) for decoder, draft in drafts.items()}
-    if len(trees) > 1:
+def _verify_together(backend: Backend, drafts: dict[Decoder, Draft], piece: Piece | None) -> dict[Decoder, Tensor]:
+    """Returns the logits after each draft's nodes, or nothing if there is no pass to share."""
+    if len(drafts) + bool(piece) > 1:
+        trees = [(draft.tree, decoder.cache, draft.exited) for decoder, draft in drafts.items()]
         with suppress(Exception):  # each then tries alone, so that only the one at fault fails
-            return dict(zip(trees, backend.verify_each(list(trees.values())), strict=True))
+            return dict(zip(drafts, backend.verify_each(trees, piece), strict=True))
+    return {}
+
+
+def _verify_apart(backend: Backend, drafts: dict[Decoder, Draft], guard: Guard) -> dict[Decoder, Tensor]:
+    """The nodes that have exited resume from their exit states."""
     logits = {}
-    for decoder, (tree, cache, exited) in trees.items():
+    for decoder, draft in drafts.items():
         with guard(decoder):
-            logits[decoder] = backend.verify(tree, cache, exited)
+            logits[decoder] = backend.verify(draft.tree, decoder.cache, draft.exited)
     return logits
 
 

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ MAX_RUNNING = 16
 SHARED_PIECE = 32
 LONE_PIECE = 96
 GPU_PIECE = 512
-LONG_PROMPT = 256  # tokens that are left to prefill
+LONG_PROMPT = 1024  # tokens that are left to prefill
 ROUNDS_BESIDE = 4  # follow each piece of a long prompt
 SCORED = 64  # tokens of a prompt whose logits are held at once
 TURN = 0.2  # seconds for which one variant runs while others wait, since a switch takes some milliseconds
@@ -130,8 +130,8 @@ class Scheduler:
             self._pause_youngest()
             self._admit()
             tasks = self._take_turn()
-            self._prefill(tasks)
-            self._decode([task for task in tasks if task in self._running])
+            rider = self._prefill(tasks)
+            self._decode([task for task in tasks if task in self._running], rider)
             self._retire()
 
     def activate(self, variant: Hashable) -> None:
@@ -284,24 +284,31 @@ class Scheduler:
                 self._switch(task.variant)
         return [task for task in tasks if task in self._running]
 
-    def _prefill(self, tasks: list[Task]) -> None:
-        """The shortest prompt and the oldest take turns, so that neither waits for the other's end."""
+    def _prefill(self, tasks: list[Task]) -> Task | None:
+        """Prefills a piece of one prompt, or returns the task whose piece should join this step's round.
+
+        The shortest prompt and the oldest take turns, so that neither waits for the other's end.
+        """
         left = {task: self._sequences[task].left for task in tasks if not self._sequences[task].is_decoding}
         if not left:
-            return
+            return None
         task = next(iter(left)) if self._pieces % 2 else min(left, key=left.__getitem__)
+        sequence = self._sequences[task]
         others_decode = len(left) < len(tasks)
         if self._rounds_owed and others_decode and left[task] > LONG_PROMPT:
             self._rounds_owed -= 1
-            return
+            return None
         self._pieces += 1
         self._rounds_owed = ROUNDS_BESIDE - 1
         with self._failing_alone(task):
-            self._read_prompt(task, self._sequences[task])
+            sequence.load()  # another task may meanwhile have prefilled the same
+            if others_decode and sequence.left and sequence.can_ride:
+                return task
+            self._read_prompt(task, sequence)
+        return None
 
     def _read_prompt(self, task: Task, sequence: Sequence) -> None:
         """Does a piece of the work that ends with the task's first token."""
-        sequence.load()  # another task may meanwhile have prefilled the same
         if sequence.left:
             sequence.advance(self._piece())
         if sequence.left:
@@ -318,15 +325,18 @@ class Scheduler:
             return GPU_PIECE
         return SHARED_PIECE if len(self._running) > 1 else LONE_PIECE
 
-    def _decode(self, tasks: list[Task]) -> None:
+    def _decode(self, tasks: list[Task], rider: Task | None) -> None:
         """Runs a round for those that have had their first token."""
-        decoding = {}
-        for task in tasks:
-            sequence = self._sequences[task]
-            if sequence.is_decoding and not sequence.is_done:
-                decoding[sequence] = task
-        if len(decoding) > 1 and self.runtime.backend.traits.same_bits_in_any_tree:
-            advance_together(list(decoding), lambda sequence: self._failing_alone(decoding[sequence]))
+        owners = {self._sequences[task]: task for task in tasks}
+        decoding = {
+            sequence: task for sequence, task in owners.items() if sequence.is_decoding and not sequence.is_done
+        }
+
+        def guard(sequence: Sequence) -> AbstractContextManager[None]:
+            return self._failing_alone(owners[sequence])
+
+        if rider or (len(decoding) > 1 and self.runtime.backend.traits.same_bits_in_any_tree):
+            advance_together(list(decoding), guard, self._sequences[rider] if rider else None, self._piece())
             return
         for sequence, task in decoding.items():
             with self._failing_alone(task):

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from selfspec.decoding.backend import Backend
+from selfspec.decoding.backend import Backend, Piece, Precision
 from selfspec.decoding.cache import GROWTH, KVCache
 from selfspec.decoding.decoder import Decoder, Drafter, run_round
 from selfspec.decoding.matching import HostMatching
@@ -92,6 +92,17 @@ class Sequence:
     @property
     def is_done(self) -> bool:
         return not any(map(self.text.is_active, self.text.rows))
+
+    @property
+    def can_ride(self) -> bool:
+        """Says whether its prompt may go through the passes of other sequences' rounds.
+
+        That must not change its bits, and a pass that fails must leave no trace, as it would in a recurrent state.
+        """
+        is_exact = (
+            self.backend.traits.same_bits_in_any_tree and self.backend.options.prefill_precision is Precision.EXACT
+        )
+        return is_exact and len(self.text.texts) == 1 and not self.cache.recurrent
 
     def load(self) -> None:
         """Fills the cache with what is known of the prompts. Once the prefill has begun, it does nothing."""
@@ -177,6 +188,20 @@ class Sequence:
             end = min(end, start + piece)
         cache = self.cache.row(row) if is_batch else self.cache
         self._run_prompts([texts[row][:end]], [start], cache)
+        self._note_prefilled(row, end)
+
+    def _next_piece(self, size: int) -> Piece:
+        start = self._prefilled[0]
+        return Piece(self.text.texts[0][: start + size], start, self.cache)
+
+    def _follow_ride(self, piece: Piece) -> None:
+        if self._lease.kind.finishes_prompts:
+            with self.backend.autograd_off():
+                self.backend.finish([piece.text], [piece.start], piece.cache)
+        self._note_prefilled(0, len(piece.text))
+
+    def _note_prefilled(self, row: int, end: int) -> None:
+        self._has_prefilled = True
         self._prefilled[row] = end
         self._reuse.keep_piece(row, end)
 
@@ -208,18 +233,30 @@ class Sequence:
         self._caches.follow_growth(self._lease)
 
 
-def advance_together(sequences: list[Sequence], guard: Callable[[Sequence], AbstractContextManager[object]]) -> None:
+def advance_together(
+    sequences: list[Sequence],
+    guard: Callable[[Sequence], AbstractContextManager[object]],
+    rider: Sequence | None = None,
+    size: int = 0,
+) -> None:
     """Advances sequences that are decoding on one backend by a round, in which they share the verifying.
 
     Each one's own work runs inside `guard(sequence)`. If that swallows a failure, the others go on without it.
+    So many tokens of the `rider`'s prompt join the pass, since a round alone would leave the arithmetic idle.
     """
     ready = {}
     for sequence in sequences:
         with guard(sequence):
             sequence._begin_round()
             ready[sequence.decoder] = sequence
-    if ready:
-        run_round(list(ready), lambda decoder: guard(ready[decoder]))
+    piece = rider._next_piece(size) if rider else None
+    has_ridden = ready and run_round(list(ready), lambda decoder: guard(ready[decoder]), piece)
+    if rider and piece:
+        with guard(rider):
+            if has_ridden:
+                rider._follow_ride(piece)
+            else:
+                rider.advance(size)
 
 
 def _check_padding(text: Text, vocabulary_size: int) -> None:

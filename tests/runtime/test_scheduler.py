@@ -195,6 +195,21 @@ def test_a_short_task_does_not_wait_for_a_long_prompt_and_a_hang_up_ends_its_pre
     assert 0 < finish(scheduler, task(PROMPT))[0].stats.cached_tokens < len(PROMPT)
 
 
+@pytest.mark.parametrize("passes_fail", [False, True])
+@pytest.mark.parametrize("head", [None, False], ids=["a head with a layer", "no head"])
+def test_a_prompt_rides_along_in_the_rounds_of_others(adapter_folder, base, head, passes_fail):
+    runtime = runtime_of(SelfSpecModel.from_pretrained(adapter_folder, head, device="cpu", remember=False))
+    backend = runtime.backend
+    if not backend.traits.traces:
+        pytest.skip("no C compiler")
+    effect = MemoryError if passes_fail else backend.verify_each
+    with mock.patch.object(backend, "verify_each", side_effect=effect) as verify_each:
+        tasks = trickle(Scheduler(runtime), [task(length=40, arguments={"speculation": "off"}), task(PROMPT[:100])])
+    assert [one.tokens for one in tasks] == [stocks(base, one) for one in tasks]
+    pieces = [call.args[1] for call in verify_each.call_args_list if call.args[1]]
+    assert [piece.start for piece in pieces] == list(range(0, 100, module.SHARED_PIECE))
+
+
 def test_tasks_with_one_prompt_prefill_it_once(scheduler):
     tasks = finish(scheduler, *(task(PROMPT[:100], seed=seed) for seed in range(3)))
     assert [one.stats.cached_tokens for one in tasks] == [0, 100, 100]

@@ -20,7 +20,7 @@ from selfspec.backends.cpu.packed import PackedBackend
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.backends.cpu.rotations import Rotations
 from selfspec.backends.traced import TracingBackend
-from selfspec.decoding.backend import Options, Precision, Traits
+from selfspec.decoding.backend import Options, Piece, Precision, Traits
 from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import PassLayout, Tree
 from selfspec.hf.parts import ModelParts
@@ -91,14 +91,23 @@ class CpuBackend(PackedBackend, TracingBackend):
     def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
         return self._verify_together([(tree, cache, exited)], precision)[0]
 
-    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]]) -> list[Tensor]:
-        if len({tuple(cache.taps) for _, cache, _ in rounds}) != 1:  # their programs differ
-            return super().verify_each(rounds)
-        return self._verify_together(rounds, Precision.EXACT)
+    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]], piece: Piece | None = None) -> list[Tensor]:
+        caches = [cache for _, cache, _ in rounds] + ([piece.cache] if piece else [])
+        if len({tuple(cache.taps) for cache in caches}) != 1:  # their programs differ
+            return super().verify_each(rounds, piece)
+        return self._verify_together(rounds, Precision.EXACT, piece)
 
-    def _verify_together(self, rounds: Sequence[tuple[Tree, KVCache, int]], precision: Precision) -> list[Tensor]:
-        trees = KernelPass(self, [self._segment(tree, cache) for tree, cache, _ in rounds], precision)
-        self._run_body(trees, [exited for *_, exited in rounds])
+    def _verify_together(
+        self, rounds: Sequence[tuple[Tree, KVCache, int]], precision: Precision, piece: Piece | None = None
+    ) -> list[Tensor]:
+        segments = [self._segment(tree, cache) for tree, cache, _ in rounds]
+        exits = [exited for *_, exited in rounds]
+        trees = KernelPass(self, segments, precision)
+        if piece:
+            text = Segment(piece.cache, torch.tensor([piece.text[piece.start :]], device="cpu"), None, [piece.start])
+            self._run_body(KernelPass(self, [*segments, text], precision), [*exits, 0])
+        else:
+            self._run_body(trees, exits)
         if trees.caches[0].tail_state != FINAL:
             self._run_tail(trees)
         logits = trees.run(self._program(_logits))
@@ -145,7 +154,6 @@ class KernelPass:
         self, backend: CpuBackend, segments: Sequence[Segment], precision: Precision = Precision.EXACT
     ) -> None:
         self.caches = [cast(KernelCache, segment.cache) for segment in segments]
-        self._is_text = segments[0].parents is None
         self._precision = PRECISIONS[precision]
         self._in_4_bits = backend.in_4_bits
         self._kept: list[Tensor] = []  # the structs point into these
@@ -159,7 +167,7 @@ class KernelPass:
             extent = max(extent, end)
             first_token = self._address(tokens, tokens.shape)
             first_parent = None if parents is None else self._address(parents, tokens.shape)
-            is_plain_step = nodes == 1 and not self._is_text  # it notes nothing, so that `off` pays nothing for drafts
+            is_plain_step = nodes == 1 and parents is not None  # it notes nothing, so `off` pays nothing for drafts
             notes_masses = bool(backend.low_bit) and end >= VIEW_FROM and not (is_plain_step or cache.recent)
             view = (notes_masses, cache.recent, 1 if cache.recent else 0)
             for row, length in enumerate(lengths):
@@ -182,7 +190,8 @@ class KernelPass:
         place = 0
         count = 0
         for cache, start in zip(self.caches, starts or [0] * len(self.caches), strict=True):
-            buffers = cache.buffers(program, 0 if self._is_text else self._sequences[place].nodes)
+            first = self._sequences[place]
+            buffers = cache.buffers(program, first.nodes if first.parents else 0)
             for row in self._sequences[place : place + len(cache.rows)]:
                 row.buffers = buffers
                 row.start = max(start, -row.length)
