@@ -1,6 +1,6 @@
 """One entrant of side_by_side.py, which sends a line for each turn.
 
-It may run on another checkout of selfspec, so it needs only that one's public names.
+It may run on another checkout of selfspec, so it needs only that one's public names, unless it keeps a context.
 """
 
 import inspect
@@ -64,14 +64,14 @@ def load_selfspec(name, job, extra):
     for_loading = {*inspect.signature(SelfSpecModel.from_pretrained).parameters, "dtype", "device"}
     loading = {key: extra.pop(key) for key in for_loading & extra.keys()}
     model = SelfSpecModel.from_pretrained(name, **loading)
-    runtime = model._runtime
-    scope_type = type(runtime.memory.scope_of([0]))
-    salted = scope_type(salts={sys.maxsize: None})  # any salt hides earlier answers, and this one no prompt
 
     def generate(ids, clock, settings, reuses):
-        if not reuses:
+        if reuses:
+            memory = model._runtime.memory
+            salted = type(memory.scope_of([0]))(salts={sys.maxsize: None})
+            memory.scope_of = lambda prompt: salted  # any salt hides earlier answers, and this one no prompt
+        else:
             model.forget()
-        runtime.memory.scope_of = lambda prompt: salted
         return call(model, ids, clock, settings | extra | {"speculation": job["kind"]})
 
     return generate
