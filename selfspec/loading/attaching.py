@@ -78,11 +78,8 @@ class FineTune:
         return fitted
 
 
-def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool, only_packed: bool = False) -> Any:
-    """Loads a fine-tune with a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named.
-
-    A caller who has use for it `only_packed` spares it the memory that float32 takes off the kernel.
-    """
+def read_with_base(name: str, config: Any, arguments: dict[str, Any]) -> tuple[FineTune, Any, bool]:
+    """Returns a fine-tune and its base, still apart, and whether the two lie in one folder."""
     fine_tune = FineTune.read(name, config, arguments)
     base_name, base_arguments = of_base(config, arguments)
     # The base should have the class that was fine-tuned.
@@ -90,7 +87,15 @@ def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool
     is_beside_base = base_name == str(fine_tune.folder)
     if is_beside_base:  # where transformers would load the fine-tune too, if it found it
         base_arguments["adapter_kwargs"] = {"subfolder": "no adapter"}
-    base = read_model(base_name, base_arguments, is_text_only)
+    return fine_tune, read_model(base_name, base_arguments, is_text_only), is_beside_base
+
+
+def load_fine_tune(name: str, config: Any, arguments: dict[str, Any], pack: bool, only_packed: bool = False) -> Any:
+    """Loads a fine-tune with a base of its own. On a CPU its tokens are peft's in float32, unless a dtype is named.
+
+    A caller who has use for it `only_packed` spares it the memory that float32 takes off the kernel.
+    """
+    fine_tune, base, is_beside_base = read_with_base(name, config, arguments)
     fine_tune = fine_tune.fitted_to(base)
     resize_for(base, fine_tune)
 

@@ -28,6 +28,7 @@ from selfspec.loading.float16 import load_in_float16, suits_float16
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.gguf_pieces import read_quantized_gguf
 from selfspec.loading.hub import MODEL_CONFIGS, asking_once, explained, locate, pick
+from selfspec.loading.sharing import load_on_4_bits
 from selfspec.utils.machine import best_device, emulates_bfloat16, fit_threads, gpu_obstacle, has_fast_bfloat16
 
 logger = logging.getLogger(__name__)
@@ -109,14 +110,16 @@ def load_base(
         model = read_quantized_gguf(name, arguments, BITS[quantize])
         if model:
             return model
+    # A large GGUF file is never in memory as a whole, so none is calibrated.
+    get_tokenizer = None if is_gguf(name) else partial(load_tokenizer, name, **pick(arguments, SHARED_ARGUMENTS))
+    if on_kernel and quantize == "4bit" and (fine_tune := fine_tune_config(name, arguments)):
+        model = load_on_4_bits(name, fine_tune, {"device_map": None} | arguments, get_tokenizer)
+        if model:
+            return model
     if on_kernel:
         model = _load(name, device, arguments, pack, only_packed=True)
         base = unwrap(model)[0]
         if is_packable(base):
-            # A large GGUF file is never in memory as a whole, so none is calibrated.
-            get_tokenizer = (
-                None if is_gguf(name) else partial(load_tokenizer, name, **pick(arguments, SHARED_ARGUMENTS))
-            )
             pack_model(base, BITS[quantize] if quantize else None, get_tokenizer)
             return model
         if low_bit_draft:

@@ -8,8 +8,9 @@ from accelerate.hooks import ModelHook
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 
-from selfspec.backends.cpu.packing import Packed, is_packed, pack_model, packed_matrices, packing_obstacle
+from selfspec.backends.cpu.packing import Packed, is_packable, is_packed, pack_model, packed_matrices, packing_obstacle
 from selfspec.backends.cpu.read_only import UNCHANGEABLE
+from selfspec.backends.cpu.rounding import GetTokenizer
 from selfspec.errors import SelfSpecError
 from selfspec.hf.changes import Checksums
 from selfspec.hf.packed import Matrix
@@ -18,6 +19,7 @@ from selfspec.loading.attaching import (
     attach,
     is_narrow_on_cpu,
     names_of_ends,
+    read_with_base,
     resize_for,
     rewrites_base,
     vocabulary_size,
@@ -65,6 +67,25 @@ def attach_beside(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> Any:
     if packs_again:
         _pack_again(twin, _bits(base))
     return tuned
+
+
+def load_on_4_bits(name: str, config: Any, arguments: dict[str, Any], get_tokenizer: GetTokenizer | None) -> Any:
+    """Rounds the base first, since calibration must not see what a LoRA changes: it gets these weights in a server.
+
+    Returns None for a fine-tune that cannot share a rounded base.
+    """
+    if not _is_plain_lora(config) or rewrites_base(config):
+        return None
+    fine_tune, base, is_beside_base = read_with_base(name, config, arguments)
+    if not is_packable(base):
+        return None
+    pack_model(base, 4, get_tokenizer)
+    try:
+        tuned = attach_beside(base, fine_tune, keeps_dtype=False)
+    except SelfSpecError:  # the usual way of loading copes with it, or says why not
+        return None
+    tuned.rewrote_base = False
+    return tuned.get_base_model() if is_beside_base else tuned
 
 
 def may_write_to(base: Any, fine_tune: FineTune) -> bool:
@@ -116,11 +137,14 @@ def _cannot_share(name: str) -> SelfSpecError:
     return SelfSpecError(f"{name} {REWRITES}, so it cannot share a base. Serve it with --model.")
 
 
+def _is_plain_lora(config: Any) -> bool:
+    return config.peft_type == "LORA" and not (config.use_dora or config.target_parameters)
+
+
 def _needs_stock_weights(base: Any, fine_tune: FineTune, keeps_dtype: bool) -> bool:
     """Answers as far as can be told before peft has tried."""
-    config = fine_tune.config
     if is_packed(base):
-        return config.peft_type != "LORA" or bool(config.use_dora or config.target_parameters)
+        return not _is_plain_lora(fine_tune.config)
     return is_narrow_on_cpu(base) and not keeps_dtype and bool(would_round(base, fine_tune))
 
 
