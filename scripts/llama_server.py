@@ -1,6 +1,7 @@
-"""Runs an exported EAGLE-3 head in llama-server, and compares its acceptance with selfspec's own greedy chain.
+"""Runs a head in llama-server, and compares its acceptance with selfspec's own greedy chain.
 
---model is the head. A wrong export still gives the right text, so only acceptance shows it.
+--model is an EAGLE-3 adapter, which is exported. With --published it is the model, and the head is one in another
+program's layout. A wrong export or a misread head still gives the right text, so only acceptance shows it.
 Exits with 1 if the two differ by more than 5%.
 """
 
@@ -78,14 +79,18 @@ def main() -> None:
     options.add_argument("server", help="the path of llama-server")
     options.add_argument("target", help="the head's base model as GGUF, from llama.cpp's convert_hf_to_gguf.py")
     options.add_argument("--drafts", type=int, default=3)
+    options.add_argument("--published", nargs=2, metavar=("HEAD", "GGUF"), help="its folder, and that converted")
+    options.add_argument("--kind", choices=["eagle3", "dflash", "dspark"], default="eagle3")
     arguments = options.parse_args()
-    model = SelfSpecModel.from_pretrained(arguments.model, remember=False)
+    published, converted = arguments.published or (None, None)
+    model = SelfSpecModel.from_pretrained(arguments.model, published, remember=False)
     length = arguments.max_new_tokens
     prompts = [case.ids for case in load_cases(model, arguments)]
     with tempfile.TemporaryDirectory() as scratch:
-        head = Path(scratch, "head.gguf")
-        export_head(head, "gguf", arguments.model, None)
-        flags = ("-md", head, "--spec-type", "draft-eagle3", "--spec-draft-n-max", arguments.drafts)
+        head = converted or Path(scratch, "head.gguf")
+        if not published:
+            export_head(head, "gguf", arguments.model, None)
+        flags = ("-md", head, "--spec-type", f"draft-{arguments.kind}", "--spec-draft-n-max", arguments.drafts)
         ours = chains(model, prompts, length, arguments.drafts)
         gap, _ = compare(arguments.server, arguments.target, flags, prompts, ours, length)
     sys.exit(abs(gap) > TOLERANCE)

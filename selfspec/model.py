@@ -16,7 +16,8 @@ from transformers import GenerationMixin, PreTrainedModel
 from selfspec.adapter.bases import find_base
 from selfspec.adapter.config import check_architecture, same_weights, take_fingerprint
 from selfspec.adapter.files import Adapter, save_adapter
-from selfspec.adapter.hub import find_adapter, find_carried, open_adapter, push_adapter
+from selfspec.adapter.hub import check_is_no_head, find_adapter, find_carried, open_head, push_adapter
+from selfspec.adapter.published import PublishedHead, known_head
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.decoding.backend import Options
 from selfspec.errors import SelfSpecError
@@ -61,7 +62,7 @@ class SelfSpecModel(nn.Module):
     def __init__(
         self,
         base: Any,
-        adapter: Adapter | Literal[False] | None = None,
+        adapter: Adapter | PublishedHead | Literal[False] | None = None,
         compile: bool | None = None,
         source: Origin | None = None,
         remember: bool | None = None,
@@ -78,9 +79,10 @@ class SelfSpecModel(nn.Module):
         self.training = base.training
         if compile and is_packed(base):
             raise SelfSpecError("This model's weights are packed for the CPU kernel. Load it anew with compile=True.")
-        if adapter:
+        if isinstance(adapter, Adapter):
             check_architecture(adapter.config.base, base.config)
         self._source = source or Origin(base.name_or_path, {})
+        self._published = adapter if isinstance(adapter, PublishedHead) else None
         self._tokenizer = None
         options = Options(compile, self._source.prefill_in_16_bits, self._source.low_bit_draft)
         options = replace(options, get_tokenizer=lambda: self.tokenizer)
@@ -101,7 +103,9 @@ class SelfSpecModel(nn.Module):
             train += f" --base {shell(copy)}"
         if self._runtime.heads is None:
             how = "in 4 bits and by n-gram lookup" if self._runtime.backend.low_bit else "by n-gram lookup alone"
-            logger.warning("This model has no exit head, so it drafts %s. To train one: %s", how, train)
+            published = known_head(self.base.name_or_path)
+            offer = f"To use a published one: --adapter {published}. " if published else ""
+            logger.warning("This model has no exit head, so it drafts %s. %sTo train one: %s", how, offer, train)
         if adapter is None:
             return
         theirs = adapter.config.base
@@ -147,6 +151,7 @@ class SelfSpecModel(nn.Module):
         """Loads a folder or Hub id: a model, a peft fine-tune, or an adapter, whose config names its base.
 
         `revision` belongs to `name`. `base=` puts a fine-tune or an adapter on another copy of its base.
+        `adapter=` may also name a published EAGLE-3, DFlash or DSpark head, or Gemma 4's assistant.
         `adapter=False` loads the model with no head, not even a bundled one or its own.
 
         `pack=False` keeps a CPU model's stock modules and dtype, at the price of the fast kernel. `quantize` is "8bit"
@@ -163,11 +168,12 @@ class SelfSpecModel(nn.Module):
         hub = pick(kwargs, HUB_ARGUMENTS)
         base = None if base is None else os.fspath(base)
         is_model = kwargs.get("subfolder") or is_gguf(name)
-        loaded = None if is_model else find_adapter(name, kwargs.get("revision"), **hub)
-        if loaded:
+        named = None if is_model else find_adapter(name, kwargs.get("revision"), **hub)
+        loaded: Adapter | PublishedHead | None = named
+        if named:
             if adapter not in (None, False) or adapter_revision is not None:
                 raise SelfSpecError(f"{name} is an adapter itself, so leave out adapter= and adapter_revision=.")
-            name, place = find_base(loaded, name, base, base_revision, **hub)
+            name, place = find_base(named, name, base, base_revision, **hub)
             kwargs |= {"revision": None} | place
         else:
             kwargs |= pick({"base": base, "base_revision": base_revision}, BASE_ARGUMENTS)
@@ -178,12 +184,14 @@ class SelfSpecModel(nn.Module):
         if file and not is_gguf(name):
             name = Path(name, kwargs.pop("subfolder", None) or "", file).as_posix()
 
+        if not is_gguf(name):
+            check_is_no_head(name, **kwargs)
         config = load_config(name, **kwargs)
         if adapter is False:
             loaded = None
         elif not loaded and not is_gguf(name):
             loaded = find_carried(name, **kwargs)
-        if loaded and not is_fine_tune(name, **kwargs):
+        if isinstance(loaded, Adapter) and not is_fine_tune(name, **kwargs):
             check_architecture(loaded.config.base, config)
         with asking_once() as snapshots:
             source = Origin(name, pick(kwargs, SHARED_ARGUMENTS), asks_for_bfloat16(kwargs), low_bit_draft, snapshots)
@@ -284,6 +292,8 @@ class SelfSpecModel(nn.Module):
         )
 
     def _adapter(self) -> Adapter:
+        if self._published:
+            raise SelfSpecError(f"This model's head is published already. Share its name: {self._published.name}.")
         if self._runtime.adapter is None:
             raise SelfSpecError("This model has no adapter to save. Make one with `selfspec train`.")
         return self._runtime.adapter
@@ -292,7 +302,7 @@ class SelfSpecModel(nn.Module):
         """Serves `copy` and `pickle`. The runtime holds locks and addresses, so a copy builds its own, empty."""
         runtime = self._runtime
         base = runtime.tuned or self.base
-        adapter = runtime.adapter or (None if runtime.heads else False)
+        adapter = runtime.adapter or self._published or (None if runtime.heads else False)
         return {"arguments": (base, adapter, runtime.options.compile, self._source, runtime.remember)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -324,11 +334,13 @@ class SelfSpecModel(nn.Module):
             super().__setattr__(name, value)
 
 
-def _open(adapter: Location | bool | None, revision: str | None = None, **hub: Any) -> Adapter | Literal[False] | None:
+def _open(
+    adapter: Location | bool | None, revision: str | None = None, **hub: Any
+) -> Adapter | PublishedHead | Literal[False] | None:
     if adapter is True:
         raise SelfSpecError("True names no adapter. Give a folder or a Hub id, or False for no head, or leave it out.")
     if adapter is not None and adapter is not False:
-        return open_adapter(os.fspath(adapter), revision, **hub)
+        return open_head(os.fspath(adapter), revision, **hub)
     if revision is not None:
         raise SelfSpecError("adapter_revision= needs adapter=.")
     return adapter

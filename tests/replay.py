@@ -61,5 +61,7 @@ class TapeBackend(CudaBackend):
 def wrap(base, adapter=None):
     """Rounds as on CUDA: of a fixed shape, matched on the device, and replayed."""
     model = SelfSpecModel.from_model(base, adapter)
-    model._runtime = Runtime.open(base, model._runtime.adapter, Options(backend=TapeBackend))
+    head = model._runtime.adapter or model._published
+    options = Options(backend=TapeBackend, get_tokenizer=model._runtime.options.get_tokenizer)
+    model._runtime = Runtime.open(base, head, options)
     return model

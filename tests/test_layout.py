@@ -17,7 +17,7 @@ SOURCES = {path.relative_to(ROOT): path.read_text("utf-8") for path in ROOT.rglo
 FOREIGN = """_parameters _buffers _modules _version _forward_hooks _forward_pre_hooks _global_forward_hooks
 _global_forward_pre_hooks _hf_hook _orig_mod _dynamo _dynamo_dynamic_indices _C _old_forward
 _foreach_add_ _foreach_copy_ _foreach_lerp _foreach_lerp_ _foreach_mul_ _bias _proj _scale_inv _blocks _scales
-_selfspec _local_scalar_dense _unsafe_view _to_copy _softmax"""
+_inv_freq _attention_scaling _selfspec _local_scalar_dense _unsafe_view _to_copy _softmax"""
 
 
 def package(path):

@@ -26,6 +26,7 @@ from selfspec.adapter.files import (
     may_write_card,
     read_config,
 )
+from selfspec.adapter.published import PublishedHead, UnreadableConfig, head_config
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.hf.parts import ModelParts
 from selfspec.loading.hub import (
@@ -50,6 +51,10 @@ ADAPTER_FOLDER = "selfspec"  # inside an exported model
 
 class NotAnAdapter(SelfSpecError):
     """The folder or repository is there, and holds something else."""
+
+
+class IsPublished(SelfSpecError):
+    """It holds a head in the layout of another program."""
 
 
 def find_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> Adapter | None:
@@ -92,6 +97,11 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
         if snapshot.obstacle:
             with explained(str(name)):
                 raise snapshot.obstacle
+        if head_config(snapshot):
+            raise IsPublished(
+                f"{name} is a head that others have published. selfspec drafts with it, as --adapter of a model, "
+                "but cannot train, export or upload it."
+            )
         if snapshot.has("adapter_config.json"):
             raise NotAnAdapter(
                 f"{name} is a peft fine-tune, not a selfspec adapter, which is a draft head. Load it as the model: "
@@ -101,6 +111,21 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
         f"{name} is not a selfspec adapter: there is no {CONFIG_FILE}. `selfspec train` makes adapters, "
         f"and these names stand for bundled ones: {', '.join(str(base.name) for base in bases.values())}."
     )
+
+
+@asking_once()
+def open_head(name: str, revision: str | None = None, **hub: Any) -> Adapter | PublishedHead:
+    """Opens what `adapter=` names."""
+    with suppress(IsPublished):
+        return open_adapter(name, revision, **hub)
+    return PublishedHead.open(locate(name, revision=revision, **hub))
+
+
+def check_is_no_head(name: str, **arguments: Any) -> None:
+    """A published head's config looks like a small model's, and does not say which model it belongs to."""
+    with suppress(UnreadableConfig):  # the loading of models has its own word on that
+        if head_config(locate(name, **arguments)):
+            raise SelfSpecError(f"{name} is a draft head. Name its model too: --model MODEL --adapter {shell(name)}.")
 
 
 def cached_commit(model: str, revision: str | None = None, cache_dir: str | None = None) -> str | None:

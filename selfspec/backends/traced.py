@@ -37,6 +37,7 @@ class ProgramToken(Protocol):
     """The one token that code is traced on. Its tensors are shaped [1, 1, ...], and states are named by index."""
 
     positions: Tensor
+    lengths: Tensor  # of the committed text
 
     def traceable(self, module: nn.Module) -> Any:
         """Returns a shallow copy of the module, which the traced code must call in its place."""
@@ -57,6 +58,9 @@ class ProgramToken(Protocol):
 
     def attend(self, index: int, queries: Tensor) -> Tensor:
         """Attends over cache layer `index`. Queries are [1, heads, 1, size], and the result [1, 1, heads, size]."""
+
+    def attend_in_block(self, index: int, queries: Tensor, window: int | None, is_causal: bool) -> Tensor:
+        """Attends likewise, as a token of a block. The window ends where the block starts."""
 
     def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
         """Attends likewise, but with some key heads of a layer of the model, and only to committed tokens."""

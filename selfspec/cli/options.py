@@ -43,7 +43,9 @@ Model = Annotated[
     str | None,
     Option(help=f"A model or an adapter: a folder or a Hub id. By default {DEFAULT_MODEL}, or the base of --adapter."),
 ]
-AdapterName = Annotated[str | None, Option("--adapter", help="An adapter for --model: a folder or a Hub id.")]
+AdapterName = Annotated[
+    str | None, Option("--adapter", help="An adapter or a published head for --model: a folder or a Hub id.")
+]
 Base = Annotated[str | None, Option(help="Another copy of the base of a LoRA or a head: a folder or a Hub id.")]
 Device = Annotated[
     str | None,

@@ -9,6 +9,7 @@ import math
 import mmap
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -28,11 +29,18 @@ Result = TypeVar("Result")
 AnyCache = TypeVar("AnyCache", bound="KVCache")
 
 
+class Taps(tuple[int, ...]):
+    """These are the places whose states a cache records for heads, with what else the heads need of it."""
+
+    layers: Sequence[tuple[int, int]] | None = None  # the key heads and their size, for each spare layer
+    block = 0  # the slots past the text that a head writes, however small the tree
+
+
 class KVCache:
     """Holds keys, values and hidden states, all shaped [layer, row, head, slot, size], and a recurrent part.
 
     It records each token's state after the last layer and at each tap, a tap being a number of layers. With `heads`
-    it also has one spare layer of keys and values for each tap.
+    it also has spare layers of keys and values: those that `Taps` asks for, or one like the model's last for each tap.
 
     The tail is the last layers, from which no later token needs more than the cache has. It also records their input,
     so that a prefill can stop there, and go on later for the few tokens whose last state is read.
@@ -50,8 +58,13 @@ class KVCache:
         self.tail = self.first_of_tail(parts, taps)
         self.tail_state = 1 + len(taps) if self.tail < parts.depth else FINAL  # the tail's input
         last = parts.shapes[-1]
-        spare_layers = range(parts.depth, parts.depth + len(taps)) if heads else range(0)
-        shapes = parts.shapes + [last for _ in spare_layers]
+        room = taps if isinstance(taps, Taps) else Taps(taps)
+        self.block = room.block
+        spares = [last] * len(taps) if heads else []
+        if heads and room.layers is not None:
+            spares = [replace(last, heads=count, key_size=size, value_size=size) for count, size in room.layers]
+        spare_layers = range(parts.depth, parts.depth + len(spares))
+        shapes = parts.shapes + spares
         runs = [list(run) for _, run in groupby(shapes)] if self.stacks_layers else [[shape] for shape in shapes]
         places = [(block, offset) for block, run in enumerate(runs) for offset in range(len(run))]
         self.address = dict(zip([*parts.keyed, *spare_layers], places, strict=True))
@@ -108,7 +121,7 @@ class KVCache:
         """Starts a round of at most `nodes` nodes, after each row's committed tokens."""
         if self.recurrent:
             self.recurrent.begin_round(lengths, nodes)
-        self._reserve_slots(lengths, nodes)
+        self._reserve_slots(lengths, max(nodes, self.block))
 
     def keep(self, paths: Tensor | None) -> None:
         """Commits the root and these nodes. None means that the accepted nodes already follow the root."""

@@ -40,7 +40,7 @@ class Drafter(Protocol):
     """Guesses the next tokens. Each call has its own."""
 
     max_nodes: int  # the root included
-    taps: Sequence[int] = ()  # of the heads that it uses
+    taps: tuple[int, ...] = ()  # of the heads that it uses
     has_few_shapes: bool = True
     sharing: int = 1  # calls whose trees go through the model in one pass, this one included
 

@@ -13,8 +13,9 @@ from selfspec.drafting.costs import Plan, best_plan
 from selfspec.drafting.ngram import Ngram, NgramLookup
 from selfspec.drafting.planner import Planner
 from selfspec.drafting.tree import TreeDrafter
+from selfspec.heads.base import REACH
 
-HOST_LIMITS = Plan(levels=6, width=1, size=15, copied=15)
+HOST_LIMITS = Plan(levels=REACH, width=1, size=15, copied=15)
 
 
 class AutoDrafter(Drafter):
@@ -74,14 +75,15 @@ def _limits(setup: Setup) -> Plan:
     shape = setup.shape
     costs = setup.tuning.costs
     spec = setup.spec
+    reach = setup.heads().reach if spec else 0
     texts = setup.text.texts
     batch = len(texts)
     context = bucket(max(map(len, texts)))
     if setup.backend.traits.free_host_reads:
-        limits = HOST_LIMITS if spec else replace(HOST_LIMITS, levels=0)
+        limits = replace(HOST_LIMITS, levels=reach)
     elif spec:
         tuned = setup.tuning.plan if batch == 1 else None
-        limits = tuned or best_plan(costs, spec, batch, context, shape.size or 63, shape.length or 6)
+        limits = tuned or best_plan(costs, spec, batch, context, shape.size or 63, shape.length or reach)
         limits = replace(limits, copied=min(limits.size, 8))
     else:
         step = costs.verify(1, batch, context)

@@ -47,6 +47,7 @@ class Costs(Record):
     attending: float  # and more again for each further token that reads it
     head: float  # a draft level, without its trunk
     layer: float  # one layer of the trunk
+    block: float = 0  # once more in each draft, for a head that guesses a whole block at its first level
     low_bit: "Costs | None" = None  # of the 4-bit model
 
     @model_validator(mode="after")
@@ -78,14 +79,18 @@ class Costs(Record):
     def level(self, trunk_layers: int, rows: int = 1) -> float:
         return (self.head + trunk_layers * self.layer) * self.verify(rows) / self.passes[0]
 
+    def opening(self, rows: int = 1) -> float:
+        return self.block * self.verify(rows) / self.passes[0]
+
     def round(self, plan: Plan, trunk_layers: int, batch: int = 1, context: float = 0) -> float:
-        return self.verify(plan.size + 1, batch, context) + plan.levels * self.level(trunk_layers, batch * plan.width)
+        drafting = plan.levels * self.level(trunk_layers, batch * plan.width) + bool(plan.levels) * self.opening(batch)
+        return self.verify(plan.size + 1, batch, context) + drafting
 
 
 def typical_costs(samples: Sequence[Costs]) -> Costs:
     """Takes the median of each cost."""
     tokens = samples[0].tokens
-    parts = ("reading", "attending", "head", "layer")
+    parts = ("reading", "attending", "head", "layer", "block")
     passes = [median(costs.verify(count) for costs in samples) for count in tokens]
     low = [costs.low_bit for costs in samples if costs.low_bit]
     others = {part: median(getattr(costs, part) for costs in samples) for part in parts}
@@ -137,7 +142,9 @@ class Tuning(Record):
 
     @model_validator(mode="after")
     def _is_sound(self) -> "Tuning":
-        if any(min(c.reading, c.attending, c.head, c.layer) < 0 for c in (self.costs, self.costs.low_bit) if c):
+        if any(
+            min(c.reading, c.attending, c.head, c.layer, c.block) < 0 for c in (self.costs, self.costs.low_bit) if c
+        ):
             raise ValueError("a cost is negative")
         if self.plan and not 1 <= min(self.plan.width, self.plan.size) <= max(astuple(self.plan)) <= MAX_DRAFT_SIZE:
             raise ValueError("the plan is out of range")

@@ -150,10 +150,12 @@ class CostModel:
         self.longest = longest
         self.verify: list[float] = []  # of 0, 1, 2, ... nodes
         self.level = 0.0
+        self.opening = 0.0  # what a draft's first level costs more
         self.step_seconds = 0.0
         self.batch = 0
         self._verify_seconds: list[float] = []
         self._level_seconds = 0.0
+        self._opening_seconds = 0.0
         self._context = 0
         self._last: dict[bool, RoundTime] = {}  # by whether the copy drafted
 
@@ -167,18 +169,20 @@ class CostModel:
             self._last = {}
             self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
             self._level_seconds = self.costs.level(self.trunk_layers, rows * self.limits.width)
+            self._opening_seconds = self.costs.opening(rows) * sharing
             if sharing > 1:
                 self._level_seconds *= sharing * COLD_LEVEL
         curve = self.record.corrections[batch].apply(self._verify_seconds)
         self.step_seconds = curve[1]
         self.verify = [cost / curve[1] for cost in curve]
         self.level = self._level_seconds * self.record.level.value / curve[1]
+        self.opening = self._opening_seconds * self.record.level.value / curve[1]
 
     def round(self, nodes: float, levels: float) -> float:
         """Both may be averages."""
         whole = min(int(nodes), len(self.verify) - 2)
         slope = self.verify[whole + 1] - self.verify[whole]
-        return self.verify[whole] + (nodes - whole) * slope + levels * self.level
+        return self.verify[whole] + (nodes - whole) * slope + levels * self.level + min(levels, 1) * self.opening
 
     def observe(self, nodes: int, levels: int, drafting: float, verifying: float) -> float:
         """Takes a round's seconds, and returns how many times longer its pass took than was expected.
@@ -192,5 +196,5 @@ class CostModel:
             self.record.corrections[self.batch].compare(self._last[route], time_taken)
         self._last[route] = time_taken
         if levels and self._level_seconds:
-            self.record.level.observe(drafting / (levels * self._level_seconds) / slowness)
+            self.record.level.observe(drafting / (levels * self._level_seconds + self._opening_seconds) / slowness)
         return slowness

@@ -259,7 +259,7 @@ class Planner:
         if not self._head_gain(is_likely=False).pays(self.low.rate):
             return False
         verify = self.full.costs.verify
-        cost = self.low.costs.level * self._low_step + verify[nodes + 2] - verify[nodes + 1]
+        cost = (self.low.costs.level + self.low.costs.opening) * self._low_step + verify[nodes + 2] - verify[nodes + 1]
         return reach * self.low.trust * self._children_worth > self._low_rate * cost
 
     def worth_verifying(self, probs: list[float]) -> int:

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from selfspec.adapter.config import check_architecture
 from selfspec.adapter.files import Adapter, load_adapter, save_adapter
-from selfspec.adapter.hub import ADAPTER_FOLDER
+from selfspec.adapter.hub import ADAPTER_FOLDER, open_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.base import ExportSource
@@ -134,6 +134,8 @@ def _for_merging(loader: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write(folder: Path, name: str, adapter: str | None, merges: bool, loader: dict[str, Any]) -> Expected:
+    if adapter:
+        open_adapter(adapter)  # which refuses a published head
     # Unpacked, since transformers must read the folder: `quantize` then means bitsandbytes.
     with silenced("selfspec.runtime.runtime"):  # on speed, for a model that will only be saved
         model = SelfSpecModel.from_pretrained(name, adapter, pack=False, remember=False, **loader)

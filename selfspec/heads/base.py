@@ -1,7 +1,7 @@
-"""What a kind of head is: a subclass of `Head`, in a file of its own, listed in `HEADS`.
+"""What a kind of head is: a subclass of `Head`, in a file of its own, listed in `HEADS` or `PUBLISHED`.
 
 A head guesses the model's last-layer state at a token that the model has not run yet. The model's own LM head
-turns that guess into draft tokens.
+turns that guess into draft tokens, unless the head brings one.
 """
 
 from abc import ABC, abstractmethod
@@ -19,6 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from selfspec.backends.cpu.packing import is_packed, pack_head
 from selfspec.errors import SelfSpecError
 from selfspec.heads.borrowing import Borrowed
+from selfspec.heads.layouts import Layout
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, collate
 from selfspec.heads.learning.optimizer import Learned, precise, whiten
@@ -31,6 +32,7 @@ from selfspec.utils.machine import learning_dtype
 MAX_RATES = 32
 MAX_BORROWED = 64  # layers
 WHITENING_TOKENS = 8192
+REACH = 6  # levels of a draft; each costs as much as the first, and is less likely to count
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rates = Annotated[list[Share], Field(min_length=1, max_length=MAX_RATES)]
@@ -62,11 +64,12 @@ class HeadPass(ABC):
     """
 
     positions: Tensor  # [rows, tokens]
+    root_positions: Tensor  # [rows, 1]: those of the last written tokens, from which the drafts start
     parents_are_verified: bool  # otherwise they are drafts, which only the layers up to `spec.layer` have run
 
     @abstractmethod
-    def state(self, tap: int) -> Tensor:
-        """Returns the tokens' own states after `tap` layers. That is at most `spec.layer`."""
+    def state(self, tap: int | None = None) -> Tensor:
+        """Returns the tokens' own states after `tap` layers, or the last. A draft has those up to `spec.layer`."""
 
     @abstractmethod
     def parent_state(self, tap: int | None = None) -> Tensor:
@@ -77,8 +80,16 @@ class HeadPass(ABC):
         """Runs the head's `draft_layer`, over its own keys and values."""
 
     @abstractmethod
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
-        """Attends over one of the head's spare cache layers. All tensors are [rows, head, token, size]."""
+    def store(self, keys: Tensor, values: Tensor, spare: int = 0) -> None:
+        """Writes to one of the head's spare cache layers. Here and below, tensors are [rows, head, token, size]."""
+
+    @abstractmethod
+    def attend(self, queries: Tensor, spare: int = 0) -> Tensor:
+        """Attends over that layer."""
+
+    @abstractmethod
+    def attend_in_block(self, queries: Tensor, spare: int, window: int | None, is_causal: bool) -> Tensor:
+        """Does the same for a block. Its tokens share one window of the text, and may all see one another."""
 
     @abstractmethod
     def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
@@ -113,7 +124,7 @@ class ExportSource:
 class Head(ABC):
     """A head belongs to one model. It drafts after `load` and `attach`, or learns after `start_training`.
 
-    A new kind needs a `module`, `draft` and `unroll`. The other methods have defaults that suit a plain module.
+    A new kind needs a `module` and `draft`, and `unroll` to learn. The other methods' defaults suit a plain module.
     """
 
     kind: ClassVar[str]  # its name in `--head` and in stored files
@@ -131,6 +142,15 @@ class Head(ABC):
     can_borrow: ClassVar[bool] = False  # whether it reads the attention in `spec.borrowed`
     bits: ClassVar[int] = 8  # of its weights and its rows of the LM head, in the CPU kernel
     sees_first_token: ClassVar[bool] = True  # not if its keys mean nothing without a token before
+    architectures: ClassVar[tuple[str, ...]] = ()  # that the configs of published heads of this kind name
+
+    own_layers: list[tuple[int, int]] | None = None  # as `Taps.layers`
+    window: int | None = None  # the most tokens that it may attend to, if it was trained elsewhere
+    reach = REACH  # the deepest draft that is worth planning
+    block = 0  # if it guesses a whole block at once: the tokens of that pass...
+    first_guess = 0  # ...and which of them guesses the draft's first
+    lm_rows: tuple[Tensor, Tensor] | None = None  # an LM head of its own: its tokens, and their rows
+    refines_logits = False
 
     module: nn.Module  # its weights and its forward, which training and drafting share
     model_norm: nn.Module  # the model's final norm
@@ -147,7 +167,7 @@ class Head(ABC):
     def taps(cls, spec: HeadSpec) -> list[int]:
         """Returns the states that it reads besides the last layer's, each as the number of layers before it.
 
-        The cache records them, and has one spare layer of keys and values for each.
+        The cache records them.
         """
         return [spec.layer]
 
@@ -190,6 +210,14 @@ class Head(ABC):
         """Turns its output into the input of the model's LM head."""
         return self.model_norm(output)
 
+    def refine(self, logits: Tensor, outputs: Tensor, tokens: Tensor) -> Tensor:
+        """Changes the logits after these tokens, if it `refines_logits`. This is never traced."""
+        return logits
+
+    def block_inputs(self, roots: Tensor) -> Tensor:
+        """Returns the inputs of a `block` that starts with these tokens, [rows, 1]."""
+        raise NotImplementedError
+
     # Training
 
     @classmethod
@@ -220,9 +248,9 @@ class Head(ABC):
         """Learns what it can from the first texts in closed form, before any step."""
         return None
 
-    @abstractmethod
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
         """Yields its output at each position, as a draft's 1st, 2nd, ... token. `draft` must compute the same."""
+        raise NotImplementedError
 
     @cached_property
     def training_dtype(self) -> torch.dtype:
@@ -274,15 +302,21 @@ class Head(ABC):
         """Returns the shapes that this model needs the stored tensors to have."""
         return {name: tuple(weight.shape) for name, weight in self.module.named_parameters()}
 
-    def check(self, tensors: Tensors) -> None:
+    def misfit(self, tensors: Tensors) -> str | None:
+        """Names a tensor that is missing, unknown or misshapen."""
         expected = self.stored_shapes()
         for name in sorted(expected.keys() | tensors.keys()):
             found = tuple(tensors[name].shape) if name in tensors else None
             if found != expected.get(name):
-                raise SelfSpecError(
-                    f"The adapter's tensor {name} has shape {found}, but this model needs {expected.get(name)}. "
-                    "Use the adapter with the model it was made for, or make a new one with `selfspec train`."
-                )
+                return f"tensor {name} has shape {found}, but this model needs {expected.get(name)}"
+        return None
+
+    def check(self, tensors: Tensors) -> None:
+        if fault := self.misfit(tensors):
+            raise SelfSpecError(
+                f"The adapter's {fault}. "
+                "Use the adapter with the model it was made for, or make a new one with `selfspec train`."
+            )
 
     @classmethod
     def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
@@ -303,6 +337,22 @@ class Head(ABC):
     def upgrade(cls, tensors: Tensors, version: int) -> Tensors:
         """Converts the tensors of an adapter of that format to today's."""
         return tensors
+
+    # As others publish it, for a kind with `architectures`
+
+    @classmethod
+    def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
+        """Reads every setting that it knows."""
+        raise NotImplementedError
+
+    @classmethod
+    def renamed(cls, tensors: Mapping[str, Tensor]) -> Tensors:
+        """Gives the file's tensors the names of its module, and leaves out those that it has no use for."""
+        return dict(tensors)
+
+    def take_embedding(self, table: Tensor | None) -> None:
+        """Is shown the file's copy of the model's embedding, if there is one."""
+        return None
 
     # Among a model's own files, for a kind that `is_shipped`
 

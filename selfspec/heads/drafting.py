@@ -14,7 +14,7 @@ from torch import Tensor
 from selfspec.backends.eager.layers import visible
 from selfspec.backends.traced import NotUnderstood, TracingBackend
 from selfspec.decoding.backend import Backend, Stack
-from selfspec.decoding.cache import FINAL, KVCache
+from selfspec.decoding.cache import FINAL, KVCache, Taps
 from selfspec.decoding.tree import CHUNK, PassLayout, Tree
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadPass, HeadSpec
@@ -30,19 +30,21 @@ logger = logging.getLogger(__name__)
 
 # Heads learn on short texts, and in a long one spread their attention too thinly. So they see only this many tokens.
 WINDOW = 512
-SHIPPED_WINDOW = 4096  # for one that came with its model, and so learned on long texts too
+SHIPPED_WINDOW = 4096  # for one that was trained elsewhere, and so learned on long texts too
 CATCH_UP = 64  # tokens; more than a head ever misses in a pause, so that one shape serves them all
 
 
 @dataclass(frozen=True)
 class HeadSet:
-    """It holds the heads that a model drafts with: an adapter's, or the one among its own files."""
+    """It holds the heads that a model drafts with: an adapter's, a published one, or the one among its own files."""
 
     specs: list[HeadSpec]
     default: int  # the layer of the one that drafts, unless this machine favours another
     token_counts: Tensor  # [vocabulary size]
     vocabulary: int  # how many of the commonest tokens they choose from
     load: Callable[[ModelParts, HeadSpec], Head]
+    title: str = "head"
+    sizes: str = ""  # what tells a published head's costs from another's
 
     @property
     def default_first(self) -> list[HeadSpec]:
@@ -64,19 +66,24 @@ class DraftHeads:
         self.prefix_only = prefix_only
         self.heads = list(map(copy.copy, heads))  # their modules are shared with other groups, but not their places
         self.specs = [head.spec for head in heads]
-        self.taps = list[int]()
+        taps = list[int]()
         for head in self.heads:
             if prefix_only and not head.can_be_prefix_only:
                 raise SelfSpecError(
                     "This method needs drafts whose probabilities follow from the text alone, which this model's "
                     f"{head.title} cannot give. Use speculation='spectr-block', or an exit head."
                 )
-            head.attach(backend.parts, len(self.taps), prefix_only)
-            self.taps += head.taps(head.spec)
+            head.attach(backend.parts, len(taps), prefix_only)
+            taps += head.taps(head.spec)
+        first = heads[0]
+        self.taps = Taps(taps)
+        self.taps.layers = first.own_layers
+        self.taps.block = first.block
+        self.reach = first.reach
         self.depth = max(spec.layer for spec in self.specs)
         self.runs_trunk = 0 < self.depth == max(self.taps)  # then verifying goes on from where drafting stopped
         self.has_entries = any(spec.has_layer for spec in self.specs)  # otherwise they never need to catch up
-        window = SHIPPED_WINDOW if heads[0].is_shipped else WINDOW
+        window = SHIPPED_WINDOW if first.is_shipped else min(first.window or WINDOW, SHIPPED_WINDOW)
         self.window = None if prefix_only else window  # it moves a round at a time, not a token
         self.fused = _fuse(backend, self.heads[0], vocabulary, self.window) if len(heads) == 1 else None
         self._layers = self._stacks(backend)
@@ -98,6 +105,16 @@ class DraftHeads:
 
     def logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
         """Takes the nodes from `start` on through the trunk and each head. The root takes `redo` tokens along."""
+        logits = self._logits(tree, cache, start, redo)
+        head = self.heads[0]
+        if head.refines_logits:
+            logits[0] = head.refine(logits[0], self._outputs(tree, cache, start), tree.tokens[:, start:])
+        return logits
+
+    def _outputs(self, tree: Tree, cache: KVCache, start: int) -> Tensor:
+        return cache.read_state(FINAL, cache.lengths + torch.arange(start, tree.size, device=cache.lengths.device))
+
+    def _logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
         if self.fused:
             return [self.fused.logits(tree, cache, start, redo)]
         layout = tree.layout(cache.lengths, cache.extent, start)
@@ -148,6 +165,38 @@ class DraftHeads:
         return outputs
 
 
+class BlockHeads(DraftHeads):
+    """Runs a head that guesses a whole block at the root. A later level only reads the output at its nodes' depth.
+
+    The root gets no entry until it is verified, so there is always one more token to catch up on.
+    """
+
+    def catch_up(self, cache: KVCache, count: int) -> None:
+        super().catch_up(cache, count + 1)
+
+    def _logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
+        if not start:
+            self._run_block(tree.tokens[:, :1], cache, redo + 1)
+        return [self.vocabulary.logits(self.heads[0].normalize(self._outputs(tree, cache, start)))]
+
+    def _outputs(self, tree: Tree, cache: KVCache, start: int) -> Tensor:
+        head = self.heads[0]
+        places = (tree.depths[:, start:] + head.first_guess).clamp(max=head.block - 1)
+        return cache.read_state(FINAL, cache.lengths + places)
+
+    def _run_block(self, roots: Tensor, cache: KVCache, stale: int) -> None:
+        head = self.heads[0]
+        slots = cache.lengths + torch.arange(head.block, device=roots.device)
+        cache.write_state(FINAL, slots, head.block_inputs(roots))
+        if self.fused:
+            self.fused.catch_up(cache, stale)
+            self.fused.run_block(Tree.of_chain(roots.expand(-1, head.block)), cache)
+        else:
+            self._catch_up(cache, stale)
+            (outputs,) = self._draft(cache, PassLayout.causal(slots, cache.extent), slots - 1, False)
+            cache.write_state(FINAL, slots, outputs)
+
+
 def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary, window: int | None) -> FusedHead | None:
     if not isinstance(backend, TracingBackend):
         return None
@@ -173,9 +222,10 @@ class TensorPass(HeadPass):
 
     def __post_init__(self) -> None:
         self.positions = self.layout.positions
+        self.root_positions = self.cache.lengths
 
-    def state(self, tap: int) -> Tensor:
-        return self.cache.read_state(self.cache.state_index(tap), self.layout.slots)
+    def state(self, tap: int | None = None) -> Tensor:
+        return self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.layout.slots)
 
     def parent_state(self, tap: int | None = None) -> Tensor:
         states = self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.parents)
@@ -186,15 +236,24 @@ class TensorPass(HeadPass):
     def run_layer(self, x: Tensor) -> Tensor:
         return self.layer(x, self.layout, self.cache, self.keys_only)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
+    def store(self, keys: Tensor, values: Tensor, spare: int = 0) -> None:
+        self.cache.write(self.cache_layer + spare, self.layout.slots, keys, values)
+
+    def attend(self, queries: Tensor, spare: int = 0) -> Tensor:
+        return queries if self.keys_only else self._attend(queries, spare, visible(self.layout, None))
+
+    def attend_in_block(self, queries: Tensor, spare: int, window: int | None, is_causal: bool) -> Tensor:
         layout = self.layout
-        index = self.cache_layer + spare
-        self.cache.write(index, layout.slots, keys, values)
-        if self.keys_only:
-            return queries
-        keys, values = (part[:, :, : layout.extent] for part in self.cache.layer(index))
-        mask = additive_mask(visible(layout, None), queries)
-        return grouped_attention(None, queries, keys, values, mask)[0].transpose(1, 2)
+        if not is_causal:
+            layout = replace(layout, prefix=layout.prefix[:, -1:].expand_as(layout.prefix))
+        sees = visible(layout, None)
+        if window:
+            sees = sees & (torch.arange(layout.extent, device=sees.device) >= self.root_positions[..., None] - window)
+        return self._attend(queries, spare, sees)
+
+    def _attend(self, queries: Tensor, spare: int, sees: Tensor) -> Tensor:
+        keys, values = (part[:, :, : self.layout.extent] for part in self.cache.layer(self.cache_layer + spare))
+        return grouped_attention(None, queries, keys, values, additive_mask(sees, queries))[0].transpose(1, 2)
 
     def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
         entries = (part[:, :, : self.layout.extent] for part in self.cache.layer(layer))
@@ -225,15 +284,16 @@ class HeadLoader:
                 with torch.random.fork_rng(devices=[]):
                     self._loaded[layer] = self.heads.load(self.backend.parts, self.heads.at(layer))
             heads = [self._loaded[layer] for layer in layers]
-            self._groups[key] = DraftHeads(self.backend, heads, self._vocabulary, prefix_only)
+            runner = BlockHeads if heads[0].block else DraftHeads
+            self._groups[key] = runner(self.backend, heads, self._vocabulary, prefix_only)
         return self._groups[key]
 
     @cached_property
     def _vocabulary(self) -> DraftVocabulary:
         parts = self.backend.parts
         counts = self.heads.token_counts
-        if self.heads.vocabulary == len(counts) and not counts.any():  # it came with the model
-            return WholeVocabulary(parts)
-        counts = F.pad(counts, (0, parts.vocabulary_size - len(counts)))
         head = next(iter(self._loaded.values()))
+        if self.heads.vocabulary == len(counts) and not counts.any():  # it was trained elsewhere
+            return WholeVocabulary(parts, head.lm_rows)
+        counts = F.pad(counts, (0, parts.vocabulary_size - len(counts)))
         return DraftVocabulary(parts, counts, self.heads.vocabulary, head.bits)

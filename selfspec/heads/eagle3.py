@@ -8,7 +8,7 @@
 runs on a draft. The head has no pretrained layer to lean on, so its training starts as a ridge regression.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,6 +20,7 @@ from selfspec.errors import SelfSpecError
 from selfspec.heads import eagle3_export
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
 from selfspec.heads.eagle3_module import Eagle3Design, Eagle3Module, check_taps, usual_taps
+from selfspec.heads.layouts import Layout
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, shift, unrolled_mask
 from selfspec.heads.learning.optimizer import Learned, precise, usual_damping, whiten, whiten_into
@@ -28,7 +29,8 @@ from selfspec.heads.vocabulary import commonest
 from selfspec.hf.attention import additive_mask, grouped_attention
 from selfspec.hf.parts import ModelParts
 
-RECORDED = 4  # states of each token: its embedding and three taps. A cache has a spare layer for each.
+RECORDED = 4  # states of each token in training: its embedding and three taps
+NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 
 ATTENTION = "midlayer.self_attn."
 MLP = "midlayer.mlp."
@@ -54,20 +56,20 @@ class Eagle3Head(Head):
     export_formats: ClassVar = {"eagle3": "eagle3-head", "gguf": "eagle3-head.gguf"}
     export_width = 2  # an engine cannot add the context's tokens to the vocabulary, so it gets more of the common ones
     sees_first_token = False
+    architectures = (
+        *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel"),
+        "LlamaForCausalLM",  # in its authors' own files, which only their `draft_vocab_size` tells from a model
+    )
     module: Eagle3Module
 
     def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
         super().__init__(parts, spec, place)
         design = Eagle3Design.model_validate(spec.design)
         self.design = design
-        check_taps(list(design.taps), parts.depth)
-        last = parts.shapes[-1]
-        self.cache_layers, rest = divmod(design.key_value_heads, last.heads)
-        if rest or self.cache_layers > RECORDED or {last.key_size, last.value_size} != {design.head_size}:
-            raise SelfSpecError(
-                f"An EAGLE-3 head's keys and values do not fit the cache of {parts.config.model_type}. "
-                "Train an exit head, which is the default."
-            )
+        if not design.context:  # a published head may have any number of taps
+            check_taps(list(design.taps), parts.depth)
+        self.own_layers = [(design.key_value_heads, design.head_size)]
+        self.window = design.context
         self.module = Eagle3Module(parts.config.hidden_size, design, self.device)
 
     @classmethod
@@ -79,19 +81,43 @@ class Eagle3Head(Head):
     def draft(self, tokens: HeadPass) -> Tensor:
         """A token's entry lies one slot later than in the engines. Rotary attention sees only distances."""
 
-        def attend(*parts: Tensor) -> Tensor:
-            """A stored head may have more key heads than the model, and then fills several of the cache's layers."""
-            shares = zip(*(part.chunk(self.cache_layers, 1) for part in parts), strict=True)
-            return torch.cat([tokens.attend(q, k, v, spare=spare) for spare, (q, k, v) in enumerate(shares)], 1)
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            tokens.store(keys, values)
+            return tokens.attend(queries)
 
         if tokens.parents_are_verified:
-            before = self.module.fc(torch.cat([tokens.parent_state(tap) for tap in self.design.taps], -1))
+            before = self.module.fuse([tokens.parent_state(tap) for tap in self.design.taps])
         else:
             before = tokens.parent_state()
         return self.module(tokens.state(0), before, tokens.positions, attend)
 
     def normalize(self, output: Tensor) -> Tensor:
-        return self.module.norm(output)
+        return output if self.design.norm_output else self.module.norm(output)
+
+    # As others publish it
+
+    @classmethod
+    def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
+        """SpecForge and AngelSlim keep a Llama's config, and speculators nests one."""
+        key = "eagle_aux_hidden_state_layer_ids"
+        outputs = layout.include("eagle_config", but=key)  # SGLang's, which name a layer's output
+        taps = layout.get(key, default=None) or [layer + 1 for layer in outputs or ()] or usual_taps(parts.depth)
+        layout.one_of("num_hidden_layers", 1)
+        for switch in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
+            layout.one_of(switch, True)
+        design = layout.layer_design(parts.config.hidden_size)
+        design |= {norm: layout.get(norm, default=False) for norm in NORMS}
+        (window,) = layout.windows(1)
+        design |= {
+            "taps": taps,
+            "context": window or design["context"],
+            "norms_heads": layout.one_of("model_type", "llama", "qwen3") == "qwen3",
+        }
+        return HeadSpec(kind=cls.kind, design=design)
+
+    @classmethod
+    def renamed(cls, tensors: Mapping[str, Tensor]) -> Tensors:
+        return {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
 
     # Training
 
@@ -106,9 +132,10 @@ class Eagle3Head(Head):
 
     @classmethod
     def specs_to_train(cls, recipe: Recipe, parts: ModelParts, initial: list[HeadSpec]) -> list[HeadSpec]:
-        return initial or [
-            HeadSpec(kind=cls.kind, design=Eagle3Design.usual(parts, recipe.taps).model_dump(mode="json"))
-        ]
+        if initial:
+            return initial
+        design = Eagle3Design.usual(parts, recipe.taps)
+        return [HeadSpec(kind=cls.kind, design=design.model_dump(mode="json", exclude_unset=True))]
 
     def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
         start = initial or {  # norms start as ones, and matrices as zeros
@@ -220,7 +247,7 @@ class Eagle3Head(Head):
             return mixed.transpose(1, 2)
 
         with self.autocast():
-            before = self.module.fc(torch.cat(taps, -1)).float()
+            before = self.module.fuse(taps).float()
         for _ in range(steps):
             with self.autocast():
                 before = self.module(embeddings, shift(before), batch.positions, attend)
@@ -235,7 +262,9 @@ class Eagle3Head(Head):
     def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
         if spec.layer or spec.rank or not spec.design:
             raise ValueError("an EAGLE-3 head needs a design, and has neither a layer nor a rank")
-        Eagle3Design.model_validate(spec.design)
+        taps = Eagle3Design.model_validate(spec.design).taps
+        if len(taps) != 3 or not 0 < taps[0] < taps[1] < taps[2]:
+            raise ValueError("the three taps must ascend from 1")
 
     # Export
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import LlamaConfig, PreTrainedTokenizerBase
 
 from selfspec.heads.base import ExportSource, Tensors
-from selfspec.heads.eagle3_module import EPSILON, Eagle3Design
+from selfspec.heads.eagle3_module import Eagle3Design
 from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
 from selfspec.hf.gguf_writing import gguf_writer, interleave_rotary, token_settings
 from selfspec.hf.parts import ModelParts
@@ -84,7 +84,7 @@ def _write_folder(path: Path, design: Eagle3Design, parts: ModelParts, tensors: 
         "num_attention_heads": design.heads,
         "num_key_value_heads": design.key_value_heads,
         "head_dim": design.head_size,
-        "rms_norm_eps": EPSILON,
+        "rms_norm_eps": design.epsilon,
         "rope_theta": design.rope_theta,
         "max_position_embeddings": _context(parts),
         "vocab_size": size,
@@ -128,7 +128,7 @@ def _write_gguf(
         "value_length": design.head_size,
         "rope_dimension_count": design.head_size,
         "rope_freq_base": design.rope_theta,
-        "layer_norm_rms_eps": EPSILON,
+        "layer_norm_rms_eps": design.epsilon,
     }
     with gguf_writer(path, "eagle3", settings | token_settings(tokenizer, size)) as writer:
         writer.add_array("eagle3.target_layers", list(design.taps))

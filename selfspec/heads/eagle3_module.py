@@ -4,35 +4,22 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
-from pydantic import BaseModel, ConfigDict, Field, model_validator
 from torch import Tensor, nn
 
 from selfspec.errors import SelfSpecError
+from selfspec.heads.layers import Attention, LayerDesign, Mlp, Rotary, Turn
 from selfspec.hf.parts import ModelParts
-
-EPSILON = 1e-6
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # of queries, keys and values, all [batch, head, token, size]
 
 
-class Eagle3Design(BaseModel):
-    """A design says what a head reads, and gives its sizes."""
+class Eagle3Design(LayerDesign):
+    """Published heads differ in where they norm. These options have the names that their configs have."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    taps: tuple[int, int, int]  # tap i is the input of layer i, counted from 0
-    heads: int = Field(ge=1, le=1024)
-    key_value_heads: int = Field(ge=1, le=1024)
-    head_size: int = Field(ge=2, le=1024, multiple_of=2)
-    intermediate_size: int = Field(ge=1, le=1 << 18)
-    rope_theta: float = Field(default=1e5, gt=1)
-
-    @model_validator(mode="after")
-    def _is_sound(self) -> "Eagle3Design":
-        if not 0 < self.taps[0] < self.taps[1] < self.taps[2] or self.heads % self.key_value_heads:
-            raise ValueError("the taps must ascend from 1, and the heads must share keys evenly")
-        return self
+    norm_before_fc: bool = False  # one norm over all taps...
+    fc_norm: bool = False  # ...or one for each
+    norm_before_residual: bool = False
+    norm_output: bool = False  # the next step takes the normed output
 
     @classmethod
     def usual(cls, parts: ModelParts, taps: list[int] | None = None) -> "Eagle3Design":
@@ -50,6 +37,7 @@ class Eagle3Design(BaseModel):
             key_value_heads=last.heads,
             head_size=last.key_size,
             intermediate_size=math.ceil(width * 8 / 3 / 256) * 256,
+            rope_theta=1e5,
         )
 
 
@@ -69,52 +57,43 @@ class Eagle3Module(nn.Module):
 
     def __init__(self, width: int, design: Eagle3Design, device: torch.device) -> None:
         super().__init__()
+        tapped = len(design.taps) * width
+        self.norms_output = design.norm_output
+        self.rotary = Rotary.of(design, device)
         with torch.device("meta"):
-            self.fc = nn.Linear(3 * width, width, bias=False)
+            self.input_norm = nn.RMSNorm(tapped, design.epsilon) if design.norm_before_fc else nn.Identity()
+            self.fc_norm = nn.ModuleList(
+                nn.RMSNorm(width, design.epsilon) if design.fc_norm else nn.Identity() for _ in design.taps
+            )
+            self.fc = nn.Linear(tapped, width, bias=False)
             self.midlayer = _Layer(width, design)
-            self.norm = nn.RMSNorm(width, EPSILON)
-        steps = torch.arange(0, design.head_size, 2, device=device, dtype=torch.float32)
-        self.frequencies = design.rope_theta ** (-steps / design.head_size)
+            self.norm = nn.RMSNorm(width, design.epsilon)
+
+    def fuse(self, taps: list[Tensor]) -> Tensor:
+        """Returns `g`."""
+        normed = [norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)]
+        return self.fc(self.input_norm(torch.cat(normed, -1)))
 
     def forward(self, embeddings: Tensor, before: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """`before` is `g`. Training and drafting differ only in `attend`, which brings the mask and the cache."""
-        angles = positions[:, None, :, None].to(self.frequencies) * self.frequencies
-        return self.midlayer(embeddings, before, angles.cos(), angles.sin(), attend)
+        output = self.midlayer(embeddings, before, self.rotary.at(positions), attend)
+        return self.norm(output) if self.norms_output else output
 
 
 class _Layer(nn.Module):
     def __init__(self, width: int, design: Eagle3Design) -> None:
         super().__init__()
-        queries = design.heads * design.head_size
-        keys = design.key_value_heads * design.head_size
-        self.head_size = design.head_size
-        inner = design.intermediate_size
-        self.input_layernorm = nn.RMSNorm(width, EPSILON)
-        self.hidden_norm = nn.RMSNorm(width, EPSILON)
-        self.post_attention_layernorm = nn.RMSNorm(width, EPSILON)
-        self.self_attn = _linears(
-            q_proj=(2 * width, queries), k_proj=(2 * width, keys), v_proj=(2 * width, keys), o_proj=(queries, width)
-        )
-        self.mlp = _linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width))
+        self.norms_residual = design.norm_before_residual
+        self.input_layernorm = nn.RMSNorm(width, design.epsilon)
+        self.hidden_norm = nn.RMSNorm(width, design.epsilon)
+        self.post_attention_layernorm = nn.RMSNorm(width, design.epsilon)
+        self.self_attn = Attention(2 * width, width, design)
+        self.mlp = Mlp(width, design)
 
-    def forward(self, embeddings: Tensor, before: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def forward(self, embeddings: Tensor, before: Tensor, turn: Turn, attend: Attend) -> Tensor:
         attention = self.self_attn
-        mlp = self.mlp
-        both = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(before)], -1)
-        queries, keys, values = (
-            attention[name](both).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-            for name in ("q_proj", "k_proj", "v_proj")
-        )
-        mixed = attend(_rotate(queries, cos, sin), _rotate(keys, cos, sin), values)
-        hidden = before + attention["o_proj"](mixed.transpose(1, 2).flatten(2))
-        normed = self.post_attention_layernorm(hidden)
-        return hidden + mlp["down_proj"](F.silu(mlp["gate_proj"](normed)) * mlp["up_proj"](normed))
-
-
-def _linears(**sizes: tuple[int, int]) -> nn.ModuleDict:
-    return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+        normed = self.hidden_norm(before)
+        both = torch.cat([self.input_layernorm(embeddings), normed], -1)
+        mixed = attend(attention.queries(both, turn), *attention.entries(both, turn))
+        hidden = (normed if self.norms_residual else before) + attention.output(mixed)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))

@@ -19,22 +19,30 @@ class TracedPass(HeadPass):
         self.head = head
         self.parents_are_verified = parents_are_verified
         self.positions = token.positions
+        self.root_positions = token.lengths
         self.taps = head.taps(head.spec)
 
-    def state(self, tap: int) -> Tensor:
-        return self.token.state(1 + self.taps.index(tap))
+    def state(self, tap: int | None = None) -> Tensor:
+        return self.token.state(self._index(tap))
 
     def parent_state(self, tap: int | None = None) -> Tensor:
-        return self.token.parent_state(FINAL if tap is None else 1 + self.taps.index(tap))
+        return self.token.parent_state(self._index(tap))
+
+    def _index(self, tap: int | None) -> int:
+        return FINAL if tap is None else 1 + self.taps.index(tap)
 
     def run_layer(self, x: Tensor) -> Tensor:
         assert self.head.draft_layer is not None
         return self.token.layers([self.head.draft_layer], self.head.cache_layer, x)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, spare: int = 0) -> Tensor:
-        index = self.head.cache_layer + spare
-        self.token.store_entries(index, keys, values)
-        return self.token.attend(index, queries).transpose(1, 2)
+    def store(self, keys: Tensor, values: Tensor, spare: int = 0) -> None:
+        self.token.store_entries(self.head.cache_layer + spare, keys, values)
+
+    def attend(self, queries: Tensor, spare: int = 0) -> Tensor:
+        return self.token.attend(self.head.cache_layer + spare, queries).transpose(1, 2)
+
+    def attend_in_block(self, queries: Tensor, spare: int, window: int | None, is_causal: bool) -> Tensor:
+        return self.token.attend_in_block(self.head.cache_layer + spare, queries, window, is_causal).transpose(1, 2)
 
     def rotations(self, layer: int) -> Any:
         return self.token.rotations(layer)
@@ -71,6 +79,9 @@ class FusedHead:
         else:
             nodes.run(self._root, [-redo], self._firsts(cache))
         return nodes.run(self._logits, [start]).view(len(tree.tokens), tree.size - start, -1)
+
+    def run_block(self, block: Tree, cache: KVCache) -> None:
+        self.backend.tree_pass(block, cache).run(self._below, [0], self._firsts(cache))
 
     def catch_up(self, cache: KVCache, count: int) -> None:
         lengths = self.backend.committed(cache)

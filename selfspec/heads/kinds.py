@@ -9,7 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from selfspec.errors import SelfSpecError, first_line
+from selfspec.heads.assistant import AssistantHead
 from selfspec.heads.base import Head, HeadSpec, Tensors
+from selfspec.heads.block import BlockHead
 from selfspec.heads.drafting import HeadSet
 from selfspec.heads.eagle3 import Eagle3Head
 from selfspec.heads.exit import ExitHead
@@ -22,6 +24,7 @@ from selfspec.loading.hub import cached_root
 logger = logging.getLogger(__name__)
 
 HEADS: dict[str, type[Head]] = {kind.kind: kind for kind in (ExitHead, Eagle3Head, MtpHead)}
+PUBLISHED: tuple[type[Head], ...] = (Eagle3Head, BlockHead, AssistantHead)  # that load as others publish them
 
 
 def head_type(kind: str) -> type[Head]:
@@ -75,18 +78,18 @@ def find_shipped_head(parts: ModelParts, place: dict[str, Any]) -> HeadSet | Non
                 "The %s in %s cannot be used (%s), so it is left out.", kind.title, folder, first_line(error)
             )
         else:
-            return _set_of(head)
+            return set_of(head)
     return None
 
 
-def _set_of(head: Head) -> HeadSet:
-    """A shipped head may be large, so every backend shares this one.
+def set_of(head: Head) -> HeadSet:
+    """A head that was trained elsewhere may be large, so every backend shares this one.
 
     With no text to count, it chooses from every token. The lowest ids would leave out whole scripts, such as Chinese.
     """
     size = head.parts.vocabulary_size
     counts = torch.zeros(size, dtype=torch.long)
-    return HeadSet([head.spec], head.spec.layer, counts, size, lambda parts, spec: head)
+    return HeadSet([head.spec], head.spec.layer, counts, size, lambda parts, spec: head, head.title)
 
 
 def copy_shipped_head(parts: ModelParts, place: dict[str, Any], output: Path) -> None:

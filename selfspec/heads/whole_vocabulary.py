@@ -1,4 +1,4 @@
-"""The draft vocabulary of a head that has had no text to count: every token, through the model's own LM head.
+"""The draft vocabulary of a head that has had no text to count: every token of its LM head, or the model's.
 
 Tokenizers give their lowest ids to common English tokens, and high ones to scripts such as Chinese. So while a text
 keeps to the low ids, the CPU kernel reads only those rows and the text's own, and otherwise it reads them all.
@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from selfspec.backends.cpu.readout import packed_readout, shared_readout
 from selfspec.backends.readout import COMMON, SPECIAL, Readout
@@ -30,17 +31,20 @@ class _Seen:
 
 
 class WholeVocabulary(DraftVocabulary):
-    def __init__(self, parts: ModelParts) -> None:
+    def __init__(self, parts: ModelParts, own: tuple[Tensor, Tensor] | None = None) -> None:
+        """`own` is the head's LM head, if it has one: the tokens, and their rows."""
         self.like = head_like(parts)
-        self.shape_logits = parts.shape_logits
+        self.shape_logits = (lambda logits: logits.float()) if own else parts.shape_logits
         self.full_size = parts.vocabulary_size
-        self.common_slots = self.full_size
-        self.tokens = torch.arange(self.full_size, device=self.like.device)
+        self.tokens = (own[0] if own else torch.arange(self.full_size)).to(self.like.device)
+        self.common_slots = len(self.tokens)
         self.bias = torch.zeros_like(self.tokens, dtype=torch.float32)
-        readout = shared_readout(parts)
+        readout = None if own else shared_readout(parts)
         if readout is None:
-            weights = read_weight(parts.lm_head, self.like)
-            readout = packed_readout(parts, weights) or Readout(weights.to(self.like.dtype))
+            weights = own[1] if own else read_weight(parts.lm_head, self.like)
+            readout = packed_readout(parts, weights) or Readout(weights.to(self.like))
+        is_whole = self.common_slots == self.full_size  # so that a slot is its token
+        self._narrows = is_whole and self.full_size >= 2 * COMMON and readout.can_narrow
         self.weights = readout
         self._calls = weakref.WeakKeyDictionary[object, _Seen]()
         self._rare: frozenset[int] | None = None  # that are on offer beside the low ids; None if all are
@@ -66,7 +70,7 @@ class WholeVocabulary(DraftVocabulary):
         """Offers only the low ids and the text's own tokens, where that pays. For a small vocabulary it does not."""
         recent = self._seen.recent
         rare = None if recent.count(True) > MOST_RARE * len(recent) else frozenset(self._seen.rare)
-        if rare == self._rare or self.full_size < 2 * COMMON or not self.weights.can_narrow:
+        if rare == self._rare or not self._narrows:
             return
         self._rare = rare
         self.bias.zero_()

@@ -30,7 +30,8 @@ class Lease:
         self.cache = cache
         self.kind = kind
         # With other taps a cache holds other states. A head's own layer comes along, though the head redoes it.
-        self.layout = (kind.loras, kind.taps, kind.finishes_prompts, tuple(map(len, cache.tensors)))
+        shapes = tuple((len(tensor), tensor.shape[2], tensor.shape[4]) for tensor in cache.tensors)
+        self.layout = (kind.loras, kind.taps, kind.finishes_prompts, shapes)
         self.held: Keys = []  # the text that a cache of one row holds for good
         self.turn_start = 0  # a text that shares so much of it is its next turn
         self.is_forgotten = False  # it was lent before a `forget`, so no other call may see its text

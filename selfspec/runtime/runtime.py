@@ -11,6 +11,7 @@ from typing import Any, Literal
 from selfspec.adapter.config import check_architecture
 from selfspec.adapter.files import Adapter
 from selfspec.adapter.hub import find_bundled
+from selfspec.adapter.published import PublishedHead
 from selfspec.backends.choosing import choose_backend
 from selfspec.decoding.backend import Backend, Options
 from selfspec.decoding.decoder import Acceptor, Drafter
@@ -61,7 +62,7 @@ class Runtime:
         remember: bool | None = False,
         shipped: HeadSet | None = None,
     ) -> None:
-        """`tuned` is the PeftModel around the backend's model, and `shipped` the head among the model's own files."""
+        """`tuned` is the PeftModel around the backend's model, and `shipped` a head that is not an adapter."""
         self.heads = adapter.head_set if adapter else shipped
         self.adapter = adapter
         self.options = options
@@ -85,7 +86,7 @@ class Runtime:
     def open(
         cls,
         model: Any,
-        adapter: Adapter | Literal[False] | None,
+        adapter: Adapter | PublishedHead | Literal[False] | None,
         options: Options,
         tuned: Any = None,
         remember: bool | None = False,
@@ -95,6 +96,8 @@ class Runtime:
         fit_threads()
         with _as_a_backend_runs(tuned):
             backend = choose_backend(model, options)
+            if isinstance(adapter, PublishedHead):
+                return cls(backend, None, options, tuned, remember, adapter.head_set(backend))
             found, shipped = own_heads(backend.parts, place or {}) if adapter is None else (adapter or None, None)
             return cls(backend, found, options, tuned, remember, shipped)
 
@@ -237,9 +240,9 @@ class Runtime:
             )
 
     @property
-    def default_taps(self) -> list[int]:
+    def default_taps(self) -> tuple[int, ...]:
         """These are the taps of the head that `auto` drafts with."""
-        return self.loader.load([self.tuning.exit_layer]).taps if self.loader else []
+        return self.loader.load([self.tuning.exit_layer]).taps if self.loader else ()
 
     @property
     def finishes_prompts(self) -> bool:

@@ -162,7 +162,7 @@ class Sequence:
             taps = runtime.default_taps
         in_inference = torch.is_inference_mode_enabled()
         traits = (drafter.has_few_shapes, in_inference, runtime.finishes_prompts)
-        kind = CacheKind(runtime.backend, self._memory.loras, tuple(taps), *traits)
+        kind = CacheKind(runtime.backend, self._memory.loras, taps, *traits)
         slots = max(map(len, text.texts)) + min(text.room + 1, GROWTH) + drafter.max_nodes
         copied = 0 if theirs is None else slots - cached_length(theirs)
         prompts = list(map(Scope.keys, self._scopes, text.texts)) if reuses else None

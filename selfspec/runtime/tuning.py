@@ -44,6 +44,7 @@ MOST_TURNS = 5  # for getting steady times
 PATIENCE = 2.0  # seconds, for the same
 LOW_BIT_SIZES = [1, 2, 4, 6, 8]
 DRAFTED = Plan(levels=3, size=3, copied=3)
+ONE_LEVEL = Plan(levels=1, size=3, copied=3)
 COSTS_LAST = 7 * 24 * 3600  # seconds; a load may have met a busy machine
 
 
@@ -72,7 +73,7 @@ def measure_costs(backend: Backend, loader: HeadLoader | None, repeats: int) -> 
     long, few = CPU_TRIAL if backend.traits.pays_per_token else GPU_TRIAL
     long = min(long, backend.parts.position_limit or long)
     heads = loader.load([loader.heads.default]) if loader else None
-    taps = heads.taps if heads else []
+    taps = heads.taps if heads else ()
     cache = backend.cache_for_rounds(1, long + 48, taps, trial=True)
     with backend.autograd_off():
         return _measure(backend, heads, cache, long, few, repeats)
@@ -83,7 +84,9 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
     device = backend.parts.device
     pool = ListPool if backend.traits.free_host_reads else TensorPool
 
-    def run(tokens: int, context: int = SHORT, verify: bool = True, verifier: Backend = backend) -> float:
+    def run(
+        tokens: int, context: int = SHORT, verify: bool = True, verifier: Backend = backend, plan: Plan = DRAFTED
+    ) -> float:
         ones = torch.ones(1, tokens or DRAFTED.copied, dtype=torch.long, device=device)
         varied = ones.cumsum(1) * 397 % backend.parts.vocabulary_size  # equal tokens would all choose the same experts
         tree = Tree.of_chain(varied)
@@ -95,7 +98,7 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
             nonlocal tree, exited
             if heads and not tokens:
                 roots = Roots(ones[:, :1], redo=int(heads.has_entries))
-                tree, exited = cache.launch(draft_likely, heads, roots, DRAFTED, inputs, pool, reach=4)
+                tree, exited = cache.launch(draft_likely, heads, roots, plan, inputs, pool, reach=4)
             if verify:
                 verifier.verify(tree, cache, exited)
 
@@ -127,12 +130,17 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
     attending = max((times[few, long] - times[few, SHORT]) / long - reading, 0) / (few - 1)
     layer = passes[0] / (backend.parts.depth + 1)
     head = 0.0
-    if heads:
+    block = 0.0
+    if heads and heads.taps.block:
+        one, three = (min(run(0, verify=False, plan=plan) for _ in range(3)) for plan in (ONE_LEVEL, DRAFTED))
+        head = max((three - one) / 2, three / 50)
+        block = max(one - head, 0)
+    elif heads:
         # The difference of two passes is noisy, so the draft's own time is a floor for it.
         alone = min(run(0, verify=False) for _ in range(3))
         level = min(max((times[0, SHORT] - times[4, SHORT]) / 3, alone / 4), alone / 2)
         head = max(level - heads.depth * layer, level / 4)
-    shared: dict[str, Any] = {"reading": reading, "attending": attending, "head": head}
+    shared: dict[str, Any] = {"reading": reading, "attending": attending, "head": head, "block": block}
     if low_passes:
         low_layer = layer * low_passes[0] / passes[0]
         shared["low_bit"] = Costs(tokens=LOW_BIT_SIZES, passes=low_passes, layer=low_layer, **shared)
@@ -176,7 +184,8 @@ def tuning_key(backend: Backend, heads: HeadSet | None) -> str:
     placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
     specs = heads and [(spec.layer, spec.rank, spec.agreement) for spec in heads.specs]
     drafts = (specs, heads and heads.vocabulary, bool(backend.low_bit))
-    return digest(architecture(model.config), weights, placement, drafts)
+    published = [heads.sizes] if heads and heads.sizes else []
+    return digest(architecture(model.config), weights, placement, drafts, *published)
 
 
 def load_tuning(key: str, backend: Backend, loader: HeadLoader | None) -> Tuning:

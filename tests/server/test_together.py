@@ -21,8 +21,8 @@ def recording_passes(worker, requests):
     kind = type(worker.runtime.backend)
     verify_each = kind.verify_each
 
-    def verifying(backend, trees):
-        logits = verify_each(backend, trees)
+    def verifying(backend, trees, piece):
+        logits = verify_each(backend, trees, piece)
         sizes.append(len(trees))
         return logits
 

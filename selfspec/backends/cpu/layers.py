@@ -51,8 +51,10 @@ class TracedToken:
         self.stores_entries = True  # unless the cache has its keys and values already
         self.tokens = tracer.header(ENUMS.TOKEN, torch.long)
         self.positions = tracer.header(ENUMS.POSITION, torch.long)
+        self.lengths = tracer.header(ENUMS.LENGTH, torch.long)
         self.is_text = tracer.header(ENUMS.IS_TEXT, torch.bool)
         self._rotations = rotations.split(self._load(ENUMS.LOAD_POSITION, rotations.size))
+        self._stored: dict[int, tuple[int, int, int]] = {}  # key heads, key size and value size, by cache layer
         self._config = copy.deepcopy(parts.config)
         self._skips_cap = attention_name(self._config) == "sdpa"  # as stock does there
         AttentionInterface.register(TRACED_ATTENTION, _attention)
@@ -110,6 +112,7 @@ class TracedToken:
 
     def store_entries(self, index: int, keys: Tensor, values: Tensor) -> None:
         """Both are [1, heads, 1, size]."""
+        self._stored[index] = (keys.shape[1], keys.shape[3], values.shape[3])
         for role, entries in (("keys", keys), ("values", values)):
             self._store(ENUMS.STORE, (role, index), entries[0, :, 0])
 
@@ -123,37 +126,46 @@ class TracedToken:
         sinks: Tensor | None = None,
         layer: int | None = None,
         borrowed: Tensor | None = None,
+        sight: int = ENUMS.ANCESTORS,
     ) -> Tensor:
         """Attends over cache layer `index`. Queries are [1, heads, 1, size], and the result [1, 1, heads, size].
 
         With `layer`, it notes where it looks under that number, and in a draft looks only there. `borrow` explains
-        the last argument.
+        `borrowed`.
         """
         tracer = self.tracer
         shape = self.parts.kind(index).shape
         _, heads, _, size = queries.shape
         assert shape is not None
-        key_heads = shape.heads if borrowed is None else len(borrowed)
-        if size != shape.key_size or heads % key_heads or (sinks is not None and tracer.is_traced(sinks)):
+        own = self._stored.get(index) if index >= self.parts.depth else None  # a head's layer may have any sizes
+        key_heads, key_size, value_size = own or (shape.heads, shape.key_size, shape.value_size)
+        if borrowed is not None:
+            key_heads = len(borrowed)
+        if size != key_size or heads % key_heads or (sinks is not None and tracer.is_traced(sinks)):
             raise NotUnderstood("has queries or sinks that do not fit its keys")
         buffers = [tracer.buffer((role, index)) for role in ("keys", "values")]
         views = [-1 if layer is None else tracer.buffer((role, layer)) for role in ("masses", "view")]
         if borrowed is not None:  # where a head looks says little of where the model does
             views[0] = -1
-        sizes = [heads, key_heads, size, shape.value_size, window or 0]
+        sizes = [heads, key_heads, size, value_size, window or 0]
         factors = [size**-0.5 if scaling is None else scaling, 0 if self._skips_cap else cap or 0]
         queries = tracer.dense(queries[0, :, 0], 1)
-        mixed = tracer.new(1, 1, heads, shape.value_size)
+        mixed = tracer.new(1, 1, heads, value_size)
         step = Operation(ENUMS.ATTEND, (1, 1, 1), tracer.operand(mixed), tracer.operand(queries, queries.stride()))
         fields = [*buffers, *sizes, *factors, pointer(sinks, (heads,)), *views]
-        fields.append(pointer(borrowed, (key_heads,), torch.long))
+        fields += [pointer(borrowed, (key_heads,), torch.long), sight]
         step.details = lambda in_4_bits: [ffi.new("Attention *", fields), sinks, borrowed]
         tracer.operations.append(step)
         return mixed
 
     def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
         window = self.parts.window(layer)
-        return self.attend(layer, queries, window=window, layer=self.viewed(layer), borrowed=key_heads)
+        return self.attend(
+            layer, queries, window=window, layer=self.viewed(layer), borrowed=key_heads, sight=ENUMS.TEXT
+        )
+
+    def attend_in_block(self, index: int, queries: Tensor, window: int | None, is_causal: bool) -> Tensor:
+        return self.attend(index, queries, window=window, sight=ENUMS.BLOCK_SO_FAR if is_causal else ENUMS.WHOLE_BLOCK)
 
     def rotations(self, layer: int) -> tuple[Tensor, ...] | None:
         return self._rotations.get(self.parts.kind(layer).name)

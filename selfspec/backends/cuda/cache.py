@@ -44,6 +44,8 @@ class StaticCache(KVCache):
         return is_alike and wanted <= self.capacity <= MOST_SLACK * wanted
 
     def launch(self, step: Callable[..., Result], *inputs: object, reach: int) -> Result:
+        reach = max(reach, self.block)
+
         def work(*inputs: Any) -> Any:
             return self._run(step, *inputs)
 

@@ -1,5 +1,7 @@
 """A trained head is scored on held-out text. The planner reads the scores to know how far to trust it."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,15 +15,30 @@ RANKS = 8
 CANDIDATES = 64  # of the head's tokens; the rest hold too little mass to move the figures
 SHARPNESS = torch.logspace(-0.6, 0.6, 49)
 COPY_WEIGHTS = torch.logspace(-1.2, 0.3, 11)
+SCORES = {"agreement", "copy_weight", "sharpness", "sampling_sharpness", "greedy_rates", "sampled_rates"}  # of a spec
+
+
+class Guesses(NamedTuple):
+    """Each has a row for every token of an answer."""
+
+    logits: Tensor  # the head's best
+    tokens: Tensor  # that these stand for
+    target: Tensor  # the model's probabilities for those
+    right: Tensor  # the model's own token
+    copied: Tensor  # the one that n-gram lookup offers
+    matches: Tensor  # the length of its match
 
 
 @torch.no_grad()
 def score_head(student: Student, samples: list[Sample], common: Tensor, lm_head: Tensor) -> HeadSpec:
     """Returns the head's spec with its scores filled in. `common` marks the draft vocabulary's fixed tokens."""
-    parts = [_look_at(student, sample, common, lm_head) for sample in samples]
+    return scored(student.spec, [_look_at(student, sample, common, lm_head) for sample in samples])
+
+
+def scored(spec: HeadSpec, parts: list[Guesses]) -> HeadSpec:
     logits, tokens, target, right, copied, matches = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
     if not len(logits):
-        return student.spec
+        return spec
     logits = logits.clamp(min=-1e4)
     tokens = tokens.where(logits > -1e4, NOTHING)
     drafts = (SHARPNESS[:, None, None] * logits).softmax(-1)
@@ -44,15 +61,10 @@ def score_head(student: Student, samples: list[Sample], common: Tensor, lm_head:
         "greedy_rates": [round(rate, 4) for rate in rates],
         "sampled_rates": [round(min(rate, 1.0), 4) for rate in sampled],
     }
-    return HeadSpec.model_validate(student.spec.model_dump() | figures)
+    return HeadSpec.model_validate(spec.model_dump() | figures)
 
 
-def _look_at(student: Student, sample: Sample, common: Tensor, lm_head: Tensor) -> tuple[Tensor, ...]:
-    """Returns six things for each token of the answer.
-
-    They are the head's best logits, their tokens and the model's probabilities for those, and then the model's own
-    token, the copied one and the length of its match.
-    """
+def _look_at(student: Student, sample: Sample, common: Tensor, lm_head: Tensor) -> Guesses:
     batch = collate([sample], student.head.device)
     places = batch.learned[batch.in_answer]
     vocabulary = common.index_fill(0, batch.tokens, True).nonzero()[:, 0]
@@ -65,9 +77,14 @@ def _look_at(student: Student, sample: Sample, common: Tensor, lm_head: Tensor) 
     teacher_tokens = batch.top_tokens[batch.in_answer]
     same = tokens[..., None] == teacher_tokens[:, None]
     target = (same * batch.top_logits[batch.in_answer].softmax(-1)[:, None]).sum(-1)
-    ends = F.pad(batch.text, (LONGEST_MATCH - 1, 0), value=NOTHING).unfold(1, LONGEST_MATCH, 1)[:, places]
-    copied, matches = look_back(batch.text, ends, places[None] + 1)
-    return top.values, tokens, target, teacher_tokens[:, 0], copied[0], matches[0]
+    return Guesses(top.values, tokens, target, teacher_tokens[:, 0], *copies(batch.text, places))
+
+
+def copies(text: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns what n-gram lookup offers after these places of a text, [1, length], and the lengths of its matches."""
+    ends = F.pad(text, (LONGEST_MATCH - 1, 0), value=NOTHING).unfold(1, LONGEST_MATCH, 1)[:, places]
+    copied, matches = look_back(text, ends, places[None] + 1)
+    return copied[0], matches[0]
 
 
 def measure_rates(targets: Tensor, drafts: Tensor, slots: int, generator: torch.Generator) -> list[float]:

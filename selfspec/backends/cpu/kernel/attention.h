@@ -36,7 +36,8 @@ INLINE i64 key_head_of(const Attention *shape, const Queries *tile) { return sha
 
 INLINE i64 first_seen(const Attention *shape, const Token *token) {
     const i64 first = MAX(shape->borrowed ? 0 : token->sequence->first, shape->view < 0 ? 0 : token->sequence->recent);
-    const i64 start = MAX(first, shape->window ? token->position + 1 - shape->window : 0);
+    const i64 window_end = shape->sight >= BLOCK_SO_FAR ? token->sequence->length : token->position + 1;
+    const i64 start = MAX(first, shape->window ? window_end - shape->window : 0);
     return MIN(start, token->position);
 }
 
@@ -359,15 +360,17 @@ static i64 attend(Team *team, const Run *run) {
     return free(job.tiles), free(job.scratch), DONE;
 }
 
-// Each token sees what the last committed token before it sees, since a draft has no keys in the model's later layers.
-static i64 attend_borrowed(Team *team, const Run *run) {
-    Run before = *run;
-    if (!(before.tokens = malloc(run->count * sizeof(Token)))) return NO_MEMORY;
+// A token may see just what another would: the last committed one before it, or the last of its block.
+static i64 attend_by_sight(Team *team, const Run *run) {
+    const i64 sight = ((const Attention *)run->op->details)->sight;
+    if (sight != TEXT && sight != WHOLE_BLOCK) return attend(team, run);
+    Run others = *run;
+    if (!(others.tokens = malloc(run->count * sizeof(Token)))) return NO_MEMORY;
     for (i64 t = 0; t < run->count; t++) {
         const Sequence *s = run->tokens[t].sequence;
-        const i64 last = MAX(MIN(run->tokens[t].slot, s->length) - 1, 0);
-        before.tokens[t] = (Token){.sequence = s, .slot = last, .position = last, .prefix = last + 1};
+        const i64 last = sight == TEXT ? MAX(MIN(run->tokens[t].slot, s->length) - 1, 0) : s->length + s->nodes - 1;
+        others.tokens[t] = (Token){.sequence = s, .slot = last, .position = last, .prefix = last + 1};
     }
-    const i64 outcome = attend(team, &before);
-    return free(before.tokens), outcome;
+    const i64 outcome = attend(team, &others);
+    return free(others.tokens), outcome;
 }

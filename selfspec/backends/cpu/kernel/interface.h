@@ -51,7 +51,7 @@ typedef enum {
     EMBED, MATMUL, DENSE_MATMUL, ROUTED_MATMUL, ATTEND, CONVOLVE, SCAN
 } Kind;
 
-typedef enum { TOKEN, POSITION, IS_TEXT, HEADER_SIZE } Header;  // how a token's scratch memory starts
+typedef enum { TOKEN, POSITION, LENGTH, IS_TEXT, HEADER_SIZE } Header;  // how a token's scratch memory starts
 
 typedef enum { NUMBER, CONSTANT, SCRATCH, OUTPUT } Space;
 
@@ -73,6 +73,9 @@ typedef struct {
     const void *details;  // a Matrix, one for each expert, or one of the three below
 } Operation;
 
+// What a token sees: the way to itself, only committed text, or a block of drafts, whose window ends where it starts.
+typedef enum { ANCESTORS, TEXT, BLOCK_SO_FAR, WHOLE_BLOCK } Sight;
+
 typedef struct {
     i64 keys, values;  // the buffers
     i64 heads, key_heads, key_size, value_size;
@@ -80,8 +83,8 @@ typedef struct {
     float scaling, cap;  // of the scores; 0 is no cap
     const float *sinks;  // [heads], or null
     i64 masses, view;    // buffers of [head][block], or -1: see `Sequence`
-    // If not null, these are the `key_heads` of a model's layer that a head reads. It sees only the committed tokens.
-    const i64 *borrowed;
+    const i64 *borrowed;  // if not null, these are the `key_heads` of a model's layer that a head reads
+    i64 sight;
 } Attention;
 
 // A layer that carries a state from token to token. `a` is the token's record: all that it gives the state.

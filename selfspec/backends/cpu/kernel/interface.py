@@ -18,7 +18,7 @@ ffi = FFI()
 ffi.cdef((SOURCES / "interface.h").read_text())
 _own_threads = ContextVar("threads", default=0)
 _POINTER = ffi.typeof("void *")
-_ENUM_TYPES = ("Precision", "Outcome", "Kind", "Header", "Space", "Size")
+_ENUM_TYPES = ("Precision", "Outcome", "Kind", "Header", "Space", "Sight", "Size")
 ENUMS = SimpleNamespace(**{name: value for kind in _ENUM_TYPES for name, value in ffi.typeof(kind).relements.items()})
 
 

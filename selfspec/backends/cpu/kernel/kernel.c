@@ -61,7 +61,7 @@ static i64 run_operations(Team *team, Run *run) {
         case MATMUL: outcome = multiply_together(team, run, last); break;
         case DENSE_MATMUL: share(team, multiply_dense_piece, run, CEILING(run->op->sizes[1], 8)); break;
         case ROUTED_MATMUL: outcome = multiply_routed(team, run); break;
-        case ATTEND: outcome = (((const Attention *)run->op->details)->borrowed ? attend_borrowed : attend)(team, run); break;
+        case ATTEND: outcome = attend_by_sight(team, run); break;
         case CONVOLVE: case SCAN: outcome = recur(team, run); break;
         default:
             while (run->end < last && run->end->kind < EMBED) run->end++;

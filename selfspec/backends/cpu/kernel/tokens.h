@@ -65,7 +65,7 @@ static i64 open_run(Run *run) {
             *token = place_token(s, node, ancestors);
             ancestors += s->parents ? s->nodes : 0;
             header[TOKEN] = node < 0 ? 0 : s->tokens[node], header[POSITION] = token->position;
-            header[IS_TEXT] = !s->parents;
+            header[LENGTH] = s->length, header[IS_TEXT] = !s->parents;
         }
     return DONE;
 }

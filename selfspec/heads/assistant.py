@@ -1,0 +1,128 @@
+"""Gemma 4's assistant is a few narrow Gemma layers with no keys of their own. They read the model's cache.
+
+    x = pre_projection([the token's embedding ; the normed last state of the token before])
+
+Every step of a draft has the position of its first. `post_projection` makes the state that the next step takes, and
+the assistant has its own LM head, of which it scores only the tokens of the best clusters.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from selfspec.errors import first_line
+from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors
+from selfspec.heads.layers import Rotary, join_heads, split_heads
+from selfspec.heads.layouts import Layout
+from selfspec.hf.parts import ModelParts
+
+TABLE = "model.embed_tokens.weight"  # which serves only as the LM head
+ORDER = "masked_embedding.token_ordering"
+OWN_SETTINGS = "text_config backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k"
+
+
+class AssistantHead(Head):
+    kind = "assistant"
+    title = "Gemma assistant"
+    architectures = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
+    module: Any
+
+    def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
+        super().__init__(parts, spec, place)
+        config = AutoConfig.for_model(**spec.design or {})
+        text = config.text_config
+        with torch.device("meta"):
+            self.module = AutoModelForCausalLM.from_config(config)
+        rotary = type(self.module.model.rotary_emb)(text)
+        del self.module.lm_head, self.module.model.embed_tokens, self.module.model.rotary_emb
+        self.width = text.hidden_size
+        self.own_layers = []
+        self.refines_logits = config.use_ordered_embeddings
+        self.kinds = text.layer_types
+        self.rotaries = {kind: _rotary(rotary, kind, self.device) for kind in self.kinds}
+        self.sources = {parts.kinds[layer].name: layer for layer in parts.keyed}  # the last of each kind
+        self.key_heads = {
+            parts.kinds[layer].name: torch.arange(shape.heads, device=self.device)
+            for layer, shape in zip(parts.keyed, parts.shapes, strict=True)
+        }
+
+    @classmethod
+    def taps(cls, spec: HeadSpec) -> list[int]:
+        return [0]
+
+    # Drafting
+
+    def draft(self, tokens: HeadPass) -> Tensor:
+        """Its output is narrower than the model's states, and is filled up with zeros."""
+        module = self.module
+        before = tokens.parent_state()
+        if tokens.parents_are_verified:
+            before = self.model_norm(before)
+        else:
+            before = module.post_projection(self.normalize(before))
+        hidden = module.pre_projection(torch.cat([tokens.state(0), before], -1))
+        turns = {kind: rotary.at(tokens.root_positions) for kind, rotary in self.rotaries.items()}
+        for kind, layer in zip(self.kinds, module.model.layers, strict=True):
+            attention = layer.self_attn
+            queries = split_heads(attention.q_proj(layer.input_layernorm(hidden)), attention.head_dim)
+            queries = turns[kind](attention.q_norm(queries)) * attention.head_dim**0.5  # Gemma's scores are unscaled
+            mixed = tokens.borrow(self.sources[kind], self.key_heads[kind], queries)
+            hidden = hidden + layer.post_attention_layernorm(attention.o_proj(join_heads(mixed)))
+            hidden = hidden + layer.post_feedforward_layernorm(layer.mlp(layer.pre_feedforward_layernorm(hidden)))
+            hidden = hidden * layer.layer_scalar
+        return torch.cat([module.model.norm(hidden), torch.zeros_like(before[..., self.width :])], -1)
+
+    def normalize(self, output: Tensor) -> Tensor:
+        return output[..., : self.width]
+
+    def refine(self, logits: Tensor, outputs: Tensor, tokens: Tensor) -> Tensor:
+        clusters = self.module.masked_embedding
+        best = clusters.centroids(self.normalize(outputs)).topk(clusters.centroid_intermediate_top_k).indices
+        offered = self._members[best].flatten(-2)
+        return torch.full_like(logits, -torch.inf).scatter(-1, offered, logits.gather(-1, offered))
+
+    # As others publish it
+
+    @classmethod
+    def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
+        if layout.get("model_type") not in CONFIG_MAPPING:
+            raise layout.refusal(f"this transformers does not know {layout.get('model_type')}, and needs an upgrade")
+        layout.get(*OWN_SETTINGS.split())
+        layout.get(*(key for key in layout.config if key.endswith("token_id")), default=None)
+        design = {key: layout.config[key] for key in ("model_type", *OWN_SETTINGS.split()) if key in layout.config}
+        try:
+            config = AutoConfig.for_model(**design)
+        except Exception as error:  # its validators have no class in common
+            raise layout.refusal(f"transformers rejects its config ({first_line(error)})") from error
+        width = parts.config.hidden_size
+        if not config.text_config.hidden_size <= config.backbone_hidden_size == width:
+            raise layout.refusal(f"its backbone_hidden_size is {config.backbone_hidden_size}, not the model's {width}")
+        spec = HeadSpec(kind=cls.kind, design=design, has_layer=False)
+        head = cls(parts, spec)
+        for kind, layer in zip(head.kinds, head.module.model.layers, strict=True):
+            shape = parts.kinds[head.sources[kind]].shape if kind in head.sources else None
+            if not shape or shape.key_size != layer.self_attn.head_dim:
+                raise layout.refusal(f"the model has no {kind} with heads of size {layer.self_attn.head_dim}")
+        return spec
+
+    @classmethod
+    def renamed(cls, tensors: Mapping[str, Tensor]) -> Tensors:
+        others = {name: tensor for name, tensor in tensors.items() if name != TABLE}
+        return {"lm_head.weight": tensors[TABLE]} | others if TABLE in tensors else others
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.module.state_dict().items()}
+
+    def load(self, tensors: Tensors) -> None:
+        super().load(tensors)
+        if self.refines_logits:  # the module's own copy has become floats
+            order = tensors[ORDER].to(self.device, torch.long).clamp(0, len(tensors[ORDER]) - 1)
+            self._members = order.view(self.module.masked_embedding.num_centroids, -1)
+
+
+def _rotary(module: Any, kind: str, device: torch.device) -> Rotary:
+    frequencies = getattr(module, f"{kind}_inv_freq").to(device, torch.float32)
+    return Rotary(frequencies, getattr(module, f"{kind}_attention_scaling"))
