@@ -1,6 +1,6 @@
 """Counts the tensors that a recipe holds on a GPU at its fullest, with no GPU and little memory.
 
-Training's own code runs in a real model's shape, but floats are only allocated, never computed or touched.
+Training's own code runs in a real model's shape, but its floats are only allocated, never computed or touched.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from common import print_markdown
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers import PreTrainedModel
 
 from selfspec.backends.eager.backend import EagerBackend
 from selfspec.bench.random_models import SHAPES, random_model
@@ -101,9 +102,18 @@ def stage(name: str, work: Callable[[], object]):
     return result
 
 
-def load() -> Backend:
+def load() -> PreTrainedModel:
     model = random_model(options.shape, torch.device("meta")).to_empty(device="cpu")
     model.tie_weights()
+    return model
+
+
+def open_backend(model: PreTrainedModel) -> Backend:
+    """Taking a model apart reads values, so this really computes. The large weights stay untouched pages of zeros."""
+    for weight in model.parameters():
+        if weight.numel() <= FILLED:
+            weight.data.fill_(1)
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     return EagerBackend(ModelParts(model), Options())
 
 
@@ -138,14 +148,16 @@ def worst_sample() -> Sample:
     return Sample(tokens, states.half(), states[..., 0], torch.arange(longest), tops.int(), tops.float(), 1)
 
 
-backend = stage("the weights, in bf16", load)
+backend = open_backend(stage("the weights, in bf16", load))
 trainer = stage("the heads, their whiteners and momenta", new_trainer)
-stage(f"the teacher writes {recipe.teacher_rows} rows", write)
+with mock.patch("selfspec.decoding.cache.MAPPED", float("inf")):  # pages that it mapped itself would not be counted
+    stage(f"the teacher writes {recipe.teacher_rows} rows", write)
 samples = [worst_sample() for _ in range(max(1, round(recipe.step_tokens / longest)))]
 stage("the heads' first fit", lambda: [student.begin(samples, lambda total: total) for student in trainer.students])
 trainer.progress.buffers = 1
-trainer._end = float("inf")
-with mock.patch("selfspec.training.trainer.fast_matmuls", nullcontext):  # the CPU's kernel would really compute
+trainer._mean_clock_share = lambda: 0.0  # a float that is read here is always 1, so the time would be up
+# The CPU's kernel would really compute, and a GPU takes a step in one batch.
+with mock.patch.multiple("selfspec.training.trainer", fast_matmuls=nullcontext, LONGEST_BATCH=1 << 20):
     stage(
         f"steps of {len(samples) * longest:,} tokens", lambda: trainer._learn(samples, len(samples) * longest, (0, 1))
     )

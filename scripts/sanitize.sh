@@ -11,7 +11,7 @@ trap 'rm "$compiler"' EXIT
 echo 'exec gcc -g -fsanitize=address "$@" -O0' >"$compiler"
 for lanes in ${LANES:-8 16}; do
     CC="sh $compiler -DLANES=$lanes" LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 \
-        python -m pytest -p tests.sanitizing --capture=sys -m "slow or not slow" tests/heads/learning/test_matmuls.py \
+        python -m pytest -p tests.sanitizing --capture=sys -m "slow or not slow" tests/backends/cpu/test_training_matmuls.py \
         tests/backends/cpu/kernel/test_{kernel,threads}.py tests/backends/cpu/kernel/test_tracing.py \
-        tests/backends/test_{odd_sizes,kernel_steps,kernel_loras,quantized,long_contexts}.py "$@"
+        tests/backends/test_{odd_sizes,kernel_steps,kernel_loras,quantized,long_contexts,tails}.py tests/heads/test_published.py "$@"
 done

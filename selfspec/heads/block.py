@@ -37,7 +37,7 @@ class BlockDesign(LayerDesign):
 
 class BlockHead(Head):
     kind = "dflash"
-    title = "DFlash head"
+    title = "DFlash or DSpark head"
     architectures = DFLASH + DSPARK
     module: "BlockModule"
 
