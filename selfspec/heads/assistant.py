@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from selfspec.errors import first_line
 from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors
@@ -88,8 +88,7 @@ class AssistantHead(Head):
 
     @classmethod
     def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
-        if layout.get("model_type") not in CONFIG_MAPPING:
-            raise layout.refusal(f"this transformers does not know {layout.get('model_type')}, and needs an upgrade")
+        layout.one_of("model_type", "gemma4_assistant", "gemma4_unified_assistant")
         layout.get(*OWN_SETTINGS.split())
         layout.get(*(key for key in layout.config if key.endswith("token_id")), default=None)
         design = {key: layout.config[key] for key in ("model_type", *OWN_SETTINGS.split()) if key in layout.config}

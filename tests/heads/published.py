@@ -4,7 +4,6 @@ import json
 from contextlib import contextmanager
 from unittest import mock
 
-import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -116,8 +115,6 @@ class Block(nn.Module):
 
     def __init__(self, layer, taps, first_guess, rank=0, tokens=None, sight=(None, False)):
         super().__init__()
-        if not hasattr(transformers, "MuseGlimmerAssistantModel"):
-            pytest.skip("this transformers has no DFlash head")
         sizes = {name: value for name, value in layer.items() if name in LAYER or name == "num_hidden_layers"}
         config = transformers.MuseGlimmerAssistantConfig(
             **sizes, target_layer_ids=taps, rope_parameters={"rope_type": "default", "rope_theta": 1e4}
@@ -161,8 +158,6 @@ class Assistant:
     tokens = torch.arange(tiny.VOCABULARY)
 
     def __init__(self, base, has_clusters):
-        if not hasattr(transformers, "Gemma4AssistantConfig"):
-            pytest.skip("this transformers has no assistant")
         own = base.config.to_dict()
         layers = {"num_hidden_layers": 4, "num_kv_shared_layers": 4, "use_double_wide_mlp": False}
         narrow = {"hidden_size": 16, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
