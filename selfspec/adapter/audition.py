@@ -75,16 +75,18 @@ def _guess_along(head: Head, backend: Backend) -> Guesses:
     vocabulary = heads.vocabulary
     cache = backend.new_cache(1, start + TOKENS, heads.taps)
     backend.prefill([text[:-1]], [0], cache)
+    if heads.has_entries:
+        cache.reserve([start], 1)
+        heads.catch_up(cache, start)
     generator = torch.Generator().manual_seed(0)
     found: list[tuple[Tensor, ...]] = []
     with progress_bar("Scoring the head", TOKENS) as bar:
         for length in range(start, start + TOKENS):
             cache.reserve([length], 1)
             vocabulary.admit(text[-1:])
-            if heads.has_entries:
-                heads.catch_up(cache, length if length == start else 1)
             root = Tree.of_root(torch.tensor([text[-1:]], device=backend.parts.device))
-            logits = heads.logits(root, cache, 0, 0)[0].flatten().float().nan_to_num(-torch.inf)
+            (logits,) = heads.logits(root, cache, 0, redo=int(heads.has_entries))
+            logits = logits.flatten().float().nan_to_num(-torch.inf)
             best = logits.topk(min(CANDIDATES, len(logits)))
             tokens = vocabulary.tokens[best.indices].cpu()
             truth = backend.verify(root, cache).flatten().cpu()

@@ -94,7 +94,7 @@ class PublishedHead:
         layout = Layout(self.name, self.config)
         tensors = self._read(layout)
         with torch.inference_mode(False), torch.no_grad():  # later calls may be outside it
-            head = _build(layout, backend.parts, _kind(layout).renamed(tensors))
+            head = _build(layout, backend.parts, tensors)
         head.spec = audition(layout, head, backend, tensors)
         return replace(set_of(head), sizes=digest(self.config))
 
@@ -117,6 +117,7 @@ def _kind(layout: Layout) -> type[Head]:
 
 def _build(layout: Layout, parts: ModelParts, tensors: Tensors) -> Head:
     kind = _kind(layout)
+    tensors = kind.renamed(tensors)
     try:
         spec = kind.published_spec(layout, parts)
         if outside := [tap for tap in kind.taps(spec) if not 0 <= tap < parts.depth]:

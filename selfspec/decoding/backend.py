@@ -133,7 +133,7 @@ class Backend(ABC):
     ) -> Tensor:
         """Runs plain text through every layer, and returns the last one's output."""
         self.run_body(tokens, layout, cache, precision=precision)
-        if cache.tail_state != FINAL:
+        if cache.has_tail:
             self.run_tail(tokens, layout, cache, precision=precision)
         return cache.read_state(FINAL, layout.slots)
 
@@ -179,7 +179,7 @@ class Backend(ABC):
         self, texts: list[list[int]], starts: list[int], cache: KVCache, *, precision: Precision = Precision.EXACT
     ) -> Tensor:
         """Does the rest of it, for tokens that have been filled in at any time."""
-        if cache.tail_state != FINAL:
+        if cache.has_tail:
             self._run_texts(partial(self.run_tail, precision=precision), texts, starts, cache)
         ends = upload([[len(text) - 1] for text in texts], self.parts.device)
         return cache.read_state(FINAL, ends)

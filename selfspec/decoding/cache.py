@@ -56,7 +56,8 @@ class KVCache:
 
         self.taps = list(taps)
         self.tail = self.first_of_tail(parts, taps)
-        self.tail_state = 1 + len(taps) if self.tail < parts.depth else FINAL  # the tail's input
+        self.has_tail = self.tail < parts.depth
+        self.tail_state = 1 + len(taps) if self.has_tail else FINAL  # the tail's input
         last = parts.shapes[-1]
         room = taps if isinstance(taps, Taps) else Taps(taps)
         self.block = room.block
@@ -70,7 +71,7 @@ class KVCache:
         self.address = dict(zip([*parts.keyed, *spare_layers], places, strict=True))
         self.keys = [zeros(len(run), run[0].heads, run[0].key_size, run[0]) for run in runs]
         self.values = [zeros(len(run), run[0].heads, run[0].value_size, run[0]) for run in runs]
-        self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + max(len(taps), self.tail_state))]
+        self.states = [zeros(1, 1, parts.config.hidden_size, last) for _ in range(1 + len(taps) + self.has_tail)]
         self.recurrent = self._new_recurrent(parts, rows)
         self.rows = torch.arange(rows, device=parts.device)[:, None]
         self.lengths = torch.zeros_like(self.rows)  # of the committed tokens
@@ -172,8 +173,9 @@ class KVCache:
         for target, source in ((self.keys[block], keys), (self.values[block], values)):
             target[layer, rows, :, slots] = source.transpose(1, 2).to(target.dtype)
 
-    def state_index(self, tap: int) -> int:
-        return 1 + self.taps.index(tap)
+    def state_index(self, tap: int | None) -> int:
+        """No tap means the last layer."""
+        return FINAL if tap is None else 1 + self.taps.index(tap)
 
     def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
         target = self.states[index]

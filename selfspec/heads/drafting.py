@@ -225,10 +225,10 @@ class TensorPass(HeadPass):
         self.root_positions = self.cache.lengths
 
     def state(self, tap: int | None = None) -> Tensor:
-        return self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.layout.slots)
+        return self.cache.read_state(self.cache.state_index(tap), self.layout.slots)
 
     def parent_state(self, tap: int | None = None) -> Tensor:
-        states = self.cache.read_state(FINAL if tap is None else self.cache.state_index(tap), self.parents)
+        states = self.cache.read_state(self.cache.state_index(tap), self.parents)
         if not self.parents_are_verified:
             return states
         return torch.where((self.parents >= 0)[..., None].to(states.device), states, 0)

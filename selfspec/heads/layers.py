@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from selfspec.hf.rope import rotate
+
 MOST_TAPS = 32
 
 Turn = Callable[[Tensor], Tensor]  # rotates [batch, head, token, size] to the tokens' positions
@@ -62,16 +64,10 @@ class Rotary:
         return cls(design.rope_theta ** (-steps / size))
 
     def at(self, positions: Tensor) -> Turn:
-        angles = positions[:, None, :, None].to(self.frequencies) * self.frequencies
-        cos = angles.cos() * self.scale
-        sin = angles.sin() * self.scale
-        half = len(self.frequencies)
-
-        def turn(heads: Tensor) -> Tensor:
-            first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], -1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(heads.dtype)
-
-        return turn
+        angles = positions[..., None].to(self.frequencies) * self.frequencies
+        rotations = (angles.cos() * self.scale, angles.sin() * self.scale)
+        # gpt-oss turns as Llama does, from tables that hold each angle once.
+        return lambda heads: rotate(heads, rotations, "gpt_oss").to(heads.dtype)
 
 
 class Attention(nn.Module):

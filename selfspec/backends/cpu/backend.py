@@ -108,7 +108,7 @@ class CpuBackend(PackedBackend, TracingBackend):
             self._run_body(KernelPass(self, [*segments, text], precision), [*exits, 0])
         else:
             self._run_body(trees, exits)
-        if trees.caches[0].tail_state != FINAL:
+        if trees.caches[0].has_tail:
             self._run_tail(trees)
         logits = trees.run(self._program(_logits))
         parts = logits.split([tree.tokens.numel() for tree, *_ in rounds]) if len(rounds) > 1 else [logits]

@@ -73,7 +73,7 @@ class EagerBackend(Backend):
         else:
             hidden = self._trunk(tree.tokens, layout, cache, self.parts.depth)
         hidden = self._body(hidden, layout, cache)
-        if cache.tail_state != FINAL:
+        if cache.has_tail:
             hidden = self._tail(hidden, layout, cache)
         return self._logits(hidden)
 
