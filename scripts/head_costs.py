@@ -48,10 +48,9 @@ def time_head(name, architecture, config, rows):
     backend = choose_backend(model)
     kind = next(kind for kind in PUBLISHED if architecture in kind.architectures)
     layout = Layout(architecture, config | {"architectures": [architecture]})
-    head = kind(backend.parts, kind.published_spec(layout, backend.parts))
-    head.take_embedding(None)
-    head.lm_rows = rows and (torch.arange(rows[0]), random_tensor("lm_head", rows))
-    head.load({key: random_tensor(key, shape) for key, shape in head.stored_shapes().items()})
+    head = kind(backend.parts, kind.published_spec(layout, backend.parts.config))
+    shapes = head.stored_shapes() | ({"lm_head.weight": rows} if rows else {})
+    head.load({key: random_tensor(key, shape) for key, shape in shapes.items()})
     costs = measure_costs(backend, HeadLoader(backend, set_of(head)), repeats=2)
     return name, architecture, 1000 * costs.block, 1000 * costs.head
 

@@ -20,7 +20,7 @@ from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import copy_norm, head_like, linear_names, read_weight
 from selfspec.utils.files import Record
 
-FORMAT_VERSION = 5  # the newest that is read. A file gets its kind's `format_version`.
+FORMAT_VERSION = 6  # the newest that is read. A file gets its kind's `format_version`.
 SHAPE = (
     "model_type",
     "vocab_size",

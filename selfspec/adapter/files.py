@@ -4,6 +4,7 @@ import json
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,7 +39,9 @@ class Adapter:
     @property
     def head_set(self) -> HeadSet:
         config = self.config
-        return HeadSet(config.exits, config.default_exit, self.token_counts, config.vocabulary, self._load_head)
+        return HeadSet(
+            config.exits, config.default_exit, self.token_counts, config.vocabulary, self._load_head, config.kind
+        )
 
     def _load_head(self, parts: ModelParts, spec: HeadSpec) -> Head:
         head = self.config.kind(parts, spec)
@@ -66,10 +69,18 @@ class Adapter:
             base = base.model_copy(update={"origin": None})
         if base.fine_tune and is_path(base.fine_tune.base):
             base = base.model_copy(update={"fine_tune": base.fine_tune.model_copy(update={"base": None})})
-        return replace(self.with_base(base), moved_from=None)
+        exits = [spec.model_copy(update={"design": _without_paths(spec.design)}) for spec in self.config.exits]
+        return replace(self, config=self.config.model_copy(update={"base": base, "exits": exits}), moved_from=None)
 
     def with_base(self, base: Base) -> "Adapter":
         return replace(self, config=self.config.model_copy(update={"base": base}))
+
+
+def _without_paths(value: Any) -> Any:
+    """A published head's config may say where its model lay."""
+    if isinstance(value, dict):
+        return {key: _without_paths(part) for key, part in value.items()}
+    return None if isinstance(value, str) and is_path(value) else value
 
 
 def data_files(config: AdapterConfig) -> list[str]:

@@ -99,8 +99,8 @@ def open_adapter(name: str | Path, revision: str | None = None, **hub: Any) -> A
                 raise snapshot.obstacle
         if head_config(snapshot):
             raise IsPublished(
-                f"{name} is a head that others have published. selfspec drafts with it, as --adapter of a model, "
-                "but cannot train, export or upload it."
+                f"{name} is a head that others have published. Draft with it, as --adapter of a model. To export "
+                f"or upload it, fit it to a model first: selfspec train --model MODEL --init {shell(name)}"
             )
         if snapshot.has("adapter_config.json"):
             raise NotAnAdapter(

@@ -2,35 +2,32 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor
+from transformers import PreTrainedConfig
 
 from selfspec.adapter.audition import audition
 from selfspec.adapter.files import MAX_CONFIG_BYTES
 from selfspec.decoding.backend import Backend
 from selfspec.errors import SelfSpecError, describe_invalid, first_line
-from selfspec.heads.base import Head, Tensors
+from selfspec.heads.base import HeadSpec, Tensors
 from selfspec.heads.drafting import HeadSet
 from selfspec.heads.kinds import PUBLISHED, set_of
 from selfspec.heads.layouts import Layout
-from selfspec.hf.parts import ModelParts
+from selfspec.heads.published import Published
 from selfspec.loading.hub import Snapshot
-from selfspec.utils.machine import digest
 
 CONFIG = "config.json"
 WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 HEAD_NAMES = re.compile("eagle|dflash|dspark|speculator|assistant|medusa", re.IGNORECASE)  # of architectures
-TRAINERS_OWN = ("t2d", "verifier_lm_head.weight", "verifier_norm.weight")  # tensors that no draft reads
-COMPARED_ROWS = 64  # of two embeddings
-LEAST_LIKENESS = 0.9  # their mean cosine, after any fine-tuning or rounding
 # By the model's name. These are listed by their makers, or in the docs of llama.cpp or transformers.
 KNOWN_HEADS = {
     "llama-3.1-8b-instruct": "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat",
@@ -89,80 +86,56 @@ class PublishedHead:
         folder = snapshot.fetch(*files)
         return cls(snapshot.name, config, [folder / file for file in files])
 
-    def head_set(self, backend: Backend) -> HeadSet:
-        """Builds the head for this model, and scores it."""
+    def spec(self, model: PreTrainedConfig) -> HeadSpec:
+        """Reads its config, for a model whose text part has this one."""
         layout = Layout(self.name, self.config)
-        tensors = self._read(layout)
-        with torch.inference_mode(False), torch.no_grad():  # later calls may be outside it
-            head = _build(layout, backend.parts, tensors)
-        head.spec = audition(layout, head, backend, tensors)
-        return replace(set_of(head), sizes=digest(self.config))
+        kind = _kind(layout)
+        with _refusing(layout):
+            spec = kind.published_spec(layout, model)
+        depth = model.num_hidden_layers
+        if outside := [tap for tap in kind.taps(spec) if not 0 <= tap < depth]:
+            raise layout.refusal(f"it reads the input of layer {outside[0]}, and the model has {depth} layers")
+        layout.check_all_read()
+        return spec
 
-    def _read(self, layout: Layout) -> Tensors:
+    def read(self) -> Tensors:
         tensors: Tensors = {}
         for file in self.files:
             try:
                 tensors |= load_file(file)
             except (OSError, SafetensorError) as error:
                 raise SelfSpecError(f"{file} is damaged ({error}). Download or copy the head again.") from error
-        return {name: tensor for name, tensor in tensors.items() if name not in TRAINERS_OWN}
+        return tensors
+
+    def head_set(self, backend: Backend) -> HeadSet:
+        """Builds the head for this model, and scores it."""
+        layout = Layout(self.name, self.config)
+        spec = self.spec(backend.parts.config)
+        tensors = self.read()
+        with torch.inference_mode(False), torch.no_grad():  # later calls may be outside it
+            with _refusing(layout):
+                head = _kind(layout)(backend.parts, spec)
+            if fault := head.misfit(tensors):
+                raise layout.refusal(f"its {fault}")
+            head.load(tensors)
+        head.spec = audition(layout, head, backend, tensors)
+        return set_of(head)
 
 
-def _kind(layout: Layout) -> type[Head]:
+def _kind(layout: Layout) -> type[Published]:
     for kind in PUBLISHED:
         if layout.architecture in kind.architectures:
             return kind
     raise layout.refusal(f"selfspec does not know its architecture, {layout.architecture}")
 
 
-def _build(layout: Layout, parts: ModelParts, tensors: Tensors) -> Head:
-    kind = _kind(layout)
-    tensors = kind.renamed(tensors)
+@contextmanager
+def _refusing(layout: Layout) -> Iterator[None]:
     try:
-        spec = kind.published_spec(layout, parts)
-        if outside := [tap for tap in kind.taps(spec) if not 0 <= tap < parts.depth]:
-            raise layout.refusal(f"it reads the input of layer {outside[0]}, and the model has {parts.depth} layers")
-        layout.check_all_read()
-        head = kind(parts, spec)
+        yield
     except SelfSpecError:
         raise
     except ValidationError as error:
         raise layout.refusal(f"its config.json is damaged ({describe_invalid(error)})") from error
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise layout.refusal(f"its config.json is damaged ({first_line(error)})") from error
-    table = tensors.pop("embed_tokens.weight", None)
-    if table is not None and not _is_the_models(table, parts):
-        raise layout.refusal("its embed_tokens are not the model's, so it was made for another model")
-    head.take_embedding(table)
-    head.lm_rows = _own_lm_rows(layout, tensors, parts)
-    if fault := head.misfit(tensors):
-        raise layout.refusal(f"its {fault}")
-    head.load(tensors)
-    return head
-
-
-def _is_the_models(table: Tensor, parts: ModelParts) -> bool:
-    if table.ndim != 2 or table.shape[1] != parts.config.hidden_size:
-        return False
-    tokens = torch.linspace(0, min(len(table), parts.vocabulary_size) // 2, COMPARED_ROWS).long()
-    own = parts.embedding(tokens.to(parts.device)).float().cpu()
-    return bool(F.cosine_similarity(table[tokens].float(), own).mean() >= LEAST_LIKENESS)
-
-
-def _own_lm_rows(layout: Layout, tensors: Tensors, parts: ModelParts) -> tuple[Tensor, Tensor] | None:
-    """Takes the head's own LM head out of its tensors, if it has one. Returns the rows' tokens, and the rows."""
-    rows = tensors.pop("lm_head.weight", None)
-    offsets = tensors.pop("d2t", None)  # each token minus its row's number
-    size = layout.get("vocab_size", default=0)
-    if rows is None and offsets is None and layout.get("draft_vocab_size", default=size) == size:
-        return None
-    if rows is None or rows.ndim != 2:
-        raise layout.refusal("it has a vocabulary of its own, and no lm_head")
-    if offsets is None and len(rows) >= size:
-        offsets = torch.zeros(len(rows), dtype=torch.long)
-    if offsets is None or offsets.shape != rows.shape[:1]:
-        raise layout.refusal("it has no d2t that names the tokens of its lm_head")
-    tokens = torch.arange(len(rows)) + offsets.long()
-    if tokens.min() < 0 or tokens.max() >= parts.vocabulary_size:
-        raise layout.refusal(f"it drafts tokens outside the model's {parts.vocabulary_size}")
-    return tokens, rows

@@ -19,7 +19,8 @@ def export(
         str | None,
         Option(
             help="For another engine. mtp writes the whole model with its tuned MTP head. "
-            "An EAGLE-3 head is written alone: eagle3 for vLLM and SGLang, gguf for llama.cpp."
+            "An EAGLE-3 head is written alone: eagle3 for vLLM and SGLang, gguf for llama.cpp. "
+            "A published head that was fitted goes back into its layout: eagle3, dflash or dspark."
         ),
     ] = None,
     device: options.Device = None,

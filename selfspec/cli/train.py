@@ -44,7 +44,10 @@ def train(
     ] = None,
     init: Annotated[
         str | None,
-        Option(help="Continue from an adapter, an unfinished run's folder, or a model with an MTP or bundled head."),
+        Option(
+            help="Continue from an adapter, an unfinished run's folder, a model with an MTP or bundled head, "
+            "or a published EAGLE-3, DFlash or DSpark head."
+        ),
     ] = None,
     recipe: Annotated[Path | None, Option(help="A YAML file of settings; see docs/training.md.")] = None,
     seed: Annotated[int | None, Option(min=0, max=2**62, help="By default 0.")] = None,

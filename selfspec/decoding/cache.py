@@ -95,8 +95,8 @@ class KVCache:
 
     @property
     def head_states(self) -> list[Tensor]:
-        """These are the states that a head may read: the last layer's, and those at the taps."""
-        return self.states[: 1 + len(self.taps)]
+        """These are the states that a head may read: the last layer's, and each tap's, though it be listed twice."""
+        return [self.states[self.state_index(tap)] for tap in (None, *self.taps)]
 
     @property
     def token_size(self) -> int:

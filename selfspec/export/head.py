@@ -65,10 +65,12 @@ def export_head(output: Path, format: str, name: str, adapter: str | None, merge
 
 
 def _kind_of(format: str) -> type[Head]:
-    kinds = {format: kind for kind in HEADS.values() for format in kind.export_formats}
-    if format not in kinds:
-        raise SelfSpecError(f"There is no --format {format!r}. Choose from: {', '.join(kinds)}.")
-    return kinds[format]
+    """Returns the first kind that has it. They agree on whether it holds the model too."""
+    kind = next((kind for kind in HEADS.values() if format in kind.export_formats), None)
+    if kind is None:
+        formats = dict.fromkeys(format for kind in HEADS.values() for format in kind.export_formats)
+        raise SelfSpecError(f"There is no --format {format!r}. Choose from: {', '.join(formats)}.")
+    return kind
 
 
 def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
@@ -76,6 +78,11 @@ def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
     head = open_adapter(adapter) if adapter else find_adapter(name)
     if head and format in head.config.kind.export_formats:
         return head
+    if head and head.config.kind.is_published:
+        raise SelfSpecError(
+            f"{adapter or name} is written back only in the layout that it came in. "
+            f"Use --format {', '.join(head.config.kind.export_formats)}, which prints each engine's commands."
+        )
     base = name
     found = f"{name} is not a head"
     if head:
@@ -84,7 +91,9 @@ def _open_head(name: str, adapter: str | None, format: str) -> Adapter:
             found += ", which only selfspec runs"
         if not adapter:
             base = head.config.base.name or "MODEL"
+    wanted = f"a fitted {kind.title}" if kind.is_published else f"an {kind.title}"
+    option = "--init PUBLISHED" if kind.is_published else f"--head {kind.kind}"
     raise SelfSpecError(
-        f"{found}. --format {format} needs an {kind.title}: train one with "
-        f"`selfspec train --model {shell(base)} --head {kind.kind}`, and give its folder as --model."
+        f"{found}. --format {format} needs {wanted}: train one with "
+        f"`selfspec train --model {shell(base)} {option}`, and give its folder as --model."
     )

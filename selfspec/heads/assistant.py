@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from selfspec.errors import first_line
-from selfspec.heads.base import Head, HeadPass, HeadSpec, Tensors
+from selfspec.heads.base import HeadPass, HeadSpec, Tensors
 from selfspec.heads.layers import Rotary, join_heads, split_heads
 from selfspec.heads.layouts import Layout
+from selfspec.heads.published import Published, Value
 from selfspec.hf.parts import ModelParts
 
 TABLE = "model.embed_tokens.weight"  # which serves only as the LM head
@@ -24,7 +25,7 @@ ORDER = "masked_embedding.token_ordering"
 OWN_SETTINGS = "text_config backbone_hidden_size use_ordered_embeddings num_centroids centroid_intermediate_top_k"
 
 
-class AssistantHead(Head):
+class AssistantHead(Published):
     kind = "assistant"
     title = "Gemma assistant"
     architectures = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
@@ -32,7 +33,7 @@ class AssistantHead(Head):
 
     def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
         super().__init__(parts, spec, place)
-        config = AutoConfig.for_model(**spec.design or {})
+        config = _own_config(self.config)
         text = config.text_config
         with torch.device("meta"):
             self.module = AutoModelForCausalLM.from_config(config)
@@ -87,30 +88,39 @@ class AssistantHead(Head):
     # As others publish it
 
     @classmethod
-    def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
+    def published_spec(cls, layout: Layout, model: PreTrainedConfig) -> HeadSpec:
+        return super().published_spec(layout, model).model_copy(update={"has_layer": False})
+
+    @classmethod
+    def read_design(cls, layout: Layout, model: PreTrainedConfig) -> dict[str, Any]:
+        """transformers' own class reads the config."""
         layout.one_of("model_type", "gemma4_assistant", "gemma4_unified_assistant")
         layout.get(*OWN_SETTINGS.split())
         layout.get(*(key for key in layout.config if key.endswith("token_id")), default=None)
-        design = {key: layout.config[key] for key in ("model_type", *OWN_SETTINGS.split()) if key in layout.config}
         try:
-            config = AutoConfig.for_model(**design)
+            config = _own_config(layout.config)
         except Exception as error:  # its validators have no class in common
             raise layout.refusal(f"transformers rejects its config ({first_line(error)})") from error
-        width = parts.config.hidden_size
+        width = model.hidden_size
         if not config.text_config.hidden_size <= config.backbone_hidden_size == width:
             raise layout.refusal(f"its backbone_hidden_size is {config.backbone_hidden_size}, not the model's {width}")
-        spec = HeadSpec(kind=cls.kind, design=design, has_layer=False)
-        head = cls(parts, spec)
-        for kind, layer in zip(head.kinds, head.module.model.layers, strict=True):
-            shape = parts.kinds[head.sources[kind]].shape if kind in head.sources else None
-            if not shape or shape.key_size != layer.self_attn.head_dim:
-                raise layout.refusal(f"the model has no {kind} with heads of size {layer.self_attn.head_dim}")
-        return spec
+        return {}
 
     @classmethod
-    def renamed(cls, tensors: Mapping[str, Tensor]) -> Tensors:
-        others = {name: tensor for name, tensor in tensors.items() if name != TABLE}
-        return {"lm_head.weight": tensors[TABLE]} | others if TABLE in tensors else others
+    def renamed(cls, named: Mapping[str, Value]) -> dict[str, Value]:
+        others = {name: value for name, value in named.items() if name != TABLE}
+        return {"lm_head.weight": named[TABLE]} | others if TABLE in named else others
+
+    def misfit(self, tensors: Tensors) -> str | None:
+        for kind, layer in zip(self.kinds, self.module.model.layers, strict=True):
+            shape = self.parts.kinds[self.sources[kind]].shape if kind in self.sources else None
+            if not shape or shape.key_size != layer.self_attn.head_dim:
+                return f"layers read {kind} with heads of size {layer.self_attn.head_dim}, which the model lacks"
+        return super().misfit(tensors)
+
+    @property
+    def output_width(self) -> int:
+        return int(self.width)
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in self.module.state_dict().items()}
@@ -120,6 +130,10 @@ class AssistantHead(Head):
         if self.refines_logits:  # the module's own copy has become floats
             order = tensors[ORDER].to(self.device, torch.long).clamp(0, len(tensors[ORDER]) - 1)
             self._members = order.view(self.module.masked_embedding.num_centroids, -1)
+
+
+def _own_config(config: dict[str, Any]) -> Any:
+    return AutoConfig.for_model(**{key: config[key] for key in ("model_type", *OWN_SETTINGS.split()) if key in config})
 
 
 def _rotary(module: Any, kind: str, device: torch.device) -> Rotary:

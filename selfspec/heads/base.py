@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
@@ -19,13 +19,12 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from selfspec.backends.cpu.packing import is_packed, pack_head
 from selfspec.errors import SelfSpecError
 from selfspec.heads.borrowing import Borrowed
-from selfspec.heads.layouts import Layout
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, collate
 from selfspec.heads.learning.optimizer import Learned, precise, whiten
 from selfspec.heads.learning.recipe import MAX_RANK, Recipe
 from selfspec.hf.parts import ModelParts
-from selfspec.hf.weights import copy_norm, head_like
+from selfspec.hf.weights import copy_norm, head_like, read_weight
 from selfspec.utils.files import Record
 from selfspec.utils.machine import learning_dtype
 
@@ -100,6 +99,13 @@ class HeadPass(ABC):
         """Returns the cosines and sines by which that layer would turn the tokens' queries."""
 
 
+class Guess(NamedTuple):
+    """This is what a head makes of a batch's tokens, as those at one depth of a draft."""
+
+    normed: Tensor  # [positions, width]: the input of its LM head
+    places: Tensor | slice  # which of the batch's learned positions those are
+
+
 @dataclass(frozen=True)
 class Regimen:
     """This is how a head of some form learns best."""
@@ -134,7 +140,9 @@ class Head(ABC):
     )
     tags: ClassVar[tuple[str, ...]] = ()  # on the Hub
     format_version: ClassVar[int] = 3  # of the adapters and checkpoints that hold it: the first that knows the kind
-    is_shipped: ClassVar[bool] = False  # it comes with a model, so a run only tunes it, and an export puts it back
+    is_pretrained: ClassVar[bool] = False  # a run only tunes it
+    is_shipped: ClassVar[bool] = False  # it comes with a model, and an export puts it back
+    is_published: ClassVar[bool] = False  # its output is not the model's state, and it drafts from its whole LM head
     settings: ClassVar[tuple[str, ...]] = ()  # the fields of a recipe that only this kind takes
     export_formats: ClassVar[Mapping[str, str]] = {}  # each `--format`, and a usual name for what it writes
     export_width: ClassVar[int] = 1  # how many times its draft vocabulary an export holds
@@ -142,7 +150,7 @@ class Head(ABC):
     can_borrow: ClassVar[bool] = False  # whether it reads the attention in `spec.borrowed`
     bits: ClassVar[int] = 8  # of its weights and its rows of the LM head, in the CPU kernel
     sees_first_token: ClassVar[bool] = True  # not if its keys mean nothing without a token before
-    architectures: ClassVar[tuple[str, ...]] = ()  # that the configs of published heads of this kind name
+    reads_last_states: ClassVar[bool] = True  # whether its own entries need the last layer's output at each token
 
     own_layers: list[tuple[int, int]] | None = None  # as `Taps.layers`
     window: int | None = None  # the most tokens that it may attend to, if it was trained elsewhere
@@ -252,6 +260,20 @@ class Head(ABC):
         """Yields its output at each position, as a draft's 1st, 2nd, ... token. `draft` must compute the same."""
         raise NotImplementedError
 
+    def guesses(self, batch: Batch, steps: int) -> Iterator[Guess]:
+        """Yields what the loss needs of `unroll`. A block head has only this."""
+        for output in self.unroll(batch, steps):
+            yield Guess(self.normalize(batch.at_learned(output)), slice(None))
+
+    def whole_lm_head(self) -> Tensor:
+        """Returns the matrix that turns its guesses into logits, with zeros for the tokens that it never drafts."""
+        like = head_like(self.parts)
+        if self.lm_rows is None:
+            return read_weight(self.parts.lm_head, like)
+        tokens, rows = self.lm_rows
+        whole = like.new_zeros(self.parts.vocabulary_size, rows.shape[1])
+        return whole.index_copy_(0, tokens.to(like.device), rows.to(like))
+
     @cached_property
     def training_dtype(self) -> torch.dtype:
         return learning_dtype(self.device)
@@ -270,7 +292,7 @@ class Head(ABC):
         hooks = [linear.register_forward_pre_hook(add) for linear in squares]
         count = 0
         for sample in samples[:: 1 + sum(len(sample.tokens) for sample in samples) // WHITENING_TOKENS]:
-            next(self.unroll(collate([sample], self.device), 1))
+            next(self.guesses(collate([sample], self.device), self.block or 1))
             count += len(sample.tokens)
         for hook in hooks:
             hook.remove()
@@ -337,22 +359,6 @@ class Head(ABC):
     def upgrade(cls, tensors: Tensors, version: int) -> Tensors:
         """Converts the tensors of an adapter of that format to today's."""
         return tensors
-
-    # As others publish it, for a kind with `architectures`
-
-    @classmethod
-    def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
-        """Reads every setting that it knows."""
-        raise NotImplementedError
-
-    @classmethod
-    def renamed(cls, tensors: Mapping[str, Tensor]) -> Tensors:
-        """Gives the file's tensors the names of its module, and leaves out those that it has no use for."""
-        return dict(tensors)
-
-    def take_embedding(self, table: Tensor | None) -> None:
-        """Is shown the file's copy of the model's embedding, if there is one."""
-        return None
 
     # Among a model's own files, for a kind that `is_shipped`
 

@@ -43,12 +43,16 @@ class HeadSet:
     token_counts: Tensor  # [vocabulary size]
     vocabulary: int  # how many of the commonest tokens they choose from
     load: Callable[[ModelParts, HeadSpec], Head]
-    title: str = "head"
-    sizes: str = ""  # what tells a published head's costs from another's
+    kind: type[Head]
 
     @property
     def default_first(self) -> list[HeadSpec]:
         return sorted(self.specs, key=lambda spec: spec.layer != self.default)
+
+    @property
+    def reads_last_states(self) -> bool:
+        """A head with a layer of its own may read a whole prompt's. Any other reads only the last token's."""
+        return self.kind.reads_last_states and any(spec.has_layer for spec in self.specs)
 
     def at(self, layer: int) -> HeadSpec:
         return next(spec for spec in self.specs if spec.layer == layer)
@@ -293,7 +297,7 @@ class HeadLoader:
         parts = self.backend.parts
         counts = self.heads.token_counts
         head = next(iter(self._loaded.values()))
-        if self.heads.vocabulary == len(counts) and not counts.any():  # it was trained elsewhere
+        if head.is_published or (self.heads.vocabulary == len(counts) and not counts.any()):  # it has counted no text
             return WholeVocabulary(parts, head.lm_rows)
         counts = F.pad(counts, (0, parts.vocabulary_size - len(counts)))
         return DraftVocabulary(parts, counts, self.heads.vocabulary, head.bits)

@@ -8,7 +8,8 @@
 runs on a draft. The head has no pretrained layer to lean on, so its training starts as a ridge regression.
 """
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,7 +21,6 @@ from selfspec.errors import SelfSpecError
 from selfspec.heads import eagle3_export
 from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
 from selfspec.heads.eagle3_module import Eagle3Design, Eagle3Module, check_taps, usual_taps
-from selfspec.heads.layouts import Layout
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, shift, unrolled_mask
 from selfspec.heads.learning.optimizer import Learned, precise, usual_damping, whiten, whiten_into
@@ -30,7 +30,6 @@ from selfspec.hf.attention import additive_mask, grouped_attention
 from selfspec.hf.parts import ModelParts
 
 RECORDED = 4  # states of each token in training: its embedding and three taps
-NORMS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
 
 ATTENTION = "midlayer.self_attn."
 MLP = "midlayer.mlp."
@@ -52,22 +51,17 @@ class Eagle3Head(Head):
     kind = "eagle3"
     title = "EAGLE-3 head"
     tags = ("eagle3",)
-    settings = ("taps",)
+    settings: ClassVar[tuple[str, ...]] = ("taps",)
     export_formats: ClassVar = {"eagle3": "eagle3-head", "gguf": "eagle3-head.gguf"}
     export_width = 2  # an engine cannot add the context's tokens to the vocabulary, so it gets more of the common ones
     sees_first_token = False
-    architectures = (
-        *("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel"),
-        "LlamaForCausalLM",  # in its authors' own files, which only their `draft_vocab_size` tells from a model
-    )
+    reads_last_states = False
     module: Eagle3Module
 
     def __init__(self, parts: ModelParts, spec: HeadSpec, place: int = 0) -> None:
         super().__init__(parts, spec, place)
         design = Eagle3Design.model_validate(spec.design)
         self.design = design
-        if not design.context:  # a published head may have any number of taps
-            check_taps(list(design.taps), parts.depth)
         self.own_layers = [(design.key_value_heads, design.head_size)]
         self.window = design.context
         self.module = Eagle3Module(parts.config.hidden_size, design, self.device)
@@ -93,31 +87,6 @@ class Eagle3Head(Head):
 
     def normalize(self, output: Tensor) -> Tensor:
         return output if self.design.norm_output else self.module.norm(output)
-
-    # As others publish it
-
-    @classmethod
-    def published_spec(cls, layout: Layout, parts: ModelParts) -> HeadSpec:
-        """SpecForge and AngelSlim keep a Llama's config, and speculators nests one."""
-        key = "eagle_aux_hidden_state_layer_ids"
-        outputs = layout.include("eagle_config", but=key)  # SGLang's, which name a layer's output
-        taps = layout.get(key, default=None) or [layer + 1 for layer in outputs or ()] or usual_taps(parts.depth)
-        layout.one_of("num_hidden_layers", 1)
-        for switch in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):
-            layout.one_of(switch, True)
-        design = layout.layer_design(parts.config.hidden_size)
-        design |= {norm: layout.get(norm, default=False) for norm in NORMS}
-        (window,) = layout.windows(1)
-        design |= {
-            "taps": taps,
-            "context": window or design["context"],
-            "norms_heads": layout.one_of("model_type", "llama", "qwen3") == "qwen3",
-        }
-        return HeadSpec(kind=cls.kind, design=design)
-
-    @classmethod
-    def renamed(cls, tensors: Mapping[str, Tensor]) -> Tensors:
-        return {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
 
     # Training
 
@@ -262,9 +231,7 @@ class Eagle3Head(Head):
     def check_spec(cls, spec: HeadSpec, depth: int | None) -> None:
         if spec.layer or spec.rank or not spec.design:
             raise ValueError("an EAGLE-3 head needs a design, and has neither a layer nor a rank")
-        taps = Eagle3Design.model_validate(spec.design).taps
-        if len(taps) != 3 or not 0 < taps[0] < taps[1] < taps[2]:
-            raise ValueError("the three taps must ascend from 1")
+        check_taps(cls.taps(spec)[1:], depth or sys.maxsize)
 
     # Export
 

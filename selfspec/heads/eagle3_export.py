@@ -1,7 +1,5 @@
 """An EAGLE-3 head is written for vLLM, SGLang or llama.cpp here, and read back as they would read it."""
 
-import json
-import shlex
 from pathlib import Path
 
 import torch
@@ -11,7 +9,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerBase
 
 from selfspec.heads.base import ExportSource, Tensors
 from selfspec.heads.eagle3_module import Eagle3Design
-from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
+from selfspec.heads.engines import converted_for_llama_cpp, llama_cpp_command, sglang_command, vllm_command
 from selfspec.hf.gguf_writing import gguf_writer, interleave_rotary, token_settings
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import head_like, row_reader
@@ -152,20 +150,22 @@ def _context(parts: ModelParts) -> int:
     return getattr(parts.config, "max_position_embeddings", None) or 2048
 
 
-def engine_commands(format: str, family: str, model: str, export: str) -> str:
-    vllm = json.dumps({"method": "eagle3", "model": export, "num_speculative_tokens": ENGINE_DRAFTS})
+def engine_commands(format: str, family: str, model: str, export: str, converts: bool = False) -> str:
+    """With `converts`, llama.cpp's converter makes its file from the folder."""
     through = " --model-impl transformers" if family in VLLM_THROUGH_TRANSFORMERS.split() else ""
+    llama_cpp = converted_for_llama_cpp(model, "eagle3", export) if converts else llama_cpp_command("eagle3", export)
     commands = {
-        "vLLM": f"vllm serve {shell(model)}{through} --speculative-config {shlex.quote(vllm)}",
+        "vLLM": vllm_command(model, "eagle3", export, flags=through),
         "SGLang": f"{sglang_command(model, 'EAGLE3')} --speculative-draft-model-path {shell(export)}",
-        "llama.cpp": f"llama-server -m MODEL.gguf -md {shell(export)} --spec-type draft-eagle3 "
-        f"--spec-draft-n-max {ENGINE_DRAFTS}",
+        "llama.cpp": llama_cpp,
     }
     lines = []
     for name, (loads, taps, cannot_tap) in ENGINES.items():
-        if loads == format and family in cannot_tap.split():
+        if loads != format and not converts:
+            continue
+        if family in cannot_tap.split():
             lines.append(f"# {name} cannot tap the layers of {family}, so it cannot use this head.")
-        elif loads == format:
+        else:
             is_known = family in f"{TAPPED_EVERYWHERE} {taps}".split()
             doubt = "" if is_known else " is not known to tap this family's layers. If yours does:"
             lines += [f"# {name}{doubt}", commands[name]]

@@ -11,20 +11,24 @@ from safetensors.torch import save_file
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.assistant import AssistantHead
 from selfspec.heads.base import Head, HeadSpec, Tensors
-from selfspec.heads.block import BlockHead
+from selfspec.heads.block import DFlashHead, DSparkHead
 from selfspec.heads.drafting import HeadSet
 from selfspec.heads.eagle3 import Eagle3Head
+from selfspec.heads.eagle3_published import PublishedEagle3Head
 from selfspec.heads.exit import ExitHead
 from selfspec.heads.exit_files import read_unlisted_heads
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.mtp import MtpHead
+from selfspec.heads.published import Fittable, Published
 from selfspec.hf.parts import ModelParts
 from selfspec.loading.hub import cached_root
 
 logger = logging.getLogger(__name__)
 
-HEADS: dict[str, type[Head]] = {kind.kind: kind for kind in (ExitHead, Eagle3Head, MtpHead)}
-PUBLISHED: tuple[type[Head], ...] = (Eagle3Head, BlockHead, AssistantHead)  # that load as others publish them
+FITTABLE: tuple[type[Fittable], ...] = (PublishedEagle3Head, DFlashHead, DSparkHead)
+PUBLISHED: tuple[type[Published], ...] = (*FITTABLE, AssistantHead)  # that load as others publish them
+STORED: tuple[type[Head], ...] = (ExitHead, Eagle3Head, MtpHead, *FITTABLE)  # that an adapter may hold
+HEADS = {kind.kind: kind for kind in STORED}
 
 
 def head_type(kind: str) -> type[Head]:
@@ -38,20 +42,22 @@ def kind_to_train(recipe: Recipe, depth: int, initial: list[HeadSpec], initial_n
     inherited = initial[0].kind if initial else None
     name = recipe.head or inherited or ExitHead.kind
     if name not in HEADS:
-        raise SelfSpecError(f"There is no kind of head named {name!r}. Choose from: {', '.join(HEADS)}.")
-    if inherited not in (None, name):
-        raise SelfSpecError(f"{initial_name} holds an {inherited} head, not an {name} head. Drop --init or --head.")
-    foreign = foreign_settings(recipe, HEADS[name])
+        choices = ", ".join(kind.kind for kind in HEADS.values() if not kind.is_published)
+        raise SelfSpecError(f"There is no kind of head named {name!r}. Choose from: {choices}.")
+    kind = HEADS[inherited or name]
+    if not issubclass(kind, HEADS[name]):
+        raise SelfSpecError(f"{initial_name} holds another kind, {inherited}, not {name}. Drop --init or --head.")
+    foreign = foreign_settings(recipe, kind)
     if foreign:
-        raise SelfSpecError(f"An {name} head has no {foreign[0]}. Leave that out, or change --head.")
-    HEADS[name].check_recipe(recipe, depth, initial, initial_name)
-    return HEADS[name]
+        raise SelfSpecError(f"This {kind.title} has no {foreign[0]}. Leave that out, or change --head.")
+    kind.check_recipe(recipe, depth, initial, initial_name)
+    return kind
 
 
 def foreign_settings(recipe: Recipe, kind: type[Head]) -> list[str]:
     """Returns the settings that the recipe changes, and that only other kinds take."""
     others = [setting for other in HEADS.values() for setting in other.settings if setting not in kind.settings]
-    return [setting for setting in others if getattr(recipe, setting) != Recipe.model_fields[setting].default]
+    return recipe.changed(others)
 
 
 def upgrade_checkpoint(tensors: Tensors, version: int) -> tuple[list[HeadSpec], Tensors]:
@@ -89,7 +95,7 @@ def set_of(head: Head) -> HeadSet:
     """
     size = head.parts.vocabulary_size
     counts = torch.zeros(size, dtype=torch.long)
-    return HeadSet([head.spec], head.spec.layer, counts, size, lambda parts, spec: head, head.title)
+    return HeadSet([head.spec], head.spec.layer, counts, size, lambda parts, spec: head, type(head))
 
 
 def copy_shipped_head(parts: ModelParts, place: dict[str, Any], output: Path) -> None:

@@ -70,6 +70,13 @@ class Rotary:
         return lambda heads: rotate(heads, rotations, "gpt_oss").to(heads.dtype)
 
 
+class Norm(nn.RMSNorm):
+    """It follows a matmul, whose output is narrower than this one's weights while the head learns."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
 class Attention(nn.Module):
     """It has the projections alone, since a head's queries, keys and values meet in the cache."""
 
@@ -81,8 +88,8 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(inputs, design.key_value_heads * size, design.has_bias)
         self.v_proj = nn.Linear(inputs, design.key_value_heads * size, design.has_bias)
         self.o_proj = nn.Linear(design.heads * size, width, design.has_bias)
-        self.q_norm = nn.RMSNorm(size, design.epsilon) if design.norms_heads else nn.Identity()
-        self.k_norm = nn.RMSNorm(size, design.epsilon) if design.norms_heads else nn.Identity()
+        self.q_norm = Norm(size, design.epsilon) if design.norms_heads else nn.Identity()
+        self.k_norm = Norm(size, design.epsilon) if design.norms_heads else nn.Identity()
 
     def queries(self, x: Tensor, turn: Turn) -> Tensor:
         return turn(self.q_norm(split_heads(self.q_proj(x), self.head_size)))

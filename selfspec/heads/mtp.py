@@ -23,13 +23,13 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
-from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
+from selfspec.heads.base import ExportSource, HeadPass, HeadSpec, Tensors
 from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
-from selfspec.heads.learning.batches import Batch, Sample, UnrolledLayer, shift
+from selfspec.heads.learning.batches import Batch, UnrolledLayer, shift
 from selfspec.heads.learning.optimizer import Learned
-from selfspec.heads.learning.recipe import Recipe
+from selfspec.heads.pretrained import PretrainedHead
 from selfspec.hf.parts import ModelParts
-from selfspec.hf.weights import copy_norm, head_like, linear_names, plain_linear
+from selfspec.hf.weights import copy_norm, head_like, plain_linear
 from selfspec.utils.files import Mismatch, Record, json_bytes, reading_back
 from selfspec.utils.quoting import shell
 
@@ -57,12 +57,6 @@ QWEN_COUNT = "mtp_num_hidden_layers"
 DEEPSEEK_COUNT = "num_nextn_predict_layers"
 # Assumed, not measured: llama.cpp's tests expect 2.78 tokens a round from three drafts of Qwen3.5-4B's head.
 RATES = [0.75, 0.1, 0.04, 0.02]
-
-DEFAULT_RANK = 64
-LORA_STEP = 2.0  # less than an exit head's, since this one starts near its goal
-# In a checkpoint, these follow a weight's name.
-LORA_A = ".lora_A"
-LORA_B = ".lora_B"
 
 SHARD = "model-mtp.safetensors"
 DROPPED_BY_LLAMA_CPP = ("deepseek_v3",)  # read from the source of f5e6915c2
@@ -103,7 +97,7 @@ class MtpModule(nn.Module):
         return self.norm(run_layer(self.fuse(joined)))
 
 
-class MtpHead(Head):
+class MtpHead(PretrainedHead):
     """It comes with a model, trained already."""
 
     kind = "mtp"
@@ -112,7 +106,6 @@ class MtpHead(Head):
     module: MtpModule
     summary = "This is the model's multi-token prediction head, tuned to it. It makes the same output come faster."
     tags = ("mtp",)
-    settings = ("rank",)
     is_shipped = True
     format_version = 4
     export_formats: ClassVar = {"mtp": "model-with-mtp"}
@@ -146,38 +139,12 @@ class MtpHead(Head):
 
     # Training
 
-    @classmethod
-    def specs_to_train(cls, recipe: Recipe, parts: ModelParts, initial: list[HeadSpec]) -> list[HeadSpec]:
-        return [spec.model_copy(update={"rank": recipe.rank or spec.rank or DEFAULT_RANK}) for spec in initial]
-
     def start_training(self, initial: Tensors | None) -> dict[str, Learned]:
         """Puts LoRA on every linear layer. A mixture's router and routed experts stay as they are."""
-        from peft import LoraConfig, get_peft_model
-
         assert initial
-        self.start = {key: tensor.clone() for key, tensor in initial.items()}
-        module = MtpModule(self.parts, initial).eval()
-        self.module = module
-        for weight in module.parameters():  # a CPU's norms refuse narrower weights than their input
-            weight.data = weight.data.to(self.training_dtype if weight.ndim > 1 else torch.float32)
+        self.module = MtpModule(self.parts, initial)
         keys = {_our_name(key, self.parts.depth).replace("layers.0.", "layer."): key for key in initial}
-        targets = {name: keys[f"{name}.weight"] for name in linear_names(module) if f"{name}.weight" in keys}
-        get_peft_model(module, LoraConfig(r=self.spec.rank, lora_alpha=self.spec.rank, target_modules=list(targets)))
-        self.whiteners = dict[str, Tensor]()
-        self.factors = dict[str, Learned]()
-        for name, key in targets.items():
-            a = module.get_parameter(f"{name}.lora_A.default.weight")
-            b = module.get_parameter(f"{name}.lora_B.default.weight")
-            if a.shape[1] <= 2 * self.parts.config.hidden_size:  # wider inputs would cost too much
-                self.whiteners[name] = torch.eye(a.shape[1], device=self.device)
-            # Steps are relative to the frozen weights' size, so that one learning rate suits every model.
-            size = float(initial[key].float().norm()) / self.spec.rank**0.5
-            self.factors[key + LORA_A] = Learned(a, LORA_STEP, self.whiteners.get(name))
-            self.factors[key + LORA_B] = Learned(b, LORA_STEP * size)
-        return self.factors
-
-    def fit(self, samples: list[Sample], total: Total, is_new: bool) -> None:
-        self.fit_whiteners(self.whiteners, samples, total)
+        return self.add_lora(initial, keys)
 
     def unroll(self, batch: Batch, steps: int) -> Iterator[Tensor]:
         finals, embeddings = batch.states * batch.sizes[..., None]
@@ -188,25 +155,7 @@ class MtpHead(Head):
                 before = self.module(embeddings, shift(before), layer).float()
             yield before
 
-    def checkpoint_weights(self) -> Tensors:
-        return {name: factor.weight for name, factor in self.factors.items()}
-
-    def checkpoint_constants(self) -> Tensors:
-        return self.start | {f"{name}.whitener": whitener for name, whitener in self.whiteners.items()}
-
-    @classmethod
-    def from_checkpoint(cls, tensors: Tensors) -> Tensors:
-        """Merges LoRA."""
-        merged = {key: tensor for key, tensor in tensors.items() if not key.endswith((LORA_A, LORA_B))}
-        for key in [key for key in merged if key + LORA_A in tensors]:
-            change = (tensors[key + LORA_B] @ tensors[key + LORA_A]).detach().cpu()
-            merged[key] = (merged[key].float() + change).to(merged[key].dtype)
-        return merged
-
-    # The stored form: the whole head under the model's own names, so that an adapter needs no other files
-
-    def stored_tensors(self) -> Tensors:
-        return self.from_checkpoint(self.start | self.checkpoint_weights())
+    # The stored form
 
     def check(self, tensors: Tensors) -> None:
         """The layer is checked when it is built, which takes too long to do twice."""

@@ -246,8 +246,7 @@ class Runtime:
 
     @property
     def finishes_prompts(self) -> bool:
-        """A head with a layer of its own reads a whole prompt's last states. Any other reads only the last token's."""
-        return bool(self.heads and any(spec.has_layer for spec in self.heads.specs))
+        return bool(self.heads and self.heads.reads_last_states)
 
     def new_acceptor(self, choice: Choice, text: Text) -> Acceptor:
         acceptor = choice.method.acceptor(text, self.backend)

@@ -184,7 +184,7 @@ def tuning_key(backend: Backend, heads: HeadSet | None) -> str:
     placement = (describe(parts.device), str(getattr(model, "hf_device_map", None)), *backend.traits.tuning_key)
     specs = heads and [(spec.layer, spec.rank, spec.agreement) for spec in heads.specs]
     drafts = (specs, heads and heads.vocabulary, bool(backend.low_bit))
-    published = [heads.sizes] if heads and heads.sizes else []
+    published = [spec.design for spec in heads.specs] if heads and heads.kind.is_published else []
     return digest(architecture(model.config), weights, placement, drafts, *published)
 
 

@@ -130,7 +130,7 @@ class ServedModels:
             config = runtime.adapter.config
             return f"the {config.kind.title} that was trained for {config.base.name or 'a local model'}"
         if runtime.heads:
-            return f"the {runtime.heads.title}"
+            return f"the {runtime.heads.kind.title}"
         if runtime.backend.low_bit:
             return "a 4-bit copy"
         return None

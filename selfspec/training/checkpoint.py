@@ -28,7 +28,7 @@ from selfspec.utils.files import write_files
 from selfspec.utils.machine import best_device
 from selfspec.utils.quoting import shell
 
-FORMAT_VERSION = 5  # the newest that is read. A file gets its kind's `format_version`.
+FORMAT_VERSION = 6  # the newest that is read. A file gets its kind's `format_version`.
 CHECKPOINT_FILE = "checkpoint.safetensors"
 WHITENERS_FILE = "whiteners-{}.safetensors"
 START_AGAIN = "pass --overwrite to start again, or choose another --output"
@@ -202,7 +202,7 @@ def open_initial(name: str) -> Adapter:
         return open_adapter(name)
     progress, tensors = read_checkpoint(folder, whiteners=False)
     first = progress.exits[0]
-    if head_type(first.kind).is_shipped or first.borrowed:  # the weights under its LoRA lie with the whiteners
+    if head_type(first.kind).is_pretrained or first.borrowed:  # the weights under its LoRA lie with the whiteners
         progress, tensors = read_checkpoint(folder)
     heads = {}
     counts = tensors["token_counts"].clone()

@@ -56,17 +56,24 @@ def time_to_finish(backend: Backend) -> float:
 
 
 def finish(
-    trainer: Trainer, backend: Backend, adapter: Adapter, save: Callable[[Adapter], Adapter], place: dict[str, Any]
+    trainer: Trainer,
+    backend: Backend,
+    adapter: Adapter,
+    save: Callable[[Adapter], Adapter],
+    place: dict[str, Any],
+    published: Adapter | None = None,
 ) -> Outcome:
-    """`place` has the arguments with which the model's files were found."""
+    """`place` has the arguments with which the model's files were found. The run began from `published`, if any."""
     outcome = Outcome(save(adapter))
     failed = "scored"
     try:
         held_out = _write_held_out(trainer)
-        outcome.adapter = save(_scored(trainer, outcome.adapter, held_out, outcome.notes))
+        scored, start = _scored(trainer, outcome.adapter, held_out, outcome.notes)
+        outcome.adapter = save(scored)
+        rival = published and _with(replace(scored, heads=published.heads), exits=start)
         failed = "timed"
         adapter, outcome.forecasts, outcome.comparison = try_adapter(
-            backend, outcome.adapter, trainer, held_out, place
+            backend, outcome.adapter, trainer, held_out, place, rival
         )
         outcome.adapter = save(adapter)
     except Exception as error:  # nothing here is worth the training
@@ -76,16 +83,24 @@ def finish(
 
 
 def try_adapter(
-    backend: Backend, adapter: Adapter, trainer: Trainer, held_out: list[Sample], place: dict[str, Any]
+    backend: Backend,
+    adapter: Adapter,
+    trainer: Trainer,
+    held_out: list[Sample],
+    place: dict[str, Any],
+    rival: Adapter | None,
 ) -> tuple[Adapter, list[Forecast], Comparison | None]:
-    """Returns the adapter with the exit and the vocabulary that are fastest here, and with its measured speed."""
+    """Returns the adapter with the exit and the vocabulary that are fastest here, and with its measured speed.
+
+    It races the `rival`, or else what the model has without any adapter.
+    """
     runtime = Runtime(backend, adapter, backend.options)
     sized = _sized(trainer, adapter, held_out, runtime)
     if sized is not adapter:
         runtime = Runtime(backend, sized, backend.options)
     forecasts = [_forecast(runtime.tuning.costs, spec) for spec in sized.config.exits]
-    bundled, shipped = own_heads(backend.parts, place)
-    comparison = compare(runtime, Runtime(backend, bundled, backend.options, shipped=shipped), _prompts(held_out))
+    other, shipped = (rival, None) if rival else own_heads(backend.parts, place)
+    comparison = compare(runtime, Runtime(backend, other, backend.options, shipped=shipped), _prompts(held_out))
     speed = comparison and comparison.as_speed(describe(backend.parts.device))
     return _with(sized, default_exit=runtime.tuning.exit_layer, speed=speed), forecasts, comparison
 
@@ -99,14 +114,27 @@ def _scorer(trainer: Trainer, held_out: list[Sample], vocabulary: int) -> Callab
     return functools.partial(score_head, samples=held_out, common=common, lm_head=trainer.lm_head)
 
 
-def _scored(trainer: Trainer, adapter: Adapter, held_out: list[Sample], notes: list[str]) -> Adapter:
+def _scored(
+    trainer: Trainer, adapter: Adapter, held_out: list[Sample], notes: list[str]
+) -> tuple[Adapter, list[HeadSpec]]:
+    """Also returns the scores that a pretrained head had at the start, which may be better than a short run's."""
     score = _scorer(trainer, held_out, trainer.vocabulary)
     exits = list(map(score, trainer.students))
-    if adapter.config.kind.is_shipped:
-        (student,) = trainer.students
-        exits = [_keep_the_better(student, exits[0], score, notes)]
-        adapter = replace(adapter, heads={student.spec.layer: student.head.stored_tensors()})
-    return _with(adapter, exits=exits)
+    if not adapter.config.kind.is_pretrained:
+        return _with(adapter, exits=exits), []
+    (student,) = trainer.students
+    student.swap_with_start()
+    start = score(student)
+    before = start.agreement or 0
+    after = exits[0].agreement or 0
+    notes.append(f"Held-out agreement was {before:.3f} before this run, and is {after:.3f} after it.")
+    if after < before - MOST_LOSS:
+        notes.append("So the head is saved as it was before. Try more tokens, or a lower learning_rate in a recipe.")
+        exits = [start]
+    else:
+        student.swap_with_start()
+    adapter = replace(adapter, heads={student.spec.layer: student.head.stored_tensors()})
+    return _with(adapter, exits=exits), [start]
 
 
 def _sized(trainer: Trainer, adapter: Adapter, held_out: list[Sample], runtime: Runtime) -> Adapter:
@@ -135,22 +163,6 @@ def _sized(trainer: Trainer, adapter: Adapter, held_out: list[Sample], runtime: 
 def _forecast(costs: Costs, spec: HeadSpec) -> Forecast:
     speedup = predict_speedup(costs, spec, best_plan(costs, spec))
     return Forecast(spec.layer, spec.agreement, costs.level(spec.layer) / costs.verify(1), speedup)
-
-
-def _keep_the_better(
-    student: Student, tuned: HeadSpec, score: Callable[[Student], HeadSpec], notes: list[str]
-) -> HeadSpec:
-    """A head that came with its model may be better than a short run can leave it."""
-    student.swap_with_start()
-    start = score(student)
-    before = start.agreement or 0
-    after = tuned.agreement or 0
-    notes.append(f"Held-out agreement was {before:.3f} before this run, and is {after:.3f} after it.")
-    if after < before - MOST_LOSS:
-        notes.append("So the head is saved as it was before. Try more tokens, or a lower learning_rate in a recipe.")
-        return start
-    student.swap_with_start()
-    return tuned
 
 
 def _write_held_out(trainer: Trainer) -> list[Sample]:

@@ -23,7 +23,6 @@ from selfspec.heads.base import HeadSpec
 from selfspec.heads.kinds import kind_to_train
 from selfspec.heads.learning.recipe import Recipe, usual_vocabulary
 from selfspec.heads.learning.student import Student
-from selfspec.hf.weights import head_like, read_weight
 from selfspec.loading.base import load_base, load_config, load_tokenizer
 from selfspec.loading.checkpoints import SHARED_ARGUMENTS
 from selfspec.loading.ends import named_ends
@@ -98,7 +97,7 @@ class _TrainingRun:
         self.accelerator = accelerator
         recipe = job.recipe
         config = load_config(job.model, **job.loader)
-        self.initial = open_start(job.init, job.loader) if job.init else None
+        self.initial = open_start(job.init, config, job.loader) if job.init else None
         if not is_fine_tune(job.model, **job.loader):
             self._check_initial(config)
         self.tokenizer = load_tokenizer(job.model, **job.loader)
@@ -155,11 +154,19 @@ class _TrainingRun:
         inherited = self.initial and self.initial.config.vocabulary
         if self.initial and not self.kind.export_formats:  # the size that suited the head then may be too small now
             inherited = self.initial.config.training.recipe.get("vocabulary")
+        if self.kind.is_published:
+            inherited = size
         self.vocabulary = min(size, self.job.recipe.vocabulary or inherited or usual_vocabulary(size))
 
     @property
     def _initial_specs(self) -> list[HeadSpec]:
         return self.initial.head_set.default_first if self.initial else []
+
+    @property
+    def _published(self) -> Adapter | None:
+        """This is the head that the run began from, if that is as its makers left it."""
+        is_untouched = self.initial and self.kind.is_published and not self.initial.config.training.tokens
+        return self.initial if is_untouched else None
 
     def _try_own_head(self, own: Adapter, is_named: bool, say: Callable[[str], None]) -> None:
         """It may be incomplete, or quantised in a way that selfspec cannot read."""
@@ -248,7 +255,7 @@ class _TrainingRun:
         if not job.source:
             teacher.most_prefilled = OWN_PROMPTS
         counts = self.initial.token_counts.long() if self.initial else torch.zeros(0, dtype=torch.long)
-        lm_head = read_weight(parts.lm_head, head_like(parts))
+        lm_head = students[0].head.whole_lm_head()
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or self.accelerator.num_processes)  # on this machine
         fresh = Progress(
             identity=self.identity,
@@ -341,7 +348,7 @@ class _TrainingRun:
         )
         heads = {student.spec.layer: student.head.stored_tensors() for student in trainer.students}
         adapter = Adapter(config, heads, trainer.token_counts.clamp(max=2**31 - 1).int())
-        outcome = finish(trainer, self.backend, adapter, save, pick(job.loader, SHARED_ARGUMENTS))
+        outcome = finish(trainer, self.backend, adapter, save, pick(job.loader, SHARED_ARGUMENTS), self._published)
         remove_checkpoint(job.output)
         agreements = {f"agreement/exit_{spec.layer}": spec.agreement or 0 for spec in outcome.adapter.config.exits}
         self.accelerator.log(agreements, step=progress.steps)

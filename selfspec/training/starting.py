@@ -1,4 +1,4 @@
-"""A run starts from the adapter that `--init` names, or from the head that came with the model or its base."""
+"""A run starts from the adapter or the published head that `--init` names, or from the model's or its base's own."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -22,7 +22,8 @@ from selfspec.adapter.config import (
     sample_linears,
 )
 from selfspec.adapter.files import Adapter, checksum
-from selfspec.adapter.hub import NotAnAdapter
+from selfspec.adapter.hub import IsPublished, NotAnAdapter
+from selfspec.adapter.published import PublishedHead
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import Head, HeadSpec, Tensors
 from selfspec.heads.kinds import HEADS, foreign_settings
@@ -33,16 +34,25 @@ from selfspec.loading.fine_tunes import fine_tune_config, is_fine_tune, of_base
 from selfspec.loading.gguf import is_gguf
 from selfspec.loading.hub import HUB_ARGUMENTS, MODEL_CONFIGS, explained, locate, pick
 from selfspec.training.checkpoint import open_initial
+from selfspec.utils.quoting import shell
 
 INDEX_FILE = "model.safetensors.index.json"
 MAX_ANCESTORS = 4  # cards may name each other
 BASE_KEYS = "_name_or_path model_name"  # under which some trainers record the base in config.json
 
 
-def open_start(name: str, loader: dict[str, Any]) -> Adapter:
-    """Opens what `--init` names."""
+def open_start(name: str, model: PreTrainedConfig, loader: dict[str, Any]) -> Adapter:
+    """Opens what `--init` names, for a model of this config."""
     try:
         return open_initial(name)
+    except IsPublished:
+        published = PublishedHead.open(locate(name, **_elsewhere(loader)))
+        spec = published.spec(model.get_text_config(decoder=True))
+        if spec.kind not in HEADS:
+            raise SelfSpecError(
+                f"{name} is a kind of head that selfspec cannot fit. Draft with it as it is: --adapter {shell(name)}."
+            ) from None
+        return _untrained(name, model, spec, published.read())
     except NotAnAdapter:
         place = _elsewhere(loader)
         if not Path(name).is_file() and any(map(locate(name, **place).has, MODEL_CONFIGS)):
@@ -104,17 +114,20 @@ def _inherited_head(kind: type[Head], model: str, loader: dict[str, Any]) -> Ada
             is_worth_a_look = kind.may_ship_with(config) or Path(name).is_dir()  # a download may be large
             found = is_worth_a_look and _read_head(kind, name, place, config)
         if found:
-            spec, tensors = found
-            fingerprint = Fingerprint(architecture=architecture(config), plain_weights=[], linear_weights=None)
-            stored = AdapterConfig(
-                base=Base(name=name, origin=recorded_name(name), fingerprint=fingerprint),
-                exits=[spec],
-                default_exit=spec.layer,
-                vocabulary=usual_vocabulary(config.get_text_config(decoder=True).vocab_size),
-                checksums={kind.kind: {key: checksum(tensor) for key, tensor in sorted(tensors.items())}},
-            )
-            return Adapter(stored, {spec.layer: tensors}, torch.zeros(0, dtype=torch.long))
+            return _untrained(name, config, *found)
     return None
+
+
+def _untrained(name: str, config: PreTrainedConfig, spec: HeadSpec, tensors: Tensors) -> Adapter:
+    fingerprint = Fingerprint(architecture=architecture(config), plain_weights=[], linear_weights=None)
+    stored = AdapterConfig(
+        base=Base(name=name, origin=recorded_name(name), fingerprint=fingerprint),
+        exits=[spec],
+        default_exit=spec.layer,
+        vocabulary=usual_vocabulary(config.get_text_config(decoder=True).vocab_size),
+        checksums={spec.kind: {key: checksum(tensor) for key, tensor in sorted(tensors.items())}},
+    )
+    return Adapter(stored, {spec.layer: tensors}, torch.zeros(0, dtype=torch.long))
 
 
 def _read_head(

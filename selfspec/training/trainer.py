@@ -253,6 +253,7 @@ class Trainer:
         offered = common.clone()
         for batch in batches:
             offered[torch.cat([batch.tokens, batch.top_tokens[:, 0]])] = True
+        offered = self.students[0].can_draft(offered)
         lm_rows = self.lm_head[offered]
         row_of = torch.where(offered, offered.cumsum(0) - 1, -1)
         for student in self.students:

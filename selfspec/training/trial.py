@@ -98,9 +98,16 @@ def compare(runtime: Runtime, without: Runtime, prompts: list[Tensor]) -> Compar
                 break
     if not runs[ours]:
         return None
-    rival = ("bundled head" if without.adapter else "model's own head") if without.heads else None
     paces = (Pace.of(runs[ours]), Pace.of(runs[theirs]), Pace.of(runs[plain]))
-    return Comparison(*paces, rival, _margin(runs[ours], runs[theirs]))
+    return Comparison(*paces, _rival(without), _margin(runs[ours], runs[theirs]))
+
+
+def _rival(without: Runtime) -> str | None:
+    if not without.heads:
+        return None
+    if without.heads.kind.is_published:
+        return "published head"
+    return "bundled head" if without.adapter else "model's own head"
 
 
 def _margin(ours: list[Timed], theirs: list[Timed]) -> float:

@@ -81,7 +81,7 @@ def test_drafting_computes_what_training_unrolled(tmp_path, family, draft_layer,
     head.training_dtype = torch.float32
     student = Student(head, adapter.heads[1])
     rows = backend.parts.lm_head.weight
-    trained = [student.logits(normed, rows) for normed in student.unrolled(collate([sample], rows.device), 3)]
+    trained = [student.logits(normed, rows) for normed, _ in student.guesses(collate([sample], rows.device), 3)]
 
     backend = choose_backend(load_base(str(folder), pack=pack, device="cpu"))
     heads = HeadLoader(backend, adapter.head_set).load([1])

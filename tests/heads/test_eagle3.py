@@ -66,7 +66,7 @@ def test_drafting_computes_what_training_unrolled(eagle3_folder):
     samples = teacher.write(iter([plan]), 100, 1, torch.Generator())
     student = Student(Eagle3Head(backend.parts, spec), adapter.heads[0])
     student.head.training_dtype = torch.float32
-    unrolled = list(student.unrolled(collate(samples, base.device), 3))
+    unrolled = [normed for normed, _ in student.guesses(collate(samples, base.device), 3)]
 
     heads, cache = HeadLoader(backend, adapter.head_set).load([0]), backend.new_cache(1, 32, taps)
     backend.prefill([text[:root]], [0], cache)

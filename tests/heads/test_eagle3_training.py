@@ -39,15 +39,15 @@ def test_init_carries_the_kind_and_the_weights_on(model_folder, eagle3_folder, t
 @pytest.mark.parametrize(
     ("settings", "init", "words"),
     [
-        ({"exit_layers": [1]}, None, "eagle3 head has no exit_layers"),
-        ({"rank": 8}, None, "eagle3 head has no rank"),
+        ({"exit_layers": [1]}, None, "EAGLE-3 head has no exit_layers"),
+        ({"rank": 8}, None, "EAGLE-3 head has no rank"),
         ({"taps": [1, 2, 4]}, None, "three rising layers from 1 to 3"),
         ({"taps": []}, None, "three rising layers"),
         ({"head": "exit", "taps": [1, 2, 3]}, None, "exit head has no taps"),
         ({"head": "mtp"}, None, "holds no MTP head"),
         ({"head": "medusa"}, None, "Choose from: exit, eagle3"),
-        ({}, "adapter_folder", "holds an exit head"),
-        ({"head": "exit"}, "eagle3_folder", "holds an eagle3 head"),
+        ({}, "adapter_folder", "another kind, exit"),
+        ({"head": "exit"}, "eagle3_folder", "another kind, eagle3"),
     ],
 )
 def test_bad_settings_are_refused_before_loading(request, model_folder, tmp_path, settings, init, words):

@@ -331,11 +331,9 @@ def test_no_pickle_is_opened(base, tmp_path):
 
 def test_commands_that_cannot_take_one_say_so(cli, exported, model_folder, tmp_path):
     assert "Name its model too" in cli("generate", "Hi", "--model", exported)[2]
-    for command in (
-        ("train", "--model", model_folder, "--init", exported, "--output", tmp_path / "new"),
-        ("export", tmp_path / "out", "--model", model_folder, "--adapter", exported),
-    ):
-        assert "cannot train, export or upload it" in cli(*command)[2]
+    assert (
+        "fit it to a model first" in cli("export", tmp_path / "out", "--model", model_folder, "--adapter", exported)[2]
+    )
     with pytest.raises(SelfSpecError, match="published already"):
         load(model_folder, exported).save_pretrained(tmp_path / "saved")
 

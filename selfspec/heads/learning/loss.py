@@ -6,6 +6,7 @@ For the n-th token of a draft, counted from 0:
 
     DEPTH_DECAY ** n * (cross-entropy to the teacher's distribution + state_weight * distance to its last state)
 
+A published head has never learned to give the model's state, so it is spared the distance.
 Two smaller terms, from `attention_loss.py`, keep a draft layer's own attention useful.
 """
 
@@ -31,14 +32,15 @@ def distillation_loss(
     """
     teacher_rows = row_of[batch.top_tokens]  # [positions, the teacher's likeliest tokens]
     teacher_probs = batch.top_logits.masked_fill(teacher_rows < 0, -torch.inf).softmax(-1)
+    teacher_probs = teacher_probs.nan_to_num(0)  # a published head's vocabulary may have none of them
     teacher_states = student.norm(batch.at_learned(batch.states[0]))  # [positions, width]
 
     loss = teacher_states.new_zeros(())
-    for depth, states in enumerate(student.unrolled(batch, recipe.unroll)):
+    for depth, (states, places) in enumerate(student.guesses(batch, recipe.unroll)):
         log_probs = student.logits(states, lm_rows).log_softmax(-1)
-        log_probs = log_probs.gather(1, teacher_rows.clamp(min=0))
-        cross_entropy = -(teacher_probs * log_probs).sum(-1).mean()
-        distance = _relative_error(states, teacher_states)
+        log_probs = log_probs.gather(1, teacher_rows[places].clamp(min=0))
+        cross_entropy = -(teacher_probs[places] * log_probs).sum(-1).mean()
+        distance = 0 if student.head.is_published else _relative_error(states, teacher_states)
         loss = loss + DEPTH_DECAY**depth * (cross_entropy + recipe.state_weight * distance)
 
     attention = student.head.attention_loss

@@ -1,5 +1,6 @@
 """A recipe holds every setting that shapes a training run."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,10 @@ class Recipe(BaseModel):
     unroll: int = Field(2, ge=1, le=8)
     state_weight: float = Field(1.0, ge=0)  # of the regression on the final state
     prefix_only_share: float = Field(0.05, ge=0, le=1)  # of the rows, trained without the second input
+
+    def changed(self, settings: Iterable[str]) -> list[str]:
+        """Returns those of these settings that do not have their default."""
+        return [name for name in settings if getattr(self, name) != Recipe.model_fields[name].default]
 
 
 def usual_vocabulary(size: int) -> int:

@@ -67,8 +67,8 @@ def scored(spec: HeadSpec, parts: list[Guesses]) -> HeadSpec:
 def _look_at(student: Student, sample: Sample, common: Tensor, lm_head: Tensor) -> Guesses:
     batch = collate([sample], student.head.device)
     places = batch.learned[batch.in_answer]
-    vocabulary = common.index_fill(0, batch.tokens, True).nonzero()[:, 0]
-    (normed,) = student.unrolled(batch, 1)
+    vocabulary = student.can_draft(common.index_fill(0, batch.tokens, True)).nonzero()[:, 0]
+    ((normed, _),) = student.guesses(batch, 1)
     # As in generation, a rare token is on offer only once it has occurred.
     occurred = (batch.tokens[:, None] == vocabulary).cumsum(0)[places] > 0
     logits = student.logits(normed[batch.in_answer], lm_head[vocabulary])

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfspec.backends.cpu.training import round_experts
-from selfspec.heads.base import Head, Tensors, Total
+from selfspec.heads.base import Guess, Head, Tensors, Total
 from selfspec.heads.learning.batches import Batch, Sample
 from selfspec.heads.learning.optimizer import Muon
 from selfspec.hf.weights import copy_norm
@@ -28,11 +28,12 @@ class Student:
         round_experts(head.module)
         self.weights = {name: matrix.weight for name, matrix in learned.items()}
         self.optimizer = Muon(list(learned.values()), head.training_dtype, head.regimen.momentum)
-        self._other_weights = [weight.detach().clone() for weight in self.weights.values()] if head.is_shipped else []
+        kept = self.weights.values() if head.is_pretrained else ()
+        self._other_weights = [weight.detach().clone() for weight in kept]
 
     @torch.no_grad()
     def swap_with_start(self) -> None:
-        """Takes a shipped head back to where this run began, or forward again."""
+        """Takes a pretrained head back to where this run began, or forward again."""
         for weight, other in zip(self.weights.values(), self._other_weights, strict=True):
             weight.data, other.data = other.data, weight.data
 
@@ -40,16 +41,22 @@ class Student:
     def begin(self, samples: list[Sample], total: Total) -> None:
         self.head.fit(samples, total, self.is_new)
 
-    def unrolled(self, batch: Batch, steps: int) -> Iterator[Tensor]:
-        """Yields the normed output at each learned position, as the 1st, 2nd, ... token of a draft."""
+    def guesses(self, batch: Batch, steps: int) -> Iterator[Guess]:
+        """Yields its guesses as the 1st, 2nd, ... token of a draft."""
         if self.head.attention_loss:
             self.head.attention_loss.seen.clear()
-        for output in self.head.unroll(batch, steps):
-            yield self.head.normalize(batch.at_learned(output))
+        return self.head.guesses(batch, steps)
+
+    def can_draft(self, marks: Tensor) -> Tensor:
+        """Takes a mask over the model's vocabulary, and clears the tokens that the head's own LM head lacks."""
+        if self.head.lm_rows is None:
+            return marks
+        return marks & torch.zeros_like(marks).index_fill_(0, self.head.lm_rows[0].to(marks.device), True)
 
     def logits(self, normed: Tensor, lm_rows: Tensor) -> Tensor:
         dtype = self.head.training_dtype
-        return self.parts.shape_logits(F.linear(normed.to(dtype), lm_rows.to(dtype)).float())
+        logits = F.linear(normed.to(dtype), lm_rows.to(dtype)).float()
+        return logits if self.head.lm_rows else self.parts.shape_logits(logits)
 
     def step(self, gradients: list[Tensor], rate: float) -> None:
         self.optimizer.step(gradients, rate)

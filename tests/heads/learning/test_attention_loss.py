@@ -30,7 +30,7 @@ def begun(family="llama", attention=None):
 def learn(student, batch, loss, steps):
     """The loss before each step."""
     for _ in range(steps):
-        next(student.unrolled(batch, 1))
+        next(student.guesses(batch, 1))
         value = loss()
         yield value.item()
         student.step(list(torch.autograd.grad(value, list(student.weights.values()), materialize_grads=True)), 0.01)
