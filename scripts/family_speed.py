@@ -31,6 +31,8 @@ CONVOLUTION = {"layer_types": ["conv", "conv", "full_attention"], "block_auto_ad
 SHARED_KEYS = {"layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")]}
 SHARED_KEYS |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "vocab_size_per_layer_input": 262144 // 7}
 EXPERTS = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+LATENT = {"q_lora_rank": None, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+LATENT |= {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 # name -> family, the layers built and the real number, the sizes above, and other settings
 SHAPES: dict[str, tuple[str, int, int, tuple[int, ...], dict[str, Any]]] = {
     "Llama-3.2-3B": ("llama", 2, 28, (128256, 3072, 8192, 24, 8), {}),
@@ -44,6 +46,7 @@ SHAPES: dict[str, tuple[str, int, int, tuple[int, ...], dict[str, Any]]] = {
     "LFM2-1.2B": ("lfm2", 6, 16, (65536, 2048, 8192, 32, 8), CONVOLUTION),
     "granite-4.0-h-micro": ("granitemoehybrid", 4, 40, (100352, 2048, 8192, 32, 8), MAMBA),
     "Qwen3-30B-A3B": ("qwen3_moe", 2, 48, (151936, 2048, 6144, 32, 4), EXPERTS),
+    "Moonlight-16B-A3B": ("deepseek_v3", 3, 27, (163840, 2048, 11264, 16, 16), LATENT),
 }
 
 

@@ -76,7 +76,7 @@ class ProgramPass(Protocol):
     """Some tokens and their caches. Any number of programs may run over them."""
 
     def run(self, program: Any, starts: Sequence[int] = (), firsts: Sequence[int] = ()) -> Tensor:
-        """Runs each cache's nodes from its start on, and returns [tokens, size].
+        """Runs each segment's nodes from its start on, and returns [tokens, size].
 
         A start below zero takes that many committed tokens along. A row sees no slot below its first.
         """

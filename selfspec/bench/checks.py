@@ -12,10 +12,12 @@ from transformers import PreTrainedModel
 
 from selfspec.backends.cuda.backend import CudaBackend
 from selfspec.backends.cuda.graphs import Recorder
+from selfspec.bench.crowds import Trial, answer_all
 from selfspec.bench.random_models import LLAMA, QWEN, build, saved, untrained_head
 from selfspec.decoding.backend import Backend
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
+from selfspec.runtime.scheduler import Scheduler
 from selfspec.utils.machine import emulates_bfloat16
 
 VOCABULARY = 16  # so few that even an untrained head's tree often holds the right token
@@ -37,6 +39,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 TREE: dict[str, Any] = {"speculation": "tree", "draft_length": 3, "draft_size": 15}
 SHORT = 12  # tokens of a prompt
 LONG = 1100  # so many that a GPU splits attention over them
+CROWD = (SHORT, 3, 40, 7, 25)  # tokens of each prompt
 NEW_TOKENS = 24
 WORST_ROUNDING = 2.0  # times stock's own error in 16 bits
 
@@ -91,6 +94,8 @@ def list_checks(device: torch.device, compile: bool | None) -> Iterator[Check]:
     yield Check("eager rounds, stock modules", partial(tokens, "llama", [SHORT], TREE, True))
     yield Check("a mixture of experts", partial(tokens, "qwen3_moe", [SHORT], TREE))
     yield Check("a hybrid", partial(tokens, "qwen3_5_text", [SHORT], TREE))
+    yield Check("a crowd that comes and goes", lambda: _compare_crowd(*pair("llama")))
+    yield Check("a crowd on a hybrid", lambda: _compare_crowd(*pair("qwen3_5_text")))
     half = torch.float16 if emulates_bfloat16(device) else torch.bfloat16
     yield Check(f"logits in {str(half).removeprefix('torch.')}", partial(_compare_logits, device, half, compile))
 
@@ -134,6 +139,27 @@ def _compare_tokens(
             raise WrongResult("the tokens differ from stock's")
     require_graphs(model)
     return f"stock's tokens, {output.stats.accepted} of {output.stats.new_tokens} drafted"
+
+
+def _compare_crowd(stock: PreTrainedModel, model: SelfSpecModel) -> str:
+    """Each request has its own length, settings and seed, and the last two wait for a place."""
+    settings: list[dict[str, Any]] = [{}, {"do_sample": True, **LLAMA}]
+    tasks = []
+    for number, length in enumerate(CROWD):
+        call = settings[number % 2] | {"max_new_tokens": NEW_TOKENS - 3 * number, "speculation": "tree"}
+        tasks.append(Trial(ids=_prompts([length], stock.device)["input_ids"][0].tolist(), arguments=call, seed=number))
+    answer_all(Scheduler(runtime_of(model), max_running=len(CROWD) - 2), tasks)
+    for task in tasks:
+        del task.arguments["speculation"]
+        ids = torch.tensor([task.ids], device=stock.device)
+        torch.manual_seed(task.seed)
+        with _no_notices():
+            expected = stock.generate(ids, attention_mask=torch.ones_like(ids), **task.arguments)
+        if expected[0, len(task.ids) :].tolist() != task.tokens:
+            raise WrongResult("the tokens differ from stock's")
+    require_graphs(model)
+    accepted = sum(task.stats.accepted for task in tasks)
+    return f"stock's tokens, {accepted} of {sum(len(task.tokens) for task in tasks)} drafted"
 
 
 @torch.no_grad()

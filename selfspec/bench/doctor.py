@@ -16,6 +16,7 @@ import torch
 
 from selfspec.backends.cpu.packing import has_kernel, is_packed, is_quantized
 from selfspec.bench.checks import list_checks, recorder_of, require_graphs
+from selfspec.bench.crowds import batch_pace, crowd_pace
 from selfspec.bench.limits import read_bandwidth, streamed_bytes
 from selfspec.bench.random_models import random_model, saved, untrained_head
 from selfspec.decoding.backend import Backend
@@ -32,6 +33,7 @@ TREE = {"speculation": "tree", "draft_length": 4, "draft_size": 31}
 CPU_TREE = {"speculation": "tree", "draft_length": 3, "draft_size": 7}
 CPU_CONTEXTS = (128, 1000)
 GPU_CONTEXTS = (500, 32000)
+CROWDS = (1, 4, 16)
 ROOM_FOR_8B = 28e9  # bytes: its weights, and a cache of 32,000 tokens
 DISK_FOR_8B = 20e9  # its files, in the temporary folder
 PATH_OR_TOKEN = re.compile(r"\S*[/\\]\S*|\bhf_\w+")
@@ -193,7 +195,20 @@ def report_speed(report: Report, shape: str, device: torch.device, compile: bool
     report.line("with nothing to draft", f"{theirs / auto:.1f} times as fast as stock")
     report.line("a round costs", f"{round / step:.2f} plain steps")
     report.line(f"after {long:,} tokens it costs", f"{late / round:.2f} times as much as after {short}")
+    _report_crowds(report, model, stock)
     require_graphs(model)
+
+
+def _report_crowds(report: Report, model: SelfSpecModel, stock: Any) -> None:
+    """With random weights there is nothing to draft, so both take plain greedy steps."""
+    steps = 8 if model.device.type == "cpu" else 32
+    alone = 0.0
+    for rows in CROWDS:
+        ours = crowd_pace(model, rows, steps)
+        alone = alone or ours
+        theirs = batch_pace(stock, rows, steps)
+        name = f"{rows} requests at once" if rows > 1 else "one request"
+        report.line(name, f"{ours:,.0f} tokens a second, {ours / alone:.1f} times one; stock's batch {theirs:,.0f}")
 
 
 def _time_round(model: Any, context: int, new_tokens: int, arguments: dict[str, Any]) -> float:

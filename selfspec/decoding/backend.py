@@ -38,6 +38,7 @@ class Traits:
     calls_every_module: bool  # then hooks may come and go
     tuning_key: tuple[Hashable, ...]  # stored timings hold only for a backend with the same key
     same_bits_in_any_tree: bool = False  # only then may the clock shape drafts, which elsewhere could tip a near-tie
+    reads_rows_apart: bool = False  # each row of a pass may lie in a cache of its own, and have a size of its own
     traces: bool = False  # whether it turns modules into programs for the CPU kernel, a head's too
     draft_context: float = math.inf  # a low-bit draft's step costs no more in a longer one
     prompt_chunk: int = CHUNK  # the most tokens of a prompt in one pass
@@ -112,6 +113,10 @@ class Backend(ABC):
         """
         return self.new_cache(rows, slots, taps)
 
+    def join(self, caches: Sequence[KVCache]) -> KVCache:
+        """If it `reads_rows_apart`, lets caches of one row with the same taps pose as one cache, for rounds."""
+        raise NotImplementedError
+
     def release(self) -> None:
         """Frees the memory that it holds between calls. A later call takes it again."""
         return None
@@ -148,11 +153,10 @@ class Backend(ABC):
         The first `exited` have run the trunk while they were drafted, and resume from their exit states.
         """
 
-    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]], piece: Piece | None = None) -> list[Tensor]:
-        """Verifies for several calls, each with its own cache. A backend that can do so takes them in one pass."""
-        if piece:
-            self.fill([piece.text], [piece.start], piece.cache)
-        return [self.verify(*each) for each in rounds]
+    def verify_beside(self, piece: Piece, tree: Tree, cache: KVCache, exited: int = 0) -> Tensor:
+        """Also fills in a piece of another prompt. A backend that can do so takes both in one pass."""
+        self.fill([piece.text], [piece.start], piece.cache)
+        return self.verify(tree, cache, exited)
 
     @abstractmethod
     def logits(self, final: Tensor, *, precision: Precision = Precision.EXACT) -> Tensor:

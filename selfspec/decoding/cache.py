@@ -187,12 +187,28 @@ class KVCache:
         return source[0, self.rows.to(source.device), 0, slots.to(source.device)]
 
     def row(self: AnyCache, row: int) -> AnyCache:
-        """Returns one row, which shares this cache's memory."""
+        return self.of_rows(slice(row, row + 1))
+
+    def of_rows(self: AnyCache, rows: slice) -> AnyCache:
+        """Returns a cache that shares this one's memory, and so must not grow."""
         view = copy.copy(self)
-        view._replace(lambda tensor: tensor[:, row : row + 1])
-        view.recurrent = self.recurrent.of_rows(slice(row, row + 1))
-        view.rows = self.rows[:1]
+        view._replace(lambda tensor: tensor[:, rows])
+        view.recurrent = self.recurrent.of_rows(rows)
+        view.first = self.first[rows]
+        view.rows = self.rows[: len(view.first)]
         return view
+
+    @torch.inference_mode()  # in which either cache may have been made
+    def copy_row(self, row: int, source: "KVCache", source_row: int, length: int, written: int = 0) -> None:
+        """Takes the first `length` tokens of a cache with the same taps, and clears the row's rest up to `written`."""
+        for own, theirs in zip(self._by_layer(), source._by_layer(), strict=True):
+            own[row, ..., :length, :] = theirs[source_row, ..., :length, :]
+            own[row, ..., length:written, :] = 0  # a mask does not hide what is not a number
+        self.recurrent.copy_row(row, source.recurrent, source_row)
+
+    def _by_layer(self) -> list[Tensor]:
+        """Caches differ in how they stack their layers. These are all [row, head, slot, size]."""
+        return [layer for tensor in self.tensors for layer in tensor]
 
     def _new_recurrent(self, parts: ModelParts, rows: int) -> RecurrentPart:
         return RecurrentPart(parts, rows)

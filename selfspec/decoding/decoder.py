@@ -1,10 +1,9 @@
 """The round: a Drafter gives a tree, the Backend verifies it, an Acceptor picks a path, and the cache keeps that."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -42,13 +41,16 @@ class Drafter(Protocol):
     max_nodes: int  # the root included
     taps: tuple[int, ...] = ()  # of the heads that it uses
     has_few_shapes: bool = True
-    sharing: int = 1  # calls whose trees go through the model in one pass, this one included
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         """Returns a tree for each of `text.rows`. Plain decoding drafts the root alone."""
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
-        """Learns from a round. `seconds` went into drafting and verifying, and are 0 if it shared its pass."""
+        """Learns from a round. `seconds` went into drafting and verifying, and are 0 if a prompt rode along."""
+        return None
+
+    def catch_up(self, text: Text, cache: KVCache) -> None:
+        """Does now what its next draft would do for the text so far."""
         return None
 
 
@@ -62,6 +64,12 @@ class Acceptor(Protocol):
         """Emits each row's accepted tokens and one more, one at a time."""
 
 
+class Verified(NamedTuple):
+    draft: Draft
+    logits: Tensor
+    seconds: float
+
+
 @dataclass(eq=False)
 class Decoder:
     """Holds all that the rounds of one text need."""
@@ -73,61 +81,29 @@ class Decoder:
     acceptor: Acceptor
 
     def step(self) -> None:
-        """Runs a round with a pass of its own."""
-        run_round([self])
+        """Runs a round."""
+        self.accept(self.verify())
 
+    def verify(self, piece: Piece | None = None) -> Verified:
+        """Drafts a tree and verifies it, which commits nothing. The `piece` of another prompt joins the pass."""
+        with self.backend.autograd_off():
+            self.cache.reserve(self.text.lengths, self.drafter.max_nodes)
+            start = time.perf_counter()
+            draft = self.drafter.draft(self.text, self.cache)
+            if piece:  # then the time says nothing of the tree's cost
+                return Verified(draft, self.backend.verify_beside(piece, draft.tree, self.cache, draft.exited), 0.0)
+            logits = self.backend.verify(draft.tree, self.cache, draft.exited)
+        return Verified(draft, logits, time.perf_counter() - start)
 
-Guard = Callable[[Decoder], AbstractContextManager[object]]
+    def accept(self, verified: Verified) -> None:
+        """Emits the tokens that stand, and keeps their entries."""
+        draft, logits, seconds = verified
+        self.text.count_round(list(draft.sizes or draft.tree.row_sizes), draft.levels)
+        accepted = self.acceptor.accept(draft, logits, self.text, self.cache)
+        self.cache.keep(accepted.paths)
+        self.drafter.observe(draft, accepted, seconds)
 
-
-def run_round(decoders: Sequence[Decoder], guard: Guard = nullcontext, piece: Piece | None = None) -> bool:
-    """Drafts a tree for each decoder, verifies them all on their one backend, and keeps what each accepts.
-
-    A decoder's own work runs inside `guard(decoder)`. If that swallows a failure, the others go on without it.
-    The `piece` of a prompt joins the pass, and the result says whether it was filled in.
-    """
-    backend = decoders[0].backend
-    drafts: dict[Decoder, Draft] = {}
-    sharing = len(decoders) + bool(piece)
-    seconds = 0.0
-    with backend.autograd_off():
-        for decoder in decoders:
-            with guard(decoder):
-                decoder.drafter.sharing = sharing
-                decoder.cache.reserve(decoder.text.lengths, decoder.drafter.max_nodes)
-                start = time.perf_counter()
-                drafts[decoder] = decoder.drafter.draft(decoder.text, decoder.cache)
-        shared = _verify_together(backend, drafts, piece)
-        verified = shared or _verify_apart(backend, drafts, guard)
-    if sharing == 1 and verified:  # a shared pass says nothing of one tree's cost
-        seconds = time.perf_counter() - start
-    for decoder, logits in verified.items():
-        with guard(decoder):
-            _accept(decoder, drafts[decoder], logits, seconds)
-    return bool(piece and shared)
-
-
-def _verify_together(backend: Backend, drafts: dict[Decoder, Draft], piece: Piece | None) -> dict[Decoder, Tensor]:
-    """Returns the logits after each draft's nodes, or nothing if there is no pass to share."""
-    if len(drafts) + bool(piece) > 1:
-        trees = [(draft.tree, decoder.cache, draft.exited) for decoder, draft in drafts.items()]
-        with suppress(Exception):  # each then tries alone, so that only the one at fault fails
-            return dict(zip(drafts, backend.verify_each(trees, piece), strict=True))
-    return {}
-
-
-def _verify_apart(backend: Backend, drafts: dict[Decoder, Draft], guard: Guard) -> dict[Decoder, Tensor]:
-    """The nodes that have exited resume from their exit states."""
-    logits = {}
-    for decoder, draft in drafts.items():
-        with guard(decoder):
-            logits[decoder] = backend.verify(draft.tree, decoder.cache, draft.exited)
-    return logits
-
-
-def _accept(decoder: Decoder, draft: Draft, logits: Tensor, seconds: float) -> None:
-    sizes = list(draft.sizes) or [draft.tree.size] * len(logits)
-    decoder.text.count_round(sizes, draft.levels)
-    accepted = decoder.acceptor.accept(draft, logits, decoder.text, decoder.cache)
-    decoder.cache.keep(accepted.paths)
-    decoder.drafter.observe(draft, accepted, seconds)
+    def catch_up(self) -> None:
+        with self.backend.autograd_off():
+            self.cache.reserve(self.text.lengths, self.drafter.max_nodes)
+            self.drafter.catch_up(self.text, self.cache)

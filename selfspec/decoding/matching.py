@@ -38,12 +38,14 @@ class Emitter:
                 sources.append(self.draft.source)
         self.text.emit([self.text.rows[place] for place in places], tokens, sources)
 
-    def accepted(self, cache: KVCache) -> Accepted:
-        if all(path == list(range(len(path))) for path in self.paths):
-            return Accepted(self.tokens, None)
-        count = self.draft.depth if cache.keeps_shapes else max(map(len, self.paths)) - 1
-        padded = [(path[1:] + [0] * count)[:count] for path in self.paths]
-        return Accepted(self.tokens, upload(padded, self.text.device))
+
+def accepted_paths(paths: list[list[int]], draft: Draft, cache: KVCache) -> Tensor | None:
+    """Turns each row's root and accepted nodes into what the cache keeps."""
+    has_one_shape = cache.keeps_shapes and draft.depth
+    if not has_one_shape and all(path == list(range(len(path))) for path in paths):
+        return None
+    count = draft.depth if has_one_shape else max(map(len, paths)) - 1
+    return upload([(path[1:] + [0] * count)[:count] for path in paths], draft.tree.tokens.device)
 
 
 class HostMatching(Acceptor):
@@ -52,14 +54,14 @@ class HostMatching(Acceptor):
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: KVCache) -> Accepted:
         emitter = Emitter(text, draft)
         walk(emitter, logits, range(len(text.rows)))
-        return emitter.accepted(cache)
+        return Accepted(emitter.tokens, accepted_paths(emitter.paths, draft, cache))
 
 
 def walk(emitter: Emitter, logits: Tensor, only: Sequence[int]) -> None:
     """Emits tokens for the rows at these places, down the tree for as long as it holds them."""
     text = emitter.text
     tree = emitter.draft.tree
-    children = list(map(_children, tree.parents.tolist(), tree.tokens.tolist()))
+    children = list(map(_children, tree.parents.tolist(), tree.tokens.tolist(), tree.row_sizes))
     for places in filter(None, text.groups(list(only))):
         group = [text.rows[place] for place in places]
         nodes = [0] * len(places)
@@ -77,9 +79,9 @@ def walk(emitter: Emitter, logits: Tensor, only: Sequence[int]) -> None:
                 break
 
 
-def _children(parents: list[int], tokens: list[int]) -> dict[tuple[int, int], int]:
+def _children(parents: list[int], tokens: list[int], size: int) -> dict[tuple[int, int], int]:
     """Maps a node and a token to the node's first child with that token."""
-    return {(parents[node], tokens[node]): node for node in range(len(tokens) - 1, 0, -1)}
+    return {(parents[node], tokens[node]): node for node in range(size - 1, 0, -1)}
 
 
 def _pick(text: Text, group: list[int], scores: Tensor) -> list[int]:
@@ -117,24 +119,32 @@ def to_probs(scores: Tensor) -> Tensor:
 class DeviceMatching(Acceptor):
     """Finds the whole path on the device, so that the host reads it once."""
 
+    picker: Picker
+
     def __init__(self, picker: Picker, text: Text, vocabulary: int) -> None:
         self.picker = picker
         self.seen = None if picker.penalty is None else SeenTokens(text.request, text.texts, vocabulary, text.device)
 
+    def inputs(self, text: Text, depth: int) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the noise and the seen tokens that `match` takes."""
+        noise = text.noise.peek(text.rows, depth + 1) if text.noise else None
+        return noise, self.seen.marks(text.rows) if self.seen else None
+
     def accept(self, draft: Draft, logits: Tensor, text: Text, cache: KVCache) -> Accepted:
-        noise = text.noise.peek(text.rows, draft.depth + 1) if text.noise else None
-        seen = self.seen.marks(text.rows) if self.seen else None
+        noise, seen = self.inputs(text, draft.depth)
         paths, picks = cache.replay(match, draft.tree, logits, self.picker, noise, seen, draft.depth)
         picked = picks.tolist()  # the round's one transfer to the host
         if any(tokens[0] == NONE for tokens in picked):
             return HostMatching().accept(draft, logits, text, cache)
         emitter = Emitter(text, draft)
         for place, tokens in enumerate(picked):
-            _commit(emitter, place, [token for token in tokens if token != NONE])
+            commit(emitter, place, tokens)
         return Accepted(emitter.tokens, paths if draft.depth else None)
 
 
-def _commit(emitter: Emitter, place: int, tokens: list[int]) -> None:
+def commit(emitter: Emitter, place: int, picks: list[int]) -> None:
+    """Emits the tokens that the device has picked for one row."""
+    tokens = [token for token in picks if token != NONE]
     text = emitter.text
     row = emitter.text.rows[place]
     for step, token in enumerate(tokens):

@@ -239,6 +239,12 @@ class RecurrentPart:
         part._spare = {}
         return part
 
+    def copy_row(self, row: int, source: "RecurrentPart", source_row: int) -> None:
+        """Both parts must be settled."""
+        for key, state in self.states.items():
+            state.value[row] = source.states[key].value[source_row]
+        self._settled[row] = source._settled[source_row]
+
     def empty(self) -> None:
         for tensor in (*self.tensors, self._settled):
             tensor.zero_()

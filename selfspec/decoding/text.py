@@ -123,6 +123,8 @@ class Stats:
 class Text:
     """Rows move in groups: each on its own where the processors allow it, and otherwise all in step."""
 
+    is_crowd = False  # its rows are different requests
+
     def __init__(self, request: Request, device: torch.device, pause: int | None = None) -> None:
         """Rows wait at the column `pause` until `resume`."""
         self.request = request
@@ -161,6 +163,11 @@ class Text:
     def room(self) -> int:
         """Counts the tokens that may still follow the next."""
         return self._end - min(self.columns[row] for row in self.rows) - 1
+
+    @property
+    def temperatures(self) -> list[float]:
+        """There is one for all rows, or one for each."""
+        return [self.request.temperature]
 
     def scratch(self, most: int) -> "Text":
         """Returns a copy of the one row that is left, in which a drafter can `append_draft` up to `most` tokens."""

@@ -1,6 +1,7 @@
 """The draft tree. Node 0 is the root, the last emitted token, and node n is cached in slot length + n."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy
 import torch
@@ -40,10 +41,15 @@ class Tree:
     tokens: Tensor  # [batch, nodes]
     parents: Tensor  # [batch, nodes]; the root is its own parent
     ancestors: Tensor  # [batch, nodes, nodes]: whether column n lies on the way to the row's node, itself included
+    ends: tuple[int, ...] = ()  # if rows differ in size: each one's nodes. A backend may skip those that follow
 
     @property
     def size(self) -> int:
         return self.tokens.shape[1]
+
+    @property
+    def row_sizes(self) -> tuple[int, ...]:
+        return self.ends or (self.size,) * len(self.tokens)
 
     @property
     def depths(self) -> Tensor:
@@ -69,10 +75,20 @@ class Tree:
             for node, parent in enumerate(row):
                 sees[node] = sees[parent]
                 sees[node, node] = True
-        return cls(*map(torch.from_numpy, (numpy.array(tokens, "int64"), numpy.array(parents, "int64"), ancestors)))
+        token_ids, parent_ids = (torch.from_numpy(numpy.array(rows, "int64")) for rows in (tokens, parents))
+        return cls(token_ids, parent_ids, torch.from_numpy(ancestors))
 
     def to(self, device: torch.device) -> "Tree":
         return Tree(self.tokens.to(device), self.parents.to(device), self.ancestors.to(device))
+
+    def of_rows(self, rows: slice | Tensor) -> "Tree":
+        """Only a slice keeps the `ends`."""
+        ends = self.ends[rows] if isinstance(rows, slice) else ()
+        return Tree(self.tokens[rows], self.parents[rows], self.ancestors[rows], ends)
+
+    def cut_to(self, sizes: Sequence[int]) -> "Tree":
+        """Each row keeps only its first nodes, and the largest keeps all."""
+        return replace(self, ends=tuple(sizes)) if min(sizes) < self.size else self
 
     def select(self, nodes: Tensor) -> "Tree":
         """Returns the tree of `nodes`, [batch, count], which must list parents before their children."""

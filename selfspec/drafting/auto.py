@@ -3,6 +3,7 @@
 import copy
 import time
 from dataclasses import replace
+from statistics import fmean
 
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.decoder import Accepted, Draft, Drafter
@@ -10,12 +11,13 @@ from selfspec.decoding.text import Text
 from selfspec.decoding.tree import bucket
 from selfspec.drafting.base import Setup, chain_draft
 from selfspec.drafting.costs import Plan, best_plan
-from selfspec.drafting.ngram import Ngram, NgramLookup
+from selfspec.drafting.ngram import Ngram
 from selfspec.drafting.planner import Planner
 from selfspec.drafting.tree import TreeDrafter
 from selfspec.heads.base import REACH
 
 HOST_LIMITS = Plan(levels=REACH, width=1, size=15, copied=15)
+LARGEST = 63  # drafts of a fixed shape
 
 
 class AutoDrafter(Drafter):
@@ -23,12 +25,18 @@ class AutoDrafter(Drafter):
         traits = setup.backend.traits
         self.limits = _limits(setup)
         self.stops_early = traits.free_host_reads
-        self.lookups = [NgramLookup(tokens, setup.answers) for tokens in setup.text.texts]
-        self.head = TreeDrafter(setup, self.limits, self.lookups) if self.limits.levels else None
+        self.lookups = [trail.lookup for trail in setup.trails]
+        self.head = TreeDrafter(setup, self.limits) if self.limits.levels else None
         self.max_nodes = self.limits.size + 1
         self.taps = self.head.taps if self.head else ()
         self.planner = Planner(
-            setup.tuning, setup.spec, self.limits, setup.experience, not self.stops_early, traits.draft_context
+            setup.tuning,
+            setup.spec,
+            self.limits,
+            setup.experience,
+            fixed=not self.stops_early,
+            draft_context=traits.draft_context,
+            is_ragged=traits.reads_rows_apart,
         )
         self.ngrams: list[Ngram] = []
         self._drafting = 0.0  # seconds, in the last round
@@ -53,10 +61,13 @@ class AutoDrafter(Drafter):
         self.ngrams = self.look_up(text)
         probs = [self.planner.ngram_probs(ngram) for ngram in self.ngrams]
         context = sum(text.lengths) / len(text.rows) + 1
-        plan = self.planner.plan(probs, context, text.room, self.sharing)
+        plan = self.planner.plan(probs, context, text.room)
         self._drafting = 0.0
         if not (self.head and plan.levels):
-            return chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
+            draft = chain_draft(text, [ngram.tokens[: plan.size] for ngram in self.ngrams])
+            if not self.stops_early:
+                return draft
+            return replace(draft, tree=draft.tree.cut_to([1 + count for count in self.planner.copied_alone]))
         start = time.perf_counter()
         copied = [ngram.tokens[: plan.copied] for ngram in self.ngrams] if plan.copied else []
         probs = [row[: plan.copied] for row in probs]
@@ -66,8 +77,12 @@ class AutoDrafter(Drafter):
         was_found = any(ngram.match for ngram in self.ngrams)
         return replace(draft, levels=self.planner.levels, copied=copied if was_found else ())
 
+    def catch_up(self, text: Text, cache: KVCache) -> None:
+        if self.head:
+            self.head.catch_up(text, cache)
+
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
-        self.planner.record(draft.tree.size, self.ngrams, accepted.tokens, self._drafting, seconds)
+        self.planner.record(fmean(draft.tree.row_sizes), self.ngrams, accepted.tokens, self._drafting, seconds)
 
 
 def _limits(setup: Setup) -> Plan:
@@ -83,7 +98,9 @@ def _limits(setup: Setup) -> Plan:
         limits = replace(HOST_LIMITS, levels=reach)
     elif spec:
         tuned = setup.tuning.plan if batch == 1 else None
-        limits = tuned or best_plan(costs, spec, batch, context, shape.size or 63, shape.length or reach)
+        measured = max(1, costs.tokens[-1] // batch - 1)  # past that, arithmetic may cost more than the curve says
+        largest = shape.size or (LARGEST if batch == 1 else min(LARGEST, measured))
+        limits = tuned or best_plan(costs, spec, batch, context, largest, shape.length or reach)
         limits = replace(limits, copied=min(limits.size, 8))
     else:
         step = costs.verify(1, batch, context)

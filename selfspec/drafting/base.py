@@ -15,10 +15,18 @@ from selfspec.decoding.text import Text
 from selfspec.decoding.tree import Tree
 from selfspec.drafting.costs import Shape, Tuning
 from selfspec.drafting.experience import Experience
-from selfspec.drafting.ngram import EarlierAnswers
+from selfspec.drafting.ngram import NgramLookup
 from selfspec.heads.base import HeadSpec
 from selfspec.heads.drafting import DraftHeads, HeadLoader
 from selfspec.utils.machine import upload
+
+
+@dataclass
+class Trail:
+    """This is what drafters know of one row's text. It outlasts a drafter, when the row joins a crowd or leaves it."""
+
+    lookup: NgramLookup
+    synced: int | None = None  # how many of the head's entries were made from true states
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Setup:
     experience: Experience
     text: Text
     shape: Shape
-    answers: EarlierAnswers | None = None  # of earlier calls
+    trails: Sequence[Trail]  # of each row
 
     @property
     def spec(self) -> HeadSpec | None:

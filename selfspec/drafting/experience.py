@@ -12,8 +12,6 @@ FIRST_STEP = 1 / 4  # the share of an error that a size takes on at first
 LEAST_STEP = 1 / 48  # and once it is well known
 SURPRISE = 1.5  # a larger error means that a round was interrupted
 LEAST_SLOPE = 1.02  # a node always costs something; otherwise smaller trees might never be tried again
-# Calls that share a pass still draft one by one, and a level then takes this much longer than it does alone.
-COLD_LEVEL = 1.6
 FACTOR_WEIGHT = 2  # rounds that the measurement at load counts for
 GAIN_WEIGHT = 8  # rounds that a head's held-out scores count for
 GAIN_MEMORY = 0.99  # per round with the head
@@ -159,8 +157,7 @@ class CostModel:
         self._context = 0
         self._last: dict[bool, RoundTime] = {}  # by whether the copy drafted
 
-    def update(self, rows: int, context: float, sharing: int = 1) -> None:
-        batch = rows * sharing
+    def update(self, batch: int, context: float) -> None:
         context = min(context, self.longest)
         context_band = int(context) // 64
         if batch != self.batch or context_band != self._context:
@@ -168,10 +165,8 @@ class CostModel:
             self._context = context_band
             self._last = {}
             self._verify_seconds = [self.costs.verify(max(n, 1), batch, context) for n in range(self.limits.size + 3)]
-            self._level_seconds = self.costs.level(self.trunk_layers, rows * self.limits.width)
-            self._opening_seconds = self.costs.opening(rows) * sharing
-            if sharing > 1:
-                self._level_seconds *= sharing * COLD_LEVEL
+            self._level_seconds = self.costs.level(self.trunk_layers, batch * self.limits.width)
+            self._opening_seconds = self.costs.opening(batch)
         curve = self.record.corrections[batch].apply(self._verify_seconds)
         self.step_seconds = curve[1]
         self.verify = [cost / curve[1] for cost in curve]

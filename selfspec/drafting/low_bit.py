@@ -40,7 +40,7 @@ class Node(NamedTuple):
 
 def auto_drafter(setup: Setup) -> Drafter:
     low_bit = setup.backend.low_bit
-    if low_bit is None:
+    if low_bit is None or setup.text.is_crowd:
         return AutoDrafter(setup)
     assert isinstance(low_bit, PackedBackend)  # no other backend has 4-bit weights
     return LowBitDrafter(setup, low_bit)
@@ -65,9 +65,7 @@ class LowBitDrafter(Drafter):
     def draft(self, text: Text, cache: KVCache) -> Draft:
         self.acceptor.steps = []
         # In a batch the arithmetic is the limit, not the memory, and the rows would wait for one another.
-        self.direct.sharing = self.sharing
-        is_alone = len(text.rows) * self.sharing == 1
-        if not (is_alone and text.room > 0 and self._pays(text)):
+        if not (len(text.rows) == 1 and text.room > 0 and self._pays(text)):
             return self.direct.draft(text, cache)
         start = time.perf_counter()
         self._length = text.lengths[0]
@@ -81,6 +79,9 @@ class LowBitDrafter(Drafter):
         levels = guess.stats.draft_levels + bool(after)
         copied = [self._ngram(text)[0]]
         return Draft(tree, int(tree.depths.max()), levels=levels, copied=copied, source=Source.LOW_BIT)
+
+    def catch_up(self, text: Text, cache: KVCache) -> None:
+        self.direct.catch_up(text, cache)
 
     def observe(self, draft: Draft, accepted: Accepted, seconds: float) -> None:
         emitted = accepted.tokens[0]

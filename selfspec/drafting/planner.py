@@ -8,9 +8,11 @@ than the same time has brought so far. Costs are in plain steps.
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from selfspec.drafting.costs import Plan, Tuning, expected_tokens
 from selfspec.drafting.experience import GAIN_WEIGHT, CostModel, Experience, HeadGain, Ratio
@@ -53,7 +55,10 @@ class Verifier:
 
 
 class Planner:
-    """A planner serves one call. `limits` bounds every round; with `fixed`, a round has that shape or is plain."""
+    """A planner serves one call or crowd. `limits` bounds every round.
+
+    With `fixed`, a round has that shape or is plain. With `is_ragged`, each row has a size of its own.
+    """
 
     def __init__(
         self,
@@ -63,11 +68,13 @@ class Planner:
         experience: Experience,
         fixed: bool = False,
         draft_context: float = math.inf,
+        is_ragged: bool = False,
     ) -> None:
         self.spec = spec
         self.limits = limits
         self.experience = experience
         self.fixed = fixed
+        self.is_ragged = is_ragged
         full = CostModel(tuning.costs, tuning.exit_layer, limits, experience.full)
         low = CostModel(tuning.costs.in_4_bits(), tuning.exit_layer, limits, experience.low, draft_context)
         self.full, self.low = (Verifier(costs, Ratio(6 * PRIOR_SPEEDUP, 6)) for costs in (full, low))
@@ -78,7 +85,7 @@ class Planner:
         self.levels = 0
         self._is_sure = False  # of its n-gram
         self._gain: HeadGain | None = None
-        self._copied_alone = 0  # nodes that it would have had without the head
+        self.copied_alone: list[int] = []  # the drafts that each row has, or would have had, without the head
         self._expected = 0.0  # tokens that the head promises
         # These describe an average round, whichever model verified it.
         tokens = 1 + 1.5 * (spec.agreement or 0) if spec else 1.0
@@ -105,26 +112,27 @@ class Planner:
 
     # With the head or without it
 
-    def plan(self, probs: list[list[float]], context: float, room: int, sharing: int = 1) -> Plan:
+    def plan(self, probs: list[list[float]], context: float, room: int) -> Plan:
         """`probs` holds each row's n-gram probabilities, and `room` how many tokens may still follow the next."""
-        self.verifier.costs.update(len(probs), context, sharing)
-        reached = [itertools.accumulate(row, operator.mul) for row in probs]
-        chain = [sum(step) / len(step) for step in zip(*reached, strict=True)]  # averaged over the rows
+        self.verifier.costs.update(len(probs), context)
+        reached = [list(itertools.accumulate(row, operator.mul)) for row in probs]
+        chain = _average(reached)
         self._is_sure = chain[0] > SURE_NGRAM
         may_use_head = self.limits.levels and not self._is_sure
         self._gain = self._head_gain(chain[0] > LIKELY_NGRAM) if may_use_head else None
         head_pays = self._gain is not None and self._gain.pays(self.verifier.rate)
         self._expected = 0.0
         if self.fixed:
+            self.copied_alone = [0] * len(probs)
             drafts = self._is_sure or (head_pays if self.limits.levels else self._worth_adding(chain, 1))
             self.levels = self.limits.levels if drafts else 0
             return self.limits if drafts else Plan()
-        self._copied_alone = self._worth_adding(chain[: max(room, 0)], 1)
+        self.copied_alone = self._share_out([row[: max(room, 0)] for row in reached], 1)
         self.levels = int(head_pays and room > 0)
         if self.levels:
             copied = min(self.limits.copied, room) if chain[0] else 0
             return replace(self.limits, levels=min(self.limits.levels, room), copied=copied)
-        return Plan(size=self._copied_alone, copied=self._copied_alone)
+        return Plan(size=max(self.copied_alone), copied=max(self.copied_alone))
 
     def go_deeper(self, prob: float, nodes: int) -> bool:
         costs = self.verifier.costs
@@ -136,25 +144,27 @@ class Planner:
         self.levels += 1
         return True
 
-    def leaves(self, probs: list[float], nodes: int) -> int:
-        # One leaf at least, or a head that has lost our trust could never win it back.
-        count = max(1, self._worth_adding([prob * self.verifier.trust for prob in probs], nodes))
-        self._expected += sum(probs[:count])
-        return min(count, len(probs))
+    def leaves(self, probs: list[list[float]], nodes: int) -> list[int]:
+        trust = self.verifier.trust
+        counts = self._share_out([[prob * trust for prob in row] for row in probs], nodes)
+        if not any(counts):  # one leaf at least, or a head that has lost our trust could never win it back
+            counts = [min(1, len(row)) for row in probs]
+        self._expected += fmean(sum(row[:count]) for row, count in zip(probs, counts, strict=True))
+        return counts
 
     def record(
-        self, nodes: int, ngrams: list[Ngram], emitted: list[list[int]], drafting: float, seconds: float
+        self, nodes: float, ngrams: list[Ngram], emitted: list[list[int]], drafting: float, seconds: float
     ) -> None:
-        """Learns from a round over `nodes` nodes, of whose `seconds` some went into `drafting`."""
+        """Learns from a round over `nodes` nodes a row, of whose `seconds` some went into `drafting`."""
         costs = self.verifier.costs
-        running = [(ngram, tokens) for ngram, tokens in zip(ngrams, emitted, strict=True) if tokens]
-        copied = [self._judge(ngram, tokens) for ngram, tokens in running]  # whether or not they were drafted
-        gained = sum(len(tokens) for _, tokens in running) / max(1, len(running))
+        running = [row for row, tokens in enumerate(emitted) if tokens]
+        copied = {row: self._judge(ngrams[row], emitted[row]) for row in running}  # whether or not they were drafted
+        gained = sum(map(len, emitted)) / max(1, len(running))
         spent = costs.round(nodes, self.levels)
         self.verifier.speedup.add(gained, spent)
         if self._gain and self.levels:
-            alone = 1 + sum(min(count, self._copied_alone) for count in copied) / max(1, len(running))
-            self._gain.add(gained - alone, spent - costs.verify[1 + self._copied_alone])
+            alone = 1 + sum(min(count, self.copied_alone[row]) for row, count in copied.items()) / max(1, len(running))
+            self._gain.add(gained - alone, spent - costs.round(1 + fmean(self.copied_alone), 0))
         elif self._gain:
             self._gain.rest()
         if self._expected:
@@ -162,7 +172,7 @@ class Planner:
         if not self._is_sure or self.verifier is self.low:  # the two ways compete only for the other rounds
             for ratio, value in ((self._tokens, gained), (self._nodes, nodes), (self._levels, self.levels)):
                 ratio.add(value, 1, STEP_MEMORY)
-        slowness = self._clock(nodes, self.levels, drafting, seconds)
+        slowness = self._clock(int(nodes), self.levels, drafting, seconds) if nodes == int(nodes) else None
         if self.verifier is self.full:
             self._agreement.add(RECOVERY * AGREEMENT, RECOVERY, STEP_MEMORY + RECOVERY)
             self.experience.low_pass.rest()
@@ -209,8 +219,22 @@ class Planner:
         verify = self.verifier.costs.verify
         return max(range(len(gains)), key=lambda count: gains[count] - price * verify[nodes + count])
 
+    def _share_out(self, probs: list[list[float]], nodes: int) -> list[int]:
+        """Does the same for each row. Where rows may differ in size, they compete for the arithmetic."""
+        rows = len(probs)
+        if rows == 1 or not self.is_ragged:
+            return [self._worth_adding(_average(probs), nodes)] * rows
+        most = self.limits.size + 1 - nodes
+        offers = sorted(((prob, row) for row, own in enumerate(probs) for prob in own[:most]), reverse=True)
+        gains = [0.0, *itertools.accumulate(prob / rows for prob, _ in offers)]
+        price = self.verifier.rate
+        cost = self.verifier.costs.round
+        best = max(range(len(gains)), key=lambda count: gains[count] - price * cost(nodes + count / rows, 0))
+        counts = Counter(row for _, row in offers[:best])
+        return [counts[row] for row in range(rows)]
+
     def _clock(self, nodes: int, levels: int, drafting: float, seconds: float) -> float | None:
-        """Returns the pass's slowness. A shared pass or a coarse clock shows no time."""
+        """Returns the pass's slowness. A pass with a prompt in it, or a coarse clock, shows no time."""
         if self.experience.follows_clock and seconds > drafting:
             return self.verifier.costs.observe(nodes, levels, drafting, seconds - drafting)
         return None
@@ -281,3 +305,7 @@ class Planner:
         reaches = list(itertools.accumulate(ngram_probs, operator.mul))
         counts = range(2, min(len(reaches), len(verify) - 1 - nodes) + 1)
         return any(1 + sum(reaches[:count]) > SURE_GAIN * self._low_rate * verify[1 + count] for count in counts)
+
+
+def _average(rows: list[list[float]]) -> list[float]:
+    return rows[0] if len(rows) == 1 else list(map(fmean, zip(*rows, strict=True)))

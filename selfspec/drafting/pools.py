@@ -29,7 +29,7 @@ class DraftInputs:
     copied: Tensor | None = None  # [batch, count]
     ngram_probs: Tensor | None = None  # [batch, count]: that each is right, if those before it are
     noise: Tensor | None = None  # [batch, depth, vocabulary]: what sampling will divide the probabilities by
-    temperature: Tensor | None = None
+    temperature: Tensor | None = None  # [batch or 1, 1, 1]
     copier: Copier | None = None
 
 
@@ -46,8 +46,8 @@ class Pool(Protocol):
 
     def __init__(self, root: Tree, inputs: DraftInputs) -> None: ...
 
-    def best(self, count: int) -> list[float]:
-        """Returns the probabilities of the next candidates, averaged over the rows."""
+    def best(self, count: int) -> list[list[float]]:
+        """Returns the probabilities of each row's next candidates."""
 
     def take(self, count: int) -> Tree:
         """Returns the tree with the `count` likeliest candidates added."""
@@ -72,9 +72,8 @@ class ListPool:
         probs = nothing if inputs.ngram_probs is None else inputs.ngram_probs.tolist()
         self.rows = list(map(_RowPool, roots, copied, probs))
 
-    def best(self, count: int) -> list[float]:
-        by_rank = zip(*(row.likeliest(count) for row in self.rows), strict=True)
-        return [sum(candidate.prob for candidate in rank) / len(rank) for rank in by_rank]
+    def best(self, count: int) -> list[list[float]]:
+        return [[candidate.prob for candidate in row.likeliest(count)] for row in self.rows]
 
     def take(self, count: int) -> Tree:
         for row in self.rows:
@@ -157,9 +156,9 @@ class TensorPool:
             self.steps = F.pad(_log_prob(inputs.ngram_probs), (1, 0))
         self._rank()
 
-    def best(self, count: int) -> list[float]:
+    def best(self, count: int) -> list[list[float]]:
         count = min(count, self.candidates.size - self.taken.shape[1])
-        return self.untaken.topk(count).values.exp().mean(0).tolist()
+        return self.untaken.topk(count).values.exp().tolist()
 
     def take(self, count: int) -> Tree:
         self.newest = self.untaken.topk(min(count, self.candidates.size - self.taken.shape[1])).indices

@@ -1,8 +1,10 @@
 """Drafts a tree with the head: a level at a time, the likeliest prefixes first."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Protocol
 
 import torch
@@ -12,10 +14,9 @@ from selfspec.decoding.cache import KVCache
 from selfspec.decoding.decoder import Draft, Drafter
 from selfspec.decoding.text import Text
 from selfspec.decoding.tree import Tree
-from selfspec.drafting.base import Setup
+from selfspec.drafting.base import Setup, Trail
 from selfspec.drafting.copiers import Copier, ListCopier, TensorCopier
 from selfspec.drafting.costs import Plan, tree_plan
-from selfspec.drafting.ngram import NgramLookup
 from selfspec.drafting.pools import DraftInputs, ListPool, Pool, TensorPool
 from selfspec.heads.drafting import DraftHeads
 from selfspec.utils.machine import upload
@@ -68,12 +69,12 @@ class TreeBuilder:
 class HeadState:
     """This tracks what the heads have seen of one call's text."""
 
-    def __init__(self, heads: DraftHeads, fixed_redo: int | None) -> None:
+    def __init__(self, heads: DraftHeads, trails: Sequence[Trail], fixed_redo: int | None = None) -> None:
         """With `fixed_redo`, every root takes that many tokens along, so that rounds have one shape."""
         self.heads = heads
         self.fixed_redo = fixed_redo
-        self._synced: dict[int, int] = {}  # each row's entries that were made from true states
-        self._admitted: dict[int, int] = {}  # its tokens that the draft vocabulary has seen
+        self._trails = trails
+        self._admitted: dict[int, int] = {}  # each row's tokens that the draft vocabulary has seen
 
     def roots(self, text: Text, cache: KVCache) -> Roots:
         """Brings the heads up to date, but for the tokens that the roots take along."""
@@ -81,28 +82,40 @@ class HeadState:
         fillers = text.fillers
         return Roots(
             tokens=upload([text.texts[row][-1:] for row in text.rows], text.device),
-            redo=self._catch_up(text, cache) if self.heads.has_entries else 0,
+            redo=self._redo(text, cache) if self.heads.has_entries else 0,
             filler=upload([[filler] for filler in fillers], text.device) if fillers else None,
         )
 
-    def _catch_up(self, text: Text, cache: KVCache) -> int:
-        """Returns how many stale entries are left for the roots."""
-        lengths = dict(zip(text.rows, text.lengths, strict=True))
-        stale = max(
-            lengths[row] - self._synced.get(row, first) for row, first in zip(text.rows, cache.first, strict=True)
+    def catch_up(self, text: Text, cache: KVCache, most: int = 0) -> int:
+        """Leaves up to `most` entries stale, and returns how many."""
+        trails = [self._trails[row] for row in text.rows]
+        synced = (
+            first if trail.synced is None else trail.synced for trail, first in zip(trails, cache.first, strict=True)
         )
-        most = LONGEST_REDO if self.fixed_redo is None else self.fixed_redo
-        if stale > most:
-            self.heads.catch_up(cache, stale)
-            stale = 0
-        self._synced = {row: length + 1 for row, length in lengths.items()}
-        return max(stale, 0) if self.fixed_redo is None else self.fixed_redo
+        stale = max(map(operator.sub, text.lengths, synced))
+        if stale <= most:
+            return max(stale, 0)
+        self.heads.catch_up(cache, stale)
+        for trail, length in zip(trails, text.lengths, strict=True):
+            trail.synced = length
+        return 0
+
+    def _redo(self, text: Text, cache: KVCache) -> int:
+        """Returns how many stale entries the roots take along."""
+        stale = self.catch_up(text, cache, LONGEST_REDO if self.fixed_redo is None else self.fixed_redo)
+        for row, length in zip(text.rows, text.lengths, strict=True):
+            self._trails[row].synced = length + 1
+        return stale if self.fixed_redo is None else self.fixed_redo
 
     def rewind(self, length: int) -> None:
-        self._synced = {row: min(count, length) for row, count in self._synced.items()}
+        for trail in self._trails:
+            trail.synced = trail.synced and min(trail.synced, length)
         self._admitted = {row: min(count, length) for row, count in self._admitted.items()}
 
     def _admit(self, text: Text) -> None:
+        if text.is_crowd:
+            self.heads.vocabulary.serve_crowd()
+            return
         self.heads.vocabulary.serve(self)
         if self._admitted and self.heads.prefix_only:
             return  # a growing vocabulary would change a prefix's probabilities from one round to the next
@@ -117,26 +130,31 @@ class Advisor(Protocol):
 
     def go_deeper(self, prob: float, nodes: int) -> bool: ...
 
-    def leaves(self, probs: list[float], nodes: int) -> int: ...
+    def leaves(self, probs: list[list[float]], nodes: int) -> list[int]:
+        """Returns how many each row gets."""
 
 
 class TreeDrafter(Drafter):
     """On its own it drafts the same shape every round. `auto` gives it a plan for each."""
 
-    def __init__(self, setup: Setup, plan: Plan | None = None, lookups: Sequence[NgramLookup] = ()) -> None:
+    def __init__(self, setup: Setup, plan: Plan | None = None) -> None:
         shape = setup.shape
         text = setup.text
         self.plan = plan or tree_plan(shape.size or 1, shape.length or 1, shape.width)
         self.max_nodes = self.plan.size + 1
         self.heads = setup.heads()
         self.taps = self.heads.taps
-        self.lookups = lookups or [NgramLookup(tokens) for tokens in text.texts]
+        self.lookups = [trail.lookup for trail in setup.trails]
         self.on_host = setup.backend.traits.free_host_reads
-        self.state = HeadState(self.heads, None if self.on_host else self.plan.depth)
-        self.temperature = upload([text.request.temperature], text.device, torch.float32) if text.noise else None
+        self.state = HeadState(self.heads, setup.trails, None if self.on_host else self.plan.depth)
+        self.temperature = upload(text.temperatures, text.device, torch.float32).view(-1, 1, 1) if text.noise else None
 
     def draft(self, text: Text, cache: KVCache) -> Draft:
         return self.draft_to(self.plan, text, cache)
+
+    def catch_up(self, text: Text, cache: KVCache) -> None:
+        if self.heads.has_entries:
+            self.state.catch_up(text, cache)
 
     def draft_to(
         self,
@@ -205,17 +223,17 @@ def draft_likely(
             width = min(plan.width, plan.size - builder.tree.size)
             if width < 1:
                 break
-            if advisor and not advisor.go_deeper(pool.best(1)[0], builder.tree.size):
+            if advisor and not advisor.go_deeper(fmean(best for (best,) in pool.best(1)), builder.tree.size):
                 break
             builder.grow_to(pool.take(width))
         branches = max(BRANCHES, plan.width, math.ceil(plan.size / plan.levels))
         pool.add_children(*head_candidates(builder, inputs, branches))
-    leaves = plan.size + 1 - builder.tree.size
-    if advisor:
-        leaves = advisor.leaves(pool.best(leaves), builder.tree.size)
-    if leaves:
-        builder.grow_to(pool.take(leaves))
-    return builder.tree, builder.exited
+    nodes = builder.tree.size
+    room = plan.size + 1 - nodes
+    leaves = advisor.leaves(pool.best(room), nodes) if advisor else [room]
+    if any(leaves):
+        builder.grow_to(pool.take(max(leaves)))
+    return builder.tree.cut_to([nodes + count for count in leaves]), builder.exited
 
 
 def head_candidates(builder: TreeBuilder, inputs: DraftInputs, branches: int) -> tuple[Tensor, Tensor]:

@@ -63,6 +63,10 @@ class DraftVocabulary:
             part.copy_(saved)
         self._served = weakref.ref(call)
 
+    def serve_crowd(self) -> None:
+        """Offers no context's tokens. How well a request's drafts fare must not tell what the others' texts hold."""
+        self.serve(self)
+
     def admit(self, tokens: Iterable[int]) -> None:
         """Gives each rare token a slot, taking the oldest one's when none is free."""
         changes: dict[int, int] = {}

@@ -58,6 +58,11 @@ class WholeVocabulary(DraftVocabulary):
         self._seen = self._calls.setdefault(call, _Seen())
         self._narrow()
 
+    def serve_crowd(self) -> None:
+        """Offers every token, as if the text were all rare ones."""
+        self._seen = _Seen(recent=deque([True]))
+        self._narrow()
+
     def admit(self, tokens: Iterable[int]) -> None:
         for token in tokens:
             is_rare = COMMON <= token < self.full_size - SPECIAL

@@ -182,7 +182,7 @@ class Answerer:
         tasks = (self._submit(prompt, index) for index, prompt in enumerate(prompts, file.count))
         pending: deque[PromptTask] = deque()
         while True:
-            while not self.scheduler.waiting and len(pending) < WINDOW and (task := next(tasks, None)):
+            while self._has_room(pending) and (task := next(tasks, None)):
                 pending.append(task)
             if not pending:
                 return
@@ -190,6 +190,9 @@ class Answerer:
             while pending and pending[0].ended is not None:
                 file.write(pending[0].prompt, _result(pending.popleft()))
                 on_line()
+
+    def _has_room(self, pending: deque[PromptTask]) -> bool:
+        return self.scheduler.waiting < self.scheduler.max_running and len(pending) < WINDOW
 
     def _submit(self, prompt: Prompt, index: int) -> PromptTask:
         task = PromptTask(prompt=prompt, seed=None if self.seed is None else self.seed + index)

@@ -1,7 +1,7 @@
 """A cache as the cache manager lends it: with what it was made for, and the text that it holds."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -12,7 +12,8 @@ from selfspec.runtime.stores import BLOCK
 Keys = list[Hashable]  # a text: each token, or the token with a salt
 
 
-class CacheKind(NamedTuple):
+@dataclass(frozen=True)
+class CacheKind:
     """A call may go on in the cache of another only if the two are of one kind."""
 
     backend: Backend

@@ -14,12 +14,12 @@ from selfspec.adapter.hub import find_bundled
 from selfspec.adapter.published import PublishedHead
 from selfspec.backends.choosing import choose_backend
 from selfspec.decoding.backend import Backend, Options
-from selfspec.decoding.decoder import Acceptor, Drafter
+from selfspec.decoding.decoder import Acceptor
 from selfspec.decoding.text import Text
-from selfspec.drafting.base import Setup
+from selfspec.drafting.base import Setup, Trail
 from selfspec.drafting.costs import Tuning
 from selfspec.drafting.experience import Experience
-from selfspec.drafting.ngram import EarlierAnswers
+from selfspec.drafting.ngram import EarlierAnswers, NgramLookup
 from selfspec.errors import SelfSpecError, first_line
 from selfspec.heads.drafting import HeadLoader, HeadSet
 from selfspec.heads.kinds import find_shipped_head
@@ -254,14 +254,14 @@ class Runtime:
             self.notice(acceptor.notice)
         return acceptor
 
-    def new_drafter(self, choice: Choice, text: Text, acceptor: Acceptor, answers: EarlierAnswers | None) -> Drafter:
-        """N-gram lookup drafts from the text, and from `answers`."""
+    def new_setup(self, choice: Choice, text: Text, acceptor: Acceptor, answers: EarlierAnswers | None) -> Setup:
+        """Returns what a drafter is made from. N-gram lookup drafts from the text, and from `answers`."""
         tuning = self._tuning_with_matching(acceptor)
         experience = Experience(follows_clock=False)
         if self.backend.traits.same_bits_in_any_tree:
             experience = self._active.experience[bool(text.request.config.do_sample)]
-        setup = Setup(self.backend, self.loader, tuning, experience, text, choice.shape, answers)
-        return choice.method.drafter(setup)
+        trails = [Trail(NgramLookup(tokens, answers)) for tokens in text.texts]
+        return Setup(self.backend, self.loader, tuning, experience, text, choice.shape, trails)
 
     def _tuning_with_matching(self, acceptor: Acceptor) -> Tuning:
         """Adds the cost of matching on an accelerator, which is timed when a kind of sampling is first used."""

@@ -1,7 +1,6 @@
 """Answers many tasks at once. Each has a sequence of its own, and they join and leave between rounds.
 
-The CPU kernel verifies all their drafts in one pass, and gives each token the bits that it would get alone. On other
-backends they take turns, a round each.
+Those that are decoding share their rounds, as crowds. On the CPU kernel a piece of a prompt rides along.
 """
 
 import logging
@@ -18,8 +17,10 @@ import torch
 from selfspec.decoding.cache import FINAL, GROWTH
 from selfspec.errors import PromptTooLongError
 from selfspec.runtime.admission import start_task
+from selfspec.runtime.crowds import Crowds
 from selfspec.runtime.runtime import Runtime
-from selfspec.runtime.sequence import Sequence, advance_together
+from selfspec.runtime.seating import copied_lengths
+from selfspec.runtime.sequence import Sequence
 from selfspec.runtime.task import Cancelled, Stopped, Task, score
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ class Scheduler:
         self._waiting: deque[Task] = deque()
         self._running: list[Task] = []  # oldest first
         self._sequences: dict[Task, Sequence] = {}  # of the running tasks, and of those that are paused
+        self._crowds = Crowds(runtime.notice)
         self._actions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._changed = threading.Condition()
         self._is_stopped = False
@@ -203,7 +205,8 @@ class Scheduler:
 
     def _size(self, tasks: list[Task], ahead: int = 0) -> int:
         """Returns the bytes of their caches, after `ahead` more tokens each."""
-        return self._cache_size.of([task.length + min(ahead, task.room) for task in tasks])
+        lengths = [task.length + min(ahead, task.room) for task in tasks]
+        return self._cache_size.of(lengths + copied_lengths(self.runtime.backend, lengths))
 
     def _pause_youngest(self) -> None:
         """Pauses answers that have outgrown the budget. The oldest always goes on, so that none starves."""
@@ -228,7 +231,7 @@ class Scheduler:
                     self._begin(task)
                 else:
                     self.runtime.follow_model()  # another variant may have been prepared during its pause
-                    self._sequences[task].open()
+                    self._sequences[task].open(has_company=len(self._running) > 1)
 
     def _begin(self, task: Task) -> None:
         task.started = time.perf_counter()
@@ -237,7 +240,7 @@ class Scheduler:
         sequence = start_task(self.runtime, task)
         if sequence:
             self._sequences[task] = sequence
-            sequence.open()
+            sequence.open(has_company=len(self._running) > 1)
         else:
             self._complete(task)
 
@@ -328,19 +331,22 @@ class Scheduler:
     def _decode(self, tasks: list[Task], rider: Task | None) -> None:
         """Runs a round for those that have had their first token."""
         owners = {self._sequences[task]: task for task in tasks}
-        decoding = {
-            sequence: task for sequence, task in owners.items() if sequence.is_decoding and not sequence.is_done
-        }
+        decoding = [sequence for sequence in owners if sequence.is_decoding and not sequence.is_done]
 
         def guard(sequence: Sequence) -> AbstractContextManager[None]:
             return self._failing_alone(owners[sequence])
 
-        if rider or (len(decoding) > 1 and self.runtime.backend.traits.same_bits_in_any_tree):
-            advance_together(list(decoding), guard, self._sequences[rider] if rider else None, self._piece())
+        if not rider:
+            self._crowds.advance(decoding, guard)
             return
-        for sequence, task in decoding.items():
-            with self._failing_alone(task):
-                sequence.advance()
+        prompt = self._sequences[rider]
+        piece = prompt.next_piece(self._piece())
+        has_ridden = self._crowds.advance(decoding, guard, piece)
+        with self._failing_alone(rider):
+            if has_ridden:
+                prompt.follow_ride(piece)
+            else:
+                prompt.advance(self._piece())
 
 
 def _score_prompt(task: Task, sequence: Sequence) -> None:

@@ -4,18 +4,18 @@ It is opened, advanced until it is done, finished, and closed. Each advance is s
 token, or a round. So a scheduler can interleave many sequences, and each gets what it would get alone.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Hashable, Iterator
+from typing import Protocol
 
 import torch
 
 from selfspec.decoding.backend import Backend, Piece, Precision
 from selfspec.decoding.cache import GROWTH, KVCache
-from selfspec.decoding.decoder import Decoder, Drafter, run_round
+from selfspec.decoding.decoder import Decoder, Drafter
 from selfspec.decoding.matching import HostMatching
 from selfspec.decoding.request import Request
 from selfspec.decoding.text import Text
-from selfspec.drafting.base import PlainDrafter
+from selfspec.drafting.base import PlainDrafter, Setup
 from selfspec.drafting.ngram import EarlierAnswers
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.hf_cache import cached_length, extend_cache
@@ -27,11 +27,19 @@ from selfspec.runtime.reuse import PrefixReuse, Reuse
 from selfspec.runtime.runtime import Runtime
 
 
+class Company(Protocol):
+    """This is a crowd, as its members see it."""
+
+    def remove(self, sequence: "Sequence", goes_on: bool) -> None:
+        """If the sequence `goes_on`, its own cache is brought up to date."""
+
+
 class Sequence:
     """Holds the text of one request, which may have several rows. While it is open it has a cache and a drafter."""
 
     # These exist only while it is open.
     decoder: Decoder
+    setup: Setup
     _lease: Lease
     _reuse: Reuse
 
@@ -52,20 +60,27 @@ class Sequence:
         _check_padding(self.text, parts.vocabulary_size)
         self.is_open = False
         self.is_decoding = False  # it has had its first token since it was opened
+        self.choice = choice
+        self.crowd: Company | None = None  # with which it shares its rounds
+        self.crowd_key: Hashable = None
         self._runtime = runtime
-        self._choice = choice
         self._prediction = prediction
         self._scopes = [scope or runtime.memory.scope_of(prompt) for prompt in self.text.texts]
         self._acceptor = runtime.new_acceptor(choice, self.text)
 
-    def open(self) -> None:
-        """Borrows a cache, and fills in what is known of the text. It may be closed and opened again, to pause."""
+    def open(self, has_company: bool = False) -> None:
+        """Borrows a cache, and fills in what is known of the text. It may be closed and opened again, to pause.
+
+        One that `has_company` leaves the recording of graphs to its crowd's cache.
+        """
         runtime = self._runtime
         text = self.text
         self._memory = runtime.memory  # after `forget` the runtime has another, which must not learn of this text
-        self._caches = runtime.caches
+        self.caches = runtime.caches
         answers = self._prediction or self._memory.answers(self._scopes[0])
-        drafter = runtime.new_drafter(self._choice, text, self._acceptor, answers)
+        self.setup = runtime.new_setup(self.choice, text, self._acceptor, answers)
+        self.needs_a_crowd = has_company and not runtime.backend.traits.free_host_reads
+        drafter = self.choice.method.drafter(self.setup)
         for notice in _slowdowns(text, drafter, runtime.backend):
             runtime.notice(notice)
         self._lease, self._reuse = self._borrow_cache(drafter)
@@ -83,6 +98,10 @@ class Sequence:
     @property
     def cache(self) -> KVCache:
         return self.decoder.cache
+
+    @property
+    def kind(self) -> CacheKind:
+        return self._lease.kind
 
     @property
     def left(self) -> int:
@@ -116,15 +135,22 @@ class Sequence:
     def advance(self, piece: int | None = None) -> None:
         """Takes the next step. `piece` is the most tokens of a prompt that it may prefill at once."""
         if self.is_decoding:
-            self._begin_round()
+            self.leave_crowd()
+            self.begin_round()
             self.decoder.step()
         elif self.left:
             self._prefill(piece)
         else:
             self._emit_first()
 
+    def leave_crowd(self, goes_on: bool = True) -> None:
+        if self.crowd:
+            self.crowd.remove(self, goes_on)
+            self.crowd = None
+
     def finish(self) -> None:
         """Follows the last round. It leaves the answer for later calls, and in the caller's cache if there is one."""
+        self.leave_crowd()
         text = self.text
         request = text.request
         parts = self.backend.parts
@@ -146,10 +172,13 @@ class Sequence:
             return
         lease = self._lease
         self.is_open = False
-        del self.decoder, self._lease, self._reuse  # or a paused sequence would keep its cache alive
-        if self.text.noise and not self.text.request.generator:
-            self.text.noise.give_back()
-        self._caches.take_back(lease)
+        try:
+            self.leave_crowd(goes_on=False)
+        finally:
+            del self.decoder, self.setup, self._lease, self._reuse  # or a paused sequence would keep its cache alive
+            if self.text.noise and not self.text.request.generator:
+                self.text.noise.give_back()
+            self.caches.take_back(lease)
 
     def _borrow_cache(self, drafter: Drafter) -> tuple[Lease, Reuse]:
         runtime = self._runtime
@@ -161,14 +190,14 @@ class Sequence:
         if reuses and not taps:  # it still records the head's states, so that the next call may use the head
             taps = runtime.default_taps
         in_inference = torch.is_inference_mode_enabled()
-        traits = (drafter.has_few_shapes, in_inference, runtime.finishes_prompts)
+        traits = (drafter.has_few_shapes and not self.needs_a_crowd, in_inference, runtime.finishes_prompts)
         kind = CacheKind(runtime.backend, self._memory.loras, taps, *traits)
         slots = max(map(len, text.texts)) + min(text.room + 1, GROWTH) + drafter.max_nodes
         copied = 0 if theirs is None else slots - cached_length(theirs)
         prompts = list(map(Scope.keys, self._scopes, text.texts)) if reuses else None
-        lease = self._caches.lend(kind, len(text.rows), slots, prompts, copied)
+        lease = self.caches.lend(kind, len(text.rows), slots, prompts, copied)
         if prompts:
-            return lease, PrefixReuse(text, lease, self._caches, self._scopes, prompts)
+            return lease, PrefixReuse(text, lease, self.caches, self._scopes, prompts)
         return lease, Reuse(text, lease)
 
     def _prefill(self, piece: int | None) -> None:
@@ -190,12 +219,12 @@ class Sequence:
         self._run_prompts([texts[row][:end]], [start], cache)
         self._note_prefilled(row, end)
 
-    def _next_piece(self, size: int) -> Piece:
+    def next_piece(self, size: int) -> Piece:
         start = self._prefilled[0]
         return Piece(self.text.texts[0][: start + size], start, self.cache)
 
-    def _follow_ride(self, piece: Piece) -> None:
-        if self._lease.kind.finishes_prompts:
+    def follow_ride(self, piece: Piece) -> None:
+        if self.kind.finishes_prompts:
             with self.backend.autograd_off():
                 self.backend.finish([piece.text], [piece.start], piece.cache)
         self._note_prefilled(0, len(piece.text))
@@ -207,7 +236,7 @@ class Sequence:
 
     def _run_prompts(self, texts: list[list[int]], starts: list[int], cache: KVCache) -> None:
         backend = self.backend
-        run = backend.prefill if self._lease.kind.finishes_prompts else backend.fill
+        run = backend.prefill if self.kind.finishes_prompts else backend.fill
         with backend.autograd_off():
             run(texts, starts, cache, precision=backend.options.prefill_precision)
 
@@ -221,7 +250,7 @@ class Sequence:
         text.stats.rounds += 1
         HostMatching().accept(PlainDrafter().draft(text, self.cache), logits, text, self.cache)
 
-    def _begin_round(self) -> None:
+    def begin_round(self) -> None:
         """Checks that the model has another position, and lets finished rows leave the cache."""
         text = self.text
         active = [place for place, row in enumerate(text.rows) if text.is_active(row)]
@@ -230,33 +259,7 @@ class Sequence:
         if len(active) < len(text.rows) and not (text.runs_finished_rows or self.cache.keeps_shapes):
             self.cache.keep_rows(active)
             text.rows = [text.rows[place] for place in active]
-        self._caches.follow_growth(self._lease)
-
-
-def advance_together(
-    sequences: list[Sequence],
-    guard: Callable[[Sequence], AbstractContextManager[object]],
-    rider: Sequence | None = None,
-    size: int = 0,
-) -> None:
-    """Advances sequences that are decoding on one backend by a round, in which they share the verifying.
-
-    Each one's own work runs inside `guard(sequence)`. If that swallows a failure, the others go on without it.
-    So many tokens of the `rider`'s prompt join the pass, since a round alone would leave the arithmetic idle.
-    """
-    ready = {}
-    for sequence in sequences:
-        with guard(sequence):
-            sequence._begin_round()
-            ready[sequence.decoder] = sequence
-    piece = rider._next_piece(size) if rider else None
-    has_ridden = ready and run_round(list(ready), lambda decoder: guard(ready[decoder]), piece)
-    if rider and piece:
-        with guard(rider):
-            if has_ridden:
-                rider._follow_ride(piece)
-            else:
-                rider.advance(size)
+        self.caches.follow_growth(self._lease)
 
 
 def _check_padding(text: Text, vocabulary_size: int) -> None:

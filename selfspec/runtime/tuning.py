@@ -106,7 +106,7 @@ def _measure(backend: Backend, heads: DraftHeads | None, cache: KVCache, long: i
 
     slow = min(run(1), run(1)) > SLOW_PASS
     if device.type != "cpu":
-        sizes = [1, 8, 64] if slow else [1, 4, 8, 16, 32, 64]
+        sizes = [1, 8, 64, 256] if slow else [1, 4, 8, 16, 32, 64, 128, 256]
     else:
         sizes = [1, 4, 6, 8, 12] if slow else [1, 2, 3, 4, 5, 6, 7, 8, 12, 16]
     short = dict.fromkeys([*sizes, few, *([4, 0] if heads else [])])

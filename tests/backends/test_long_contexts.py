@@ -53,12 +53,10 @@ def test_a_node_has_the_bits_of_plain_decoding_on_any_threads_and_beside_any_cal
     parents = [0, *(random.randint(max(node - 3, 0), node) for node in range(size - 1))]
     tree = Tree.of_lists([[random.randrange(256) for _ in parents]], [parents])
     with backend.autograd_off():
-        rounds = [
-            (Tree.of_chain(tree.tokens[:, :2]), prefilled(backend, 7, 2), 0),
-            (tree, prefilled(backend, length, size), 0),
-        ]
+        both = backend.join([prefilled(backend, 7, size), prefilled(backend, length, size)])
+        both.reserve([7, length], size)
         with mock.patch.object(cpu, "count_threads", lambda: threads):
-            logits = backend.verify_each(rounds)[1]
+            logits = backend.verify(tree.of_rows(torch.tensor([0, 0])).cut_to([2, size]), both)[1:]
         cache = prefilled(backend, length)
         for depth, node in enumerate(tree.ancestors[0, -1].nonzero()[:, 0].tolist()):
             cache.reserve([length + depth], 1)

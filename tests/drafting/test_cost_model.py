@@ -38,7 +38,7 @@ def pace(measured, true, follows_clock, rounds=600):
         best, luck = text.uniform(0.1, 0.9), text.random()
         if plan.levels:
             probs = [0.8 * best * (1 - best) ** rank for rank in range(HOST_LIMITS.size)]
-            drafts = planner.leaves(probs, 1)
+            (drafts,) = planner.leaves([probs], 1)
             accepted = int(luck < sum(probs[:drafts]))
         else:
             drafts, accepted = plan.size, sum(luck < copy_chance**step for step in range(1, plan.size + 1))

@@ -21,7 +21,7 @@ def play(planner, rounds, accepted, copy=NO_COPY, batch=1):
     played = []
     for _ in range(rounds):
         plan = planner.plan([planner.ngram_probs(copy)] * batch, context=100, room=100)
-        nodes = 1 + (planner.leaves([0.5, 0.2, 0.1, 0.06, 0.04, 0.02], 1) if plan.levels else plan.size)
+        nodes = 1 + (planner.leaves([[0.5, 0.2, 0.1, 0.06, 0.04, 0.02]] * batch, 1)[0] if plan.levels else plan.size)
         tokens = [*copy.tokens[: min(accepted, nodes - 1)], -1]
         seconds = COSTS.verify(nodes, batch) + planner.levels * COSTS.level(2, batch)
         planner.record(nodes, [copy] * batch, [tokens] * batch, planner.levels * COSTS.level(2, batch), seconds)
@@ -54,7 +54,7 @@ def pace(quality, spec, calls=12, lasts=True):
                 depth = 1
                 while depth < plan.levels and planner.go_deeper(claim**depth, depth):
                     depth += 1
-                nodes = depth + planner.leaves([claim**depth, 0.1, 0.05], depth)
+                nodes = depth + planner.leaves([[claim**depth, 0.1, 0.05]], depth)[0]
                 right = next((n for n in range(depth) if guesses[n] >= quality), depth)
             emitted = [1] * bool(copy_is_right) + [2] * 8
             emitted = emitted[: 1 + max(right, bool(copy_is_right and nodes > 1))]

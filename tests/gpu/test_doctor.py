@@ -21,9 +21,10 @@ def small_probe():
 def test_a_sound_machine_passes_and_the_report_names_no_path(cli, adapter_folder, device):
     status, report, _ = cli("doctor", "--shape", "tiny", "--device", device, "--model", adapter_folder)
     assert status == 0 and report.endswith("Every check passed.\n"), report
-    assert report.count(" ok: ") == 10
-    assert len(re.findall(r"[1-9]\d* of \d+ drafted", report)) >= 7  # so drafts were really accepted
+    assert report.count(" ok: ") == 12
+    assert len(re.findall(r"[1-9]\d* of \d+ drafted", report)) >= 9  # so drafts were really accepted
     assert "a head" in report.partition("Checks")[0] and "plain steps" in report.partition("a round costs")[2]
+    assert re.search(r"16 requests at once +[\d,]+ tokens a second.*stock's batch", report)
     assert "/" not in report
 
 

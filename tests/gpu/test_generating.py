@@ -328,9 +328,8 @@ def test_calls_that_come_and_go_record_nothing_once_the_pool_is_warm(base, model
                 backend.prefill([[length] * length], [0], cache)
                 cache.reserve([length], 1)
             root = Tree.of_lists([[7]], [[0]]).to(base.device)
-            for logits, length in zip(
-                backend.verify_each([(root, cache, 0) for cache in caches]), lengths, strict=True
-            ):
+            for cache, length in zip(caches, lengths, strict=True):
+                logits = backend.verify(root, cache)
                 expected = base(torch.tensor([[length] * length + [7]], device=base.device)).logits[:, -1:]
                 torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-3)
         for lease in leases:

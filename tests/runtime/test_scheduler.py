@@ -202,11 +202,11 @@ def test_a_prompt_rides_along_in_the_rounds_of_others(adapter_folder, base, head
     backend = runtime.backend
     if not backend.traits.traces:
         pytest.skip("no C compiler")
-    effect = MemoryError if passes_fail else backend.verify_each
-    with mock.patch.object(backend, "verify_each", side_effect=effect) as verify_each:
+    effect = MemoryError if passes_fail else backend.verify_beside
+    with mock.patch.object(backend, "verify_beside", side_effect=effect) as verify_beside:
         tasks = trickle(Scheduler(runtime), [task(length=40, arguments={"speculation": "off"}), task(PROMPT[:100])])
     assert [one.tokens for one in tasks] == [stocks(base, one) for one in tasks]
-    pieces = [call.args[1] for call in verify_each.call_args_list if call.args[1]]
+    pieces = [call.args[0] for call in verify_beside.call_args_list]
     assert [piece.start for piece in pieces] == list(range(0, 100, module.SHARED_PIECE))
 
 
@@ -267,24 +267,21 @@ def test_a_failure_ends_only_its_own_task(scheduler, base):
     def broken(ids, scores):
         return scores if ids.shape[1] < 13 else 1 / 0
 
-    def verify_each(rounds):
-        if any(5 in tree.tokens[:, 0] for tree, *_ in rounds):
+    def verify(tree, *arguments):
+        if 5 in tree.tokens[:, 0]:
             raise MemoryError
-        return real(rounds)
-
-    def verify(*arguments):
-        return verify_each([arguments])[0]
+        return real(tree, *arguments)
 
     backend = scheduler.runtime.backend
     fives = {"sequence_bias": {(5,): 1000.0}}
-    real = backend.verify_each
+    real = backend.verify
     deaf = task()
     good = task(seed=1, arguments={"suppress_tokens": [5]})
     deaf.on_token = mock.Mock(side_effect=OSError)
     rude = task([999])
     rude.on_end = mock.Mock(side_effect=OSError)
     bad = [task(arguments={"logits_processor": [broken]}), task([999]), deaf, task(arguments=fives)]
-    with mock.patch.multiple(backend, verify_each=verify_each, verify=verify):
+    with mock.patch.object(backend, "verify", verify):
         finish(scheduler, *bad, rude, good)
     assert [type(error) for one in bad for error in one.errors] == [
         *(ZeroDivisionError, SelfSpecError, OSError, NoMemoryError)

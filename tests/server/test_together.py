@@ -19,12 +19,11 @@ def recording_passes(worker, requests):
     """The worker takes no step until all the requests wait. Yields how many drafts each pass verifies."""
     sizes = []
     kind = type(worker.runtime.backend)
-    verify_each = kind.verify_each
+    verify = kind.verify
 
-    def verifying(backend, trees, piece):
-        logits = verify_each(backend, trees, piece)
-        sizes.append(len(trees))
-        return logits
+    def verifying(backend, tree, *arguments, **settings):
+        sizes.append(len(tree.tokens))
+        return verify(backend, tree, *arguments, **settings)
 
     def first_step():
         wait_until(lambda: worker.waiting == requests)
@@ -32,7 +31,7 @@ def recording_passes(worker, requests):
 
     with (
         mock.patch.object(worker, "step", side_effect=first_step) as step,
-        mock.patch.object(kind, "verify_each", verifying),
+        mock.patch.object(kind, "verify", verifying),
     ):
         yield sizes
 

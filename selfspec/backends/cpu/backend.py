@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, KernelCache
+from selfspec.backends.cpu.cache import RECENT, VIEW_FROM, JoinedCache, KernelCache
 from selfspec.backends.cpu.kernel.interface import ENUMS, check, count_threads, ffi, pointer
 from selfspec.backends.cpu.kernel.library import load_library
 from selfspec.backends.cpu.kernel.programs import Program
@@ -47,6 +47,7 @@ class CpuBackend(PackedBackend, TracingBackend):
         return replace(
             super()._own_traits(),
             same_bits_in_any_tree=True,
+            reads_rows_apart=True,
             traces=True,
             draft_context=ENUMS.SPAN + RECENT,
             tuning_key=("cpu",),
@@ -78,6 +79,9 @@ class CpuBackend(PackedBackend, TracingBackend):
     def trunk_program(self, taps: Sequence[int], depth: int) -> Program:
         return self._program(_trunk, tuple(taps), depth)
 
+    def join(self, caches: Sequence[KVCache]) -> KVCache:
+        return JoinedCache(cast(Sequence[KernelCache], caches))
+
     def tree_pass(self, tree: Tree, cache: KVCache) -> "KernelPass":
         return KernelPass(self, [self._segment(tree, cache)])
 
@@ -89,33 +93,32 @@ class CpuBackend(PackedBackend, TracingBackend):
         return cast(KernelCache, cache).committed
 
     def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
-        return self._verify_together([(tree, cache, exited)], precision)[0]
+        nodes = KernelPass(self, [self._segment(tree, cache)], precision)
+        self._run_body(nodes, [exited])
+        return self._finish(nodes, tree)
 
-    def verify_each(self, rounds: Sequence[tuple[Tree, KVCache, int]], piece: Piece | None = None) -> list[Tensor]:
-        caches = [cache for _, cache, _ in rounds] + ([piece.cache] if piece else [])
-        if len({tuple(cache.taps) for cache in caches}) != 1:  # their programs differ
-            return super().verify_each(rounds, piece)
-        return self._verify_together(rounds, Precision.EXACT, piece)
+    def verify_beside(self, piece: Piece, tree: Tree, cache: KVCache, exited: int = 0) -> Tensor:
+        if piece.cache.taps != cache.taps:  # their programs differ
+            return super().verify_beside(piece, tree, cache, exited)
+        nodes = self._segment(tree, cache)
+        text = Segment(piece.cache, torch.tensor([piece.text[piece.start :]], device="cpu"), None, [piece.start])
+        self._run_body(KernelPass(self, [nodes, text]), [exited, 0])
+        return self._finish(KernelPass(self, [nodes]), tree)
 
-    def _verify_together(
-        self, rounds: Sequence[tuple[Tree, KVCache, int]], precision: Precision, piece: Piece | None = None
-    ) -> list[Tensor]:
-        segments = [self._segment(tree, cache) for tree, cache, _ in rounds]
-        exits = [exited for *_, exited in rounds]
-        trees = KernelPass(self, segments, precision)
-        if piece:
-            text = Segment(piece.cache, torch.tensor([piece.text[piece.start :]], device="cpu"), None, [piece.start])
-            self._run_body(KernelPass(self, [*segments, text], precision), [*exits, 0])
-        else:
-            self._run_body(trees, exits)
-        if trees.caches[0].has_tail:
-            self._run_tail(trees)
-        logits = trees.run(self._program(_logits))
-        parts = logits.split([tree.tokens.numel() for tree, *_ in rounds]) if len(rounds) > 1 else [logits]
-        return [part.view(*tree.tokens.shape, -1) for part, (tree, *_) in zip(parts, rounds, strict=True)]
+    def _finish(self, nodes: "KernelPass", tree: Tree) -> Tensor:
+        """Returns the logits. Those past a row's end are left unset."""
+        if nodes.caches[0].has_tail:
+            self._run_tail(nodes)
+        logits = nodes.run(self._program(_logits))
+        if not tree.ends:
+            return logits.view(*tree.tokens.shape, -1)
+        padded = logits.new_empty(*tree.tokens.shape, logits.shape[1])
+        for row, own in zip(padded, logits.split(list(tree.ends)), strict=True):
+            row[: len(own)] = own
+        return padded
 
     def _segment(self, tree: Tree, cache: KVCache) -> "Segment":
-        return Segment(cache, tree.tokens, tree.parents, self.committed(cache))
+        return Segment(cache, tree.tokens, tree.parents, self.committed(cache), tree.ends)
 
     def _plain_pass(self, tokens: Tensor, layout: PassLayout, cache: KVCache, precision: Precision) -> "KernelPass":
         return KernelPass(self, [Segment(cache, tokens, None, layout.positions[:, 0].tolist())], precision)
@@ -145,6 +148,14 @@ class Segment(NamedTuple):
     tokens: Tensor  # [rows, nodes]
     parents: Tensor | None  # None for plain text
     lengths: list[int]  # of each row, before these tokens
+    ends: tuple[int, ...] = ()  # as a tree's
+
+
+class _Row(NamedTuple):
+    cache: KernelCache  # that holds it
+    segment: int
+    place: int  # among its segment's rows
+    nodes: int  # of its segment's tree, and 0 for plain text
 
 
 class KernelPass:
@@ -157,23 +168,28 @@ class KernelPass:
         self._precision = PRECISIONS[precision]
         self._in_4_bits = backend.in_4_bits
         self._kept: list[Tensor] = []  # the structs point into these
+        self._rows: list[_Row] = []
         rows = []
         extent = 0
-        for cache, (_, tokens, parents, lengths) in zip(self.caches, segments, strict=True):
+        for number, (joined, (_, tokens, parents, lengths, ends)) in enumerate(
+            zip(self.caches, segments, strict=True)
+        ):
             count, nodes = tokens.shape
-            end = max(lengths) + nodes
-            if end > cache.capacity or count != len(cache.rows) or min(lengths) < 0:
-                raise RuntimeError("The pass does not fit the cache.")  # C would not notice
-            extent = max(extent, end)
             first_token = self._address(tokens, tokens.shape)
             first_parent = None if parents is None else self._address(parents, tokens.shape)
             is_plain_step = nodes == 1 and parents is not None  # it notes nothing, so `off` pays nothing for drafts
-            notes_masses = bool(backend.low_bit) and end >= VIEW_FROM and not (is_plain_step or cache.recent)
-            view = (notes_masses, cache.recent, 1 if cache.recent else 0)
-            for row, length in enumerate(lengths):
-                own_tokens = first_token + row * nodes
-                own_parents = ffi.NULL if first_parent is None else first_parent + row * nodes
-                rows.append((ffi.NULL, row, length, 0, nodes, 0, own_tokens, own_parents, *view))
+            for place, ((cache, row), length) in enumerate(zip(joined.places(), lengths, strict=True)):
+                end = length + nodes
+                size = ends[place] if ends else nodes
+                if end > cache.capacity or count != len(lengths) or length < 0 or size > nodes:
+                    raise RuntimeError("The pass does not fit the cache.")  # C would not notice
+                extent = max(extent, end)
+                notes_masses = bool(backend.low_bit) and end >= VIEW_FROM and not (is_plain_step or cache.recent)
+                view = (notes_masses, cache.recent, 1 if cache.recent else 0)
+                own_tokens = first_token + place * nodes
+                own_parents = ffi.NULL if first_parent is None else first_parent + place * nodes
+                rows.append((ffi.NULL, row, length, 0, size, 0, own_tokens, own_parents, *view))
+                self._rows.append(_Row(cache, number, place, 0 if parents is None else nodes))
         self._sequences = ffi.new("Sequence[]", rows)
         table = backend.rotations.up_to(extent)
         self._kept.append(table)
@@ -187,17 +203,12 @@ class KernelPass:
 
     def run(self, program: Program, starts: Sequence[int] = (), firsts: Sequence[int] = ()) -> Tensor:
         """Does what `ProgramPass.run` describes."""
-        place = 0
         count = 0
-        for cache, start in zip(self.caches, starts or [0] * len(self.caches), strict=True):
-            first = self._sequences[place]
-            buffers = cache.buffers(program, first.nodes if first.parents else 0)
-            for row in self._sequences[place : place + len(cache.rows)]:
-                row.buffers = buffers
-                row.start = max(start, -row.length)
-                row.first = firsts[row.row] if firsts else 0
-                count += row.nodes - row.start
-            place += len(cache.rows)
+        for sequence, row in zip(self._sequences, self._rows, strict=True):
+            sequence.buffers = row.cache.buffers(program, row.nodes)
+            sequence.start = max(starts[row.segment] if starts else 0, -sequence.length)
+            sequence.first = firsts[row.place] if firsts else 0
+            count += sequence.nodes - sequence.start
         output = torch.empty(count, program.output_size, dtype=torch.float32, device="cpu")
         self._struct.output = pointer(output, output.shape)
         struct = program.struct_in_4_bits if self._in_4_bits else program.struct

@@ -43,6 +43,10 @@ class KernelCache(KVCache):
             return super().first_of_tail(parts, taps)
         return max([parts.last_stateful, *taps])
 
+    def places(self) -> list[tuple["KernelCache", int]]:
+        """Returns the cache in which each row lies, and its row there."""
+        return [(self, row) for row in range(len(self.rows))]
+
     @contextmanager
     def provisionally(self) -> Iterator[None]:
         if min(self.committed) >= VIEW_FROM:
@@ -100,6 +104,40 @@ class KernelCache(KVCache):
         super()._replace(change)
         self._masses = change(self._masses)
         self._tables = {}
+
+
+class JoinedCache(KernelCache):
+    """Several caches of one row pose as its rows. It has no tensors of its own."""
+
+    def __init__(self, caches: Sequence[KernelCache]) -> None:
+        first = caches[0]
+        self.caches = caches
+        self.taps = first.taps
+        self.tail = first.tail
+        self.has_tail = first.has_tail
+        self.tail_state = first.tail_state
+        self.first = [cache.first[0] for cache in caches]
+        self.rows = torch.arange(len(caches), device="cpu")[:, None]
+
+    def places(self) -> list[tuple[KernelCache, int]]:
+        return [(cache, 0) for cache in self.caches]
+
+    def reserve(self, lengths: list[int], nodes: int) -> None:
+        for cache, length in zip(self.caches, lengths, strict=True):
+            cache.reserve([length], nodes)
+        self.committed = lengths
+        self.lengths = torch.tensor(lengths, device="cpu")[:, None]
+
+    def keep(self, paths: Tensor | None) -> None:
+        for row, cache in enumerate(self.caches):
+            cache.keep(None if paths is None else paths[row : row + 1])
+
+    def read_state(self, index: int, slots: Tensor) -> Tensor:
+        return torch.cat([cache.read_state(index, own[None]) for cache, own in zip(self.caches, slots, strict=True)])
+
+    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
+        for cache, own_slots, own_states in zip(self.caches, slots, states, strict=True):
+            cache.write_state(index, own_slots[None], own_states[None])
 
 
 class KernelRecurrentPart(RecurrentPart):

@@ -119,11 +119,13 @@ class SampledDraft(Draft):
 class SampledDrafter(Drafter):
     has_few_shapes = False
 
-    def __init__(self, heads: DraftHeads, size: int, depth: int, new_draw: Callable[[int, Choose], Draw]) -> None:
+    def __init__(
+        self, setup: Setup, heads: DraftHeads, size: int, depth: int, new_draw: Callable[[int, Choose], Draw]
+    ) -> None:
         """`new_draw` takes a row, and the way to pick a token."""
         self.max_nodes = size + 1
         self.taps = heads.taps
-        self.state = HeadState(heads, None)
+        self.state = HeadState(heads, setup.trails)
         self.depth = depth
         self.new_draw = new_draw
 
@@ -144,7 +146,7 @@ class SampledDrafter(Drafter):
 def chains(setup: Setup, prefix_only: bool = False) -> Drafter:
     length, width = _sides(setup)
     heads = setup.heads(prefix_only=prefix_only)
-    return SampledDrafter(heads, length * width, length, lambda row, choose: ChainDraw(length, width, choose))
+    return SampledDrafter(setup, heads, length * width, length, lambda row, choose: ChainDraw(length, width, choose))
 
 
 def mixed_chains(setup: Setup) -> Drafter:
@@ -161,7 +163,7 @@ def mixed_chains(setup: Setup) -> Drafter:
             return ChainDraw(length, width - 1, choose, ngram.tokens)
         return ChainDraw(length, width, choose, [])
 
-    return SampledDrafter(setup.heads(layers[:width]), length * width, length, new_draw)
+    return SampledDrafter(setup, setup.heads(layers[:width]), length * width, length, new_draw)
 
 
 def star_or_chain(setup: Setup) -> Drafter:
@@ -189,7 +191,7 @@ def sequoia_tree(setup: Setup) -> Drafter:
 def _of_shape(setup: Setup, parents: tuple[int, ...]) -> Drafter:
     size = len(parents) - 1
     depth = tree_depth(parents)
-    return SampledDrafter(setup.heads(), size, depth, lambda row, choose: ShapeDraw(parents, choose))
+    return SampledDrafter(setup, setup.heads(), size, depth, lambda row, choose: ShapeDraw(parents, choose))
 
 
 def _sides(setup: Setup) -> tuple[int, int]:

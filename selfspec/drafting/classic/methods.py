@@ -8,7 +8,7 @@ from torch import Tensor
 from selfspec.decoding.backend import Backend
 from selfspec.decoding.cache import KVCache
 from selfspec.decoding.decoder import Accepted, Acceptor, Draft
-from selfspec.decoding.matching import Emitter, HostMatching, to_probs, walk
+from selfspec.decoding.matching import Emitter, HostMatching, accepted_paths, to_probs, walk
 from selfspec.decoding.text import Text
 from selfspec.drafting.base import Method
 from selfspec.drafting.classic.drafters import SampledDraft, chains, mixed_chains, sequoia_tree, star_or_chain
@@ -46,7 +46,7 @@ class RuleAcceptor(Acceptor):
         walk(emitter, logits, [place for place, is_over in enumerate(finished) if is_over])
         for place in (place for place, is_over in enumerate(finished) if not is_over):
             _judge(emitter, place, self.rules[text.rows[place]], logits[place])
-        return emitter.accepted(cache)
+        return Accepted(emitter.tokens, accepted_paths(emitter.paths, draft, cache))
 
 
 def _judge(emitter: Emitter, place: int, rule: Rule, logits: Tensor) -> None:
