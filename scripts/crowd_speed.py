@@ -11,6 +11,7 @@ from statistics import median
 import torch
 from common import load_cases, parser, print_markdown
 from family_speed import build
+from transformers import AutoModelForCausalLM
 
 from selfspec.backends.cpu.packing import pack_model
 from selfspec.bench.crowds import Trial, answer_all, crowd_pace
@@ -25,13 +26,14 @@ arguments = options.parse_args()
 
 def race_a_batch() -> None:
     model = SelfSpecModel.from_pretrained(arguments.model, dtype=torch.float32, remember=False)
+    stock = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(model.device)
     prompts = [case.ids[0].tolist() for case in load_cases(model, arguments)][:MAX_RUNNING]
     call = {"max_new_tokens": arguments.max_new_tokens, "do_sample": False}
     padded = model.tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(model.device)
     seconds = {"stock": [], "off": [], "auto": []}
     for _ in range(arguments.turns):
         start = time.perf_counter()
-        expected = model.base.generate(**padded, **call)[:, padded.input_ids.shape[1] :].tolist()
+        expected = stock.generate(**padded, **call)[:, padded.input_ids.shape[1] :].tolist()
         seconds["stock"].append(time.perf_counter() - start)
         for method in ("off", "auto"):
             trials = [Trial(ids=ids, arguments=call | {"speculation": method}) for ids in prompts]
@@ -39,8 +41,8 @@ def race_a_batch() -> None:
             answer_all(Scheduler(runtime_of(model)), trials)
             seconds[method].append(time.perf_counter() - start)
     same = sum(trial.tokens == row[: len(trial.tokens)] for trial, row in zip(trials, expected, strict=True))
-    stock = median(seconds["stock"])
-    rows = [(name, median(times), stock / median(times)) for name, times in seconds.items()]
+    theirs = median(seconds["stock"])
+    rows = [(name, median(times), theirs / median(times)) for name, times in seconds.items()]
     print_markdown(("", "seconds", "over stock"), rows)
     print(f"{same} of {len(prompts)} answers are stock's. The prompts have {padded.attention_mask.sum()} tokens.")
 

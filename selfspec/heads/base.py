@@ -1,4 +1,4 @@
-"""What a kind of head is: a subclass of `Head`, in a file of its own, listed in `HEADS` or `PUBLISHED`.
+"""What a kind of head is: a subclass of `Head`, in a file of its own, listed in `kinds.py`.
 
 A head guesses the model's last-layer state at a token that the model has not run yet. The model's own LM head
 turns that guess into draft tokens, unless the head brings one.

@@ -217,7 +217,7 @@ class DFlashHead(Fittable):
     def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
         sglang = sglang_command(model, cls.kind.upper(), f"--speculative-draft-model-path {shell(export)}")
         lines = ["# vLLM", vllm_command(model, cls.kind, export), "# SGLang", sglang]
-        return "\n".join([*lines, "# llama.cpp", converted_for_llama_cpp(model, cls.kind, export)])
+        return "\n".join([*lines, "# llama.cpp", converted_for_llama_cpp(cls.kind, export)])
 
 
 class DSparkHead(DFlashHead):

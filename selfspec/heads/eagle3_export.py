@@ -153,7 +153,7 @@ def _context(parts: ModelParts) -> int:
 def engine_commands(format: str, family: str, model: str, export: str, converts: bool = False) -> str:
     """With `converts`, llama.cpp's converter makes its file from the folder."""
     through = " --model-impl transformers" if family in VLLM_THROUGH_TRANSFORMERS.split() else ""
-    llama_cpp = converted_for_llama_cpp(model, "eagle3", export) if converts else llama_cpp_command("eagle3", export)
+    llama_cpp = converted_for_llama_cpp("eagle3", export) if converts else llama_cpp_command("eagle3", export)
     commands = {
         "vLLM": vllm_command(model, "eagle3", export, flags=through),
         "SGLang": f"{sglang_command(model, 'EAGLE3')} --speculative-draft-model-path {shell(export)}",

@@ -20,19 +20,20 @@ def sglang_command(model: str, algorithm: str, flags: str = SGLANG_CHAIN) -> str
     )
 
 
-def vllm_command(model: str, method: str, head: str, drafts: int = ENGINE_DRAFTS, flags: str = "") -> str:
-    settings = json.dumps({"method": method, "model": head, "num_speculative_tokens": drafts})
+def vllm_command(model: str, method: str, head: str, flags: str = "") -> str:
+    settings = json.dumps({"method": method, "model": head, "num_speculative_tokens": ENGINE_DRAFTS})
     return f"vllm serve {shell(model)}{flags} --speculative-config {shlex.quote(settings)}"
 
 
-def llama_cpp_command(method: str, head: str, drafts: int = ENGINE_DRAFTS) -> str:
-    return f"llama-server -m MODEL.gguf -md {shell(head)} --spec-type draft-{method} --spec-draft-n-max {drafts}"
+def llama_cpp_command(method: str, head: str) -> str:
+    drafts = f"--spec-type draft-{method} --spec-draft-n-max {ENGINE_DRAFTS}"
+    return f"llama-server -m MODEL.gguf -md {shell(head)} {drafts}"
 
 
-def converted_for_llama_cpp(model: str, method: str, folder: str, drafts: int = ENGINE_DRAFTS) -> str:
+def converted_for_llama_cpp(method: str, folder: str) -> str:
     """llama.cpp's own converter reads a published head's folder."""
     file = f"{folder}.gguf"
     return (
-        f"python convert_hf_to_gguf.py {shell(folder)} --target-model-dir {shell(model)} --outtype bf16 "
-        f"--outfile {shell(file)}\n{llama_cpp_command(method, file, drafts)}"
+        f"python convert_hf_to_gguf.py {shell(folder)} --target-model-dir MODEL_FOLDER --outtype bf16 "
+        f"--outfile {shell(file)}\n{llama_cpp_command(method, file)}"
     )

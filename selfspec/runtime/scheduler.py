@@ -26,7 +26,7 @@ from selfspec.runtime.task import Cancelled, Stopped, Task, score
 logger = logging.getLogger(__name__)
 
 MAX_RUNNING = 16
-# Tokens of a prompt between two rounds: on a CPU while others run, on a CPU alone, and on a GPU.
+# Tokens of a prompt between two rounds: in the CPU kernel's rounds, otherwise on a CPU, and on a GPU.
 SHARED_PIECE = 32
 LONE_PIECE = 96
 GPU_PIECE = 512
@@ -132,7 +132,7 @@ class Scheduler:
             self._pause_youngest()
             self._admit()
             tasks = self._take_turn()
-            rider = self._prefill(tasks)
+            rider = self._prefill_some(tasks)
             self._decode([task for task in tasks if task in self._running], rider)
             self._retire()
 
@@ -287,6 +287,15 @@ class Scheduler:
                 self._switch(task.variant)
         return [task for task in tasks if task in self._running]
 
+    def _prefill_some(self, tasks: list[Task]) -> Task | None:
+        """Where no piece can ride along, each prompt that waits adds one. Rounds then start with a fuller crowd."""
+        prompts = sum(not self._sequences[task].is_decoding for task in tasks)
+        for _ in range(1 if self.runtime.backend.traits.reads_rows_apart else prompts):
+            rider = self._prefill([task for task in tasks if task in self._running])
+            if rider or self._rounds_owed < ROUNDS_BESIDE - 1:
+                return rider
+        return None
+
     def _prefill(self, tasks: list[Task]) -> Task | None:
         """Prefills a piece of one prompt, or returns the task whose piece should join this step's round.
 
@@ -326,7 +335,8 @@ class Scheduler:
     def _piece(self) -> int:
         if not self.runtime.backend.traits.pays_per_token:
             return GPU_PIECE
-        return SHARED_PIECE if len(self._running) > 1 else LONE_PIECE
+        is_awaited = any(task.tokens for task in self._running)
+        return SHARED_PIECE if is_awaited and self.runtime.backend.traits.reads_rows_apart else LONE_PIECE
 
     def _decode(self, tasks: list[Task], rider: Task | None) -> None:
         """Runs a round for those that have had their first token."""
