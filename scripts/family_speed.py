@@ -69,6 +69,8 @@ def build(name: str) -> Any:
     for name, buffer in model.named_buffers():
         if name.endswith(("embed_scale", "layer_scalar")):
             buffer.fill_(1)
+        elif name.endswith("correction_bias"):  # or it would choose the same experts for every token
+            buffer.zero_()
     return model.eval()
 
 

@@ -243,6 +243,8 @@ class RecurrentPart:
         """Both parts must be settled."""
         for key, state in self.states.items():
             state.value[row] = source.states[key].value[source_row]
+            for entries in state.log.values():  # a mask does not hide what is not a number
+                entries[row] = 0
         self._settled[row] = source._settled[source_row]
 
     def empty(self) -> None:

@@ -45,12 +45,9 @@ class Crowd:
         new = [sequence for sequence in sequences if sequence.decoder not in self._seating.seated]
         if new:
             self._add(new)
-        nodes = self._decoder.drafter.max_nodes if self._decoder else 1
-        cache = self._seating.cache(nodes)
         if self._decoder is None:
-            self._decoder = self._new_decoder(cache)
-            cache = self._seating.cache(self._decoder.drafter.max_nodes)
-        self._decoder.cache = cache
+            self._decoder = self._new_decoder(self._seating.cache(1))
+        self._decoder.cache = self._seating.cache(self._decoder.drafter.max_nodes)
         return self._decoder
 
     def _add(self, sequences: list[Sequence]) -> None:
@@ -109,9 +106,7 @@ class Crowds:
 
     def _share_round(self, group: list[Sequence], guard: Guard, piece: Piece | None) -> bool:
         """Returns False if the pass has failed. Each then tries alone, so that only the one at fault fails."""
-        crowd = next((each.crowd for each in group if isinstance(each.crowd, Crowd)), None) or self._new_crowd(
-            group[0]
-        )
+        crowd = self._crowd_of(group)
         try:
             decoder = crowd.decoder_for(group)
             verified = decoder.verify(piece)
@@ -130,10 +125,14 @@ class Crowds:
                 raise failure
         return True
 
-    def _new_crowd(self, first: Sequence) -> Crowd:
-        """A crowd's texts depend on who else is there in any case, so it may learn from the clock on any CPU."""
-        fresh = Experience(follows_clock=first.backend.traits.free_host_reads)
-        return Crowd(first, self._experience.setdefault(first.backend, fresh))
+    def _crowd_of(self, group: list[Sequence]) -> Crowd:
+        """A crowd's rounds depend on who else is there in any case, so it may learn from the clock on any CPU."""
+        for sequence in group:
+            if isinstance(sequence.crowd, Crowd):
+                return sequence.crowd
+        backend = group[0].backend
+        fresh = Experience(follows_clock=backend.traits.free_host_reads)
+        return Crowd(group[0], self._experience.setdefault(backend, fresh))
 
 
 def _key(sequence: Sequence) -> Hashable:
@@ -144,7 +143,7 @@ def _key(sequence: Sequence) -> Hashable:
         return None  # outside the kernel, a head cannot read several caches
     (length,) = sequence.text.lengths
     limit = backend.parts.column_threshold
-    if limit and length + MAX_DRAFT_SIZE >= limit and not backend.traits.reads_rows_apart:
-        return id(sequence)  # from there on, the model's layers take one row's positions for all
+    if limit and length + MAX_DRAFT_SIZE >= limit:
+        return None  # from there on, the model's layers would take one row's positions for all
     kind = sequence.kind
     return sequence.choice, backend, kind.loras, kind.taps, length_class(backend, length)

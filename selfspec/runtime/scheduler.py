@@ -288,12 +288,13 @@ class Scheduler:
         return [task for task in tasks if task in self._running]
 
     def _prefill_some(self, tasks: list[Task]) -> Task | None:
-        """Where no piece can ride along, each prompt that waits adds one. Rounds then start with a fuller crowd."""
-        prompts = sum(not self._sequences[task].is_decoding for task in tasks)
-        for _ in range(1 if self.runtime.backend.traits.reads_rows_apart else prompts):
-            rider = self._prefill([task for task in tasks if task in self._running])
-            if rider or self._rounds_owed < ROUNDS_BESIDE - 1:
-                return rider
+        """Where no piece can ride along, each short prompt adds one. Rounds then start with a fuller crowd."""
+        if self.runtime.backend.traits.reads_rows_apart:
+            return self._prefill(tasks)
+        sequences = (self._sequences[task] for task in tasks)
+        short = sum(not sequence.is_decoding and sequence.left <= LONG_PROMPT for sequence in sequences)
+        for _ in range(max(1, short)):
+            self._prefill([task for task in tasks if task in self._running])
         return None
 
     def _prefill(self, tasks: list[Task]) -> Task | None:

@@ -30,12 +30,13 @@ def length_class(backend: Backend, length: int) -> int:
 
 def copied_lengths(backend: Backend, lengths: Sequence[int]) -> list[int]:
     """Returns the lengths of the rows that texts of these lengths need besides their own caches, to share rounds."""
-    if backend.traits.reads_rows_apart or len(lengths) < 2:
+    if backend.traits.reads_rows_apart:
         return []
     classes = defaultdict(list)
     for length in lengths:
         classes[length_class(backend, length)].append(length)
-    return [max(alike) for alike in classes.values() for _ in range(row_bucket(len(alike)))]
+    shared = [alike for alike in classes.values() if len(alike) > 1]
+    return [max(alike) for alike in shared for _ in range(row_bucket(len(alike)))]
 
 
 class Seating(Protocol):

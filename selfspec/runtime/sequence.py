@@ -25,6 +25,7 @@ from selfspec.runtime.methods import Choice
 from selfspec.runtime.prefix_cache import Scope
 from selfspec.runtime.reuse import PrefixReuse, Reuse
 from selfspec.runtime.runtime import Runtime
+from selfspec.runtime.seating import length_class
 
 
 class Company(Protocol):
@@ -40,6 +41,7 @@ class Sequence:
     # These exist only while it is open.
     decoder: Decoder
     setup: Setup
+    needs_a_crowd: bool  # its own cache records no graphs
     _lease: Lease
     _reuse: Reuse
 
@@ -71,7 +73,7 @@ class Sequence:
     def open(self, has_company: bool = False) -> None:
         """Borrows a cache, and fills in what is known of the text. It may be closed and opened again, to pause.
 
-        One that `has_company` leaves the recording of graphs to its crowd's cache.
+        A short one that `has_company` leaves the graphs to its crowd, since a cache for those would be far larger.
         """
         runtime = self._runtime
         text = self.text
@@ -79,7 +81,8 @@ class Sequence:
         self.caches = runtime.caches
         answers = self._prediction or self._memory.answers(self._scopes[0])
         self.setup = runtime.new_setup(self.choice, text, self._acceptor, answers)
-        self.needs_a_crowd = has_company and not runtime.backend.traits.free_host_reads
+        is_short = not length_class(runtime.backend, max(map(len, text.texts)))
+        self.needs_a_crowd = has_company and is_short and not runtime.backend.traits.free_host_reads
         drafter = self.choice.method.drafter(self.setup)
         for notice in _slowdowns(text, drafter, runtime.backend):
             runtime.notice(notice)
@@ -118,9 +121,7 @@ class Sequence:
 
         That must not change its bits, and a pass that fails must leave no trace, as it would in a recurrent state.
         """
-        is_exact = (
-            self.backend.traits.same_bits_in_any_tree and self.backend.options.prefill_precision is Precision.EXACT
-        )
+        is_exact = self.backend.traits.reads_rows_apart and self.backend.options.prefill_precision is Precision.EXACT
         return is_exact and len(self.text.texts) == 1 and not self.cache.recurrent
 
     def load(self) -> None:

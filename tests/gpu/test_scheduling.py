@@ -1,5 +1,7 @@
 """The scheduler on a backend that replays graphs."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -41,9 +43,27 @@ def test_requests_come_and_go_and_record_nothing_once_the_pool_is_warm(family, d
     def prompts(*lengths):
         return [tiny.prompts(length, seed=length)["input_ids"][0].tolist() for length in lengths]
 
+    answer(*prompts(6))
     answer(*prompts(9, 20, 5, 14, 30, 7))
     with watch_captures(model) as record:
         *_, last = answer(*prompts(11, 3, 40, 25))
         answer([*last.ids, *last.tokens, 1, 2, 3])  # a second turn, which goes on in the same cache
     assert not record.called
     assert NOTICE not in caplog.text
+
+
+def test_a_crowd_with_several_settings_reads_the_device_once_a_round(device):
+    base = small_model("llama").to(device)
+    model = wrap(base)
+    scheduler = Scheduler(Runtime.open(base, untrained_head(base), model._runtime.options))
+    settings = [{}, {"repetition_penalty": 1.2}, {"do_sample": True, "top_p": 0.9}] * 2
+    for seed, own in enumerate(settings):
+        call = own | {"max_new_tokens": 200, "eos_token_id": None, "speculation": "tree"}
+        scheduler.submit(Loud(ids=list(range(1, 4 + seed)), arguments=call, seed=seed))
+    for _ in range(3):
+        scheduler.step()
+    reads = []
+    tolist = torch.Tensor.tolist
+    with mock.patch.object(torch.Tensor, "tolist", lambda own: reads.append(len(own)) or tolist(own)):
+        scheduler.step()
+    assert reads == [len(settings)]

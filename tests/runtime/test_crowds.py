@@ -149,16 +149,19 @@ def test_no_request_is_offered_the_rare_tokens_of_another(model_folder, tmp_path
         assert drafted and drafted <= vocabulary.common | {*one.ids, *one.tokens}
 
 
-def test_a_row_that_overflowed_leaves_nothing_for_the_next(model_folder, adapter_folder, base):
-    scheduler = Scheduler(open_runtime("eager", model_folder, adapter_folder))
-    stays, spoiled, late = task(PROMPT[:60], 99), task(PROMPT[:50], 99), task(PROMPT[:4], 9)
+@pytest.mark.parametrize(("way", "family"), [("eager", "llama"), ("graphs", "qwen3_5_text")])
+def test_a_row_that_overflowed_leaves_nothing_for_the_next(way, family, tmp_path):
+    base = save_small(tmp_path, family)
+    scheduler = Scheduler(open_runtime(way, tmp_path))
+    stays, spoiled, late = task(PROMPT[:60], 60), task(PROMPT[:50], 60), task(PROMPT[:4], 9)
     for one in (stays, spoiled):
         scheduler.submit(one)
     while min(len(spoiled.tokens), len(stays.tokens)) < 3:
         scheduler.step()
     crowd = scheduler._sequences[spoiled].crowd
-    for tensor in crowd._seating._whole.tensors:
-        tensor[:, crowd.members.index(scheduler._sequences[spoiled]), :, :50] = torch.nan
+    cache, row = crowd._seating._whole, crowd.members.index(scheduler._sequences[spoiled])
+    for part in [tensor[:, row, :, :50] for tensor in cache.tensors] + [t[row] for t in cache.recurrent.tensors]:
+        part.fill_(torch.nan)
     scheduler.step()
     finish(scheduler, late)
     assert "overflowed" in str(spoiled.errors[0])
@@ -172,6 +175,16 @@ def test_a_crowds_cache_grows_and_a_long_text_moves_to_a_crowd_of_its_like(way, 
         finish(Scheduler(open_runtime(way, model_folder, adapter_folder)), *tasks)
     assert_stocks(base, tasks)
     assert 2 < max(len(draft.tree.tokens) for draft in drafts) <= 4
+
+
+@pytest.mark.parametrize("way", ["eager", "graphs"])
+def test_a_model_that_counts_columns_takes_turns_before_they_matter(way, tmp_path):
+    settings = {"floor_scale": 24, "attn_temperature_tuning": True, "attn_scale": 2.0, "no_rope_layer_interval": 2}
+    stock = save_small(tmp_path, "llama4_text", **settings)
+    with mock.patch("selfspec.runtime.crowds.MAX_DRAFT_SIZE", 9), rounds() as drafts:
+        tasks = [task(PROMPT[:length], 30, arguments=TREE) for length in (3, 7, 40)]
+        assert_stocks(stock, finish(Scheduler(open_runtime(way, tmp_path)), *tasks))
+    assert max(len(draft.tree.tokens) for draft in drafts) == 2
 
 
 @pytest.mark.parametrize("fails", ["lend", "copy_row", "keep"])

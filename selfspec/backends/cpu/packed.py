@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from selfspec.backends.cpu import views
+from selfspec.backends.cpu.latent import with_latent_attention
 from selfspec.backends.cpu.low_bit import ShortVocabulary, make_copies
 from selfspec.backends.cpu.packing import is_packed, packed_matrices, packing_obstacle
 from selfspec.backends.eager.backend import EagerBackend
@@ -62,6 +63,9 @@ class PackedBackend(EagerBackend):
     @cached_property
     def _weights(self) -> int:
         return sum(matrix.shape.numel() for matrix in packed_matrices(self.parts.model))
+
+    def adapt(self, module: nn.Module) -> nn.Module:
+        return with_latent_attention(module)
 
     def stack(self, layers: Sequence[nn.Module], first: int) -> Stack:
         return super().stack([self._view(layer) for layer in layers], first)
