@@ -142,6 +142,9 @@ def _facts(config: AdapterConfig) -> str:
         "Licence of the base model": config.base.license or "not stated; see the base model",
         "Training": f"{training.tokens:,} tokens in {training.minutes:.0f} minutes on {training.hardware}",
     }
+    origin = config.base.origin
+    if config.kind.is_published and origin and not is_path(origin):
+        facts["Fitted from"] = f"{origin}, whose licence applies too"
     for spec in config.exits:
         if spec.agreement is not None:
             default = " (default)" if spec.layer == config.default_exit else ""

@@ -179,14 +179,26 @@ class BlockHeads(DraftHeads):
         super().catch_up(cache, count + 1)
 
     def _logits(self, tree: Tree, cache: KVCache, start: int, redo: int) -> list[Tensor]:
+        """Where a draft cannot stop early, every level will be read. Then the LM head takes the block at once."""
         if not start:
             self._run_block(tree.tokens[:, :1], cache, redo + 1)
-        return [self.vocabulary.logits(self.heads[0].normalize(self._outputs(tree, cache, start)))]
+        if self.backend.traits.free_host_reads:
+            return [self._read_out(self._outputs(tree, cache, start))]
+        if not start:
+            places = torch.arange(self.heads[0].block, device=cache.lengths.device)
+            self._block_logits = self._read_out(cache.read_state(FINAL, cache.lengths + places))
+        return [self._block_logits[cache.rows, self._places(tree, start)]]
+
+    def _read_out(self, outputs: Tensor) -> Tensor:
+        return self.vocabulary.logits(self.heads[0].normalize(outputs))
 
     def _outputs(self, tree: Tree, cache: KVCache, start: int) -> Tensor:
+        return cache.read_state(FINAL, cache.lengths + self._places(tree, start))
+
+    def _places(self, tree: Tree, start: int) -> Tensor:
+        """Returns the place in the block that guesses each node's children."""
         head = self.heads[0]
-        places = (tree.depths[:, start:] + head.first_guess).clamp(max=head.block - 1)
-        return cache.read_state(FINAL, cache.lengths + places)
+        return (tree.depths[:, start:] + head.first_guess).clamp(max=head.block - 1)
 
     def _run_block(self, roots: Tensor, cache: KVCache, stale: int) -> None:
         head = self.heads[0]

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from selfspec import SelfSpecError
+from selfspec.adapter.card import model_card
 from selfspec.adapter.files import adapter_files, load_adapter
 from selfspec.backends.choosing import choose_backend
 from selfspec.export.head import export_head
@@ -95,6 +96,12 @@ def test_an_export_has_the_fine_tunes_embedding_and_its_own_mask_token(base, mod
     table = load_file(tmp_path / "out" / "model.safetensors")["embed_tokens.weight"]
     assert torch.equal(table[7], stale[7])
     torch.testing.assert_close(table[8:], own[8:], rtol=0.02, atol=0)
+
+
+def test_the_card_credits_the_published_head():
+    adapter = load_adapter(STORED / "adapter-6")
+    fitted = adapter.with_base(adapter.config.base.model_copy(update={"origin": "org/head"}))
+    assert "| Fitted from | org/head" in model_card(fitted.config)
 
 
 def test_an_upload_does_not_say_where_the_heads_model_lay(base, model_folder, tmp_path):

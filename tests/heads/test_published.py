@@ -152,6 +152,17 @@ def test_the_logits_are_those_of_transformers_own_layers(layout, pack, model_fol
     assert_drafts_as(load(model_folder, folder, pack=pack), head, base, pack)
 
 
+@pytest.mark.parametrize("layout", ["z-lab", "speculators' DSpark"])
+def test_on_a_gpus_path_a_block_meets_the_lm_head_once(layout, base, tmp_path):
+    head, folder = saved(layout, base, tmp_path)
+    with any_head_passes():
+        model = replay.wrap(base, folder)
+    vocabulary = runtime_of(model).loader.load([0]).vocabulary
+    with mock.patch.object(vocabulary, "logits", wraps=vocabulary.logits) as logits:
+        assert_drafts_as(model, head, base, pack=False)
+    assert logits.call_count == 1
+
+
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gemma")
