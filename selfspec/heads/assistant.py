@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from selfspec.errors import first_line
-from selfspec.heads.base import HeadPass, HeadSpec, Tensors
+from selfspec.heads.base import HeadSpec, Tensors
 from selfspec.heads.layers import Rotary, join_heads, split_heads
 from selfspec.heads.layouts import Layout
+from selfspec.heads.passes import HeadPass
 from selfspec.heads.published import Published, Value
 from selfspec.hf.parts import ModelParts
 

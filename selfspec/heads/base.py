@@ -23,6 +23,7 @@ from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, collate
 from selfspec.heads.learning.optimizer import Learned, precise, whiten
 from selfspec.heads.learning.recipe import MAX_RANK, Recipe
+from selfspec.heads.passes import HeadPass
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import copy_norm, head_like, read_weight
 from selfspec.utils.files import Record
@@ -54,49 +55,6 @@ class HeadSpec(Record):
     sampling_sharpness: float = Field(default=1.0, gt=0)  # likewise, for the model's own distribution
     greedy_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # that the mixture's k-th choice is accepted
     sampled_rates: Rates = Field(default=[0.4, 0.1, 0.05, 0.03])  # that its own is, at temperature 1
-
-
-class HeadPass(ABC):
-    """Gives a head some tokens, and what the cache knows of them. Every state is [rows, tokens, width].
-
-    On a CPU the kernel traces a head's `draft` over one token, so that must be plain PyTorch over these methods.
-    """
-
-    positions: Tensor  # [rows, tokens]
-    root_positions: Tensor  # [rows, 1]: those of the last written tokens, from which the drafts start
-    parents_are_verified: bool  # otherwise they are drafts, which only the layers up to `spec.layer` have run
-
-    @abstractmethod
-    def state(self, tap: int | None = None) -> Tensor:
-        """Returns the tokens' own states after `tap` layers, or the last. A draft has those up to `spec.layer`."""
-
-    @abstractmethod
-    def parent_state(self, tap: int | None = None) -> Tensor:
-        """Returns each parent's state, or zeros for none. No tap means the last layer, or a draft's stand-in."""
-
-    @abstractmethod
-    def run_layer(self, x: Tensor) -> Tensor:
-        """Runs the head's `draft_layer`, over its own keys and values."""
-
-    @abstractmethod
-    def store(self, keys: Tensor, values: Tensor, spare: int = 0) -> None:
-        """Writes to one of the head's spare cache layers. Here and below, tensors are [rows, head, token, size]."""
-
-    @abstractmethod
-    def attend(self, queries: Tensor, spare: int = 0) -> Tensor:
-        """Attends over that layer."""
-
-    @abstractmethod
-    def attend_in_block(self, queries: Tensor, spare: int, window: int | None, is_causal: bool) -> Tensor:
-        """Does the same for a block. Its tokens share one window of the text, and may all see one another."""
-
-    @abstractmethod
-    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
-        """Attends with some key heads of a layer of the model, to the committed tokens before each."""
-
-    @abstractmethod
-    def rotations(self, layer: int) -> Any:
-        """Returns the cosines and sines by which that layer would turn the tokens' queries."""
 
 
 class Guess(NamedTuple):
@@ -290,9 +248,10 @@ class Head(ABC):
             squares[linear].addmm_(rows.T, rows)
 
         hooks = [linear.register_forward_pre_hook(add) for linear in squares]
+        steps = self.block or 1  # asked for whole blocks, a block head guesses from fewer roots
         count = 0
         for sample in samples[:: 1 + sum(len(sample.tokens) for sample in samples) // WHITENING_TOKENS]:
-            next(self.guesses(collate([sample], self.device), self.block or 1))
+            next(self.guesses(collate([sample], self.device), steps))
             count += len(sample.tokens)
         for hook in hooks:
             hook.remove()

@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
-from selfspec.heads.base import Guess, HeadPass, HeadSpec
+from selfspec.heads.base import Guess, HeadSpec
 from selfspec.heads.engines import converted_for_llama_cpp, sglang_command, vllm_command
 from selfspec.heads.layers import Attention, LayerDesign, Mlp, Norm, Rotary, Turn
 from selfspec.heads.layouts import Layout
 from selfspec.heads.learning.batches import Batch
+from selfspec.heads.passes import HeadPass
 from selfspec.heads.published import Fittable, Value
 from selfspec.hf.attention import additive_mask, grouped_attention
 from selfspec.hf.parts import ModelParts

@@ -5,26 +5,22 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfspec.backends.eager.layers import visible
 from selfspec.backends.traced import NotUnderstood, TracingBackend
 from selfspec.decoding.backend import Backend, Stack
 from selfspec.decoding.cache import FINAL, KVCache, Taps
 from selfspec.decoding.tree import CHUNK, PassLayout, Tree
 from selfspec.errors import SelfSpecError
-from selfspec.heads.base import Head, HeadPass, HeadSpec
-from selfspec.heads.borrowing import read_up_to
+from selfspec.heads.base import Head, HeadSpec
 from selfspec.heads.fused import FusedHead
+from selfspec.heads.passes import TensorPass
 from selfspec.heads.vocabulary import DraftVocabulary
 from selfspec.heads.whole_vocabulary import WholeVocabulary
-from selfspec.hf.attention import additive_mask, grouped_attention
 from selfspec.hf.parts import ModelParts
-from selfspec.hf.weights import head_like
 
 logger = logging.getLogger(__name__)
 
@@ -221,65 +217,6 @@ def _fuse(backend: Backend, head: Head, vocabulary: DraftVocabulary, window: int
     except NotUnderstood as part:
         logger.warning("The %s runs outside the CPU kernel, which is slower, as %s.", head.title, part)
         return None
-
-
-@dataclass
-class TensorPass(HeadPass):
-    """It runs on any device, with PyTorch's operators."""
-
-    parts: ModelParts
-    cache: KVCache
-    layout: PassLayout
-    parents: Tensor  # [rows, tokens]: the slot of the token before each, or -1
-    parents_are_verified: bool
-    cache_layer: int
-    layer: Stack
-    keys_only: bool  # the head is catching up: its cache entries count, and its output does not
-
-    def __post_init__(self) -> None:
-        self.positions = self.layout.positions
-        self.root_positions = self.cache.lengths
-
-    def state(self, tap: int | None = None) -> Tensor:
-        return self.cache.read_state(self.cache.state_index(tap), self.layout.slots)
-
-    def parent_state(self, tap: int | None = None) -> Tensor:
-        states = self.cache.read_state(self.cache.state_index(tap), self.parents)
-        if not self.parents_are_verified:
-            return states
-        return torch.where((self.parents >= 0)[..., None].to(states.device), states, 0)
-
-    def run_layer(self, x: Tensor) -> Tensor:
-        return self.layer(x, self.layout, self.cache, self.keys_only)
-
-    def store(self, keys: Tensor, values: Tensor, spare: int = 0) -> None:
-        self.cache.write(self.cache_layer + spare, self.layout.slots, keys, values)
-
-    def attend(self, queries: Tensor, spare: int = 0) -> Tensor:
-        return queries if self.keys_only else self._attend(queries, spare, visible(self.layout, None))
-
-    def attend_in_block(self, queries: Tensor, spare: int, window: int | None, is_causal: bool) -> Tensor:
-        layout = self.layout
-        if not is_causal:
-            layout = replace(layout, prefix=layout.prefix[:, -1:].expand_as(layout.prefix))
-        sees = visible(layout, None)
-        if window:
-            sees = sees & (torch.arange(layout.extent, device=sees.device) >= self.root_positions[..., None] - window)
-        return self._attend(queries, spare, sees)
-
-    def _attend(self, queries: Tensor, spare: int, sees: Tensor) -> Tensor:
-        keys, values = (part[:, :, : self.layout.extent] for part in self.cache.layer(self.cache_layer + spare))
-        return grouped_attention(None, queries, keys, values, additive_mask(sees, queries))[0].transpose(1, 2)
-
-    def borrow(self, layer: int, key_heads: Tensor, queries: Tensor) -> Tensor:
-        entries = (part[:, :, : self.layout.extent] for part in self.cache.layer(layer))
-        keys, values = (part.index_select(1, key_heads.to(part.device)) for part in entries)
-        last = torch.minimum(self.layout.slots, self.cache.lengths) - 1
-        return read_up_to(last, self.parts.window(layer), queries, keys, values)
-
-    def rotations(self, layer: int) -> Any:
-        like = head_like(self.parts)
-        return self.parts.rotations(like, self.positions.to(like.device), layer)
 
 
 class HeadLoader:

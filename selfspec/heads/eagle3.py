@@ -19,12 +19,13 @@ from torch import Tensor
 
 from selfspec.errors import SelfSpecError
 from selfspec.heads import eagle3_export
-from selfspec.heads.base import ExportSource, Head, HeadPass, HeadSpec, Tensors, Total
+from selfspec.heads.base import ExportSource, Head, HeadSpec, Tensors, Total
 from selfspec.heads.eagle3_module import Eagle3Design, Eagle3Module, check_taps, usual_taps
 from selfspec.heads.learning.attention_loss import AttentionLoss
 from selfspec.heads.learning.batches import Batch, Sample, shift, unrolled_mask
 from selfspec.heads.learning.optimizer import Learned, precise, usual_damping, whiten, whiten_into
 from selfspec.heads.learning.recipe import Recipe
+from selfspec.heads.passes import HeadPass
 from selfspec.heads.vocabulary import commonest
 from selfspec.hf.attention import additive_mask, grouped_attention
 from selfspec.hf.parts import ModelParts

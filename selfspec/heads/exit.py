@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
-from selfspec.heads.base import Head, HeadPass, HeadSpec, Regimen, Tensors, Total
+from selfspec.heads.base import Head, HeadSpec, Regimen, Tensors, Total
 from selfspec.heads.borrowing import BorrowedAttention
 from selfspec.heads.exit_files import FUSE, PEFT_PREFIX, lora_settings, with_third_input
 from selfspec.heads.exit_module import QUERY, ExitModule
@@ -21,6 +21,7 @@ from selfspec.heads.learning.batches import Batch, Sample, UnrolledLayer, chunks
 from selfspec.heads.learning.optimizer import Learned
 from selfspec.heads.learning.recipe import Recipe
 from selfspec.heads.learning.regression import regress
+from selfspec.heads.passes import HeadPass
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import plain_linear
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from selfspec.backends.traced import ProgramToken, TracingBackend
 from selfspec.decoding.cache import FINAL, KVCache
 from selfspec.decoding.tree import CHUNK, Tree
-from selfspec.heads.base import Head, HeadPass
+from selfspec.heads.base import Head
+from selfspec.heads.passes import HeadPass
 from selfspec.heads.vocabulary import DraftVocabulary
 
 

@@ -23,10 +23,11 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
-from selfspec.heads.base import ExportSource, HeadPass, HeadSpec, Tensors
+from selfspec.heads.base import ExportSource, HeadSpec, Tensors
 from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
 from selfspec.heads.learning.batches import Batch, UnrolledLayer, shift
 from selfspec.heads.learning.optimizer import Learned
+from selfspec.heads.passes import HeadPass
 from selfspec.heads.pretrained import PretrainedHead
 from selfspec.hf.parts import ModelParts
 from selfspec.hf.weights import copy_norm, head_like, plain_linear

@@ -171,14 +171,12 @@ class KernelPass:
         self._rows: list[_Row] = []
         rows = []
         extent = 0
-        for number, (joined, (_, tokens, parents, lengths, ends)) in enumerate(
-            zip(self.caches, segments, strict=True)
-        ):
+        for number, (_, tokens, parents, lengths, ends) in enumerate(segments):
             count, nodes = tokens.shape
             first_token = self._address(tokens, tokens.shape)
             first_parent = None if parents is None else self._address(parents, tokens.shape)
             is_plain_step = nodes == 1 and parents is not None  # it notes nothing, so `off` pays nothing for drafts
-            for place, ((cache, row), length) in enumerate(zip(joined.places(), lengths, strict=True)):
+            for place, ((cache, row), length) in enumerate(zip(self.caches[number].places(), lengths, strict=True)):
                 end = length + nodes
                 size = ends[place] if ends else nodes
                 if end > cache.capacity or count != len(lengths) or length < 0 or size > nodes:
