@@ -18,6 +18,8 @@ from selfspec.errors import first_line
 from selfspec.runtime.seating import length_class, new_seating
 from selfspec.runtime.sequence import Sequence
 
+HEAD_AT_REST = 8  # rounds without it, after which a newcomer's prompt is shown to the head only once that is needed
+
 Guard = Callable[[Sequence], AbstractContextManager[object]]
 
 
@@ -26,6 +28,7 @@ class Crowd:
 
     def __init__(self, first: Sequence, experience: Experience) -> None:
         self.experience = experience
+        self.rounds_without_head = HEAD_AT_REST
         self._seating = new_seating(first.kind, first.caches)
         self._owners: dict[Decoder, Sequence] = {}
         self._decoder: Decoder | None = None  # of the present members
@@ -52,8 +55,9 @@ class Crowd:
 
     def _add(self, sequences: list[Sequence]) -> None:
         self._decoder = None
-        for sequence in sequences:
-            sequence.decoder.catch_up()  # alone, or every row would pay for this one's prompt
+        if self.rounds_without_head < HEAD_AT_REST:
+            for sequence in sequences:
+                sequence.decoder.catch_up()  # alone, or every row would pay for this one's prompt
         try:
             self._seating.add([sequence.decoder for sequence in sequences])
         finally:
@@ -113,6 +117,7 @@ class Crowds:
         except Exception as error:
             self._notice(f"Some requests could not share a pass ({first_line(error)}), so they took turns.")
             return False
+        crowd.rounds_without_head = 0 if verified.draft.levels else crowd.rounds_without_head + 1
         members = crowd.members
         assert isinstance(decoder.acceptor, CrowdAcceptor)
         try:
