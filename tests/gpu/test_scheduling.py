@@ -43,7 +43,7 @@ def test_requests_come_and_go_and_record_nothing_once_the_pool_is_warm(family, d
     def prompts(*lengths):
         return [tiny.prompts(length, seed=length)["input_ids"][0].tolist() for length in lengths]
 
-    answer(*prompts(6))
+    answer(*prompts(12))  # alone, and so long that the head has to catch up
     answer(*prompts(9, 20, 5, 14, 30, 7))
     with watch_captures(model) as record:
         *_, last = answer(*prompts(11, 3, 40, 25))
