@@ -83,7 +83,7 @@ def test_saving_again_gives_the_same_files_and_keeps_a_users_readme(adapter, tmp
         (lambda folder: (folder / "vocabulary.safetensors").write_bytes(b""), "missing or damaged"),
         (lambda folder: (folder / "selfspec_config.json").write_text("{"), "cannot be read"),
         (lambda folder: (folder / "selfspec_config.json").write_text("[]"), "format_version"),
-        (edit_config(lambda config: config.update(format_version=6)), "Upgrade"),
+        (edit_config(lambda config: config.update(format_version=7)), "Upgrade"),
         (edit_config(lambda config: config.update(default_exit=3)), "not among the exits"),
         (edit_config(lambda config: config.pop("base")), "base: Field required"),
         (edit_config(lambda config: config["exits"].append({"layer": 4, "rank": 8})), "Exit layer 4 is out of range"),
