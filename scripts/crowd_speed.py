@@ -14,9 +14,10 @@ from family_speed import build
 from transformers import AutoModelForCausalLM
 
 from selfspec.backends.cpu.packing import pack_model
-from selfspec.bench.crowds import Trial, answer_all, crowd_pace
+from selfspec.bench.crowds import answer_all, crowd_pace
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime.scheduler import MAX_RUNNING, Scheduler
+from selfspec.runtime.task import PolledTask
 
 options = parser(__doc__, per_task=3)
 options.add_argument("part", choices=["batch", "packed"])
@@ -36,11 +37,11 @@ def race_a_batch() -> None:
         expected = stock.generate(**padded, **call)[:, padded.input_ids.shape[1] :].tolist()
         seconds["stock"].append(time.perf_counter() - start)
         for method in ("off", "auto"):
-            trials = [Trial(ids=ids, arguments=call | {"speculation": method}) for ids in prompts]
+            tasks = [PolledTask(ids=ids, arguments=call | {"speculation": method}) for ids in prompts]
             start = time.perf_counter()
-            answer_all(Scheduler(runtime_of(model)), trials)
+            answer_all(Scheduler(runtime_of(model)), tasks)
             seconds[method].append(time.perf_counter() - start)
-    same = sum(trial.tokens == row[: len(trial.tokens)] for trial, row in zip(trials, expected, strict=True))
+    same = sum(task.tokens == row[: len(task.tokens)] for task, row in zip(tasks, expected, strict=True))
     theirs = median(seconds["stock"])
     rows = [(name, median(times), theirs / median(times)) for name, times in seconds.items()]
     print_markdown(("", "seconds", "over stock"), rows)

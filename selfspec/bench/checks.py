@@ -12,12 +12,13 @@ from transformers import PreTrainedModel
 
 from selfspec.backends.cuda.backend import CudaBackend
 from selfspec.backends.cuda.graphs import Recorder
-from selfspec.bench.crowds import Trial, answer_all
+from selfspec.bench.crowds import answer_all
 from selfspec.bench.random_models import LLAMA, QWEN, build, saved, untrained_head
 from selfspec.decoding.backend import Backend
 from selfspec.loading.base import load_base
 from selfspec.model import SelfSpecModel, runtime_of
 from selfspec.runtime.scheduler import Scheduler
+from selfspec.runtime.task import PolledTask
 from selfspec.utils.machine import emulates_bfloat16
 
 VOCABULARY = 16  # so few that even an untrained head's tree often holds the right token
@@ -147,7 +148,9 @@ def _compare_crowd(stock: PreTrainedModel, model: SelfSpecModel) -> str:
     tasks = []
     for number, length in enumerate(CROWD):
         call = settings[number % 2] | {"max_new_tokens": NEW_TOKENS - 3 * number, "speculation": "tree"}
-        tasks.append(Trial(ids=_prompts([length], stock.device)["input_ids"][0].tolist(), arguments=call, seed=number))
+        tasks.append(
+            PolledTask(ids=_prompts([length], stock.device)["input_ids"][0].tolist(), arguments=call, seed=number)
+        )
     answer_all(Scheduler(runtime_of(model), max_running=len(CROWD) - 2), tasks)
     for task in tasks:
         del task.arguments["speculation"]

@@ -10,14 +10,13 @@ from selfspec.decoding.decoder import Accepted, Draft, Drafter
 from selfspec.decoding.text import Text
 from selfspec.decoding.tree import bucket
 from selfspec.drafting.base import Setup, chain_draft
-from selfspec.drafting.costs import Plan, best_plan
+from selfspec.drafting.costs import LARGEST, Plan, best_plan
 from selfspec.drafting.ngram import Ngram
 from selfspec.drafting.planner import Planner
 from selfspec.drafting.tree import TreeDrafter
 from selfspec.heads.base import REACH
 
 HOST_LIMITS = Plan(levels=REACH, width=1, size=15, copied=15)
-LARGEST = 63  # drafts of a fixed shape
 
 
 class AutoDrafter(Drafter):

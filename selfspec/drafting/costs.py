@@ -13,6 +13,7 @@ from selfspec.heads.base import HeadSpec
 from selfspec.utils.files import Record
 
 MAX_DRAFT_SIZE = 256
+LARGEST = 63  # drafts of a fixed shape that nobody has asked for
 LOW_BIT_SHARE = 0.45  # of a pass, for a tuning that was stored without the 4-bit model
 TUNING_FORMAT = 1
 
@@ -115,7 +116,7 @@ def expected_tokens(rates: tuple[float, ...], size: int, levels: int) -> float:
 
 
 def best_plan(
-    costs: Costs, spec: HeadSpec, batch: int = 1, context: float = 0, max_size: int = 63, max_levels: int = 6
+    costs: Costs, spec: HeadSpec, batch: int = 1, context: float = 0, max_size: int = LARGEST, max_levels: int = 6
 ) -> Plan:
     sizes = {min(size, max_size) for size in (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)}
     plans = [tree_plan(size, levels) for size in sorted(sizes) for levels in range(1, min(size, max_levels) + 1)]

@@ -17,7 +17,7 @@ from selfspec.data import Prompt
 from selfspec.errors import SelfSpecError
 from selfspec.runtime.room import NoMemoryError
 from selfspec.runtime.scheduler import Scheduler
-from selfspec.runtime.task import Task
+from selfspec.runtime.task import PolledTask
 from selfspec.utils.machine import digest
 
 FORMAT_VERSION = 2
@@ -157,18 +157,14 @@ def open_answers(path: Path) -> Iterator[AnswerFile]:
 
 
 @dataclass(eq=False, kw_only=True)
-class PromptTask(Task):
+class PromptTask(PolledTask):
     prompt: Prompt
     turn: Turn | None = None  # None if the prompt was refused
-    error: BaseException | None = None
 
     def on_token(self, token: int) -> bool:
         assert self.turn is not None
         self.turn.add(token)
         return self.turn.reader.is_cut
-
-    def on_end(self, error: BaseException | None) -> None:
-        self.error = error
 
 
 @dataclass

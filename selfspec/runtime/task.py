@@ -104,3 +104,13 @@ class Task:
         if self._ending.acquire(blocking=False):
             self.ended = time.perf_counter()
             self.on_end(error)
+
+
+@dataclass(eq=False, kw_only=True)
+class PolledTask(Task):
+    """It keeps its error, for a caller that steps the scheduler itself and looks afterwards."""
+
+    error: BaseException | None = None
+
+    def on_end(self, error: BaseException | None) -> None:
+        self.error = error

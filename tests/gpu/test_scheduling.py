@@ -8,15 +8,10 @@ import torch
 from selfspec.bench.random_models import untrained_head
 from selfspec.runtime.runtime import Runtime
 from selfspec.runtime.scheduler import Scheduler
-from selfspec.runtime.task import Task
+from selfspec.runtime.task import PolledTask
 from tests import tiny
 from tests.gpu.test_generating import NOTICE, watch_captures, wrap
 from tests.shrinking import small_model
-
-
-class Loud(Task):
-    def on_end(self, error):
-        self.error = error
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
@@ -28,7 +23,7 @@ def test_requests_come_and_go_and_record_nothing_once_the_pool_is_warm(family, d
     call = {"max_new_tokens": 6, "eos_token_id": None}
 
     def answer(*prompts):
-        tasks = [Loud(ids=ids, arguments=call | {"speculation": "tree"}) for ids in prompts]
+        tasks = [PolledTask(ids=ids, arguments=call | {"speculation": "tree"}) for ids in prompts]
         for task in tasks:
             scheduler.submit(task)
         while scheduler.waiting or scheduler.running:
@@ -59,7 +54,7 @@ def test_a_crowd_with_several_settings_reads_the_device_once_a_round(device):
     settings = [{}, {"repetition_penalty": 1.2}, {"do_sample": True, "top_p": 0.9}] * 2
     for seed, own in enumerate(settings):
         call = own | {"max_new_tokens": 200, "eos_token_id": None, "speculation": "tree"}
-        scheduler.submit(Loud(ids=list(range(1, 4 + seed)), arguments=call, seed=seed))
+        scheduler.submit(PolledTask(ids=list(range(1, 4 + seed)), arguments=call, seed=seed))
     for _ in range(3):
         scheduler.step()
     reads = []
