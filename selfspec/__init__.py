@@ -19,6 +19,9 @@ def __getattr__(name: str) -> Any:
         try:
             from selfspec.model import SelfSpecModel
         finally:
+            if not gc.get_freeze_count():  # this makes them old without a walk, or the next two collections would
+                gc.freeze()
+                gc.unfreeze()
             if was_collecting:
                 gc.enable()
         return SelfSpecModel
