@@ -76,6 +76,7 @@ class KVCache:
         self.rows = torch.arange(rows, device=parts.device)[:, None]
         self.lengths = torch.zeros_like(self.rows)  # of the committed tokens
         self.extent = capacity  # no slot of this round reaches it
+        self._longest = capacity  # of the lengths
         self.first = [0] * rows  # where each row's states start; a caller's cache brings none
         self.gap: Tensor | None = None  # `first` on the device, or None if it is all zeros
 
@@ -123,6 +124,10 @@ class KVCache:
         if self.recurrent:
             self.recurrent.begin_round(lengths, nodes)
         self._reserve_slots(lengths, max(nodes, self.block))
+
+    def extent_for(self, nodes: int) -> int:
+        """A tree is often far smaller than the round had room for, and attention pays for every slot that it masks."""
+        return self.extent if self.keeps_shapes else self._longest + nodes
 
     def keep(self, paths: Tensor | None) -> None:
         """Commits the root and these nodes. None means that the accepted nodes already follow the root."""
@@ -201,20 +206,22 @@ class KVCache:
     @torch.inference_mode()  # in which either cache may have been made
     def copy_row(self, row: int, source: "KVCache", source_row: int, length: int, written: int = 0) -> None:
         """Takes the first `length` tokens of a cache with the same taps, and clears the row's rest up to `written`."""
-        for own, theirs in zip(self._by_layer(), source._by_layer(), strict=True):
-            own[row, ..., :length, :] = theirs[source_row, ..., :length, :]
-            own[row, ..., length:written, :] = 0  # a mask does not hide what is not a number
+        is_alike = self.stacks_layers == source.stacks_layers
+        ours, others = (cache.tensors if is_alike else cache._by_layer() for cache in (self, source))
+        for own, theirs in zip(ours, others, strict=True):
+            own[:, row, :, :length] = theirs[:, source_row, :, :length]
+            own[:, row, :, length:written] = 0  # a mask does not hide what is not a number
         self.recurrent.copy_row(row, source.recurrent, source_row)
 
     def _by_layer(self) -> list[Tensor]:
-        """Caches differ in how they stack their layers. These are all [row, head, slot, size]."""
-        return [layer for tensor in self.tensors for layer in tensor]
+        return [layer for tensor in self.tensors for layer in tensor.split(1)]
 
     def _new_recurrent(self, parts: ModelParts, rows: int) -> RecurrentPart:
         return RecurrentPart(parts, rows)
 
     def _reserve_slots(self, lengths: list[int], nodes: int) -> None:
-        self.extent = max(lengths) + nodes
+        self._longest = max(lengths)
+        self.extent = self._longest + nodes
         self.grow(self.extent)
         self.lengths = upload([[length] for length in lengths], self.rows.device)
 

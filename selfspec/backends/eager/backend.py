@@ -56,7 +56,9 @@ class EagerBackend(Backend):
         self._tail(cache.read_state(cache.tail_state, layout.slots), replace(layout, tokens=tokens), cache)
 
     def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
-        self._trunk(tree.tokens[:, start:], tree.layout(cache.lengths, cache.extent, start), cache, depth)
+        self._trunk(
+            tree.tokens[:, start:], tree.layout(cache.lengths, cache.extent_for(tree.size), start), cache, depth
+        )
 
     def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
         return cache.launch(self._verify, tree, exited, reach=tree.size)
@@ -65,7 +67,7 @@ class EagerBackend(Backend):
         return self._logits(final)
 
     def _verify(self, cache: KVCache, tree: Tree, exited: int) -> Tensor:
-        layout = tree.layout(cache.lengths, cache.extent)
+        layout = tree.layout(cache.lengths, cache.extent_for(tree.size))
         if exited:
             if exited < tree.size:
                 self.trunk(tree, cache, exited, self.parts.depth)
