@@ -23,7 +23,7 @@ class Draft:
     exited: int = 0  # the first so many nodes have run the trunk, and verifying resumes from their exit states
     levels: int = 0  # calls of the head
     copied: Sequence[Sequence[int]] = ()  # what n-gram lookup offered for each row, if anything
-    sizes: Sequence[int] = ()  # each row's own nodes, where the tree pads some rows
+    sizes: Sequence[int] = ()  # how many nodes each row really has, where padding lies among them
     source: Source = Source.HEAD  # of the other tokens
 
 

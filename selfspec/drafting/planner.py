@@ -212,12 +212,12 @@ class Planner:
             right += 1
         return right
 
-    def _worth_adding(self, probs: list[float], nodes: int, rate: float | None = None) -> int:
-        """Returns how many of these nodes, likeliest first, repay their verifying."""
-        gains = [0.0, *itertools.accumulate(probs[: self.limits.size + 1 - nodes])]
-        price = rate or self.verifier.rate
-        verify = self.verifier.costs.verify
-        return max(range(len(gains)), key=lambda count: gains[count] - price * verify[nodes + count])
+    def _worth_adding(self, probs: list[float], nodes: int, rate: float | None = None, rows: int = 1) -> int:
+        """Returns how many of these nodes, likeliest first, repay their verifying in so many `rows`."""
+        gains = [0.0, *itertools.accumulate(probs[: rows * (self.limits.size + 1 - nodes)])]
+        price = rows * (rate or self.verifier.rate)
+        cost = self.verifier.costs.round
+        return max(range(len(gains)), key=lambda count: gains[count] - price * cost(nodes + count / rows, 0))
 
     def _share_out(self, probs: list[list[float]], nodes: int) -> list[int]:
         """Does the same for each row. Where rows may differ in size, they compete for the arithmetic."""
@@ -226,10 +226,7 @@ class Planner:
             return [self._worth_adding(_average(probs), nodes)] * rows
         most = self.limits.size + 1 - nodes
         offers = sorted(((prob, row) for row, own in enumerate(probs) for prob in own[:most]), reverse=True)
-        gains = [0.0, *itertools.accumulate(prob / rows for prob, _ in offers)]
-        price = self.verifier.rate
-        cost = self.verifier.costs.round
-        best = max(range(len(gains)), key=lambda count: gains[count] - price * cost(nodes + count / rows, 0))
+        best = self._worth_adding([prob for prob, _ in offers], nodes, rows=rows)
         counts = Counter(row for _, row in offers[:best])
         return [counts[row] for row in range(rows)]
 
