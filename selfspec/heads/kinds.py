@@ -45,7 +45,7 @@ def kind_to_train(recipe: Recipe, depth: int, initial: list[HeadSpec], initial_n
         choices = ", ".join(kind.kind for kind in HEADS.values() if not kind.is_published)
         raise SelfSpecError(f"There is no kind of head named {name!r}. Choose from: {choices}.")
     kind = HEADS[inherited or name]
-    if not issubclass(kind, HEADS[name]):
+    if name != kind.kind and name not in kind.export_formats:  # a published EAGLE-3 head is an eagle3 too
         raise SelfSpecError(f"{initial_name} holds another kind, {inherited}, not {name}. Drop --init or --head.")
     foreign = foreign_settings(recipe, kind)
     if foreign:

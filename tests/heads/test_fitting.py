@@ -119,6 +119,7 @@ def test_an_upload_does_not_say_where_the_heads_model_lay(base, model_folder, tm
         ("SpecForge", {"vocabulary": 50}, "vocabulary does not apply"),
         ("SpecForge", {"taps": [1, 2, 3]}, "has no taps"),
         ("z-lab", {"head": "eagle3"}, "another kind, dflash"),
+        ("speculators' DSpark", {"head": "dflash"}, "another kind, dspark"),
     ],
 )
 def test_a_setting_that_does_not_apply_is_refused(layout, settings, cause, base, model_folder, tmp_path):
