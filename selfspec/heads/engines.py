@@ -20,8 +20,10 @@ def sglang_command(model: str, algorithm: str, flags: str = SGLANG_CHAIN) -> str
     )
 
 
-def vllm_command(model: str, method: str, head: str, flags: str = "") -> str:
-    settings = json.dumps({"method": method, "model": head, "num_speculative_tokens": ENGINE_DRAFTS})
+def vllm_command(model: str, method: str, head: str | None = None, flags: str = "") -> str:
+    """With no `head`, the model holds its own."""
+    source = {"model": head} if head else {}
+    settings = json.dumps({"method": method, **source, "num_speculative_tokens": ENGINE_DRAFTS})
     return f"vllm serve {shell(model)}{flags} --speculative-config {shlex.quote(settings)}"
 
 

@@ -8,7 +8,6 @@ A fine-tune leaves the head guessing for its base, so training distils the fine-
 
 import copy
 import json
-import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -24,7 +23,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, HeadSpec, Tensors
-from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command
+from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command, vllm_command
 from selfspec.heads.learning.batches import Batch, UnrolledLayer, shift
 from selfspec.heads.learning.optimizer import Learned
 from selfspec.heads.passes import HeadPass
@@ -225,11 +224,10 @@ class MtpHead(PretrainedHead):
 
     @classmethod
     def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
-        vllm = json.dumps({"method": "mtp", "num_speculative_tokens": ENGINE_DRAFTS})
         gguf = shell(f"{export}.gguf")
         lines = [
             "# vLLM",
-            f"vllm serve {shell(export)} --speculative-config {shlex.quote(vllm)}",
+            vllm_command(export, "mtp"),
             "# SGLang",
             sglang_command(export, "EAGLE"),
         ]
