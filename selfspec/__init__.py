@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 __all__ = ["SelfSpecError", "SelfSpecModel"]
 
+FEW_FROZEN = 1000  # objects; Python 3.12 freezes some hundreds by itself
+
 
 def __getattr__(name: str) -> Any:
     """Importing torch takes seconds, and `selfspec --help` has no need of it."""
@@ -19,10 +21,15 @@ def __getattr__(name: str) -> Any:
         try:
             from selfspec.model import SelfSpecModel
         finally:
-            if not gc.get_freeze_count():  # this makes them old without a walk, or the next two collections would
-                gc.freeze()
-                gc.unfreeze()
+            _age_objects()
             if was_collecting:
                 gc.enable()
         return SelfSpecModel
     raise AttributeError(f"module 'selfspec' has no attribute {name!r}")
+
+
+def _age_objects() -> None:
+    """Moves all into the oldest generation, which spares three walks over them. What a program has frozen stays so."""
+    if gc.get_freeze_count() < FEW_FROZEN:
+        gc.freeze()
+        gc.unfreeze()

@@ -144,3 +144,10 @@ def test_windows_is_told_what_can_help(monkeypatch, caplog):
     with mock.patch.object(library, "sys", platform="win32"):
         assert library.load_library.__wrapped__() is None
     assert "WSL" in caplog.text and "gcc" not in caplog.text
+
+
+@pytest.mark.parametrize("before", ["", "gc.disable()", "gc.freeze()"])
+def test_importing_leaves_the_collector_as_the_program_set_it(before):
+    state = "(gc.isenabled(), gc.get_freeze_count() > 1000)"
+    code = f"import gc\n{before}\nstate = {state}\nfrom selfspec import SelfSpecModel\nassert {state} == state"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
