@@ -127,7 +127,7 @@ class KVCache:
 
     def extent_for(self, nodes: int) -> int:
         """A tree is often far smaller than the round had room for, and attention pays for every slot that it masks."""
-        return self.extent if self.keeps_shapes else self._longest + nodes
+        return self.extent if self.keeps_shapes else min(self.extent, self._longest + nodes)
 
     def keep(self, paths: Tensor | None) -> None:
         """Commits the root and these nodes. None means that the accepted nodes already follow the root."""

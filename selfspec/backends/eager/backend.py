@@ -56,9 +56,8 @@ class EagerBackend(Backend):
         self._tail(cache.read_state(cache.tail_state, layout.slots), replace(layout, tokens=tokens), cache)
 
     def trunk(self, tree: Tree, cache: KVCache, start: int, depth: int) -> None:
-        self._trunk(
-            tree.tokens[:, start:], tree.layout(cache.lengths, cache.extent_for(tree.size), start), cache, depth
-        )
+        layout = tree.layout(cache.lengths, cache.extent_for(tree.size), start)
+        self._trunk(tree.tokens[:, start:], layout, cache, depth)
 
     def verify(self, tree: Tree, cache: KVCache, exited: int = 0, *, precision: Precision = Precision.EXACT) -> Tensor:
         return cache.launch(self._verify, tree, exited, reach=tree.size)
