@@ -232,7 +232,8 @@ def test_no_state_survives_a_call_even_an_interrupted_one(base, model):
             if len(self.events) == 6:
                 raise KeyboardInterrupt
 
-    before = assert_same(base, model, INPUTS, max_new_tokens=20).stats
+    tree = {"speculation": "tree"}  # the planner of `auto` is meant to learn from call to call
+    before = assert_same(base, model, INPUTS, ours=tree, max_new_tokens=20).stats
     cache = DynamicCache()
     streamer = Interrupt()
     with pytest.raises(KeyboardInterrupt):
@@ -241,7 +242,8 @@ def test_no_state_survives_a_call_even_an_interrupted_one(base, model):
         )
     assert cache.get_seq_length() == 0
     assert streamer.events[-1] == "end"
-    assert assert_same(base, model, INPUTS, max_new_tokens=20).stats == before
+    assert assert_same(base, model, INPUTS, ours=tree, max_new_tokens=20).stats == before
+    assert_same(base, model, INPUTS, max_new_tokens=20)
 
 
 def test_threads_do_not_corrupt_one_another(base, model):

@@ -153,6 +153,7 @@ def mixed_chains(setup: Setup) -> Drafter:
     """As in SpecInfer, the chains come from several drafters: each of the model's heads, and n-gram lookup."""
     assert setup.loader is not None
     length, width = _sides(setup)
+    # The trails' lookups know earlier answers, and here another draft would give a seed another text.
     lookups = [NgramLookup(tokens) for tokens in setup.text.texts]
     layers = [spec.layer for spec in setup.loader.heads.default_first]
     layers.sort(key=lambda layer: layer != setup.tuning.exit_layer)
