@@ -24,6 +24,7 @@ def __getattr__(name: str) -> Any:
             _age_objects()
             if was_collecting:
                 gc.enable()
+        globals()[name] = SelfSpecModel  # so that this runs once
         return SelfSpecModel
     raise AttributeError(f"module 'selfspec' has no attribute {name!r}")
 
