@@ -148,9 +148,8 @@ def _compare_crowd(stock: PreTrainedModel, model: SelfSpecModel) -> str:
     tasks = []
     for number, length in enumerate(CROWD):
         call = settings[number % 2] | {"max_new_tokens": NEW_TOKENS - 3 * number, "speculation": "tree"}
-        tasks.append(
-            PolledTask(ids=_prompts([length], stock.device)["input_ids"][0].tolist(), arguments=call, seed=number)
-        )
+        ids = _prompts([length], stock.device)["input_ids"][0].tolist()
+        tasks.append(PolledTask(ids=ids, arguments=call, seed=number))
     answer_all(Scheduler(runtime_of(model), max_running=len(CROWD) - 2), tasks)
     for task in tasks:
         del task.arguments["speculation"]

@@ -27,9 +27,9 @@ def vllm_command(model: str, method: str, head: str | None = None, flags: str = 
     return f"vllm serve {shell(model)}{flags} --speculative-config {shlex.quote(settings)}"
 
 
-def llama_cpp_command(method: str, head: str) -> str:
-    drafts = f"--spec-type draft-{method} --spec-draft-n-max {ENGINE_DRAFTS}"
-    return f"llama-server -m MODEL.gguf -md {shell(head)} {drafts}"
+def llama_cpp_command(method: str, head: str | None = None, model: str = "MODEL.gguf") -> str:
+    source = f" -md {shell(head)}" if head else ""
+    return f"llama-server -m {shell(model)}{source} --spec-type draft-{method} --spec-draft-n-max {ENGINE_DRAFTS}"
 
 
 def converted_for_llama_cpp(method: str, folder: str) -> str:

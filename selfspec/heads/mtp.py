@@ -23,7 +23,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from selfspec.backends.cpu.packing import is_packed
 from selfspec.errors import SelfSpecError
 from selfspec.heads.base import ExportSource, HeadSpec, Tensors
-from selfspec.heads.engines import ENGINE_DRAFTS, sglang_command, vllm_command
+from selfspec.heads.engines import llama_cpp_command, sglang_command, vllm_command
 from selfspec.heads.learning.batches import Batch, UnrolledLayer, shift
 from selfspec.heads.learning.optimizer import Learned
 from selfspec.heads.passes import HeadPass
@@ -224,7 +224,7 @@ class MtpHead(PretrainedHead):
 
     @classmethod
     def engine_commands(cls, format: str, family: str, model: str, export: str) -> str:
-        gguf = shell(f"{export}.gguf")
+        gguf = f"{export}.gguf"
         lines = [
             "# vLLM",
             vllm_command(export, "mtp"),
@@ -235,8 +235,8 @@ class MtpHead(PretrainedHead):
             return "\n".join([*lines, f"# llama.cpp's converter leaves out the MTP head of {family}."])
         lines += [
             "# llama.cpp",
-            f"python convert_hf_to_gguf.py {shell(export)} --outfile {gguf}",
-            f"llama-server -m {gguf} --spec-type draft-mtp --spec-draft-n-max {ENGINE_DRAFTS}",
+            f"python convert_hf_to_gguf.py {shell(export)} --outfile {shell(gguf)}",
+            llama_cpp_command("mtp", model=gguf),
         ]
         return "\n".join(lines)
 

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from selfspec.bench.crowds import answer_all
 from selfspec.bench.random_models import untrained_head
 from selfspec.runtime.runtime import Runtime
 from selfspec.runtime.scheduler import Scheduler
@@ -24,13 +25,8 @@ def test_requests_come_and_go_and_record_nothing_once_the_pool_is_warm(family, d
 
     def answer(*prompts):
         tasks = [PolledTask(ids=ids, arguments=call | {"speculation": "tree"}) for ids in prompts]
+        answer_all(scheduler, tasks)
         for task in tasks:
-            scheduler.submit(task)
-        while scheduler.waiting or scheduler.running:
-            scheduler.step()
-        for task in tasks:
-            if task.error:
-                raise task.error
             expected = base.generate(torch.tensor([task.ids], device=device), **call)
             assert task.tokens == expected[0, len(task.ids) :].tolist()
         return tasks

@@ -1,11 +1,9 @@
 """Records functions of tensors as CUDA graphs, checks each recording once, and replays it from then on."""
 
-import contextlib
-import gc
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from selfspec.errors import first_line
 from selfspec.hf.changes import is_hooked
 from selfspec.utils.compat import release_voided_capture
+from selfspec.utils.garbage import no_collection
 from selfspec.utils.locks import Lock
 
 logger = logging.getLogger(__name__)
@@ -80,7 +79,8 @@ class Recorder:
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what repeats `work`, on the same memory."""
-        with _recording, _no_collection(), torch.cuda.device(self.device):
+        # The collector may free a dropped model's graphs, which voids the capture under way (pytorch#161037).
+        with _recording, no_collection(), torch.cuda.device(self.device):
             torch.cuda.empty_cache()  # which the allocator cannot do during a capture
             if self._anchor is None:
                 self._stream = torch.cuda.Stream()
@@ -114,18 +114,6 @@ class Recorder:
             graph.capture_end()
         except RuntimeError:
             release_voided_capture(graph, self.device, pool)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """The collector may free a dropped model's graphs, which voids the capture under way (pytorch#161037)."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @dataclass(frozen=True)
